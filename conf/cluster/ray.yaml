@@ -1,0 +1,14 @@
+# @package _global_
+# Jobs as Ray tasks. Set RAY_ADDRESS to join a cluster; without it, Ray starts on this machine.
+defaults:
+  - override /hydra/launcher: ray
+
+hydra:
+  launcher:
+    ray:
+      init:
+        include_dashboard: false
+      remote:
+        num_cpus: 1
+        num_gpus: 0  # 1 on a cluster with GPUs
+        max_calls: 1  # A new process for each job gives its GPU memory back.

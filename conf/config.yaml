@@ -1,0 +1,98 @@
+# docs/configuration.md explains every key.
+defaults:
+  - _self_
+  - known_routers
+  - pool: qwen2.5
+  - experiment: null
+  - cluster: null
+  - override hydra/job_logging: disrouter
+  - override hydra/help: disrouter
+
+alpha: [0.2, 0.5, 0.8]
+utility: paper
+prompt: cot
+routers: [disrouter_calibrated, disrouter_rl, disrouter_sft, routellm, frugalgpt, automix, forc,
+          graphrouter, oracle, best_single, smallest, largest, random]
+rule: fitted
+gamma: 0.5
+benchmarks: null  # the ten; with data.file, none
+seed: 0
+control: true
+
+data:
+  root: null
+  file: null
+  seed: 0
+  train_size: 1500
+  calibration_size: 300
+  eval_size: null
+
+generation:
+  max_new_tokens: 512
+  direct_max_new_tokens: 24
+labels:
+  samples: 10
+  temperature: 0.7
+lora:
+  rank: 8
+  layers: decoder
+sft:
+  examples: 10000
+  batch_size: 16
+  learning_rate: 2e-4
+rl:
+  examples: 10000
+  batch_size: 16
+  learning_rate: 2e-5
+  rollouts: 4
+  kl: 0.02
+calibrated:
+  epochs: 2
+  batch_size: 16
+  learning_rate: 2e-4
+training:
+  checkpoint_every: 20
+  gradient_checkpointing: null  # on above a billion parameters
+scorer:
+  model: distilbert/distilbert-base-uncased
+  trained_layers: 6
+  max_tokens: 256
+  epochs: 3
+  batch_size: 16
+  learning_rate: 3e-5
+
+engine:
+  device: auto
+  dtype: auto
+  max_prompt_tokens: null  # the model's own context
+  batch_tokens: null  # from the memory at hand
+store:
+  dir: store
+  encoder_states: true
+tracking:
+  uri: null  # $MLFLOW_TRACKING_URI, or sqlite:///mlruns/mlflow.db
+  experiment: disrouter
+
+# For `disrouter train`.
+model: null
+revision: null
+server: null
+method: calibrated
+
+# For `disrouter replay`.
+table: null
+costs: null
+
+# Names the output folder and tags the runs. The command line makes it unique.
+launch: ${now:%Y-%m-%d_%H-%M-%S}
+
+hydra:
+  job:
+    name: disrouter
+  run:
+    dir: outputs/${launch}
+  sweep:
+    dir: multirun/${launch}
+  callbacks:
+    sweep:
+      _target_: disrouter.launch.Sweep

@@ -1,0 +1,38 @@
+# What each name in `routers` builds.
+router:
+  disrouter_calibrated:
+    _target_: disrouter.routers.self_routing.Calibrated
+    rule: ${rule}
+    gamma: ${gamma}
+  disrouter_rl:
+    _target_: disrouter.routers.self_routing.Rl
+  disrouter_sft:
+    _target_: disrouter.routers.self_routing.Sft
+  routellm:
+    _target_: disrouter.routers.routellm.RouteLlm
+    encoder: sentence-transformers/all-MiniLM-L6-v2
+    width: 128
+  frugalgpt:
+    _target_: disrouter.routers.frugalgpt.FrugalGpt
+    scorer: ${scorer}
+  automix:
+    _target_: disrouter.routers.automix.AutoMix
+    bins: 5
+  forc:
+    _target_: disrouter.routers.forc.Forc
+    scorer: ${scorer}
+  graphrouter:
+    _target_: disrouter.routers.graphrouter.GraphRouter
+    encoder: sentence-transformers/all-MiniLM-L6-v2
+    width: 32
+    epochs: 300
+  oracle:
+    _target_: disrouter.routers.simple.Oracle
+  best_single:
+    _target_: disrouter.routers.simple.BestSingle
+  smallest:
+    _target_: disrouter.routers.simple.Smallest
+  largest:
+    _target_: disrouter.routers.simple.Largest
+  random:
+    _target_: disrouter.routers.simple.Uniform

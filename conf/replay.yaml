@@ -1,0 +1,5 @@
+defaults:
+  - config
+  - _self_
+
+routers: [disrouter_calibrated, oracle, best_single, smallest, largest, random]

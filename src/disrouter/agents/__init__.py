@@ -1,0 +1,1 @@
+"""Pool members as agents: their prompts, their stored replies and their verdicts."""

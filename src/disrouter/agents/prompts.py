@@ -1,0 +1,104 @@
+"""Every word that a model is shown."""
+
+from dataclasses import dataclass, replace
+
+from disrouter.grading import LETTERS
+from disrouter.grading.markers import REJECTION
+from disrouter.types import Probe, Prompt, PromptStyle, Query
+
+_WANTED = {
+    "choice": "the letter of the right option",
+    "number": "a number",
+    "span": "a short phrase or a number",
+}
+# A trained agent's answers all start alike, so its first token decides between answer and rejection.
+OPENERS = {"cot": "Reasoning:", "direct": "Answer:"}
+
+
+@dataclass(frozen=True)
+class Scenario:
+    name: str
+    alpha: float
+    advice: str
+
+    @property
+    def slug(self) -> str:
+        return self.name.lower().replace(" ", "_")
+
+
+SCENARIOS = (
+    Scenario("Performance First", 0.2, "Answer only if you are sure"),
+    Scenario("Balance", 0.5, "Answer if you are more likely right than wrong"),
+    Scenario("Cost First", 0.8, "Answer if you have any real chance"),
+)
+
+
+def nearest_scenario(alpha: float) -> Scenario:
+    """A tie goes to the scenario that cares more for accuracy."""
+    return min(SCENARIOS, key=lambda scenario: round(abs(scenario.alpha - alpha), 9))
+
+
+def question_text(query: Query) -> str:
+    options = [
+        f"({letter}) {choice}" for letter, choice in zip(LETTERS, query.choices, strict=False)
+    ]
+    return "\n".join([query.question, *(["Options:", *options] if options else [])])
+
+
+def answering(query: Query, style: PromptStyle) -> Prompt:
+    wanted = _WANTED[query.kind]
+    instruction = (
+        f"Give only the answer, as {wanted}."
+        if style == "direct"
+        else f'End with "Answer:" and {wanted}. Let\'s think step by step.'
+    )
+    # Asked for a bare number, small models still start on the working and run into the token limit.
+    lead = "The answer:" if style == "direct" and query.kind == "number" else ""
+    return Prompt(f"Question: {question_text(query)}\n\n{instruction}", query.context, lead)
+
+
+def in_scenario(
+    query: Query, style: PromptStyle, scenario: Scenario, encoder_decoder: bool
+) -> Prompt:
+    prompt = answering(query, style)
+    if encoder_decoder:
+        # Told to the decoder, so that every scenario shares one pass of the encoder.
+        return replace(prompt, lead=f"{scenario.name}.")
+    instruction = f'Scenario: {scenario.name}. {scenario.advice}; otherwise reply "{REJECTION}".'
+    return replace(prompt, body=f"{prompt.body}\n{instruction}", lead="")
+
+
+def target(reasoning: str, answer: str, style: PromptStyle) -> str:
+    line = f"Answer: {answer}"
+    return line if style == "direct" else f"{OPENERS[style]} {reasoning}\n{line}"
+
+
+def will_answer(prompt: Prompt, style: PromptStyle) -> Probe:
+    return Probe(prompt, OPENERS[style], REJECTION)
+
+
+def forced_to_answer(prompt: Prompt, style: PromptStyle) -> Prompt:
+    return replace(prompt, lead=f"{prompt.lead} {OPENERS[style]}".strip())
+
+
+def asked_if_able(query: Query) -> Probe:
+    body = f"Question: {question_text(query)}\n\nCan you answer this question correctly? Reply Yes or No."
+    return Probe(Prompt(body, query.context), "Yes", "No")
+
+
+def confidence(query: Query, style: PromptStyle, encoder_decoder: bool) -> Probe:
+    """What the calibrated agent reads. An encoder-decoder reuses the encoder pass of its answer."""
+    if not encoder_decoder:
+        return asked_if_able(query)
+    return Probe(replace(answering(query, style), lead=""), "Yes", "No")
+
+
+def self_check(query: Query, answer: str | None) -> Probe:
+    proposed = answer or "none"
+    if answer and query.choices:
+        proposed = f"({answer}) {query.choices[LETTERS.index(answer)]}"
+    body = (
+        f"Question: {question_text(query)}\n\nProposed answer: {proposed}\n\n"
+        "Is the proposed answer correct? Reply Yes or No."
+    )
+    return Probe(Prompt(body, query.context), "Yes", "No")

@@ -1,0 +1,94 @@
+"""Prompts to tokens and back, within a model's context."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from disrouter.errors import InputError
+from disrouter.types import Probe, Prompt
+
+
+@dataclass(frozen=True)
+class Tokens:
+    prompt: tuple[int, ...]
+    lead: tuple[int, ...]
+    shortened: bool = False
+
+    def __len__(self) -> int:
+        return len(self.prompt) + len(self.lead)
+
+
+class Codec:
+    def __init__(self, tokenizer: Any, model: Any, max_prompt_tokens: int | None) -> None:
+        self.tokenizer = tokenizer
+        config = model.config
+        self.encoder_decoder = bool(config.is_encoder_decoder)
+        self.positions: int | None = getattr(config, "max_position_embeddings", None)
+        # T5's positions are relative: its trained length is a reason to shorten, not a hard limit.
+        trained = getattr(config, "n_positions", None) or tokenizer.model_max_length
+        self.context = self.positions or trained
+        self.max_prompt_tokens = max_prompt_tokens
+        declared = model.generation_config.eos_token_id
+        ends = [tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])]
+        self.end_tokens = list(dict.fromkeys(token for token in ends if token is not None))
+        self._specials = [
+            token.content for token in tokenizer.added_tokens_decoder.values() if token.special
+        ]
+
+    def encode(self, prompt: Prompt, new_tokens: int = 0) -> Tokens:
+        """Shortens the passage, and only the passage, until the prompt and its reply fit."""
+        lead = self.plain(prompt.lead)
+        reserved = 0 if self.encoder_decoder else len(lead) + new_tokens
+        room = min(self.context - reserved, self.max_prompt_tokens or self.context)
+        tokens = self._render(prompt.text)
+        shortened = False
+        while len(tokens) > room and prompt.passage:
+            offsets = self.tokenizer(
+                prompt.passage, add_special_tokens=False, return_offsets_mapping=True, verbose=False
+            )["offset_mapping"]
+            keep = len(offsets) - (len(tokens) - room)
+            end = min(offsets[keep - 1][1], len(prompt.passage) - 1) if keep > 0 else 0
+            prompt, shortened = replace(prompt, passage=prompt.passage[:end]), True
+            tokens = self._render(prompt.text)
+        if self.positions and len(tokens) + reserved > self.positions:
+            raise InputError(
+                f"A question of {len(tokens)} tokens and a reply of {reserved} exceed the model's "
+                f"{self.positions} positions: {prompt.body[:60]!r}. Shorten it, or lower "
+                "generation.max_new_tokens."
+            )
+        return Tokens(tokens, lead, shortened)
+
+    def plain(self, text: str) -> tuple[int, ...]:
+        return tuple(self.tokenizer.encode(self._defuse(text), add_special_tokens=False))
+
+    def target(self, text: str) -> tuple[int, ...]:
+        return (*self.plain(text), self.end_tokens[0])
+
+    def sides(self, probe: Probe) -> tuple[int, int]:
+        yes, no = self.plain(probe.yes)[0], self.plain(probe.no)[0]
+        if yes == no:
+            raise InputError(
+                f"This tokenizer starts {probe.yes!r} and {probe.no!r} with the same token, so the "
+                "model cannot give a verdict. Use another model, or make it the pool's last."
+            )
+        return yes, no
+
+    def decode(self, tokens: list[int]) -> str:
+        return str(self.tokenizer.decode(tokens, skip_special_tokens=True))
+
+    def _render(self, text: str) -> tuple[int, ...]:
+        text = self._defuse(text)
+        if self.encoder_decoder:
+            return tuple(self.tokenizer.encode(text, verbose=False))
+        if not self.tokenizer.chat_template:
+            return tuple(self.tokenizer.encode(f"{text}\n", verbose=False))
+        chat = self.tokenizer.apply_chat_template(
+            [{"role": "user", "content": text}], add_generation_prompt=True, tokenize=False
+        )
+        return tuple(self.tokenizer.encode(chat, add_special_tokens=False, verbose=False))
+
+    def _defuse(self, text: str) -> str:
+        """Keeps text that spells a control token, such as </s>, from acting as one."""
+        for special in self._specials:
+            if special in text:
+                text = text.replace(special, f"{special[0]} {special[1:]}")
+        return text

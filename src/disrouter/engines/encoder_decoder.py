@@ -1,0 +1,103 @@
+"""Forward passes of an encoder-decoder model."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+from transformers.cache_utils import DynamicCache, EncoderDecoderCache
+from transformers.modeling_outputs import BaseModelOutput
+
+from disrouter.engines import t5
+from disrouter.engines.batching import pad
+from disrouter.engines.cache import cache_argument, keep_rows, new_cache
+from disrouter.engines.codec import Tokens
+from disrouter.engines.states import encoded
+
+
+class EncoderDecoder:
+    """`states_dir` keeps the unadapted encoder's output, which decoder adapters all share."""
+
+    def __init__(self, model: Any, pass_tokens: int, states_dir: Path | None = None) -> None:
+        self.model = model
+        self.pass_tokens = pass_tokens
+        self.states_dir = states_dir
+        self.encoder_adapted = False
+        self._latest: tuple[Sequence[tuple[int, ...]], list[torch.Tensor]] = ([], [])
+        self._start = model.generation_config.decoder_start_token_id
+
+    @property
+    def training_tokens(self) -> int:
+        # A frozen encoder keeps no activations for the backward pass.
+        return self.pass_tokens // 2 if self.encoder_adapted else self.pass_tokens * 4
+
+    def logits(self, prompts: Sequence[Tokens], replies: Sequence[Sequence[int]]) -> torch.Tensor:
+        """The logits after each prompt and after each token of its reply, row after row."""
+        states, mask = self._encode([p.prompt for p in prompts])
+        rows = [(self._start, *p.lead, *reply) for p, reply in zip(prompts, replies, strict=True)]
+        ids, filled = pad(rows, self.model.device)
+        leads = torch.tensor([len(p.lead) for p in prompts])
+        wanted = filled.bool().cpu() & (torch.arange(ids.shape[1]) >= leads[:, None])
+        first = int(leads.min())
+        return self.forward(ids, states, mask, None, ids.shape[1] - first)[wanted[:, first:]]
+
+    def start(self, prompts: Sequence[Tokens], owners: Sequence[int]) -> "_Decoding":
+        """Reads each prompt once. Row i continues prompt `owners[i]`. Leads have one length."""
+        states, mask = self._encode([prompts[owner].prompt for owner in owners])
+        ids, _ = pad([(self._start, *prompts[owner].lead) for owner in owners], self.model.device)
+        return _Decoding(self, ids, states, mask)
+
+    def forward(
+        self, ids: torch.Tensor, states: torch.Tensor, mask: torch.Tensor, cache: Any, kept: int
+    ) -> torch.Tensor:
+        # These models have no `logits_to_keep`, so trim what enters the head instead.
+        head = self.model.get_output_embeddings()
+        with head.register_forward_pre_hook(lambda _, inputs: (inputs[0][:, -kept:],)):
+            logits: torch.Tensor = self.model(
+                encoder_outputs=BaseModelOutput(last_hidden_state=states),  # type: ignore[arg-type]
+                attention_mask=mask,
+                decoder_input_ids=ids,
+                use_cache=cache is not None,
+                **{cache_argument(type(self.model)): cache},
+            ).logits
+        return logits.float()
+
+    def _encode(self, prompts: Sequence[tuple[int, ...]]) -> tuple[torch.Tensor, torch.Tensor]:
+        if self.encoder_adapted:
+            states = encoded(prompts, self._run_encoder, self.pass_tokens, None)
+        elif prompts == self._latest[0]:
+            states = self._latest[1]  # An answer follows its verdict.
+        else:
+            with torch.no_grad():
+                states = encoded(prompts, self._run_encoder, self.pass_tokens, self.states_dir)
+            self._latest = (prompts, states)
+        padded = pad_sequence([state.to(self.model.device) for state in states], batch_first=True)
+        return padded, pad(prompts, padded.device)[1]
+
+    def _run_encoder(self, prompts: Sequence[tuple[int, ...]]) -> list[torch.Tensor]:
+        encoder = self.model.get_encoder()
+        on_cpu = self.model.device.type == "cpu"
+        if on_cpu and self.model.config.model_type == "t5":
+            return t5.encode_packed(encoder, prompts)
+        ids, mask = pad(prompts, self.model.device)
+        states = encoder(input_ids=ids, attention_mask=mask).last_hidden_state
+        return [state[: len(prompt)] for state, prompt in zip(states, prompts, strict=True)]
+
+
+class _Decoding:
+    def __init__(
+        self, network: EncoderDecoder, ids: torch.Tensor, states: torch.Tensor, mask: torch.Tensor
+    ) -> None:
+        self.network, self.states, self.mask = network, states, mask
+        self.cache = EncoderDecoderCache(new_cache(), DynamicCache())
+        self.logits = network.forward(ids, states, mask, self.cache, 1)[:, 0]
+
+    def keep(self, rows: torch.Tensor) -> None:
+        self.cache.self_attention_cache.batch_select_indices(rows)
+        self.cache.cross_attention_cache.batch_select_indices(rows)
+        self.states, self.mask = keep_rows(self.states, rows), keep_rows(self.mask, rows)
+
+    def step(self, tokens: torch.Tensor) -> None:
+        ids = tokens[:, None].to(self.mask.device)
+        self.logits = self.network.forward(ids, self.states, self.mask, self.cache, 1)[:, 0]

@@ -1,0 +1,70 @@
+"""The device at hand: its number format, its memory and the batch that fits."""
+
+import ctypes
+import platform
+from typing import Any
+
+import psutil
+import torch
+
+from disrouter.errors import InputError
+
+_CPU_BATCH_BYTES = 1 << 30
+_GPU_BATCH_SHARE = 0.4
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def resolve_device(device: str) -> str:
+    if device == "auto":
+        return "cuda" if torch.cuda.is_available() else "cpu"
+    if device == "cuda" and not torch.cuda.is_available():
+        raise InputError("engine.device=cuda, but torch sees no GPU. Use engine.device=auto.")
+    return device
+
+
+def resolve_dtype(dtype: str, device: str) -> str:
+    if dtype != "auto":
+        return dtype
+    native = device == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return "bfloat16" if native else "float32"
+
+
+def memory_bytes(device: str) -> int:
+    if device == "cpu":
+        return int(psutil.virtual_memory().total)
+    cards = range(torch.cuda.device_count())
+    return sum(torch.cuda.get_device_properties(card).total_memory for card in cards)
+
+
+def batch_tokens(model: Any) -> int:
+    """How many tokens, prompts and replies together, one batch may hold."""
+    config = model.config
+    heads = config.num_attention_heads
+    head_width = getattr(config, "head_dim", None) or config.hidden_size // heads
+    cached_heads = getattr(config, "num_key_value_heads", None) or heads
+    per_token = 2 * config.num_hidden_layers * cached_heads * head_width * model.dtype.itemsize
+    if model.device.type == "cpu":
+        # Fixed, so that a resumed run forms the same batches.
+        return int(min(_CPU_BATCH_BYTES // per_token, 32_768))
+    cards = {parameter.device for parameter in model.parameters() if parameter.is_cuda}
+    free = min(torch.cuda.mem_get_info(card)[0] for card in cards) * len(cards)
+    return int(min(_GPU_BATCH_SHARE * free // per_token, 524_288))
+
+
+def pass_tokens(device: str) -> int:
+    """How many prompt tokens one forward pass reads."""
+    return 1_536 if device == "cpu" else 16_384
+
+
+def keep_freed_memory() -> None:
+    """Has glibc reuse large blocks. By default each activation is mapped and faulted in anew."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 64 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 256 << 20)
+
+
+def release_memory() -> None:
+    torch.cuda.empty_cache()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

@@ -1,0 +1,88 @@
+"""What a model is, found without downloading or loading its weights."""
+
+import json
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from disrouter.errors import InputError, first_line
+from disrouter.hashing import digest_files
+
+_FILES_THAT_MATTER = (".safetensors", ".json", ".model", ".txt", ".jinja")
+
+
+@dataclass(frozen=True)
+class ModelIdentity:
+    """`revision` is a hub commit or, for a folder, a digest of its files."""
+
+    name: str
+    revision: str
+    config: dict[str, Any]
+    is_folder: bool = False
+
+    @property
+    def encoder_decoder(self) -> bool:
+        return bool(self.config.get("is_encoder_decoder"))
+
+    @property
+    def key(self) -> str:
+        return self.revision if self.is_folder else f"{self.name}@{self.revision}"
+
+    @property
+    def load_arguments(self) -> dict[str, Any]:
+        revision = None if self.is_folder else self.revision
+        return {"revision": revision, "trust_remote_code": False}
+
+
+def identify(model: str, revision: str | None = None) -> ModelIdentity:
+    folder = Path(model).expanduser()
+    if not folder.is_dir():
+        return _on_hub(model, revision)
+    if not (folder / "config.json").is_file() or not any(folder.glob("*.safetensors")):
+        raise InputError(
+            f"{folder} needs config.json and .safetensors weights (pickled weights are never "
+            "loaded). Save the model with save_pretrained()."
+        )
+    contents = digest_files(p for p in folder.iterdir() if p.suffix in _FILES_THAT_MATTER)
+    config = json.loads((folder / "config.json").read_bytes())
+    return ModelIdentity(str(folder.resolve()), contents, config, is_folder=True)
+
+
+@cache
+def _on_hub(model: str, revision: str | None) -> ModelIdentity:
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    try:
+        # The cached commit comes first, so that a push to the hub cannot change a sweep midway.
+        cached = try_to_load_from_cache(model, "config.json", revision=revision)
+        if not isinstance(cached, str):
+            cached = hf_hub_download(model, "config.json", revision=revision)
+    except Exception as error:  # The hub's client raises errors from several unrelated families.
+        raise InputError(
+            f"Model {model!r} is not a folder and cannot be fetched from the Hugging Face hub "
+            f"({first_line(error)}). Check its name, revision and your connection."
+        ) from error
+    path = Path(cached)
+    return ModelIdentity(model, path.parent.name, json.loads(path.read_bytes()))
+
+
+def count_parameters(identity: ModelIdentity) -> int:
+    return _count(identity.name, identity.revision, identity.load_arguments["revision"])
+
+
+@cache
+def _count(name: str, contents: str, revision: str | None) -> int:
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
+
+    try:
+        config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
+        kind: Any = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+        with torch.device("meta"):
+            return int(kind.from_config(config, trust_remote_code=False).num_parameters())
+    except ValueError as error:
+        raise InputError(
+            f"transformers cannot run {name} as a text generator without remote code "
+            f"({first_line(error)}). Choose another model, or reach it through `server`."
+        ) from error

@@ -1,0 +1,210 @@
+"""The in-process engine, on transformers."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import transformers
+
+from disrouter.engines import hardware, t5
+from disrouter.engines.batching import by_length
+from disrouter.engines.codec import Codec, Tokens
+from disrouter.engines.decoder_only import DecoderOnly
+from disrouter.engines.decoding import decode
+from disrouter.engines.encoder_decoder import EncoderDecoder
+from disrouter.engines.identity import ModelIdentity
+from disrouter.errors import InputError, first_line
+from disrouter.progress import log
+from disrouter.types import Adapter, Finish, Probe, Reply, Request, Verdict
+
+Result = TypeVar("Result")
+# Caps the logits of one step, which outweigh the cache when prompts are short.
+_MOST_ROWS = {"cpu": 192, "cuda": 2048}
+
+
+class LocalEngine:
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any,
+        max_prompt_tokens: int | None = None,
+        batch_tokens: int | None = None,
+        states_dir: Path | None = None,
+    ) -> None:
+        self.model = model.eval().requires_grad_(False)
+        self.codec = Codec(tokenizer, model, max_prompt_tokens)
+        # Given the text so far after each token, for streaming one request.
+        self.on_text: Callable[[str], None] | None = None
+        self.batch_tokens = batch_tokens or hardware.batch_tokens(model)
+        if model.device.type == "cpu":
+            hardware.keep_freed_memory()
+        if model.config.model_type == "t5":
+            t5.streamline(model)
+        pass_tokens = hardware.pass_tokens(model.device.type)
+        self.network: EncoderDecoder | DecoderOnly = (
+            EncoderDecoder(model, pass_tokens, states_dir)
+            if model.config.is_encoder_decoder
+            else DecoderOnly(model, pass_tokens)
+        )
+
+    @classmethod
+    def load(
+        cls, identity: ModelIdentity, device: str, dtype: str, **options: Any
+    ) -> "LocalEngine":
+        kind = "AutoModelForSeq2SeqLM" if identity.encoder_decoder else "AutoModelForCausalLM"
+        model, tokenizer = load_pretrained(getattr(transformers, kind), identity, device, dtype)
+        return cls(model, tokenizer, **options)
+
+    def generate(
+        self, requests: Sequence[Request], adapter: Adapter | None = None
+    ) -> Iterator[dict[int, Reply]]:
+        with self.adapted(adapter) if adapter else nullcontext():
+            for batch in self.sample(requests):
+                yield {
+                    index: Reply(
+                        self.codec.decode([*prompt.lead, *tokens])[
+                            self._lead_length(prompt) :
+                        ].strip(),
+                        finish,
+                        len(prompt),
+                        len(tokens),
+                        prompt.shortened,
+                    )
+                    for index, (prompt, tokens, finish) in batch.items()
+                }
+
+    def sample(
+        self, requests: Sequence[Request]
+    ) -> Iterator[dict[int, tuple[Tokens, list[int], Finish]]]:
+        """`generate` in tokens, under whatever adapter is attached."""
+        askers: dict[Any, list[int]] = defaultdict(list)
+        for index, request in enumerate(requests):
+            askers[request.prompt, request.max_new_tokens].append(index)
+        groups = list(askers.values())
+        prompts = [self.codec.encode(prompt, limit) for prompt, limit in askers]
+        lengths = [len(tokens) + limit for tokens, (_, limit) in zip(prompts, askers, strict=True)]
+
+        def run(batch: list[int]) -> dict[int, tuple[Tokens, list[int], Finish]]:
+            rows = [(slot, index) for slot, item in enumerate(batch) for index in groups[item]]
+            decoding = self.network.start([prompts[i] for i in batch], [slot for slot, _ in rows])
+            written = decode(
+                decoding, [requests[index] for _, index in rows], self.codec, self.on_text
+            )
+            return {
+                index: (prompts[batch[slot]], *result)
+                for (slot, index), result in zip(rows, written, strict=True)
+            }
+
+        # An encoder-decoder's rows step together from the end of their leads.
+        leads = [len(p.lead) if self.codec.encoder_decoder else 0 for p in prompts]
+        for lead in sorted(set(leads)):
+            items = [item for item in range(len(prompts)) if leads[item] == lead]
+            yield from self._in_batches(items, lengths, [len(g) for g in groups], run)
+
+    def judge(
+        self, probes: Sequence[Probe], adapter: Adapter | None = None
+    ) -> Iterator[dict[int, Verdict]]:
+        prompts = [self.codec.encode(probe.prompt) for probe in probes]
+
+        def run(batch: list[int]) -> dict[int, Verdict]:
+            margins = self.margins([prompts[i] for i in batch], [probes[i] for i in batch])
+            return {
+                index: Verdict(probability, len(prompts[index]), prompts[index].shortened)
+                for index, probability in zip(batch, margins.sigmoid().tolist(), strict=True)
+            }
+
+        lengths = [len(prompt) for prompt in prompts]
+        with self.adapted(adapter) if adapter else nullcontext():
+            yield from self._in_batches(list(range(len(probes))), lengths, [1] * len(probes), run)
+
+    def margins(self, prompts: Sequence[Tokens], probes: Sequence[Probe]) -> torch.Tensor:
+        """Each probe's log-odds of yes against no."""
+        # An encoder-decoder divides its prompts into passes itself.
+        passes = [list(range(len(prompts)))]
+        if isinstance(self.network, DecoderOnly):
+            passes = list(by_length([len(p) for p in prompts], self.network.pass_tokens, slack=0.1))
+        logits = torch.cat(
+            [self.network.logits([prompts[i] for i in rows], [()] * len(rows)) for rows in passes]
+        )
+        order = torch.tensor([index for rows in passes for index in rows])
+        sides = torch.tensor([self.codec.sides(probe) for probe in probes])[order]
+        chosen = logits.gather(1, sides.to(logits.device))
+        return (chosen[:, 0] - chosen[:, 1])[order.argsort()]
+
+    @contextmanager
+    def adapted(self, source: Any) -> Iterator[Any]:
+        """Attaches a stored adapter, or a fresh one for a LoRA config, and yields the wrapper."""
+        from disrouter.engines.lora import attached
+
+        with attached(self.model, source) as wrapper:
+            if not isinstance(self.network, EncoderDecoder):
+                yield wrapper
+                return
+            encoder = self.model.get_encoder()
+            self.network.encoder_adapted = any("lora_" in n for n, _ in encoder.named_parameters())
+            try:
+                yield wrapper
+            finally:
+                self.network.encoder_adapted = False
+
+    def _lead_length(self, prompt: Tokens) -> int:
+        return len(self.codec.decode(list(prompt.lead)))
+
+    def _in_batches(
+        self,
+        items: list[int],
+        lengths: Sequence[int],
+        rows: Sequence[int],
+        run: Callable[[list[int]], Result],
+    ) -> Iterator[Result]:
+        """Runs the items, and halves the budget whenever the device runs out of memory."""
+        while items:
+            floor = self.batch_tokens // _MOST_ROWS[self.model.device.type]
+            widths = [max(lengths[item], floor) for item in items]
+            plan = by_length(widths, self.batch_tokens, [rows[item] for item in items])
+            batches = [[items[position] for position in batch] for batch in plan]
+            items = []
+            for done, batch in enumerate(batches):
+                try:
+                    with torch.no_grad():
+                        result = run(batch)
+                except torch.OutOfMemoryError:
+                    if len(batch) == 1:
+                        raise InputError(
+                            "One prompt does not fit in the device's memory. Lower "
+                            "engine.max_prompt_tokens or labels.samples, or use a smaller pool."
+                        ) from None
+                    items = [item for later in batches[done:] for item in later]
+                    break
+                yield result
+            if items:
+                self.batch_tokens //= 2
+                self.network.pass_tokens = min(self.network.pass_tokens, self.batch_tokens)
+                torch.cuda.empty_cache()
+                log.warning("Out of memory; going on with %d tokens a batch", self.batch_tokens)
+
+
+def load_pretrained(kind: Any, identity: ModelIdentity, device: str, dtype: str) -> tuple[Any, Any]:
+    """A model and its tokenizer, from safetensors only, spread over all cards if there are several."""
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            identity.name, **identity.load_arguments
+        )
+        model = kind.from_pretrained(
+            identity.name,
+            dtype=getattr(torch, dtype),
+            use_safetensors=True,
+            device_map="auto" if device == "cuda" else None,
+            **identity.load_arguments,
+        )
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"Cannot load {identity.name} ({first_line(error)}). It needs safetensors weights, a "
+            "tokenizer, and an architecture that transformers knows."
+        ) from error
+    return model, tokenizer

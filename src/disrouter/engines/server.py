@@ -1,0 +1,206 @@
+"""The engine for any OpenAI-compatible server."""
+
+import math
+import os
+import random
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from typing import Any, TypeVar
+
+import openai
+
+from disrouter.config import Member, Server
+from disrouter.engines.stopping import finish_of, through_answer_line
+from disrouter.errors import ServerError, first_line
+from disrouter.grading import is_rejection
+from disrouter.hashing import derive_seed
+from disrouter.types import Adapter, Finish, Probe, Prompt, Reply, Request, Verdict
+
+Call = TypeVar("Call")
+Result = TypeVar("Result")
+FIRST_WAIT_SECONDS = 0.5
+_LONGEST_WAIT_SECONDS = 60.0
+_RETRIED_STATUSES = {408, 409, 429}
+_VERDICT_TOKENS = 8
+_TOP_LOGPROBS = 20
+
+
+def connect(server: Server) -> openai.OpenAI:
+    # Never OPENAI_API_KEY unless asked: that would send one provider's key to another.
+    key = os.environ.get(server.key_env) or "none"
+    return openai.OpenAI(base_url=server.url, api_key=key, timeout=server.timeout, max_retries=0)
+
+
+def reason(error: Exception, client: openai.OpenAI) -> str:
+    """Why a call failed, without the key, which some servers echo."""
+    text = str(error) if client.api_key == "none" else str(error).replace(client.api_key, "***")
+    return first_line(Exception(text))
+
+
+class ServerEngine:
+    def __init__(self, name: str, member: Member) -> None:
+        if member.server is None:
+            raise ValueError(f"{name} has no server")
+        self.name, self.model, self.server = name, member.model, member.server
+        self.client = connect(member.server)
+        self._gives_logprobs = True
+        self._loaded: set[str] = set()
+
+    def generate(
+        self, requests: Sequence[Request], adapter: Adapter | None = None
+    ) -> Iterator[dict[int, Reply]]:
+        model = self._serving(adapter)
+
+        def call(request: Request, abandoned: threading.Event) -> Reply:
+            choice, usage = self._complete(
+                model,
+                request.prompt,
+                abandoned,
+                max_tokens=request.max_new_tokens,
+                temperature=request.temperature,
+                seed=derive_seed(request.prompt, request.seed, request.sample) % 2**31,
+            )
+            text = through_answer_line(choice.message.content)
+            ending = Finish.LENGTH if choice.finish_reason == "length" else Finish.END
+            return Reply(text.strip(), finish_of(text, ()) or ending, *usage)
+
+        return self._concurrently(call, requests)
+
+    def judge(
+        self, probes: Sequence[Probe], adapter: Adapter | None = None
+    ) -> Iterator[dict[int, Verdict]]:
+        model = self._serving(adapter)
+
+        def call(probe: Probe, abandoned: threading.Event) -> Verdict:
+            choice, usage = self._complete(
+                model,
+                probe.prompt,
+                abandoned,
+                logprobs=True,
+                max_tokens=_VERDICT_TOKENS,
+                temperature=0,
+            )
+            return Verdict(_probability(probe, choice), usage[0])
+
+        return self._concurrently(call, probes)
+
+    def _concurrently(
+        self, call: Callable[[Call, threading.Event], Result], items: Sequence[Call]
+    ) -> Iterator[dict[int, Result]]:
+        """After a failure, starts nothing new, yields what was under way, and then raises."""
+
+        def guarded(item: Call) -> Result | None:
+            if abandoned.is_set():
+                return None
+            try:
+                return call(item, abandoned)
+            except ServerError:
+                abandoned.set()
+                raise
+
+        abandoned = threading.Event()
+        failure = None
+        with ThreadPoolExecutor(self.server.concurrency) as threads:
+            futures = {threads.submit(guarded, item): index for index, item in enumerate(items)}
+            try:
+                for future in as_completed(futures):
+                    if error := future.exception():
+                        failure = failure or error
+                    elif (result := future.result()) is not None:
+                        yield {futures[future]: result}
+            finally:
+                abandoned.set()
+        if failure:
+            raise failure
+
+    def _complete(
+        self,
+        model: str,
+        prompt: Prompt,
+        abandoned: threading.Event,
+        logprobs: bool = False,
+        **options: Any,
+    ) -> tuple[Any, tuple[int, int]]:
+        messages: list[Any] = [{"role": "user", "content": prompt.text}]
+        if prompt.lead and model != self.model:
+            # Only vLLM serves adapters, and it can continue a reply that has been started.
+            messages.append({"role": "assistant", "content": prompt.lead})
+            options["extra_body"] = {"continue_final_message": True, "add_generation_prompt": False}
+        for attempt in range(self.server.retries + 1):
+            wait = FIRST_WAIT_SECONDS * 2**attempt * random.uniform(1, 1.5)
+            try:
+                response = self._create(logprobs, model=model, messages=messages, **options)
+                choice = (getattr(response, "choices", None) or [None])[0]
+                if choice and choice.message and (choice.message.content or "").strip():
+                    usage = response.usage
+                    return choice, (usage.prompt_tokens, usage.completion_tokens) if usage else (
+                        0,
+                        0,
+                    )
+                problem = "an empty reply"
+            except openai.APIStatusError as error:
+                problem = reason(error, self.client)
+                if error.status_code < 500 and error.status_code not in _RETRIED_STATUSES:
+                    break
+                asked = error.response.headers.get("retry-after", "")
+                wait = float(asked) if asked.isdigit() else wait
+            except (openai.APIError, ValueError) as error:
+                problem = reason(error, self.client)
+            if attempt < self.server.retries and abandoned.wait(min(wait, _LONGEST_WAIT_SECONDS)):
+                break
+        raise ServerError(
+            f"{self.name} at {self.server.url} failed ({problem}). Check the server, the model's "
+            f"name and ${self.server.key_env}, then run the same command; finished work is kept."
+        )
+
+    def _create(self, logprobs: bool, **arguments: Any) -> Any:
+        create = self.client.chat.completions.create
+        if logprobs and self._gives_logprobs:
+            try:
+                return create(**arguments, logprobs=True, top_logprobs=_TOP_LOGPROBS)
+            except (openai.BadRequestError, openai.UnprocessableEntityError) as error:
+                if "logprobs" not in str(error):
+                    raise
+                self._gives_logprobs = False
+        return create(**arguments)
+
+    def _serving(self, adapter: Adapter | None) -> str:
+        """The name to ask for. vLLM caches adapters by name, so the name holds the digest."""
+        if adapter is None:
+            return self.model
+        name = f"disrouter-{adapter.digest}"
+        try:
+            if name not in self._loaded and name not in [m.id for m in self.client.models.list()]:
+                body = {"lora_name": name, "lora_path": str(adapter.path.resolve())}
+                self.client.post("/load_lora_adapter", body=body, cast_to=str)
+        except openai.APIError as error:
+            raise ServerError(
+                f"{self.server.url} cannot load {self.name}'s adapter ({reason(error, self.client)}). "
+                f"Start vLLM with --enable-lora --lora-modules {name}=<the adapter's folder>, or "
+                "unset the member's adapter so that it assesses itself by prompt."
+            ) from None
+        self._loaded.add(name)
+        return name
+
+
+def _probability(probe: Probe, choice: Any) -> float:
+    """From the first token's alternatives where the server gives them, else from the text."""
+    first = choice.logprobs.content[0] if choice.logprobs and choice.logprobs.content else None
+    if first and probe.yes:
+        yes, no = (
+            sum(
+                math.exp(option.logprob)
+                for option in first.top_logprobs or []
+                if option.token.strip() and side.lower().startswith(option.token.strip().lower())
+            )
+            for side in (probe.yes, probe.no)
+        )
+        if yes + no > 0:
+            return yes / (yes + no)
+    text = choice.message.content.strip(" \n*\"'").lower()
+    if is_rejection(text) or text.replace(",", " ").replace(".", " ").split()[:1] == [
+        probe.no.lower()
+    ]:
+        return 0.0
+    return 1.0 if text.startswith(probe.yes.lower()) else 0.5

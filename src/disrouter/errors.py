@@ -1,0 +1,23 @@
+"""Failures that a user can mend. The command line prints them without a traceback."""
+
+
+class DisrouterError(Exception):
+    """The message names the cause and the fix."""
+
+
+class InputError(DisrouterError, ValueError):
+    """A setting, file or argument is wrong."""
+
+
+class StoreError(DisrouterError):
+    """The store cannot be read or written."""
+
+
+class ServerError(DisrouterError):
+    """A model server or the tracking server failed."""
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, short enough to quote inside one of ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:200].rstrip(".") if lines else type(error).__name__

@@ -1,0 +1,1 @@
+"""From replies or a recorded table to scored routers and output files."""

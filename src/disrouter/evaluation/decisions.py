@@ -1,0 +1,55 @@
+"""One row for each query, router and α, from which every score can be recomputed."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from disrouter.evaluation.evidence import Evidence
+from disrouter.evaluation.routing import Routed
+
+_ROWS_PER_GROUP = 200_000
+_EXAMPLES = 200
+
+
+def write_decisions(routed: Sequence[Routed], evidence: Evidence, path: Path) -> None:
+    count = len(evidence.evaluation)
+    groups = np.array_split(np.arange(count), -(-count // _ROWS_PER_GROUP))
+    schema = _decisions(routed[0], evidence, groups[0][:1]).schema
+    with pq.ParquetWriter(path, schema) as writer:
+        for item in routed:
+            for rows in groups:
+                writer.write_table(_decisions(item, evidence, rows))
+
+
+def write_examples(routed: Sequence[Routed], evidence: Evidence, path: Path) -> None:
+    """An even sample of the decisions, with their questions, for the report."""
+    count, questions = len(evidence.evaluation), evidence.evaluation.questions
+    rows = np.linspace(0, count - 1, min(count, _EXAMPLES)).astype(int)
+    text = pa.array([""] * len(rows) if questions is None else questions.iloc[rows].tolist())
+    tables = [_decisions(item, evidence, rows).append_column("question", text) for item in routed]
+    pq.write_table(pa.concat_tables(tables), path)
+
+
+def _decisions(routed: Routed, evidence: Evidence, rows: np.ndarray) -> pa.Table:
+    routes, answers = routed.routes, evidence.answers[routed.routes.source]
+    names, asked = pa.array(evidence.evaluation.models), routes.asked[rows]
+    offsets = np.concatenate([[0], asked.sum(1).cumsum()])
+    return pa.table(
+        {
+            "router": pa.repeat(routed.router, len(rows)),
+            "alpha": np.full(len(rows), routed.alpha, dtype=float),
+            "benchmark": pa.array(evidence.evaluation.benchmarks.iloc[rows]),
+            "query_id": pa.array(evidence.query_ids.iloc[rows]),
+            "model": names.take(routes.model[rows]),
+            "path": pa.ListArray.from_arrays(offsets, names.take(asked.nonzero()[1])),
+            **{
+                n: answers.chosen_text(n, routes.model, rows)
+                for n in ("response", "answer", "gold")
+            },
+            "correct": routed.correct[rows].astype(bool),
+            "cost": routed.cost[rows],
+        }
+    )

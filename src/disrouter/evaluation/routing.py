@@ -1,0 +1,83 @@
+"""Runs routers on the evaluation rows, and measures each query's outcome."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from disrouter.agents.prompts import SCENARIOS, nearest_scenario
+from disrouter.errors import InputError
+from disrouter.evaluation.evidence import Evidence
+from disrouter.metrics.utility import Weights
+from disrouter.progress import log
+from disrouter.routers import Context, Router, Routes
+from disrouter.routers.simple import BestSingle, Oracle
+
+CURVE_ALPHAS = [step / 10 for step in range(11)]
+
+
+@dataclass(frozen=True)
+class Routed:
+    router: str
+    alpha: float
+    routes: Routes
+    correct: np.ndarray
+    cost: np.ndarray
+    utility: np.ndarray
+
+
+class Routing:
+    """Fits each router once. The oracle and the best single model are always there to compare with."""
+
+    def __init__(
+        self, routers: Mapping[str, Router], evidence: Evidence, formula: str, context: Context
+    ) -> None:
+        self.names, self.evidence, self.formula = list(routers), evidence, formula
+        references: dict[str, Router] = {"oracle": Oracle()}
+        if len(evidence.calibration):
+            references["best_single"] = BestSingle()
+        self.routers = references | dict(routers)
+        for router in self.routers.values():
+            router.fit(evidence.train, evidence.calibration, context)
+
+    def at(self, alphas: Sequence[float]) -> list[Routed]:
+        for alpha in alphas:
+            thrift = Weights.of(self.formula, alpha).cost
+            scenario = nearest_scenario(thrift)
+            if scenario.alpha != thrift and any(
+                {"sft", "rl"} & r.needs for r in self.routers.values()
+            ):
+                log.info(
+                    "At α=%g the paper's agents use their nearest scenario, %s",
+                    alpha,
+                    scenario.name,
+                )
+        return [self.route(name, alpha) for alpha in alphas for name in self.names]
+
+    def curve_alphas(self, name: str) -> list[float]:
+        return CURVE_ALPHAS if self.routers[name].refits_cheaply else [s.alpha for s in SCENARIOS]
+
+    def describe(self, name: str, alpha: float) -> dict[str, str]:
+        return self.routers[name].describe(Weights.of(self.formula, alpha))
+
+    def route(self, name: str, alpha: float) -> Routed:
+        router, rows = self.routers[name], self.evidence.evaluation
+        weights = Weights.of(self.formula, alpha)
+        routes = router.route(rows if type(router) is Oracle else rows.blinded(), weights)
+        model = np.asarray(routes.model if isinstance(routes, Routes) else routes)
+        if (
+            model.shape != (len(rows),)
+            or model.dtype.kind not in "iu"
+            or model.min() < 0
+            or model.max() >= len(rows.models)
+        ):
+            raise InputError(
+                f"{name}.route must return one model index, from 0 to {len(rows.models) - 1}, for each query."
+            )
+        if not isinstance(routes, Routes):
+            routes = Routes.direct(model, len(rows.models))
+        if (routes.charged[np.arange(len(rows)), model] < 1).any():
+            raise InputError(f"{name}.route must charge in full for the model that answers.")
+        correct = self.evidence.answers[routes.source].chosen("correct", model)
+        cost = routes.charged @ rows.costs
+        return Routed(name, alpha, routes, correct, cost, weights.utility(correct, cost))

@@ -1,0 +1,41 @@
+"""Content digests. Stored work is found by them, so they must not change between releases."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from dataclasses import is_dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+
+def _fields(value: Any) -> dict[str, Any]:
+    if not is_dataclass(value):
+        raise TypeError(f"cannot digest a {type(value).__name__}")
+    return vars(value)
+
+
+def digest(*parts: Any) -> str:
+    """A digest of JSON values and dataclasses."""
+    text = json.dumps(parts, sort_keys=True, default=_fields)
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+def derive_seed(*parts: Any) -> int:
+    return int(digest(*parts)[:15], 16)
+
+
+def digest_files(paths: Iterable[Path]) -> str:
+    stats = [(path, path.stat()) for path in sorted(paths)]
+    return digest([(p.name, _digest_file(p, s.st_size, s.st_mtime_ns)) for p, s in stats])
+
+
+@cache
+def _digest_file(path: Path, size: int, modified: int) -> str:
+    state = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        while block := file.read(1 << 24):
+            state.update(block)
+    return state.hexdigest()

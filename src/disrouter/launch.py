@@ -1,0 +1,140 @@
+"""Hands `run`, `train` and `replay` to Hydra."""
+
+import os
+import re
+import sys
+import time
+import uuid
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, cast
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import ConfigCompositionException, HydraException, MissingConfigException
+from hydra.experimental.callback import Callback
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from disrouter.config import Settings, validate
+from disrouter.errors import InputError, first_line
+
+_PACKAGED = Path(__file__).parent / "conf"
+CONF_DIR = _PACKAGED if _PACKAGED.is_dir() else Path(__file__).parents[2] / "conf"
+_OWN_KEYS = {"train": ("model", "revision", "server"), "replay": ("table", "costs")}
+
+
+def launch(verb: str, arguments: Sequence[str]) -> None:
+    overrides = [argument for argument in arguments if "=" in argument and argument[0] != "-"]
+    flags = [argument for argument in arguments if argument not in overrides]
+    for override in overrides:
+        # Hydra prints overrides and saves them with the outputs.
+        if re.search(r"://[^/\s]*@", override):
+            raise InputError(
+                f"{override.partition('=')[0]} holds a credential, which would reach the logs. Put "
+                "the address in $MLFLOW_TRACKING_URI, or a server's key in $DISROUTER_SERVER_KEY."
+            )
+    _refuse_shadowed(flags)
+    if not any(override.startswith("launch=") for override in overrides):
+        overrides.append(f"launch={time.strftime('%Y-%m-%d_%H-%M-%S')}_{uuid.uuid4().hex[:4]}")
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # Makes Hydra raise, so that we can print briefly.
+    sys.argv = [f"disrouter {verb}", *overrides, *flags]
+    task = partial(job, verb)
+    task.__module__, task.__name__ = __name__, verb  # type: ignore[attr-defined]
+    try:
+        hydra.main(str(CONF_DIR), "replay" if verb == "replay" else "config", "1.3")(task)()
+    except (HydraException, OmegaConfBaseException) as error:
+        raise InputError(_explain(error)) from None
+
+
+def job(verb: str, config: DictConfig) -> float | None:
+    """One job. What it returns is the metric for Hydra's sweepers."""
+    settings = settings_of(config)
+    for owner, keys in _OWN_KEYS.items():
+        if misplaced := [key for key in keys if owner != verb and getattr(settings, key)]:
+            raise InputError(f"{misplaced[0]} has no effect on `{verb}`. Use `disrouter {owner}`.")
+    from disrouter.pipeline import Pipeline
+
+    current = HydraConfig.get()
+    overrides = [
+        override for override in current.overrides.task if not override.startswith("launch=")
+    ]
+    pipeline = Pipeline(
+        settings, Path(current.runtime.output_dir), overrides, current.mode == RunMode.MULTIRUN
+    )
+    return cast(float | None, getattr(pipeline, verb)())
+
+
+def settings_of(config: DictConfig) -> Settings:
+    return validate(cast(dict[str, Any], OmegaConf.to_container(config, resolve=True)))
+
+
+class Sweep(Callback):
+    """Checks every swept value before the first job, and draws the figures after the last."""
+
+    def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
+        choices = [
+            [f"{override.get_key_element()}={value}" for value in override.sweep_string_iterator()]
+            if override.is_discrete_sweep()
+            else [override.input_line]
+            for override in OverridesParser.create().parse_overrides(
+                list(config.hydra.overrides.task)
+            )
+            if not override.is_interval_sweep()
+        ]
+        first = [values[0] for values in choices]
+        trials = {
+            (*first[:i], value, *first[i + 1 :])
+            for i, values in enumerate(choices)
+            for value in values
+        }
+        try:
+            for trial in sorted(trials):
+                self._tracking = settings_of(
+                    hydra.compose(config.hydra.job.config_name, list(map(str, trial)))
+                ).tracking
+        except (InputError, HydraException, OmegaConfBaseException) as error:
+            # Hydra turns a callback's other exceptions into warnings.
+            raise SystemExit(
+                f"error: {error if isinstance(error, InputError) else _explain(error)}"
+            ) from None
+
+    def on_multirun_end(self, config: DictConfig, **kwargs: Any) -> None:
+        from disrouter.report.figures import draw_figures
+        from disrouter.report.job import by_setting, find_jobs
+        from disrouter.tracking.connection import Connection
+        from disrouter.tracking.jobs import log_figures
+
+        folder = Path(config.hydra.sweep.dir)
+        if jobs := [job for job in find_jobs(folder) if job.facts["sweep"] == config.launch]:
+            figures = draw_figures(by_setting(jobs), folder / "figures")
+            log_figures(Connection(self._tracking.uri), jobs[0].run_id, figures)
+            print(
+                f"\nSweep {config.launch}: its figures are on run {jobs[0].run_id}. Next: disrouter report"
+            )
+
+
+def _refuse_shadowed(flags: Sequence[str]) -> None:
+    """Hydra would silently prefer the packaged file."""
+    words = [word for flag in flags for word in flag.split("=", 1)]
+    for flag, value in zip(words, words[1:], strict=False):
+        if flag in ("--config-dir", "-cd") and Path(value).resolve() != CONF_DIR.resolve():
+            for path in Path(value).glob("*/*.yaml"):
+                if (CONF_DIR / path.relative_to(value)).exists():
+                    raise InputError(
+                        f"{path} has the name of a packaged config and would be ignored. Rename it."
+                    )
+
+
+def _explain(error: BaseException) -> str:
+    if isinstance(error, MissingConfigException) and error.options:
+        return f"There is no {error.missing_cfg_file}. Choose from {', '.join(error.options)}."
+    unknown = re.search(r"Could not override '(.*)'", str(error))
+    if isinstance(error, ConfigCompositionException) and unknown:
+        return f"{unknown[1]} is not a setting. See docs/configuration.md; a new pool member or router starts with +."
+    if str(error).startswith("Ambiguous value"):
+        return f"{first_line(error)}. Add -m to sweep over the values, or write a list as [a,b]."
+    return f"{first_line(error)}. Settings are written key=value; see docs/configuration.md."

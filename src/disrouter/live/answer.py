@@ -1,0 +1,26 @@
+"""What a live cascade returns."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Answer:
+    """`path` lists the members that were asked, ending with `model`, the one that answered.
+
+    `confidences` holds what each said before answering. One that ends the chain is not asked for any.
+    """
+
+    text: str
+    answer: str | None
+    model: str
+    path: list[str]
+    cost: float
+    confidences: dict[str, float]
+    alpha: float
+    prompt_tokens: int
+    new_tokens: int
+    cut: bool
+
+    @property
+    def confidence(self) -> float | None:
+        return self.confidences.get(self.model)

@@ -1,0 +1,1 @@
+"""Utility, intervals, curves and self-assessment. Pure: no I/O, no torch."""

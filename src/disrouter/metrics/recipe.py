@@ -1,0 +1,53 @@
+"""The benchmark's published scoring recipe."""
+
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+from typing import Any
+
+from disrouter.errors import InputError
+from disrouter.grading import is_correct
+from disrouter.grading.numbers import NUMBER
+from disrouter.grading.spans import same_span
+from disrouter.metrics.utility import Weights
+
+
+def compute_metrics(
+    predictions: Sequence[str | None],
+    routing_decisions: Sequence[Any],
+    golds: Sequence[str | Sequence[str]],
+    model_costs: Mapping[Any, float] | Sequence[float],
+    alpha: float,
+    utility: str = "blend",
+) -> dict[str, float]:
+    """`accuracy`, `cost` and `utility`, as plain means over queries.
+
+    `predictions` are extracted answers (None for no answer), `routing_decisions` name the model
+    that answered each query, and a gold is one answer or a list of accepted ones.
+
+    The default here is the blend, α·accuracy + (1−α)·(1−cost). Runs default to the paper's
+    formula, accuracy − α·cost, which `utility="paper"` selects. Runs also average per benchmark
+    first, and charge for answers that were passed over.
+    """
+    weights = Weights.of(utility, alpha)
+    lengths = {len(predictions), len(routing_decisions), len(golds)}
+    if len(lengths) > 1 or 0 in lengths:
+        raise InputError("predictions, routing_decisions and golds need the same non-zero length.")
+    costs = dict(model_costs.items() if hasattr(model_costs, "items") else enumerate(model_costs))
+    if unpriced := [model for model in routing_decisions if model not in costs]:
+        raise InputError(f"Model {unpriced[0]!r} has no cost. Add it to model_costs.")
+    accuracy = fmean(map(_matches, predictions, golds))
+    cost = fmean(costs[model] for model in routing_decisions)
+    return {"accuracy": accuracy, "cost": cost, "utility": weights.utility(accuracy, cost)}
+
+
+def _matches(prediction: str | None, gold: Any) -> bool:
+    if prediction is None:
+        return False
+    answer = str(prediction).strip()
+    accepted = gold if hasattr(gold, "__iter__") and not isinstance(gold, str) else [gold]
+    return any(
+        is_correct(answer, text, "number")
+        if NUMBER.fullmatch(answer) and NUMBER.fullmatch(text)
+        else same_span(answer, text, "drop")
+        for text in map(str, accepted)
+    )

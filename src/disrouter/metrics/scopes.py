@@ -1,0 +1,75 @@
+"""Means and bootstrap intervals per benchmark and per group of benchmarks."""
+
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+RESAMPLES = 2000
+_SEED = 0
+
+
+class Scopes:
+    """A group's figure is the plain mean of its benchmarks, whatever their sizes."""
+
+    def __init__(self, benchmarks: Any, out_of_domain: Collection[str] = ()) -> None:
+        codes, names = pd.factorize(pd.Series(benchmarks))
+        self.benchmarks = {str(name): np.flatnonzero(codes == i) for i, name in enumerate(names)}
+        groups = {
+            "in_domain": [name for name in self.benchmarks if name not in out_of_domain],
+            "out_of_domain": [name for name in self.benchmarks if name in out_of_domain],
+            "all": list(self.benchmarks),
+        }
+        self.groups = {group: members for group, members in groups.items() if members}
+        self.rows = self.benchmarks | {
+            group: np.concatenate([self.benchmarks[name] for name in members])
+            for group, members in self.groups.items()
+        }
+
+    def means(self, values: np.ndarray) -> dict[str, float]:
+        """NaN marks a query that a measure does not apply to."""
+        each = {name: _mean(values[rows]) for name, rows in self.benchmarks.items()}
+        return each | {
+            group: _mean(np.array([each[name] for name in members]))
+            for group, members in self.groups.items()
+        }
+
+    def intervals(self, values: np.ndarray) -> dict[str, tuple[float, float]]:
+        """95% percentile intervals, resampling queries within each benchmark.
+
+        For a paired interval, pass the two routers' difference on each query.
+        """
+        rng = np.random.default_rng(_SEED)
+        draws = {
+            name: _resampled_means(values[rows], rng) for name, rows in self.benchmarks.items()
+        }
+        draws |= {
+            group: np.mean([draws[name] for name in members], axis=0)
+            for group, members in self.groups.items()
+        }
+        low, high = np.percentile(list(draws.values()), [2.5, 97.5], axis=1)
+        return {scope: (float(a), float(b)) for scope, a, b in zip(draws, low, high, strict=True)}
+
+
+def _mean(values: np.ndarray) -> float:
+    known = values[~np.isnan(values)]
+    return float(known.mean()) if len(known) else np.nan
+
+
+def _resampled_means(values: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    # Utility takes few values, so drawing how often each occurs is the same bootstrap, at any size.
+    distinct, counts = np.unique(values, return_counts=True)
+    means: np.ndarray = rng.multinomial(len(values), counts / len(values), RESAMPLES) @ distinct
+    return means / len(values)
+
+
+def row_weights(benchmarks: Any) -> np.ndarray:
+    """Weights, summing to 1, under which a mean over queries is the mean of benchmarks."""
+    codes, names = pd.factorize(pd.Series(benchmarks))
+    return np.asarray(1 / (np.bincount(codes)[codes] * len(names)))
+
+
+def outcome(low: float, high: float) -> str:
+    """Reads a paired interval. A lead within noise is a tie."""
+    return "better" if low > 1e-12 else "worse" if high < -1e-12 else "tie"

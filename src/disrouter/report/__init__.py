@@ -1,0 +1,1 @@
+"""Tables, figures and the one-page report, all from the folders that jobs write."""

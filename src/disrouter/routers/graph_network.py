@@ -1,0 +1,77 @@
+"""GraphRouter's network: two rounds of messages between training queries and models."""
+
+from collections.abc import Iterator
+from typing import Self
+
+import numpy as np
+import torch
+from torch.nn import Linear, ModuleList
+
+from disrouter.store.store import Arrays
+
+_ROUNDS = 2
+_EPOCHS_PER_CHECK = 10
+
+
+class GraphNetwork(torch.nn.Module):
+    """`edges` holds accuracy and cost for each training query and model."""
+
+    def __init__(
+        self, queries: np.ndarray, models: np.ndarray, edges: np.ndarray, width: int, seed: int
+    ) -> None:
+        super().__init__()
+        torch.manual_seed(seed)
+        self.queries, self.edges = torch.tensor(queries), torch.tensor(edges).float()
+        # Descriptions differ in a word or two, so only their differences tell the models apart.
+        self.models = torch.nn.functional.normalize(torch.tensor(models - models.mean(0)))
+        self.query_in, self.model_in = (
+            Linear(queries.shape[1], width),
+            Linear(models.shape[1], width),
+        )
+        self.edge, self.to_model, self.to_query, self.own_model, self.own_query = (
+            ModuleList(Linear(inputs, width) for _ in range(_ROUNDS))
+            for inputs in (edges.shape[2], width, width, width, width)
+        )
+        self.query_out = Linear(width, width)
+
+    def forward(self, new: torch.Tensor, visible: torch.Tensor) -> torch.Tensor:
+        """Scores models for `new` queries, which have no edges, given the `visible` training ones."""
+        known, models = self.query_in(self.queries[visible]), self.model_in(self.models)
+        new = self.query_in(new)
+        for layer in range(_ROUNDS):
+            edge = self.edge[layer](self.edges[visible])
+            from_queries = (self.to_model[layer](known)[:, None] + edge).relu().mean(0)
+            from_models = (self.to_query[layer](models)[None] + edge).relu().mean(1)
+            models = models + (self.own_model[layer](models) + from_queries).relu()
+            known = known + (self.own_query[layer](known) + from_models).relu()
+            new = new + self.own_query[layer](new).relu()
+        scores: torch.Tensor = self.query_out(new) @ models.T
+        return scores
+
+    def learn(self, best: np.ndarray, epochs: int) -> Iterator[None]:
+        """Hides half the edges and learns the best model for their queries. Pauses for checks."""
+        optimiser = torch.optim.AdamW(self.parameters(), lr=3e-3, weight_decay=0.01)
+        targets = torch.tensor(best)
+        for epoch in range(1, epochs + 1):
+            order = torch.randperm(len(targets))
+            hidden, visible = order[: (len(order) + 1) // 2], order[len(order) // 2 :]
+            optimiser.zero_grad()
+            scores = self(self.queries[hidden], visible)
+            torch.nn.functional.cross_entropy(scores, targets[hidden]).backward()
+            optimiser.step()
+            if epoch % _EPOCHS_PER_CHECK == 0 or epoch == epochs:
+                yield
+
+    @torch.no_grad()
+    def scores(self, queries: np.ndarray) -> np.ndarray:
+        """The probability that each model is the best one for each query."""
+        return np.asarray(
+            self(torch.tensor(queries), torch.arange(len(self.queries))).softmax(1).numpy()
+        )
+
+    def weights(self) -> Arrays:
+        return {name: value.numpy().copy() for name, value in self.state_dict().items()}
+
+    def load(self, weights: Arrays) -> Self:
+        self.load_state_dict({name: torch.tensor(weights[name]) for name in self.state_dict()})
+        return self

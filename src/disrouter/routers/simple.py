@@ -1,0 +1,55 @@
+"""The reference points: the oracle and the routers that ignore the query."""
+
+import numpy as np
+
+from disrouter.metrics.utility import Weights
+from disrouter.routers.base import Labelled, Observed, Router
+
+
+class Oracle(Router):
+    """The best realised utility on each query; among equals, the cheapest model."""
+
+    needs = frozenset()
+
+    def route(self, queries: Observed, weights: Weights) -> np.ndarray:
+        if not isinstance(queries, Labelled):
+            raise TypeError("the oracle needs the outcomes")
+        return np.asarray(queries.utilities(weights).round(12).argmax(axis=1))
+
+
+class Smallest(Router):
+    needs = frozenset()
+
+    def route(self, queries: Observed, weights: Weights) -> np.ndarray:
+        return np.zeros(len(queries), dtype=int)
+
+
+class Largest(Router):
+    needs = frozenset()
+
+    def route(self, queries: Observed, weights: Weights) -> np.ndarray:
+        return np.full(len(queries), len(queries.models) - 1)
+
+
+class Uniform(Router):
+    needs = frozenset()
+
+    def route(self, queries: Observed, weights: Weights) -> np.ndarray:
+        rng = np.random.default_rng(self.context.seed)
+        return rng.integers(len(queries.models), size=len(queries))
+
+
+class BestSingle(Router):
+    """The one model with the highest utility on the calibration rows."""
+
+    needs = frozenset({"calibration"})
+
+    def route(self, queries: Observed, weights: Weights) -> np.ndarray:
+        return np.full(len(queries), self._best(weights))
+
+    def describe(self, weights: Weights) -> dict[str, str]:
+        return {"chain": self.calibration.models[self._best(weights)]}
+
+    def _best(self, weights: Weights) -> int:
+        rows = self.calibration
+        return int((rows.row_weights @ rows.utilities(weights)).round(12).argmax())

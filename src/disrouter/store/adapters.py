@@ -1,0 +1,61 @@
+"""Adapter folders: PEFT's own two files, a model card, and a manifest."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from disrouter.errors import InputError, StoreError
+from disrouter.hashing import digest_files
+from disrouter.types import Adapter, Method, PromptStyle
+
+FORMAT_VERSION = 1
+MANIFEST = "disrouter.json"
+CONFIG = "adapter_config.json"
+WEIGHTS = "adapter_model.safetensors"
+
+
+@dataclass(frozen=True)
+class Manifest:
+    method: Method
+    model: str
+    revision: str
+    prompt: PromptStyle
+    layers: str
+    settings: dict[str, Any]
+    # Digests of the passages and questions trained on, so that no run scores or calibrates on them.
+    topics: list[str]
+    history: list[dict[str, float]]
+    tokens: int
+    seconds: float
+
+
+def seal(folder: Path, manifest: Manifest) -> None:
+    fields = {"format": FORMAT_VERSION, "digest": _contents(folder), **asdict(manifest)}
+    (folder / MANIFEST).write_text(json.dumps(fields), encoding="utf-8")
+
+
+def open_adapter(folder: Path) -> tuple[Adapter, Manifest]:
+    if not (folder / MANIFEST).is_file():
+        raise InputError(
+            f"{folder} is not an adapter made by `disrouter train`: it has no {MANIFEST}. Check "
+            "the path, or leave `adapter` unset to have one trained."
+        )
+    damaged = StoreError(
+        f"The adapter in {folder} is truncated or damaged. Delete that folder and run the same "
+        "command to train it again, or copy it again from its source."
+    )
+    try:
+        fields = json.loads((folder / MANIFEST).read_bytes())
+        if (version := fields.pop("format")) > FORMAT_VERSION:
+            raise StoreError(f"The adapter in {folder} has format {version}. Upgrade disrouter.")
+        adapter = Adapter(folder, fields.pop("digest"))
+        if adapter.digest != _contents(folder):
+            raise damaged
+        return adapter, Manifest(**fields)
+    except (ValueError, KeyError, TypeError, FileNotFoundError) as error:
+        raise damaged from error
+
+
+def _contents(folder: Path) -> str:
+    return digest_files([folder / CONFIG, folder / WEIGHTS])

@@ -1,0 +1,28 @@
+"""Files that appear whole or not at all."""
+
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+PARTIAL_PREFIX = "partial-"
+
+
+@contextmanager
+def atomic(target: Path) -> Iterator[Path]:
+    """Yields a scratch path for a file or folder, and renames it to `target` on success."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    scratch = target.with_name(f"{PARTIAL_PREFIX}{uuid.uuid4().hex}{target.suffix}")
+    try:
+        yield scratch
+        scratch.replace(target)
+    finally:
+        remove(scratch)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)

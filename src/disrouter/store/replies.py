@@ -1,0 +1,115 @@
+"""The table of model replies."""
+
+import json
+import shutil
+import sqlite3
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from disrouter.errors import StoreError
+from disrouter.store.files import atomic
+
+FORMAT_VERSION = 1
+_KEYS_PER_QUERY = 900
+_LEAST_ROW_BYTES = 32
+_INSERT = "INSERT OR IGNORE INTO replies VALUES (?, ?, ?)"
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE replies (key TEXT PRIMARY KEY, model TEXT NOT NULL, value TEXT NOT NULL);
+PRAGMA user_version = {FORMAT_VERSION};
+COMMIT;
+"""
+
+
+class Replies:
+    """SQLite with its rollback journal, as write-ahead mode is unsafe on shared file systems."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with self._connect() as db:
+            (version,) = db.execute("PRAGMA user_version").fetchone()
+            if version == 0:
+                db.executescript(_SCHEMA)
+        _refuse_newer(path, version)
+
+    def get(self, keys: Sequence[str]) -> dict[str, dict[str, Any]]:
+        found = {}
+        with self._connect() as db:
+            for start in range(0, len(keys), _KEYS_PER_QUERY):
+                chunk = keys[start : start + _KEYS_PER_QUERY]
+                query = (
+                    f"SELECT key, value FROM replies WHERE key IN ({','.join('?' * len(chunk))})"
+                )
+                found.update({key: json.loads(value) for key, value in db.execute(query, chunk)})
+        return found
+
+    def put(self, model: str, values: Mapping[str, Mapping[str, Any]]) -> None:
+        """Commits one batch. The first reply stored under a key stays."""
+        rows = [(key, model, json.dumps(value)) for key, value in values.items()]
+        with self._connect() as db, db:
+            db.executemany(_INSERT, rows)
+
+    def has(self, model: str) -> bool:
+        with self._connect() as db:
+            return bool(db.execute("SELECT 1 FROM replies WHERE model = ?", (model,)).fetchone())
+
+    def sizes(self) -> list[tuple[str, int, int]]:
+        """Each model with its number of replies and their bytes."""
+        query = "SELECT model, COUNT(*), SUM(LENGTH(key) + LENGTH(value)) FROM replies GROUP BY 1"
+        with self._connect() as db:
+            return db.execute(query).fetchall()
+
+    def delete(self, model: str) -> None:
+        with self._connect() as db:
+            with db:
+                db.execute("DELETE FROM replies WHERE model = ?", (model,))
+            db.execute("VACUUM")
+
+    @contextmanager
+    def _connect(self) -> Iterator[sqlite3.Connection]:
+        try:
+            with FileLock(f"{self.path}.lock"), closing(sqlite3.connect(self.path)) as db:
+                yield db
+        except sqlite3.OperationalError as error:
+            raise StoreError(
+                f"Cannot use {self.path} ({error}). Free some disk space or check the folder's "
+                "permissions, then run the same command again; finished work is kept."
+            ) from error
+        except (sqlite3.DatabaseError, json.JSONDecodeError) as error:
+            raise StoreError(
+                f"{self.path} is damaged ({error}). Run `disrouter store repair store.dir="
+                f"{self.path.parent}` to keep what is readable; the rest is computed again."
+            ) from error
+
+
+def salvage(path: Path) -> int:
+    """Rebuilds the table from the rows that can be read. The old file stays beside it."""
+    rows = []
+    with FileLock(f"{path}.lock"), closing(sqlite3.connect(path)) as db:
+        with suppress(sqlite3.DatabaseError):
+            db.execute("PRAGMA writable_schema = ON")  # Lets SQLite open a truncated file.
+            _refuse_newer(path, db.execute("PRAGMA user_version").fetchone()[0])
+        for rowid in range(1, path.stat().st_size // _LEAST_ROW_BYTES + 1):
+            with suppress(sqlite3.DatabaseError, ValueError, TypeError):
+                query = "SELECT key, model, value FROM replies WHERE rowid = ?"
+                key, model, value = db.execute(query, (rowid,)).fetchone()
+                if isinstance(json.loads(value), dict):
+                    rows.append((key, model, value))
+        with atomic(path) as scratch, closing(sqlite3.connect(scratch)) as rebuilt:
+            rebuilt.executescript(_SCHEMA)
+            with rebuilt:
+                rebuilt.executemany(_INSERT, rows)
+            shutil.copy(path, path.with_suffix(".damaged"))
+    return len(rows)
+
+
+def _refuse_newer(path: Path, version: int) -> None:
+    if version > FORMAT_VERSION:
+        raise StoreError(
+            f"{path} has format {version}; this release reads up to {FORMAT_VERSION}. "
+            "Upgrade disrouter, or choose another store.dir."
+        )

@@ -1,0 +1,59 @@
+"""The store's folder layout."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock, Timeout
+from safetensors import SafetensorError
+from safetensors.numpy import load, save
+
+from disrouter.progress import log
+from disrouter.store.files import atomic
+from disrouter.store.replies import Replies
+
+REPLIES = "replies.sqlite"
+FITS_VERSION = 1
+Arrays = dict[str, np.ndarray]
+
+
+class Store:
+    def __init__(self, root: Path) -> None:
+        self.root = root.resolve()
+        (self.root / "locks").mkdir(parents=True, exist_ok=True)
+        self.replies = Replies(self.root / REPLIES)
+
+    def adapter_dir(self, key: str) -> Path:
+        return self.root / "adapters" / key
+
+    def checkpoint(self, key: str) -> Path:
+        return self.root / "checkpoints" / f"{key}.safetensors"
+
+    def states_dir(self, key: str) -> Path:
+        return self.root / "states" / key
+
+    def arrays(self, key: str, work: str, compute: Callable[[], Arrays]) -> Arrays:
+        """What a router fitted or predicted, computed only if it is not stored or is unreadable."""
+        path = self.root / "fits" / f"v{FITS_VERSION}" / f"{key}.safetensors"
+        with self.lock(key, work):
+            with suppress(FileNotFoundError, SafetensorError):
+                return load(path.read_bytes())
+            arrays = {name: np.ascontiguousarray(array) for name, array in compute().items()}
+            with atomic(path) as scratch:
+                scratch.write_bytes(save(arrays))
+            return arrays
+
+    @contextmanager
+    def lock(self, key: str, work: str) -> Iterator[None]:
+        """Lets one job at a time do the work named by `key`."""
+        lock = FileLock(self.root / "locks" / f"{key}.lock")
+        try:
+            lock.acquire(timeout=0)
+        except Timeout:
+            log.info("%s: waiting for another job that is doing the same", work)
+            lock.acquire()
+        try:
+            yield
+        finally:
+            lock.release()

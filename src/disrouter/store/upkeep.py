@@ -1,0 +1,58 @@
+"""Lists and prunes a store."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from disrouter.errors import DisrouterError, InputError
+from disrouter.store.adapters import open_adapter
+from disrouter.store.files import PARTIAL_PREFIX, remove
+from disrouter.store.store import Store
+
+FOLDERS = ("states", "fits", "checkpoints")
+
+
+@dataclass(frozen=True)
+class Holding:
+    kind: str
+    model: str
+    count: int
+    size: int
+    path: Path | None = None
+
+
+def contents(store: Store) -> Iterator[Holding]:
+    for model, count, size in store.replies.sizes():
+        yield Holding("replies", model, count, size)
+    for folder in sorted(store.root.glob("adapters/*")):
+        try:
+            manifest = open_adapter(folder)[1]
+            kind, model = f"adapter ({manifest.method})", manifest.model
+        except DisrouterError:
+            kind, model = "adapter (unreadable)", ""
+        yield Holding(kind, model, 1, sum(_sizes(folder)), folder)
+    for name in FOLDERS:
+        if sizes := _sizes(store.root / name):
+            yield Holding(name, "", len(sizes), sum(sizes), store.root / name)
+
+
+def prune(store: Store, what: str, model: str | None) -> int:
+    """Removes one of `FOLDERS`, or one model's replies and adapters. Returns the bytes freed."""
+    before = sum(_sizes(store.root))
+    if model is None:
+        doomed = [store.root / what, *store.root.glob(f"**/{PARTIAL_PREFIX}*")]
+    else:
+        held = [holding for holding in contents(store) if holding.model == model]
+        if not held:
+            raise InputError(
+                f"The store holds nothing of {model!r}. `disrouter store` lists its models."
+            )
+        doomed = [holding.path for holding in held if holding.path]
+        store.replies.delete(model)
+    for path in doomed:
+        remove(path)
+    return before - sum(_sizes(store.root))
+
+
+def _sizes(folder: Path) -> list[int]:
+    return [path.stat().st_size for path in folder.rglob("*") if path.is_file()]

@@ -1,0 +1,155 @@
+"""Opens the tracking store safely beside other jobs, and turns its failures into short errors."""
+
+import logging
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from filelock import FileLock
+
+from disrouter.errors import DisrouterError, InputError, ServerError, first_line
+from disrouter.store.files import atomic
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+_SQLITE = "sqlite:///"
+_MOST_METRICS, _MOST_PARAMS, _LONGEST_PARAM = 900, 100, 6000
+# MLflow's own retries take minutes to report a server that is down.
+_DEFAULTS = {
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2",
+    "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "1",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "30",
+}
+
+
+def resolve_uri(uri: str | None) -> str:
+    uri = uri or os.environ.get("MLFLOW_TRACKING_URI") or f"{_SQLITE}mlruns/mlflow.db"
+    if uri.startswith(_SQLITE):
+        return f"{_SQLITE}{Path(uri.removeprefix(_SQLITE)).expanduser().resolve()}"
+    if uri.startswith("file:") or not ("://" in uri or uri == "databricks"):
+        raise InputError(
+            f"The tracking address {uri} is a folder. Write sqlite:///FOLDER/mlflow.db."
+        )
+    return uri
+
+
+def without_secrets(text: str) -> str:
+    return re.sub(r"(?<=://)[^/\s]*@", "***@", text)
+
+
+def safe_name(name: str) -> str:
+    return re.sub(r"[^\w./ -]|\.\.+|^[./]|/(?=[./]|$)", "_", name)[:250]
+
+
+class Connection:
+    def __init__(self, uri: str | None, create: bool = True) -> None:
+        for name, value in _DEFAULTS.items():
+            os.environ.setdefault(name, value)
+        from mlflow import MlflowClient
+
+        logging.getLogger("mlflow").setLevel(logging.WARNING)
+        self.uri = resolve_uri(uri)
+        self.database = (
+            Path(self.uri.removeprefix(_SQLITE)) if self.uri.startswith(_SQLITE) else None
+        )
+        self._lock: AbstractContextManager[Any] = nullcontext()
+        if self.database:
+            if not create and not self.database.exists():
+                raise InputError(
+                    f"There are no runs in {self.database}. Run `disrouter run` first, or set tracking.uri."
+                )
+            self.database.parent.mkdir(parents=True, exist_ok=True)
+            self._lock = FileLock(f"{self.database}.lock")
+        with self._guarded():
+            if self.database and not self.database.exists():
+                # Built aside, since a kill during MLflow's migrations leaves a database it refuses.
+                with atomic(self.database) as scratch:
+                    MlflowClient(f"{_SQLITE}{scratch}")
+            self._client = MlflowClient(self.uri, self.uri)
+
+    @contextmanager
+    def client(self) -> Iterator["MlflowClient"]:
+        with self._guarded():
+            yield self._client
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        from mlflow.exceptions import MlflowException
+        from sqlalchemy.exc import SQLAlchemyError
+
+        try:
+            with self._lock:
+                yield
+        except (MlflowException, SQLAlchemyError) as error:
+            remedy = (
+                "Check its disk space and that the file is whole"
+                if self.database
+                else "Start the server"
+            )
+            message = (
+                f"Cannot use MLflow at {self.uri} ({first_line(Exception(without_secrets(str(error))))}). {remedy}, or change "
+                "tracking.uri, then run the same command; finished work is kept."
+            )
+            raise ServerError(without_secrets(message)) from None
+
+    def experiment(self, name: str) -> str:
+        from mlflow.exceptions import MlflowException
+
+        with self.client() as client:
+            if (found := client.get_experiment_by_name(name)) is None:
+                # Without a location, artifacts would follow the working directory.
+                location = (self.database.parent / "artifacts").as_uri() if self.database else None
+                try:
+                    return str(client.create_experiment(name, location))
+                except MlflowException:
+                    if (found := client.get_experiment_by_name(name)) is None:
+                        raise
+        if found.lifecycle_stage == "deleted":
+            raise InputError(
+                f"The MLflow experiment {name!r} is deleted. Restore it, or set tracking.experiment."
+            )
+        return str(found.experiment_id)
+
+    @contextmanager
+    def run(self, experiment: str, name: str, tags: Mapping[str, str]) -> Iterator[str]:
+        with self.client() as client:
+            run_id: str = client.create_run(experiment, tags=dict(tags), run_name=name).info.run_id
+        try:
+            yield run_id
+        except BaseException as error:
+            status = "KILLED" if isinstance(error, KeyboardInterrupt) else "FAILED"
+            with suppress(DisrouterError, OSError), self.client() as client:
+                client.set_terminated(run_id, status)
+            raise
+        with self.client() as client:
+            client.set_terminated(run_id)
+
+    def log(
+        self,
+        run_id: str,
+        params: Mapping[str, Any] | None = None,
+        metrics: Mapping[int, Mapping[str, float]] | None = None,
+    ) -> None:
+        """`metrics` are by step. NaN is left out."""
+        from mlflow.entities import Metric, Param
+        from mlflow.utils.time import get_current_time_millis
+
+        now = get_current_time_millis()
+        parameters = [
+            Param(safe_name(name), without_secrets(str(value))[:_LONGEST_PARAM])
+            for name, value in (params or {}).items()
+        ]
+        points = [
+            Metric(safe_name(name), float(value), now, step)
+            for step, values in (metrics or {}).items()
+            for name, value in values.items()
+            if value == value
+        ]
+        with self.client() as client:
+            while parameters or points:
+                client.log_batch(run_id, points[:_MOST_METRICS], parameters[:_MOST_PARAMS])
+                points, parameters = points[_MOST_METRICS:], parameters[_MOST_PARAMS:]

@@ -1,0 +1,137 @@
+"""Trainings as runs with their curves, and adapters as registered models."""
+
+import re
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import pandas as pd
+
+from disrouter.errors import InputError
+from disrouter.hashing import digest
+from disrouter.store import Store
+from disrouter.store.adapters import Manifest
+from disrouter.store.files import atomic
+from disrouter.tracking.connection import Connection
+from disrouter.types import Adapter
+
+_FLUSH_SECONDS = 10
+_MODEL_URI = re.compile(r"models:/([^/@]+)(?:/(\d+)|@(\w+))")
+
+
+class Registry:
+    def __init__(self, connection: Connection, experiment: str) -> None:
+        self.connection, self.experiment = connection, f"{experiment}-training"
+
+    def knows(self, adapter: Adapter) -> bool:
+        return self._version(adapter) is not None
+
+    def uri(self, adapter: Adapter) -> str:
+        version = self._version(adapter)
+        return f"models:/{version.name}/{version.version}"
+
+    @contextmanager
+    def training(self, facts: dict[str, Any]) -> Iterator["_TrainingRun"]:
+        name = f"{Path(facts['model']).name} {facts['method']}"
+        experiment = self.connection.experiment(self.experiment)
+        with self.connection.run(experiment, name, {"kind": "training"}) as run_id:
+            self.connection.log(run_id, facts)
+            yield _TrainingRun(self.connection, run_id)
+
+    def log_assessment(self, adapter: Adapter, table: pd.DataFrame, path: Path) -> None:
+        run_id = self._version(adapter).run_id
+        self.connection.log(run_id, metrics={0: assessment_metrics(table, "held_out")})
+        with self.connection.client() as client:
+            client.log_artifact(run_id, str(path))
+
+    def fetch(self, uri: str, store: Store) -> Path:
+        """The folder of a registered adapter, copied into the store."""
+        from mlflow.exceptions import MlflowException
+
+        parts = _MODEL_URI.fullmatch(uri)
+        missing = InputError(
+            f"The registry has no {uri}. Write models:/NAME/VERSION, and check tracking.uri."
+        )
+        if parts is None:
+            raise missing
+        name, number, alias = parts.groups()
+        with self.connection.client() as client:
+            try:
+                version = (
+                    client.get_model_version(name, number)
+                    if number
+                    else client.get_model_version_by_alias(name, alias)
+                )
+            except MlflowException as error:
+                if error.error_code in ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE"):
+                    raise missing from None
+                raise
+        key = digest("registered", version.run_id)
+        folder = store.adapter_dir(key)
+        with store.lock(key, f"fetching {uri}"):
+            if not folder.exists():
+                with (
+                    atomic(folder) as scratch,
+                    TemporaryDirectory() as download,
+                    self.connection.client() as client,
+                ):
+                    shutil.copytree(
+                        client.download_artifacts(str(version.run_id), "adapter", download), scratch
+                    )
+        return folder
+
+    def _version(self, adapter: Adapter) -> Any:
+        with self.connection.client() as client:
+            return next(
+                iter(client.search_model_versions(f"tags.digest = '{adapter.digest}'")), None
+            )
+
+
+def assessment_metrics(table: pd.DataFrame, prefix: str) -> dict[str, float]:
+    rows = table[table["scope"] == "all"].drop(columns=["scope", "n"]).to_dict("records")
+    return {
+        f"{prefix}/{row['model']}/{row['agent']}/{name}": value
+        for row in rows
+        for name, value in row.items()
+        if name not in ("model", "agent")
+    }
+
+
+class _TrainingRun:
+    def __init__(self, connection: Connection, run_id: str) -> None:
+        self.connection, self.run_id = connection, run_id
+        self._waiting: dict[int, dict[str, float]] = {}
+        self._flushed = time.monotonic()
+
+    def step(self, step: int, metrics: dict[str, float]) -> None:
+        self._waiting[step] = metrics
+        if time.monotonic() - self._flushed > _FLUSH_SECONDS:
+            self._flush()
+
+    def register(self, adapter: Adapter, manifest: Manifest) -> None:
+        from mlflow.exceptions import MlflowException
+
+        self._flush()
+        totals = {"total_tokens": manifest.tokens, "total_seconds": manifest.seconds}
+        self.connection.log(self.run_id, metrics={0: totals})
+        name = re.sub(r"[^\w.-]", "_", f"{Path(manifest.model).name}-{manifest.method}")
+        card = (adapter.path / "README.md").read_text(encoding="utf-8").rpartition("---\n\n")[2]
+        with self.connection.client() as client:
+            client.log_artifacts(self.run_id, str(adapter.path), "adapter")
+            try:
+                client.create_registered_model(name)
+            except MlflowException as error:
+                if error.error_code != "RESOURCE_ALREADY_EXISTS":
+                    raise
+            source = f"{client.get_run(self.run_id).info.artifact_uri}/adapter"
+            client.create_model_version(
+                name, source, self.run_id, {"digest": adapter.digest}, description=card
+            )
+
+    def _flush(self) -> None:
+        self.connection.log(self.run_id, metrics=self._waiting)
+        self._waiting, self._flushed = {}, time.monotonic()

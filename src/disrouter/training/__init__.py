@@ -1,0 +1,1 @@
+"""Labelling, and the three ways to train an agent."""

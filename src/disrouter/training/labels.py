@@ -1,0 +1,84 @@
+"""How often a model answers each training query rightly, and the examples drawn from that."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from random import Random
+
+from disrouter.agents import prompts
+from disrouter.agents.model import StoredModel
+from disrouter.config import Settings
+from disrouter.grading import grade
+from disrouter.grading.markers import reasoning_of
+from disrouter.progress import log
+from disrouter.types import Query, Request
+
+# Balancing a class rarer than this would only repeat a handful of examples.
+RAREST_BALANCED_SHARE = 0.05
+
+
+@dataclass(frozen=True)
+class Label:
+    """`targets` are the model's own right answers, rewritten to end in one form of answer line."""
+
+    query: Query
+    p: float
+    targets: tuple[str, ...]
+
+    def rejects(self, scenario: prompts.Scenario) -> bool:
+        return self.p < round(1 - scenario.alpha, 9)
+
+
+def label(model: StoredModel, queries: Sequence[Query], settings: Settings) -> list[Label]:
+    count, style = settings.labels.samples, settings.prompt
+    limit, heat = settings.generation.limit(style), settings.labels.temperature
+    requests = [
+        Request(prompt, limit, heat, settings.seed, sample)
+        for prompt in (prompts.answering(query, style) for query in queries)
+        for sample in range(count)
+    ]
+    replies = model.generate("labelling", requests)
+    labels = []
+    for index, query in enumerate(queries):
+        graded = [(r, *grade(r.text, query)) for r in replies[index * count : (index + 1) * count]]
+        right = [(reply, answer) for reply, answer, correct in graded if correct]
+        whole = [(reply, answer) for reply, answer in right if not reply.cut] or right
+        targets = [prompts.target(reasoning_of(r.text), str(answer), style) for r, answer in whole]
+        labels.append(Label(query, len(right) / count, tuple(targets)))
+    return labels
+
+
+def warn_if_lopsided(name: str, labels: Sequence[Label]) -> None:
+    share = sum(label.p for label in labels) / len(labels)
+    if not RAREST_BALANCED_SHARE <= share <= 1 - RAREST_BALANCED_SHARE:
+        log.warning(
+            "%s is almost always %s (%.1f%% of samples right). It is trained on its labels as "
+            "they are, unbalanced, and will %s nearly everything.",
+            name,
+            "right" if share > 0.5 else "wrong",
+            100 * share,
+            "answer" if share > 0.5 else "reject",
+        )
+
+
+def balanced(
+    labels: Sequence[Label], size: int, rng: Random
+) -> list[tuple[Label, prompts.Scenario]]:
+    """Answers and rejections one to one over all scenarios together; within each would blunt α."""
+    pairs = [(label, scenario) for label in labels for scenario in prompts.SCENARIOS]
+    rejections = [(label, scenario) for label, scenario in pairs if label.rejects(scenario)]
+    answers = [(label, scenario) for label, scenario in pairs if not label.rejects(scenario)]
+    if min(len(rejections), len(answers)) < RAREST_BALANCED_SHARE * len(pairs):
+        log.info(
+            "Too few %s to balance", "answers" if len(rejections) > len(answers) else "rejections"
+        )
+        return _draw(pairs, size, rng)
+    drawn = _draw(answers, size // 2, rng) + _draw(rejections, size - size // 2, rng)
+    return rng.sample(drawn, size)
+
+
+def _draw(
+    pairs: list[tuple[Label, prompts.Scenario]], size: int, rng: Random
+) -> list[tuple[Label, prompts.Scenario]]:
+    """Uses every pair once before any is repeated."""
+    rounds = size // len(pairs) + 1
+    return [pair for _ in range(rounds) for pair in rng.sample(pairs, len(pairs))][:size]

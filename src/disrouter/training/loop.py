@@ -1,0 +1,138 @@
+"""The optimiser loop that every method shares. A resumed run equals an unbroken one.
+
+A step is a function of its number and the weights alone: there is no dropout and no running
+random state, so a checkpoint holds only the weights, AdamW's moments and the curves.
+"""
+
+import json
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from disrouter.engines.batching import by_length
+from disrouter.engines.codec import Tokens
+from disrouter.engines.local import LocalEngine
+from disrouter.errors import DisrouterError
+from disrouter.progress import log, progress
+from disrouter.store.files import atomic
+
+Metrics = dict[str, float]
+Report = Callable[[int, Metrics], None]
+_WARMUP_SHARE = 0.05
+_MOST_GRADIENT_NORM = 1.0
+
+
+@dataclass(frozen=True)
+class Objective:
+    """`step(i)` leaves batch i's gradients on the adapter and returns its metrics and `tokens`."""
+
+    steps: int
+    learning_rate: float
+    step: Callable[[int], Metrics]
+
+
+def optimise(
+    weights: Sequence[torch.nn.Parameter],
+    objective: Objective,
+    checkpoint: Path,
+    checkpoint_every: int,
+    report: Report,
+    stage: str,
+) -> list[Metrics]:
+    optimiser = torch.optim.AdamW(weights, weight_decay=0.0)
+    history = _resume(checkpoint, weights, optimiser)
+    for step, metrics in enumerate(history):
+        report(step, metrics)
+    warmup = max(1, round(_WARMUP_SHARE * objective.steps))
+    with progress(stage, objective.steps - len(history)) as advance:
+        for step in range(len(history), objective.steps):
+            started = time.monotonic()
+            share = min((step + 1) / warmup, 1 - step / objective.steps)
+            optimiser.param_groups[0]["lr"] = objective.learning_rate * share
+            optimiser.zero_grad()
+            metrics = objective.step(step)
+            if not torch.nn.utils.clip_grad_norm_(weights, _MOST_GRADIENT_NORM).isfinite():
+                raise DisrouterError(f"{stage} diverged at step {step}. Lower its learning_rate.")
+            optimiser.step()
+            history.append(metrics | {"seconds": time.monotonic() - started})
+            if len(history) % checkpoint_every == 0:
+                _save(checkpoint, weights, optimiser, history)
+            report(step, history[-1])
+            advance(1)
+    return history
+
+
+def micro_batches(engine: LocalEngine, lengths: Sequence[int]) -> Iterator[list[int]]:
+    """Divides a batch into passes that fit in memory; their gradients accumulate."""
+    return by_length(lengths, engine.network.training_tokens)
+
+
+def reply_log_probs(
+    engine: LocalEngine, prompts: Sequence[Tokens], replies: Sequence[Sequence[int]]
+) -> torch.Tensor:
+    """log π(reply | prompt) for each row. Logits exist only at the replies' positions."""
+    logits = engine.network.logits(prompts, [reply[:-1] for reply in replies])
+    targets = torch.tensor([token for reply in replies for token in reply], device=logits.device)
+    losses = torch.nn.functional.cross_entropy(logits, targets, reduction="none")
+    return -torch.stack([row.sum() for row in losses.split([len(reply) for reply in replies])])
+
+
+@contextmanager
+def recomputing(model: Any) -> Iterator[None]:
+    """Turns on gradient checkpointing, where it is enabled, without turning on dropout."""
+    layers = [
+        module
+        for module in model.modules()
+        if isinstance(module, GradientCheckpointingLayer) and module.gradient_checkpointing
+    ]
+    for layer in layers:
+        layer.training = True
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer.training = False
+
+
+def _save(
+    path: Path,
+    weights: Sequence[torch.nn.Parameter],
+    optimiser: torch.optim.Optimizer,
+    history: list[Metrics],
+) -> None:
+    tensors = {}
+    for index, weight in enumerate(weights):
+        tensors[f"{index}.weight"] = weight.detach()
+        tensors |= {f"{index}.{name}": value for name, value in optimiser.state[weight].items()}
+    with atomic(path) as scratch:
+        scratch.write_bytes(save(tensors, {"history": json.dumps(history)}))
+
+
+def _resume(
+    path: Path, weights: Sequence[torch.nn.Parameter], optimiser: torch.optim.Optimizer
+) -> list[Metrics]:
+    if not path.exists():
+        return []
+    state: dict[int, dict[str, torch.Tensor]] = {}
+    try:
+        with safe_open(path, "pt") as file:
+            history: list[Metrics] = json.loads(file.metadata()["history"])
+            for key in list(file.keys()):
+                index, name = key.split(".")
+                state.setdefault(int(index), {})[name] = file.get_tensor(key).clone()
+    except SafetensorError:
+        log.warning("%s is damaged; training starts again", path)
+        return []
+    for position, weight in enumerate(weights):
+        weight.data.copy_(state[position].pop("weight"))
+    optimiser.load_state_dict({**optimiser.state_dict(), "state": state})
+    log.info("Resuming after step %d", len(history))
+    return history

@@ -1,0 +1,98 @@
+"""The domain types that every layer shares."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+from typing import Literal
+
+Kind = Literal["choice", "number", "span"]
+Normaliser = Literal["drop", "squad"]
+PromptStyle = Literal["cot", "direct"]
+Formula = Literal["paper", "blend"]
+Method = Literal["sft", "rl", "calibrated"]
+
+# The longest question, with its passage and options, that any entry point takes.
+MOST_CHARACTERS = 100_000
+# The scopes that average benchmarks.
+GROUPS = ("in_domain", "out_of_domain", "all")
+
+
+@dataclass(frozen=True)
+class Query:
+    id: str
+    benchmark: str
+    question: str
+    kind: Kind
+    golds: tuple[str, ...]
+    choices: tuple[str, ...] = ()
+    context: str = ""
+    normaliser: Normaliser = "drop"
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """`passage` may be shortened to fit a model; `body` never is. The reply continues `lead`."""
+
+    body: str
+    passage: str = ""
+    lead: str = ""
+
+    @property
+    def text(self) -> str:
+        return f"{self.passage}\n\n{self.body}" if self.passage else self.body
+
+
+@dataclass(frozen=True)
+class Request:
+    """One reply to generate. `seed` and `sample` fix the draw when `temperature` is above 0."""
+
+    prompt: Prompt
+    max_new_tokens: int
+    temperature: float = 0.0
+    seed: int = 0
+    sample: int = 0
+
+
+class Finish(StrEnum):
+    END = "end"
+    ANSWER = "answer"
+    REJECTION = "rejection"
+    LOOP = "loop"
+    LENGTH = "length"
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    finish: Finish
+    prompt_tokens: int
+    new_tokens: int
+    shortened: bool = False
+
+    @property
+    def cut(self) -> bool:
+        return self.finish in (Finish.LENGTH, Finish.LOOP)
+
+
+@dataclass(frozen=True)
+class Probe:
+    """Asks, in one forward pass, whether a reply would start with `yes` rather than `no`."""
+
+    prompt: Prompt
+    yes: str
+    no: str
+
+
+@dataclass(frozen=True)
+class Verdict:
+    probability: float
+    prompt_tokens: int
+    shortened: bool = False
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """A PEFT adapter folder and the digest of its contents."""
+
+    path: Path
+    digest: str
