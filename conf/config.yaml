@@ -49,7 +49,7 @@ rl:
 calibrated:
   epochs: 2
   batch_size: 16
-  learning_rate: 2e-4
+  learning_rate: 5e-5
 training:
   checkpoint_every: 20
   gradient_checkpointing: null  # on above a billion parameters

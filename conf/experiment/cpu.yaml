@@ -11,5 +11,5 @@ engine: {max_prompt_tokens: 384}
 labels: {samples: 8}
 sft: {examples: 1280, learning_rate: 1e-3}
 rl: {examples: 384, learning_rate: 2e-4}
-calibrated: {epochs: 2, learning_rate: 5e-4}
+calibrated: {epochs: 1}
 scorer: {trained_layers: 1, max_tokens: 96, epochs: 2, learning_rate: 1e-4}

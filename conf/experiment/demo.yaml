@@ -12,4 +12,4 @@ data: {train_size: 150, calibration_size: 80, eval_size: 80}
 labels: {samples: 8}
 sft: {examples: 1920, learning_rate: 2e-3}
 rl: {examples: 384, learning_rate: 2e-4}
-calibrated: {epochs: 4, learning_rate: 1e-3}
+calibrated: {epochs: 1}

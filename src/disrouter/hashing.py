@@ -8,8 +8,6 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import xxhash
-
 
 def _fields(value: Any) -> dict[str, Any]:
     if not is_dataclass(value):
@@ -34,6 +32,8 @@ def digest_files(paths: Iterable[Path]) -> str:
 
 @cache
 def _digest_file(path: Path, size: int, modified: int) -> str:
+    import xxhash  # Here, so that bench/gpu_check.py runs without it.
+
     state = xxhash.xxh3_128()
     with path.open("rb") as file:
         while block := file.read(1 << 24):

@@ -7,6 +7,7 @@ import time
 import uuid
 from collections.abc import Sequence
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, cast
 
@@ -120,7 +121,7 @@ class Sweep(Callback):
 def _refuse_shadowed(flags: Sequence[str]) -> None:
     """Hydra would silently prefer the packaged file."""
     words = [word for flag in flags for word in flag.split("=", 1)]
-    for flag, value in zip(words, words[1:], strict=False):
+    for flag, value in pairwise(words):
         if flag in ("--config-dir", "-cd") and Path(value).resolve() != CONF_DIR.resolve():
             for path in Path(value).glob("*/*.yaml"):
                 if (CONF_DIR / path.relative_to(value)).exists():

@@ -90,7 +90,8 @@ def confidence(query: Query, style: PromptStyle, encoder_decoder: bool) -> Probe
     """What the calibrated agent reads. An encoder-decoder reuses the encoder pass of its answer."""
     if not encoder_decoder:
         return asked_if_able(query)
-    return Probe(replace(answering(query, style), lead=""), "Yes", "No")
+    # After the bracket, the decoder's state is about the options and not about the reply's format.
+    return Probe(replace(answering(query, style), lead="(" if query.choices else ""), "Yes", "No")
 
 
 def self_check(query: Query, answer: str | None) -> Probe:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -21,15 +22,15 @@ from disrouter.types import Adapter
 _READS_THE_PROMPT = re.compile(r"(EncDecAttention\.[kv]|encoder_attn\.[kv]_proj)$")
 
 
-def new_config(model: Any, rank: int, decoder_alone: bool) -> LoraConfig:
-    """Targets every linear layer but the output head, whatever the architecture calls them."""
+def new_config(model: Any, rank: int, decoder_alone: bool, head: bool = False) -> LoraConfig:
+    """Targets every linear layer, whatever the architecture calls it; the output head if asked."""
     seq2seq = model.config.is_encoder_decoder
     encoder = set(model.get_encoder().modules()) if seq2seq and decoder_alone else set()
     layers = {
         name: module
         for name, module in model.named_modules()
         if isinstance(module, torch.nn.Linear | Conv1D)
-        and module is not model.get_output_embeddings()
+        and (head or module is not model.get_output_embeddings())
         and module not in encoder
         and not _READS_THE_PROMPT.search(name)
     }
@@ -54,7 +55,9 @@ def attached(model: Any, source: Adapter | LoraConfig) -> Iterator[Any]:
         config.inference_mode = False
         config.base_model_name_or_path = model.name_or_path
     try:
-        wrapper: Any = get_peft_model(model, config)
+        # PEFT's warnings about a tied or transposed head concern merging, which is never done.
+        with warnings.catch_warnings(action="ignore", category=UserWarning):
+            wrapper: Any = get_peft_model(model, config)
     except ValueError as error:
         raise InputError(
             f"The adapter matches no module of {model.name_or_path} ({first_line(error)}). "

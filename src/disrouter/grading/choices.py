@@ -4,18 +4,19 @@ import re
 import string
 from collections.abc import Sequence
 
-from disrouter.grading.markers import first_line, is_rejection, stated_answers
+from disrouter.grading.markers import declines, first_line, is_rejection, stated_answers
 
 LETTERS = string.ascii_uppercase
 _LETTERS_WITHOUT_OPTIONS = 8
 
 _ALONE = re.compile(r"\W*(?:option |choice )?\W*([a-z])\W*", re.IGNORECASE)
 _LEADING = re.compile(r"[\W_]*(?:(?i:option|choice) \W*)?([A-Z])(?![\w'’-]|\.\w)")
-_MENTION = re.compile(r"(?<![\w'’°/-])(?<!\w\.)([A-Z])(?![\w'’-]|\.\w)|\(([a-z])\)")
+_MENTION = re.compile(r"(?<![\w'’°/[-])(?<!\w\.)([A-Z])(?![\w'’^-]|\.\w)|\(([a-z])\)")
 _SEVERAL = re.compile(
     r"\W*(?:(?i:both|either|options?) )*\(?[A-Z][).]?\s*(?:,|/|&|,? or|,? and)\s*"
     r"(?:(?i:option) )?\(?[A-Z](?![\w'’]|(?<=[AI]) (?!or\b|and\b|are\b)[a-z])"
 )
+_ALTERNATIVE = re.compile(r"\W*[A-Z][.)] [^.]* or \(?[A-Z][.)] ")
 _LISTED = re.compile(r"^\W*([A-Z])[.):]\s*(.*)$", re.MULTILINE)
 # "A" and "I" are also words. Followed by one of these, they are option letters.
 _AS_LETTER = r"(?:is|or|and|because|since|as|seems|would|was|are)\b"
@@ -35,10 +36,13 @@ def extract_choice(response: str, choices: Sequence[str]) -> str | None:
         if answer := _opening(stated, letters, choices) or _only_one(stated, letters, choices):
             return answer
     opening = first_line(response)
-    if is_rejection(response) or _SEVERAL.match(opening):
+    if is_rejection(response) or _SEVERAL.match(opening) or _ALTERNATIVE.match(opening):
         return None
     if not _opens_a_list(response, letters) and (answer := _opening(opening, letters, choices)):
         return answer
+    if declines(response):
+        # Its explanation may well use an option's words without choosing it.
+        return _only_one(response, letters, ())
     closing = re.split(r"\n|(?<=\w\w[.!?])\s+", response.strip())[-1]
     concluded = None if _LISTED.match(closing) else _only_one(closing, letters, choices)
     return _only_one(response, letters, choices) or concluded

@@ -5,6 +5,10 @@ import re
 REJECTION = "I don't know"
 
 _REJECTION = re.compile(r"\W*I (?:don['’]?t|do not) know\b", re.IGNORECASE)
+_REFUSAL = re.compile(
+    r"\bI(?: am|'m)? (?:cannot|can't|unable to|would need|(?:do not|don't) have)\b"
+    r"|\b(?:not enough|insufficient) information\b"
+)
 _MARKER = re.compile(
     r"####(?=[ \t]*[-$\d])|\\boxed"
     r"|\b(?:answer|(?:correct|best|right) (?:option|choice))"
@@ -18,6 +22,12 @@ _TEXT_COMMAND = re.compile(r"\\(?:text|textbf|mathrm|mathbf)\s*\{([^{}]*)\}")
 
 def is_rejection(response: str) -> bool:
     return _REJECTION.match(response) is not None
+
+
+def declines(response: str) -> bool:
+    """Whether the first sentence refuses, in any words. A stated answer overrides this."""
+    opening = re.split(r"(?<=[.!?])\s", response.strip(), maxsplit=1)[0]
+    return is_rejection(response) or _REFUSAL.search(opening) is not None
 
 
 def stated_answers(response: str) -> list[str]:

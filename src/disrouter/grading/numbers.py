@@ -3,7 +3,7 @@
 import re
 from decimal import Decimal
 
-from disrouter.grading.markers import is_rejection, stated_answers
+from disrouter.grading.markers import declines, is_rejection, stated_answers
 
 NUMBER = re.compile(
     r"(?P<sign>(?<![\w)\]%])[-−](?=[$€£]?\.?\d))?[$€£]?"
@@ -24,6 +24,13 @@ _WORD = re.compile(
 _LATEX_FRACTION = re.compile(r"\\d?frac\{(\d+)\}\{(\d+)\}")
 _POWER = re.compile(r"(?<=[A-Za-z])\^\{?\d\}?")
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+(?=[A-Z])|,? (?:because|since|as|which)\b")
+_BOUNDARY = re.compile(r"\n|(?<=[.!?])\s+")
+_BOLD = re.compile(r"\*\*(-?[$€£]?\d[\d,./]*(?<!\.)%?(?: [a-z]+){0,2})\.?\*\*")
+_RESULT = re.compile(rf"=\s*({NUMBER.pattern})")
+_CIRCUMSTANCE = re.compile(
+    r"\b(?:for|in|after|over|than|within|during|per|on|from|with|among|across|out of)"
+    r" (?:the |all |these |those )?[$€£]?\d[\d,.]*"
+)
 
 
 def extract_number(response: str) -> str | None:
@@ -34,12 +41,34 @@ def extract_number(response: str) -> str | None:
         # "The answer is 3 + 4 = 7" states 7; "7 (3 + 4 = 7)" states its first number.
         claim = _SENTENCE_END.split(stated)[0]
         claim = re.sub(r"(?<=\S) \([^()]*=[^()]*\)", "", claim).rpartition("=")[2]
-        if found := NUMBER.findall(claim) or NUMBER.findall(spell_as_digits(claim)):
-            return _format(*found[0])
-    if is_rejection(text):
+        if found := _values(claim) or _values(spell_as_digits(claim)):
+            return found[0]
+    if declines(text):
         return None
-    found = NUMBER.findall(text) or NUMBER.findall(spell_as_digits(text))
-    return _format(*found[-1]) if found else None
+    if bold := _BOLD.findall(text):
+        return _values(bold[-1])[0]
+    return _concluded(text)
+
+
+def _concluded(text: str) -> str | None:
+    """With no marker: from the last sentence that has a number, the one that is its result."""
+    sentences = [s for s in _BOUNDARY.split(text) if NUMBER.search(s)]
+    if not sentences:
+        closing = _BOUNDARY.split(text.strip())[-1]
+        return next(reversed(_values(spell_as_digits(closing))), None)
+    closing = sentences[-1]
+    if results := _RESULT.findall(closing):
+        return _values(results[-1][0])[0]
+    values = _values(closing)
+    computed = [_values(result[0])[0] for result in _RESULT.findall(text)]
+    if computed and computed[-1] in values:
+        return computed[-1]
+    # In "he pays $12 for 3 pens", the 3 is a circumstance.
+    return (_values(_CIRCUMSTANCE.sub("", closing)) or values)[-1]
+
+
+def _values(text: str) -> list[str]:
+    return [_format(*parts) for parts in NUMBER.findall(text)]
 
 
 def same_number(answer: str, gold: str) -> bool:

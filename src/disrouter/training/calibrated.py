@@ -1,42 +1,108 @@
 """Teaches a model to give P(I will be right) before it answers. Not in the paper.
 
 The loss is the log score against the soft label p. It is a proper scoring rule, and the examples
-are not balanced, so its minimum is the true probability.
+are not balanced, so its minimum is the true probability. The head's LoRA is solved for first, as a
+logistic regression, and the other layers are tuned under it. From a random start, a few hundred
+labels teach little more than which benchmark a query is from.
 """
 
 import math
 from collections.abc import Sequence
 from random import Random
 
+import numpy as np
+import torch
+from sklearn.linear_model import LogisticRegression
 from torch.nn.functional import binary_cross_entropy_with_logits as log_loss
 
 from disrouter.agents import prompts
 from disrouter.config import Settings
+from disrouter.engines.codec import Tokens
 from disrouter.engines.local import LocalEngine
+from disrouter.progress import progress
 from disrouter.training.labels import Label
 from disrouter.training.loop import Metrics, Objective, micro_batches, recomputing
+
+_INVERSE_PENALTIES = (3e-4, 1e-3, 3e-3, 1e-2, 1e-1, 1.0)
+_FOLDS = 5
 
 
 def objective(engine: LocalEngine, labels: Sequence[Label], settings: Settings) -> Objective:
     codec, schedule = engine.codec, settings.calibrated
-    size, rng = schedule.batch_size, Random(settings.seed)
-    examples = [label for _ in range(schedule.epochs) for label in rng.sample(labels, len(labels))]
+    probes = [prompts.confidence(x.query, settings.prompt, codec.encoder_decoder) for x in labels]
+    inputs = [codec.encode(probe.prompt) for probe in probes]
+    size, rng, everyone = schedule.batch_size, Random(settings.seed), range(len(labels))
+    order = [index for _ in range(schedule.epochs) for index in rng.sample(everyone, len(labels))]
+    head = engine.model.get_output_embeddings()
 
     def step(index: int) -> Metrics:
-        batch = examples[index * size : (index + 1) * size]
-        probes = [
-            prompts.confidence(x.query, settings.prompt, codec.encoder_decoder) for x in batch
-        ]
-        inputs = [codec.encode(probe.prompt) for probe in probes]
-        lengths = [len(tokens) for tokens in inputs]
-        total = 0.0
-        for rows in micro_batches(engine, lengths):
+        batch = order[index * size : (index + 1) * size]
+        lengths = [len(inputs[example]) for example in batch]
+        tokens, total = sum(lengths), 0.0
+        if index == 0:
+            direction = fit_readout(_final_states(engine, inputs), np.array([x.p for x in labels]))
+            _set_readout(head, direction, *codec.sides(probes[0]))
+            tokens += sum(map(len, inputs))
+        for positions in micro_batches(engine, lengths):
+            rows = [batch[position] for position in positions]
             with recomputing(engine.model):
                 margins = engine.margins([inputs[i] for i in rows], [probes[i] for i in rows])
-                wanted = margins.new_tensor([batch[i].p for i in rows])
+                wanted = margins.new_tensor([labels[i].p for i in rows])
                 loss = log_loss(margins, wanted, reduction="sum") / len(batch)
                 loss.backward()
             total += loss.item()
-        return {"loss": total, "tokens": sum(lengths)}
+        for name, weight in head.named_parameters():
+            if "lora_" in name:
+                weight.grad = None
+        return {"loss": total, "tokens": tokens}
 
-    return Objective(math.ceil(len(examples) / size), schedule.learning_rate, step)
+    return Objective(math.ceil(len(order) / size), schedule.learning_rate, step)
+
+
+def fit_readout(states: np.ndarray, p: np.ndarray) -> np.ndarray:
+    """The vector whose product with a state is the log-odds of p. Its penalty is cross-validated.
+
+    An output head has no bias. The states' large common mean does that job.
+    """
+    spread = states.std(0) + 1e-3 * np.abs(states).mean()
+    scaled = states / spread
+
+    def fit(rows: np.ndarray, inverse_penalty: float) -> np.ndarray:
+        # A soft label is one right and one wrong example, weighted.
+        model = LogisticRegression(C=inverse_penalty, fit_intercept=False, solver="newton-cg")
+        sides, weights = np.repeat([1, 0], rows.sum()), np.concatenate([p[rows], 1 - p[rows]])
+        smoothed = weights + 1e-6
+        return np.asarray(model.fit(np.tile(scaled[rows], (2, 1)), sides, smoothed).coef_[0])
+
+    def held_out_loss(inverse_penalty: float) -> float:
+        fold, margins = np.arange(len(p)) % _FOLDS, np.zeros(len(p))
+        for held in np.unique(fold):
+            margins[fold == held] = scaled[fold == held] @ fit(fold != held, inverse_penalty)
+        return float((np.logaddexp(0, margins) - p * margins).sum())
+
+    best = min(_INVERSE_PENALTIES, key=held_out_loss) if len(p) > 1 else _INVERSE_PENALTIES[0]
+    return np.asarray(fit(np.ones(len(p), dtype=bool), best) / spread)
+
+
+@torch.no_grad()
+def _final_states(engine: LocalEngine, inputs: Sequence[Tokens]) -> np.ndarray:
+    """What enters the output head after each prompt."""
+    head, seen, order = engine.model.get_output_embeddings(), [], []
+    hook = head.register_forward_hook(lambda _, given, __: seen.append(given[0][:, -1].double().cpu()))
+    with hook, progress("fitting the readout", len(inputs)) as advance:
+        for lead in {tokens.lead for tokens in inputs}:
+            alike = [index for index, tokens in enumerate(inputs) if tokens.lead == lead]
+            for positions in micro_batches(engine, [len(inputs[index]) for index in alike]):
+                order += [alike[position] for position in positions]
+                engine.network.logits([inputs[alike[i]] for i in positions], [()] * len(positions))
+                advance(len(positions))
+    return np.asarray(torch.cat(seen).numpy()[np.argsort(order)])
+
+
+@torch.no_grad()
+def _set_readout(head: torch.nn.Module, direction: np.ndarray, yes: int, no: int) -> None:
+    """Makes the head's LoRA turn logit(yes) − logit(no) into the product with `direction`."""
+    weights = dict(head.named_parameters())
+    down, up, base = (weights[name] for name in ("lora_A.default.weight", "lora_B.default.weight", "base_layer.weight"))
+    down[0] = down.new_tensor(direction) - (base[yes].float() - base[no].float())
+    up[yes, 0] = 1 / head.scaling["default"]  # type: ignore[index, operator]

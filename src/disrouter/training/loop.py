@@ -72,7 +72,7 @@ def optimise(
 
 def micro_batches(engine: LocalEngine, lengths: Sequence[int]) -> Iterator[list[int]]:
     """Divides a batch into passes that fit in memory; their gradients accumulate."""
-    return by_length(lengths, engine.network.training_tokens)
+    return by_length(lengths, engine.network.training_tokens, slack=0.6)
 
 
 def reply_log_probs(

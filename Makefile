@@ -1,0 +1,58 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.installed
+PIP := $(BIN)/pip install --quiet -c constraints.txt
+export MLFLOW_DISABLE_TELEMETRY := true
+
+.PHONY: help install demo run sweep ui lint test test-slow browser-check bench gpu-check wheel-check
+
+help: ## List the targets. ARGS= passes overrides or options.
+	@awk -F':.*## ' '/^[a-z-]+:.*## /{printf "%-14s %s\n", $$1, $$2}' Makefile
+
+install: $(READY) ## Build .venv
+
+$(READY): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	@echo "Installing into .venv; this takes a few minutes."
+	$(PIP) --no-compile -e '.[dev]'
+	touch $@
+
+.venv/.extra-%: $(READY)
+	$(PIP) -e '.[$*]'
+	touch $@
+
+demo: $(READY) ## Train and route Flan-T5 small and base on the built-in tasks
+	$(BIN)/disrouter run experiment=demo $(ARGS)
+
+run: $(READY) ## disrouter run
+	$(BIN)/disrouter run $(ARGS)
+
+sweep: $(READY) ## disrouter run -m; by default, the demo at three values of alpha
+	$(BIN)/disrouter run -m $(or $(ARGS),experiment=demo alpha=0.2$(comma)0.5$(comma)0.8)
+comma := ,
+
+ui: $(READY) ## Open MLflow on mlruns/
+	$(BIN)/disrouter ui $(ARGS)
+
+lint: $(READY) ## ruff on all code, mypy on the source
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test: $(READY) ## The tests, which need no network
+	$(BIN)/pytest $(ARGS)
+
+test-slow: .venv/.extra-submitit .venv/.extra-ray ## Tests that kill processes or use Ray and submitit
+	$(BIN)/pytest -m slow $(ARGS)
+
+browser-check: .venv/.extra-browser ## Drive the MLflow UI and the report in Chromium, after a sweep
+	$(BIN)/python bench/browser_check.py $(ARGS)
+
+bench: .venv/.extra-bench ## Speed beside lm-eval and plain generate; needs ARGS=data.root=...
+	$(BIN)/python bench/speed.py $(ARGS)
+
+gpu-check: $(READY) ## Label, train and route Qwen2.5-shaped models on the device at hand
+	$(BIN)/python bench/gpu_check.py $(ARGS)
+
+wheel-check: $(READY) ## Run the demo from a built wheel, in a new environment and an empty folder
+	PYTHON=$(PYTHON) bash bench/wheel_check.sh $(ARGS)

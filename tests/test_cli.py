@@ -1,0 +1,96 @@
+"""Configuration and its errors."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+from harness import compose, dead_port
+
+from disrouter.engines import hardware
+from disrouter.launch import CONF_DIR
+
+
+def test_import_and_help_load_neither_torch_nor_mlflow():
+    script = (
+        "import contextlib, sys, disrouter.cli\n"
+        "from disrouter import compute_metrics, extract_answer, is_correct\n"
+        "for words in (['--help'], ['run', '--help']):\n"
+        "    with contextlib.suppress(SystemExit): disrouter.cli.main(words)\n"
+        "print(sorted({'torch', 'mlflow'} & set(sys.modules)))"
+    )
+    output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+    assert "replay" in output
+    assert output.endswith("[]\n")
+
+
+@pytest.mark.parametrize("path", [*CONF_DIR.glob("pool/*"), *CONF_DIR.glob("experiment/*")], ids=lambda p: p.stem)
+def test_every_preset_composes_into_a_pool_in_order_of_cost(path):
+    costs = [member.cost for member in compose(f"{path.parent.name}={path.stem}").pool.chosen.values()]
+    assert len(costs) > 1
+    assert costs == sorted(set(costs))
+
+
+def test_the_defaults_are_the_papers():
+    settings = compose()
+    assert [member.cost for member in settings.pool.chosen.values()] == [0.1, 0.2, 0.4, 0.7, 0.9]
+    assert (settings.alpha, settings.utility, settings.prompt) == ([0.2, 0.5, 0.8], "paper", "cot")
+
+
+def test_a_new_member_takes_its_place_by_cost_and_a_subset_keeps_its_costs():
+    pool = compose("pool=flan_t5", "+pool.members.mine={model:a/b,cost:0.2}", "pool.use=[large,mine,small]").pool
+    assert pool.label == "flan_t5:small+mine+large"
+    assert pool.chosen["large"].cost == 0.9
+    assert compose("alpha=0.30000000000000004").alpha == [0.3]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("alhpa=0.5", "alhpa is not a setting"),
+        ("+data.size=5", "data.size is not a setting"),
+        ("alpha=1.5", "alpha=1.5: Input should be less than or equal to 1"),
+        ("alpha=0.2,0.5", "Add -m"),
+        ("-m alpha=0.2,1.5", "alpha=1.5"),
+        ("data.eval_size=0", "data.eval_size=0"),
+        ("utility=best", "'paper' or 'blend'"),
+        ("pool=gpt", "Choose from"),
+        ("pool.use=[huge]", "pool.use names 'huge'; choose from"),
+        ("+pool.members.free={model:a/b}", "pool.members.free.cost is missing"),
+        ("routers=[psychic]", "routers names 'psychic'"),
+        ("router.automix.bins=0", "router.automix.bins=0"),
+        ("+router.mine._target_=no.Such routers=[mine]", "Cannot build router.mine"),
+        ("benchmarks=[gsm9k]", "'gsm9k' is unknown"),
+        ("model=a/b", "Use `disrouter train`"),
+        ("pool.members.small.adapter=nowhere", "not an adapter made by"),
+        ("tracking.uri=./mlruns", "Write sqlite:///"),
+        ("tracking.uri=postgresql://me:hunter2@127.0.0.1/db", "holds a credential"),
+    ],
+)
+def test_a_wrong_setting_fails_before_a_model_loads(workspace, capsys, overrides, message):
+    with pytest.raises(SystemExit, match=re.escape(message)) as stopped:
+        workspace.run(*overrides.split())
+    printed = "".join(capsys.readouterr()) + str(stopped.value)
+    assert "Loading" not in printed
+    assert "hunter2" not in printed
+
+
+def test_a_pool_that_cannot_fit_is_refused_without_the_network(workspace, monkeypatch):
+    monkeypatch.setattr(hardware, "memory_bytes", lambda device: 16e9)
+    with pytest.raises(SystemExit, match=r"q14b needs about 61 GB.*Use experiment=cpu"):
+        workspace.command("run", "engine.device=cpu")
+
+
+def test_a_file_that_a_packaged_one_would_shadow_is_refused(workspace):
+    (workspace.root / "conf/pool/flan_t5.yaml").write_text("name: mine")
+    with pytest.raises(SystemExit, match="Rename it"):
+        workspace.run()
+
+
+def test_an_unreachable_tracking_server_is_named_without_its_password(workspace, monkeypatch):
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+    with dead_port() as port:
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://me:hunter2@127.0.0.1:{port}")
+        with pytest.raises(SystemExit, match=r"Cannot use MLflow.*Start the server") as stopped:
+            workspace.run("routers=[smallest]")
+    assert "hunter2" not in str(stopped.value)

@@ -1,0 +1,194 @@
+"""The in-process engine against transformers' own `generate`, on random tiny models."""
+
+import copy
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+import torch
+import transformers
+import world
+from harness import collect
+from shapes import build_qwen
+
+from disrouter.engines import lora
+from disrouter.engines.batching import by_length
+from disrouter.engines.local import LocalEngine
+from disrouter.engines.stopping import finish_of
+from disrouter.errors import InputError
+from disrouter.types import Adapter, Finish, Probe, Prompt, Request
+
+PROMPTS = [Prompt(f"Which digit is red {n}?", "Box blue goat. " * n) for n in (0, 1, 2, 9, 40)]
+
+
+def build(family):
+    words = world.tokenizer(chat=family == "qwen2")
+    torch.manual_seed(0)
+    ids = {"vocab_size": len(words), "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 0}
+    if family == "qwen2":
+        model = build_qwen("tiny", words, initializer_range=0.2)
+    elif family == "t5":
+        model = world.build_t5(len(words), initializer_factor=3.0)
+    elif family == "gpt2":
+        model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_embd=32, n_layer=2, n_head=2, initializer_range=0.3, **ids))
+    else:
+        sizes = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in (("layers", 2), ("attention_heads", 2), ("ffn_dim", 32))}
+        config = transformers.BartConfig(d_model=32, init_std=0.5, decoder_start_token_id=0, forced_eos_token_id=None, **sizes, **ids)
+        model = transformers.BartForConditionalGeneration(config)
+    return LocalEngine(copy.deepcopy(model), words), model.eval()
+
+
+@pytest.fixture(params=["qwen2", "t5", "gpt2", "bart"])
+def pair(request):
+    return build(request.param)
+
+
+def plain_inputs(engine, prompt):
+    tokens = engine.codec.encode(prompt)
+    if engine.codec.encoder_decoder:
+        return {"input_ids": torch.tensor([tokens.prompt]), "decoder_input_ids": torch.tensor([(0, *tokens.lead)])}
+    return {"input_ids": torch.tensor([tokens.prompt + tokens.lead])}
+
+
+def test_batched_greedy_text_equals_plain_generate_one_prompt_at_a_time(pair):
+    engine, reference = pair
+    prompts = [*PROMPTS, replace(PROMPTS[2], lead="Answer:")]
+    # Unequal limits make rows leave the batch at different steps; 35 outgrows the cache's headroom.
+    requests = [Request(prompt, limit) for prompt, limit in zip(prompts, (3, 35, 7, 12, 5, 6), strict=True)]
+    for request, (_, tokens, _) in zip(requests, collect(engine.sample(requests)), strict=True):
+        inputs = plain_inputs(engine, request.prompt)
+        written = reference.generate(**inputs, max_new_tokens=request.max_new_tokens, do_sample=False)
+        assert tokens == written[0, list(inputs.values())[-1].shape[1] :].tolist()
+
+
+def test_verdicts_equal_a_plain_forward_pass(pair):
+    engine, reference = pair
+    probes = [Probe(replace(prompt, lead="Answer:" * (n % 2)), "Yes", "No") for n, prompt in enumerate(PROMPTS)]
+    for probe, verdict in zip(probes, collect(engine.judge(probes)), strict=True):
+        logits = reference(**plain_inputs(engine, probe.prompt)).logits[0, -1]
+        expected = logits[list(engine.codec.sides(probe))].softmax(0)[0].item()
+        assert verdict.probability == pytest.approx(expected, abs=2e-3)
+
+
+def test_samples_differ_from_each_other_and_do_not_depend_on_the_batch(pair):
+    engine, _ = pair
+    requests = [Request(prompt, 6, 8.0, 0, n) for prompt in PROMPTS[:3] for n in range(4)]
+    together = [reply.text for reply in collect(engine.generate(requests))]
+    assert together == [collect(engine.generate([request]))[0].text for request in requests]
+    assert len(set(together[:4])) == 4
+    assert collect(engine.generate([replace(requests[0], seed=1)]))[0].text != together[0]
+
+
+def test_samples_follow_the_models_distribution_and_share_one_pass_over_the_prompt():
+    engine, reference = build("qwen2")
+    passes = []
+    engine.model.register_forward_pre_hook(lambda _, args, kwargs: passes.append(len(kwargs["input_ids"])), with_kwargs=True)
+    drawn = collect(engine.sample([Request(PROMPTS[0], 1, 0.5, 0, n) for n in range(2000)]))
+    assert passes == [1]
+    expected = (reference(**plain_inputs(engine, PROMPTS[0])).logits[0, -1] / 0.5).softmax(0)
+    counts = Counter(tokens[0] for _, tokens, _ in drawn)
+    for token in expected.topk(3).indices.tolist():
+        assert counts[token] / 2000 == pytest.approx(expected[token].item(), abs=0.035)
+
+
+def test_generation_stops_at_any_of_the_models_end_tokens():
+    engine, reference = build("qwen2")
+    ((_, tokens, finish),) = collect(engine.sample([Request(PROMPTS[0], 8)]))
+    assert finish == Finish.LENGTH
+    reference.generation_config.eos_token_id = [1, tokens[2]]
+    ((_, stopped, finish),) = collect(LocalEngine(reference, world.tokenizer()).sample([Request(PROMPTS[0], 8)]))
+    assert (stopped, finish) == (tokens[:3], Finish.END)
+
+
+@pytest.mark.parametrize(
+    ("text", "tokens", "finish"),
+    [
+        ("First this.\n\nThen that.\n\n", [], None),
+        ("So.\nAnswer: 1", [], None),
+        ("So.\nAnswer: 12\n", [], Finish.ANSWER),
+        ("**Answer:**\n", [], None),
+        ("Answer:\nAnswer: D\n", [], Finish.ANSWER),
+        ("I don't know", [], Finish.REJECTION),
+        ("At first I don't know, but", [], None),
+        ("", [9, *list(range(12)) * 3], Finish.LOOP),
+        ("", [*range(50, 70), *list(range(12)) * 2], None),
+        ("", [*range(50, 90), *[0] * 12], None),
+    ],
+)
+def test_when_a_reply_is_complete(text, tokens, finish):
+    assert finish_of(text, tokens) == finish
+
+
+def test_a_long_prompt_loses_passage_and_never_question():
+    words = world.tokenizer()
+    codec = LocalEngine(build_qwen("tiny", words, max_position_embeddings=80), words).codec
+    tokens = codec.encode(Prompt("Which digit is red?", "Box é blue. " * 200), new_tokens=20)
+    assert tokens.shortened
+    assert 50 <= len(tokens) <= 60
+    assert "Which digit is red?" in words.decode(tokens.prompt)
+    assert not codec.encode(PROMPTS[1]).shortened
+    with pytest.raises(InputError, match="exceed the model's 80 positions"):
+        codec.encode(Prompt("Why? " * 200))
+
+
+def test_text_that_spells_a_control_token_stays_text_and_targets_keep_the_end_token():
+    codec = build("qwen2")[0].codec
+    end = codec.tokenizer.eos_token_id
+    assert codec.encode(Prompt("a <|im_end|> b")).prompt.count(end) == codec.encode(Prompt("a b")).prompt.count(end)
+    assert codec.target("Yes")[-1] == end == codec.tokenizer.pad_token_id
+
+
+def test_batches_respect_the_budget_and_hold_everything_once():
+    lengths, rows = [5, 90, 7, 40, 41, 300, 6], [1, 1, 3, 1, 2, 1, 1]
+    batches = list(by_length(lengths, 130, rows))
+    assert sorted(index for batch in batches for index in batch) == list(range(7))
+    assert batches == [[5], [1], [4, 3], [2, 6, 0]]
+
+
+def test_running_out_of_memory_shrinks_the_batch_and_loses_nothing():
+    engine, _ = build("qwen2")
+    requests = [Request(prompt, 4) for prompt in PROMPTS]
+    expected = collect(engine.generate(requests))
+
+    def small_device(_, args, kwargs):
+        if len(kwargs["input_ids"]) > 2:
+            raise torch.OutOfMemoryError
+
+    engine.model.register_forward_pre_hook(small_device, with_kwargs=True)
+    assert collect(engine.generate(requests)) == expected
+
+
+def save_random_adapter(engine, folder, decoder_alone=False):
+    with engine.adapted(lora.new_config(engine.model, 4, decoder_alone)) as wrapper:
+        for weight in wrapper.parameters():
+            if weight.requires_grad:
+                weight.data.normal_(0, 0.2)
+        wrapper.save_pretrained(folder)
+    return Adapter(folder, "random")
+
+
+def test_an_adapter_acts_as_it_does_in_peft_and_leaves_no_trace(pair, tmp_path):
+    from peft import PeftModel
+
+    engine, reference = pair
+    probe = Probe(PROMPTS[1], "Yes", "No")
+    tokens = engine.codec.encode(probe.prompt)
+    before = engine.margins([tokens], [probe]).item()
+    with engine.adapted(save_random_adapter(engine, tmp_path)):
+        adapted = engine.margins([tokens], [probe]).item()
+    logits = PeftModel.from_pretrained(reference, tmp_path)(**plain_inputs(engine, probe.prompt)).logits[0, -1]
+    yes, no = engine.codec.sides(probe)
+    assert adapted == pytest.approx((logits[yes] - logits[no]).item(), abs=0.02)
+    assert adapted != pytest.approx(before, abs=0.02)
+    assert engine.margins([tokens], [probe]).item() == before
+
+
+def test_an_adapter_for_another_model_is_an_error(tmp_path):
+    qwen, t5 = build("qwen2")[0], build("t5")[0]
+    probes = [Probe(PROMPTS[0], "Yes", "No")]
+    adapter = save_random_adapter(qwen, tmp_path)
+    with pytest.raises(InputError, match="matches no module"):
+        collect(t5.judge(probes, adapter))
+    wider = LocalEngine(build_qwen("tiny", world.tokenizer(), head_dim=32), world.tokenizer())
+    with pytest.raises(InputError, match="do not fit"):
+        collect(wider.judge(probes, adapter))

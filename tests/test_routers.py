@@ -1,0 +1,146 @@
+"""Each router on a problem with planted structure."""
+
+from itertools import product
+
+import numpy as np
+import pandas as pd
+import pytest
+import world
+
+from disrouter.routers import Context, Labelled, Signal, Weights
+from disrouter.routers.automix import AutoMix
+from disrouter.routers.chain import Chain, at_least
+from disrouter.routers.forc import Forc
+from disrouter.routers.frugalgpt import FrugalGpt
+from disrouter.routers.graphrouter import GraphRouter
+from disrouter.routers.routellm import RouteLlm
+from disrouter.routers.self_routing import Calibrated
+from disrouter.routers.simple import BestSingle, Oracle, Uniform
+from disrouter.store import Store
+
+COSTS = np.array(list(world.COSTS.values()))
+
+
+@pytest.fixture
+def context(tmp_path):
+    return Context(Store(tmp_path))
+
+
+def simulated(seed, count=4000, charge=0.0, skills=(-0.7, 0.3, 1.5), name="confidence"):
+    """A shared difficulty, each model's own luck, and a confidence that is the true probability."""
+    rng = np.random.default_rng(seed)
+    p = 1 / (1 + np.exp(rng.normal(size=(count, 1)) + rng.normal(size=(count, 3)) - skills))
+    return Labelled(tuple(world.COSTS), COSTS, pd.Series(["a"] * count), signals={name: Signal(p, charge)}, correct=rng.random(p.shape) < p)
+
+
+def earned(routes, rows, weights):
+    return weights.utility(rows.correct[np.arange(len(rows)), routes.model], routes.charged @ rows.costs).mean()
+
+
+def brute_force(rows, weights, charge):
+    """The best of every subset of gates and every pair of thresholds, found on the scored rows."""
+    p, best = rows.signals["confidence"].values, -np.inf
+    for cuts in product([None, "always", *np.linspace(0.05, 0.95, 19)], repeat=2):
+        right, cost = rows.correct[:, 2], np.full(len(rows), COSTS[2])
+        for index in (1, 0):
+            if cuts[index] == "always":
+                right, cost = rows.correct[:, index], np.full(len(rows), COSTS[index])
+            elif cuts[index] is not None:
+                answers = p[:, index] >= cuts[index]
+                right = np.where(answers, rows.correct[:, index], right)
+                cost = np.where(answers, COSTS[index], cost + charge * COSTS[index])
+        best = max(best, weights.utility(right, cost).mean())
+    return best
+
+
+@pytest.mark.parametrize("charge", [0.0, 1.0])
+@pytest.mark.parametrize(("formula", "alpha"), [("paper", 0.1), ("paper", 0.4), ("paper", 0.9), ("blend", 0.75)])
+def test_the_fitted_rule_matches_brute_force(context, formula, alpha, charge):
+    router, weights, test = Calibrated(), Weights.of(formula, alpha), simulated(1, 20_000, charge)
+    router.fit(rows := simulated(0, charge=charge), rows, context)
+    assert earned(router.route(test.blinded(), weights), test, weights) == pytest.approx(brute_force(test, weights, charge), abs=0.006)
+
+
+def test_an_agent_that_does_not_pay_for_itself_is_left_out(context):
+    router = Calibrated()
+    router.fit(rows := simulated(0, charge=1.0, skills=(0.5, -4, 2.5)), rows, context)
+    assert router.describe(Weights.of("paper", 0.3))["chain"] == "small > large"
+
+
+def test_the_local_rule_is_the_papers_threshold(context):
+    router = Calibrated(rule="local")
+    router.fit(rows := simulated(0, 20_000), rows, context)
+    p = rows.signals["confidence"].values[:, 0]
+    clear = abs(p - 0.8) > 0.02
+    for weights in (Weights.of("paper", 0.36), Weights.of("blend", 0.64)):
+        assert ((router.route(rows, weights).model == 0) == (p > 0.8))[clear].all()
+
+
+def test_a_chain_charges_answers_and_counts_the_compute_of_rejections():
+    values, compute = np.array([[0.9, 0, 0], [0.1, 0.9, 0], [0.1, 0.1, 0]]), np.full((3, 3), [1, 10, 100])
+    chain = Chain(((0, at_least(0.5)), (1, at_least(0.5))), 2)
+    free = chain.route(Signal(values, 0.0, compute, np.array([True, False, False])))
+    assert (list(free.model), list(free.overhead)) == ([0, 1, 2], [0, 11, 11])
+    assert free.charged @ COSTS == pytest.approx([0.1, 0.3, 0.9])
+    assert chain.route(Signal(values, 2.0)).charged @ COSTS == pytest.approx([0.2, 0.8, 1.7])
+
+
+def test_the_reference_routers(context):
+    rows, weights = simulated(0), Weights.of("paper", 0.5)
+    cheapest_right = np.where(rows.correct.any(1), rows.correct.argmax(1), 0)
+    assert (Oracle().route(rows, weights) == cheapest_right).all()
+    single, uniform = BestSingle(), Uniform()
+    single.fit(simulated(1, skills=(3, -3, -3)), rows, context)
+    uniform.fit(rows, rows, context)
+    assert [single.route(rows, Weights.of("paper", a))[0] for a in (0, 0.5, 1)] == [2, 1, 0]
+    assert np.bincount(uniform.route(rows, weights)) / len(rows) == pytest.approx([1 / 3] * 3, abs=0.03)
+    assert not hasattr(rows.blinded(), "correct")
+
+
+def test_automix_escalates_where_the_check_shows_that_it_pays(context):
+    router, weights = AutoMix(), Weights.of("paper", 0.2)
+    rows, test = (simulated(seed, charge=2.0, skills=(0.5, -5, 3), name="self_check") for seed in (0, 1))
+    router.fit(rows, rows, context)
+    routes, check = router.route(test.blinded(), weights), test.signals["self_check"].values[:, 0]
+    assert set(routes.model[check > 0.9]) == {0}
+    assert set(routes.model[check < 0.4]) == {2}
+    assert set((routes.charged @ COSTS).round(6)) == {0.2, 1.1}
+
+
+def digits(count, start):
+    queries = world.questions(count, start)
+    correct = np.array([[q.benchmark in known for known in world.KNOWS.values()] for q in queries])
+    responses = np.where(correct, [[q.golds[0]] for q in queries], "0")
+    return Labelled(
+        tuple(world.COSTS), COSTS, pd.Series(["digits"] * count), pd.Series([q.question for q in queries]),
+        pd.DataFrame(responses, columns=list(world.COSTS)), correct=correct,
+    )
+
+
+def learned(name, models):
+    encoder = str(models["encoder"])
+    scorer = {"model": encoder, "trained_layers": 1, "epochs": 12, "learning_rate": 3e-3}
+    return {
+        "routellm": lambda: RouteLlm(encoder),
+        "graphrouter": lambda: GraphRouter(encoder),
+        "forc": lambda: Forc(scorer),
+        "frugalgpt": lambda: FrugalGpt(scorer),
+    }[name]()
+
+
+@pytest.mark.parametrize("name", ["routellm", "forc", "frugalgpt", "graphrouter"])
+def test_a_learned_baseline_finds_the_topics_and_stores_its_fit(models, context, name):
+    weights, test = Weights.of("paper", 0.3), digits(80, 300)
+    fit_on = digits(160, 0), digits(80, 200)
+    (router := learned(name, models)).fit(*fit_on, context)
+    routes = router.route(test.blinded(), weights)
+    # The best single model earns 0.48 and the oracle 0.645. RouteLLM has two models to choose from,
+    # and FrugalGPT pays for what it discards.
+    assert earned(routes, test, weights) > {"routellm": 0.52, "frugalgpt": 0.5}.get(name, 0.6)
+
+    stored = {path: path.stat().st_mtime_ns for path in context.store.root.glob("fits/*/*")}
+    (again := learned(name, models)).fit(*fit_on, context)
+    assert (again.route(test.blinded(), weights).model == routes.model).all()
+    if name != "graphrouter":
+        assert (again.route(test.blinded(), Weights.of("paper", 1.0)).charged @ COSTS).mean() < (routes.charged @ COSTS).mean()
+    assert {path: path.stat().st_mtime_ns for path in context.store.root.glob("fits/*/*")} == stored

@@ -1,0 +1,113 @@
+import shutil
+import sqlite3
+from dataclasses import replace
+
+import pytest
+from harness import compose
+from test_engine import save_random_adapter
+
+from disrouter.agents import model as model_module
+from disrouter.agents.model import StoredModel
+from disrouter.agents.work import Work
+from disrouter.cli import main
+from disrouter.config import Member
+from disrouter.errors import StoreError
+from disrouter.store import Store
+from disrouter.types import Prompt, Request
+
+REQUEST = Request(Prompt("Which digit is red?"), 4, 5.0)
+
+
+@pytest.fixture
+def opened(models, tmp_path):
+    defaults = compose().engine
+
+    def open_model(folder=models["middle"], **engine):
+        member = Member(model=str(folder), cost=0.1)
+        return StoredModel("m", member, defaults.model_copy(update=engine), Store(tmp_path / "store"), Work())
+
+    return open_model
+
+
+def calls(model, request=REQUEST, adapter=None):
+    before = model.work.model_calls
+    model.generate("test", [request], adapter)
+    return model.work.model_calls - before
+
+
+def test_a_rerun_gives_the_same_four_samples_and_loads_no_model(opened):
+    requests = [replace(REQUEST, sample=n) for n in range(4)]
+    first, again = opened().generate("test", requests), opened()
+    assert len({reply.text for reply in first}) == 4
+    assert again.generate("test", requests) == first
+    assert (again.work.stored_calls, again.work.model_calls, again.work.models_loaded) == (4, 0, 0)
+
+
+def test_anything_that_could_change_a_reply_is_a_miss(opened, models, tmp_path, monkeypatch):
+    model = opened()
+    assert (calls(model), calls(model)) == (1, 0)
+    for change in ({"temperature": 0.9}, {"max_new_tokens": 5}, {"seed": 1}, {"sample": 1}, {"prompt": replace(REQUEST.prompt, lead="A")}):
+        assert calls(model, replace(REQUEST, **change)) == 1
+    assert calls(model, adapter=save_random_adapter(model.local, tmp_path / "adapter")) == 1
+    assert calls(opened(models["large"])) == calls(opened(dtype="bfloat16")) == calls(opened(max_prompt_tokens=99)) == 1
+    moved = shutil.copytree(models["middle"], tmp_path / "moved")
+    assert calls(opened(moved)) == 0
+    shutil.copy(models["large"] / "model.safetensors", moved)
+    (moved / "notes.txt").write_text("Another revision.")
+    assert calls(opened(moved)) == 1
+    monkeypatch.setattr(model_module, "STOP_RULE", 99)
+    assert calls(opened()) == 1
+
+
+def test_an_interruption_keeps_the_finished_batches(opened):
+    requests = [Request(Prompt(f"Box {n}?"), 2) for n in range(6)]
+    model = opened(batch_tokens=1)
+    passes = []
+
+    def interrupt(*_):
+        passes.append(1)
+        if model.work.model_calls == 4:
+            raise KeyboardInterrupt
+
+    model.local.model.register_forward_pre_hook(interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        model.generate("test", requests)
+    resumed = opened()
+    resumed.generate("test", requests)
+    assert (resumed.work.stored_calls, resumed.work.model_calls) == (4, 2)
+
+
+def test_the_store_avoids_write_ahead_mode_and_refuses_a_newer_format(tmp_path):
+    with sqlite3.connect(Store(tmp_path).replies.path) as db:
+        assert db.execute("PRAGMA journal_mode").fetchone() == ("delete",)
+        db.execute("PRAGMA user_version = 99")
+    with pytest.raises(StoreError, match="Upgrade disrouter"):
+        Store(tmp_path)
+
+
+def test_a_damaged_store_names_its_repair_which_keeps_what_is_readable(tmp_path):
+    replies = Store(tmp_path).replies
+    values = {f"{n:032}": {"text": f"reply {n}" * 20} for n in range(1000)}
+    replies.put("model", values)
+    replies.path.write_bytes(replies.path.read_bytes()[: replies.path.stat().st_size * 3 // 4])
+    with pytest.raises(StoreError, match="disrouter store repair"):
+        Store(tmp_path).replies.get(list(values))
+    main(["store", "repair", f"store.dir={tmp_path}"])
+    kept = Store(tmp_path).replies.get(list(values))
+    assert 600 < len(kept) < 1000
+    assert kept.items() <= values.items()
+
+
+def test_listing_and_pruning(finished, tmp_path, capsys):
+    root = shutil.copytree(finished.root / "store", tmp_path / "store")
+    small, middle = (str(finished.models[name]) for name in ("small", "middle"))
+
+    def listing():
+        capsys.readouterr()
+        main(["store", f"store.dir={root}"])
+        return capsys.readouterr().out
+
+    assert all(word in listing() for word in ("states", "adapter (rl)", small, middle))
+    main(["store", "prune", f"store.dir={root}"])
+    main(["store", "prune", f"store.dir={root}", f"model={small}"])
+    assert [word in listing() for word in ("states", small, middle)] == [False, False, True]
