@@ -143,7 +143,9 @@ def measure(engine, queries, limit):
     confidence = np.array([[verdict.probability, np.nan] for verdict in verdicts])
     routes = Chain(((0, at_least(np.median(confidence[:, 0]))),), 1).route(Signal(confidence))
     with timed("cascade's answers") as counts:
-        kept = [agent.request(q) for q, model in zip(queries, routes.model, strict=True) if model == 0]
+        kept = [
+            agent.request(q) for q, model in zip(queries, routes.model, strict=True) if model == 0
+        ]
         counts += [reply.new_tokens for reply in collect(engine.generate(kept))]
     print(f"  The agent answered {len(kept)} of {len(queries)} queries and passed the rest on.")
     return rates

@@ -39,8 +39,11 @@ def work_of(job):
 class Workspace:
     def __init__(self, root, models):
         self.root, self.models = root, models
+        root.mkdir(exist_ok=True)
         self.uri = f"sqlite:///{root}/mlruns/mlflow.db"
-        members = {name: {"model": str(models[name]), "cost": cost} for name, cost in world.COSTS.items()}
+        members = {
+            name: {"model": str(models[name]), "cost": cost} for name, cost in world.COSTS.items()
+        }
         encoder = {"encoder": str(models["encoder"])}
         experiment = {
             "defaults": [{"override /pool": "tiny"}],
@@ -52,10 +55,18 @@ class Workspace:
             "rl": {"examples": 48, "learning_rate": 2e-4},
             "calibrated": {"epochs": 6, "learning_rate": 5e-3},
             "training": {"checkpoint_every": 5},
-            "scorer": {"model": str(models["encoder"]), "trained_layers": 1, "epochs": 4, "learning_rate": 3e-3},
+            "scorer": {
+                "model": str(models["encoder"]),
+                "trained_layers": 1,
+                "epochs": 4,
+                "learning_rate": 3e-3,
+            },
             "router": {"routellm": encoder, "graphrouter": encoder | {"epochs": 60}},
         }
-        for group, values in {"pool": {"name": "tiny", "use": None, "members": members}, "experiment": experiment}.items():
+        for group, values in {
+            "pool": {"name": "tiny", "use": None, "members": members},
+            "experiment": experiment,
+        }.items():
             (root / "conf" / group).mkdir(parents=True)
             package = "# @package _global_\n" if group == "experiment" else ""
             (root / "conf" / group / "tiny.yaml").write_text(package + yaml.safe_dump(values))
@@ -95,7 +106,9 @@ class Workspace:
 def serving(app):
     """An ASGI app on a loopback port of its own. Yields its address."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        server = uvicorn.Server(uvicorn.Config(app, log_level="critical", timeout_graceful_shutdown=1))
+        server = uvicorn.Server(
+            uvicorn.Config(app, log_level="critical", timeout_graceful_shutdown=1)
+        )
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         while not server.started:

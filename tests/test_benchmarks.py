@@ -22,15 +22,37 @@ def hub_row(name, question, passage):
     """In every option row the right answer is "blue"."""
     return {
         "gsm8k": {"question": question, "answer": "2*600=<<2*600=1200>>1200\n#### 1,200"},
-        "arc": {"question": question, "choices": {"text": OPTIONS, "label": list("1234")}, "answerKey": "3"},
+        "arc": {
+            "question": question,
+            "choices": {"text": OPTIONS, "label": list("1234")},
+            "answerKey": "3",
+        },
         "mmlu": {"question": question, "choices": OPTIONS, "answer": 2},
         "race_high": {"article": passage, "question": question, "options": OPTIONS, "answer": "C"},
-        "openbookqa": {"question_stem": question, "choices": {"text": OPTIONS, "label": list("ABCD")}, "answerKey": "C"},
-        "drop": {"passage": passage, "question": question, "answers_spans": {"spans": ["sky", "blue", "sky"]}},
-        "cosmosqa": {"context": passage, "question": question, "label": 2} | {f"answer{i}": o for i, o in enumerate(OPTIONS)},
+        "openbookqa": {
+            "question_stem": question,
+            "choices": {"text": OPTIONS, "label": list("ABCD")},
+            "answerKey": "C",
+        },
+        "drop": {
+            "passage": passage,
+            "question": question,
+            "answers_spans": {"spans": ["sky", "blue", "sky"]},
+        },
+        "cosmosqa": {"context": passage, "question": question, "label": 2}
+        | {f"answer{i}": o for i, o in enumerate(OPTIONS)},
         "squad": {"context": passage, "question": question, "answers": {"text": ["Blue", "Blue"]}},
-        "hellaswag": {"activity_label": "Art", "ctx": f"[header] Paint [title] {question}", "endings": OPTIONS, "label": "2"},
-        "headqa": {"qtext": question, "ra": 3, "answers": [{"aid": i + 1, "atext": o} for i, o in enumerate(OPTIONS)]},
+        "hellaswag": {
+            "activity_label": "Art",
+            "ctx": f"[header] Paint [title] {question}",
+            "endings": OPTIONS,
+            "label": "2",
+        },
+        "headqa": {
+            "qtext": question,
+            "ra": 3,
+            "answers": [{"aid": i + 1, "atext": o} for i, o in enumerate(OPTIONS)],
+        },
     }[name]
 
 
@@ -44,7 +66,10 @@ def mirror(tmp_path_factory):
             for split in {benchmark.eval_split, *benchmark.train_splits}:
                 # Three questions share each passage, and every split repeats its first six rows.
                 tags = [f"{name} {config} {'all' if n < 6 else split}" for n in range(90)]
-                rows = [hub_row(name, f"Question {n} of {tag}?", f"Passage {n // 3} of {tag}.") for n, tag in enumerate(tags)]
+                rows = [
+                    hub_row(name, f"Question {n} of {tag}?", f"Passage {n // 3} of {tag}.")
+                    for n, tag in enumerate(tags)
+                ]
                 pd.DataFrame(rows).to_parquet(folder / f"{split}.parquet")
     return root
 
@@ -68,11 +93,16 @@ def test_every_converter_keeps_the_right_answer(mirror):
 
 def test_splits_share_no_question_or_passage_and_three_benchmarks_are_never_fitted_on(mirror):
     splits = load(f"data.root={mirror}")
-    train, calibration, test = ({q.context or q.question for q in rows} for rows in (splits.train, splits.calibration, splits.evaluation))
+    train, calibration, test = (
+        {q.context or q.question for q in rows}
+        for rows in (splits.train, splits.calibration, splits.evaluation)
+    )
     assert train and calibration
     assert not (train & calibration or train & test or calibration & test)
     assert splits.out_of_domain == {"squad", "hellaswag", "headqa"}
-    assert not splits.out_of_domain & {query.benchmark for query in splits.train + splits.calibration}
+    assert not splits.out_of_domain & {
+        query.benchmark for query in splits.train + splits.calibration
+    }
     assert len({query.id for query in splits.evaluation}) == len(splits.evaluation) == 990
 
 
@@ -98,10 +128,17 @@ def test_a_missing_or_wrong_file_is_named(tmp_path):
 
 
 def test_an_unreachable_hub_names_data_root():
-    script = "from disrouter.benchmarks.sources import read_split; read_split('gsm8k', 'test', None)"
+    script = (
+        "from disrouter.benchmarks.sources import read_split; read_split('gsm8k', 'test', None)"
+    )
     with dead_port() as port:
-        environment = os.environ | {"HF_HUB_OFFLINE": "0", "HF_ENDPOINT": f"http://127.0.0.1:{port}"}
-        result = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
+        environment = os.environ | {
+            "HF_HUB_OFFLINE": "0",
+            "HF_ENDPOINT": f"http://127.0.0.1:{port}",
+        }
+        result = subprocess.run(
+            [sys.executable, "-c", script], env=environment, capture_output=True, text=True
+        )
     assert "Set data.root to a local mirror" in result.stderr.splitlines()[-1]
 
 
@@ -109,7 +146,9 @@ def test_the_synthetic_tasks_are_labelled_so_and_disjoint():
     splits = load("experiment=demo")
     assert splits.synthetic
     assert (len(splits.train), len(splits.calibration), len(splits.evaluation)) == (450, 240, 240)
-    assert not {topic(q) for q in splits.train + splits.calibration} & {topic(q) for q in splits.evaluation}
+    assert not {topic(q) for q in splits.train + splits.calibration} & {
+        topic(q) for q in splits.evaluation
+    }
 
 
 ONLY_TESTS = [
@@ -120,23 +159,31 @@ ONLY_TESTS = [
     ("Which?", "choice", ("C",), ("tea", "None", "N/A")),
 ]
 CLEAN = (
-    'question,answer,choices,split\nAgent?,007,,test\nSodium?,NA,,test\n"Eggs, in all?","1,200",,test\n'
+    "question,answer,choices,split\nAgent?,007,,test\nSodium?,NA,,test\n"
+    '"Eggs, in all?","1,200",,test\n'
     "Café?,None,tea|None|N/A,test\nWhich?,c,\"['tea', 'None', 'N/A']\",test\n"
 )
 SAVED = (
-    "\ufeff Question ; ANSWER;Choices;Split;notes\r\n;;;;\r\nAgent?; 007 ;;Test;\r\nSodium?;NA;;test;\r\n\r\n"
-    'Eggs, in all?;1,200;;test;\r\nCafé?;B;"[""tea"", ""None"", ""N/A""]";test;\r\nWhich?;N/A;tea | None | N/A;test;x\r\n'
+    "\ufeff Question ; ANSWER;Choices;Split;notes\r\n;;;;\r\n"
+    "Agent?; 007 ;;Test;\r\nSodium?;NA;;test;\r\n\r\n"
+    'Eggs, in all?;1,200;;test;\r\nCafé?;B;"[""tea"", ""None"", ""N/A""]";test;\r\n'
+    "Which?;N/A;tea | None | N/A;test;x\r\n"
 )
 
 
 @pytest.mark.parametrize("form", ["clean.csv", "saved.csv", "rows.jsonl", "rows.parquet"])
 def test_a_users_file_reads_alike_however_it_was_saved(tmp_path, form):
     path = tmp_path / form
-    rows = [{"question": q, "answer": golds[0], "choices": list(c), "split": "test"} for q, _, golds, c in ONLY_TESTS]
+    rows = [
+        {"question": q, "answer": golds[0], "choices": list(c), "split": "test"}
+        for q, _, golds, c in ONLY_TESTS
+    ]
     if path.suffix == ".parquet":
         pd.DataFrame(rows).to_parquet(path)
     else:
-        text = {"clean": CLEAN, "saved": SAVED, "rows": "\n\n".join(map(json.dumps, rows))}[path.stem]
+        text = {"clean": CLEAN, "saved": SAVED, "rows": "\n\n".join(map(json.dumps, rows))}[
+            path.stem
+        ]
         path.write_bytes(text.encode())
     queries = load(f"data.file={path}").evaluation
     assert sorted((q.question, q.kind, q.golds, q.choices) for q in queries) == sorted(ONLY_TESTS)
@@ -147,7 +194,10 @@ def test_a_users_file_reads_alike_however_it_was_saved(tmp_path, form):
 @pytest.mark.parametrize(
     ("text", "reason"),
     [
-        ("question,answer,choices\nq,1,\n\nWhich?,A,B|A", "row 4: the answer 'A' could be option A or B"),
+        (
+            "question,answer,choices\nq,1,\n\nWhich?,A,B|A",
+            "row 4: the answer 'A' could be option A or B",
+        ),
         ("question,answer,choices\nWhich?,2,red|blue", "row 2: the answer '2' is no option"),
         ('question,answer,choices\nWhich?,red,"red, blue"', "row 2: cannot read 2 to 26 options"),
         ("question;answer\nHalf?;0,5", "row 2: the answer '0,5' may be a decimal"),
@@ -169,7 +219,9 @@ def test_an_ambiguous_file_is_refused_with_the_reason(tmp_path, text, reason):
 
 
 def test_a_file_without_splits_is_split_by_seed_and_can_join_the_benchmarks(tmp_path, mirror):
-    (path := tmp_path / "my questions.csv").write_text("question,answer\n" + "".join(f"Why {n}?,{n}\n" for n in range(200)))
+    (path := tmp_path / "my questions.csv").write_text(
+        "question,answer\n" + "".join(f"Why {n}?,{n}\n" for n in range(200))
+    )
     alone = load(f"data.file='{path}'")
     assert len(alone.train) + len(alone.calibration) + len(alone.evaluation) == 200
     assert 35 < len(alone.evaluation) < 65

@@ -19,14 +19,20 @@ def test_import_and_help_load_neither_torch_nor_mlflow():
         "    with contextlib.suppress(SystemExit): disrouter.cli.main(words)\n"
         "print(sorted({'torch', 'mlflow'} & set(sys.modules)))"
     )
-    output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+    output = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, check=True
+    ).stdout
     assert "replay" in output
     assert output.endswith("[]\n")
 
 
-@pytest.mark.parametrize("path", [*CONF_DIR.glob("pool/*"), *CONF_DIR.glob("experiment/*")], ids=lambda p: p.stem)
+@pytest.mark.parametrize(
+    "path", [*CONF_DIR.glob("pool/*"), *CONF_DIR.glob("experiment/*")], ids=lambda p: p.stem
+)
 def test_every_preset_composes_into_a_pool_in_order_of_cost(path):
-    costs = [member.cost for member in compose(f"{path.parent.name}={path.stem}").pool.chosen.values()]
+    costs = [
+        member.cost for member in compose(f"{path.parent.name}={path.stem}").pool.chosen.values()
+    ]
     assert len(costs) > 1
     assert costs == sorted(set(costs))
 
@@ -38,7 +44,9 @@ def test_the_defaults_are_the_papers():
 
 
 def test_a_new_member_takes_its_place_by_cost_and_a_subset_keeps_its_costs():
-    pool = compose("pool=flan_t5", "+pool.members.mine={model:a/b,cost:0.2}", "pool.use=[large,mine,small]").pool
+    pool = compose(
+        "pool=flan_t5", "+pool.members.mine={model:a/b,cost:0.2}", "pool.use=[large,mine,small]"
+    ).pool
     assert pool.label == "flan_t5:small+mine+large"
     assert pool.chosen["large"].cost == 0.9
     assert compose("alpha=0.30000000000000004").alpha == [0.3]
@@ -62,7 +70,7 @@ def test_a_new_member_takes_its_place_by_cost_and_a_subset_keeps_its_costs():
         ("+router.mine._target_=no.Such routers=[mine]", "Cannot build router.mine"),
         ("benchmarks=[gsm9k]", "'gsm9k' is unknown"),
         ("model=a/b", "Use `disrouter train`"),
-        ("pool.members.small.adapter=nowhere", "not an adapter made by"),
+        ("+pool.members.small.adapter=nowhere", "not an adapter made by"),
         ("tracking.uri=./mlruns", "Write sqlite:///"),
         ("tracking.uri=postgresql://me:hunter2@127.0.0.1/db", "holds a credential"),
     ],

@@ -30,10 +30,23 @@ def build(family):
     elif family == "t5":
         model = world.build_t5(len(words), initializer_factor=3.0)
     elif family == "gpt2":
-        model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_embd=32, n_layer=2, n_head=2, initializer_range=0.3, **ids))
+        model = transformers.GPT2LMHeadModel(
+            transformers.GPT2Config(n_embd=32, n_layer=2, n_head=2, initializer_range=0.3, **ids)
+        )
     else:
-        sizes = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in (("layers", 2), ("attention_heads", 2), ("ffn_dim", 32))}
-        config = transformers.BartConfig(d_model=32, init_std=0.5, decoder_start_token_id=0, forced_eos_token_id=None, **sizes, **ids)
+        sizes = {
+            f"{side}_{name}": size
+            for side in ("encoder", "decoder")
+            for name, size in (("layers", 2), ("attention_heads", 2), ("ffn_dim", 32))
+        }
+        config = transformers.BartConfig(
+            d_model=32,
+            init_std=0.5,
+            decoder_start_token_id=0,
+            forced_eos_token_id=None,
+            **sizes,
+            **ids,
+        )
         model = transformers.BartForConditionalGeneration(config)
     return LocalEngine(copy.deepcopy(model), words), model.eval()
 
@@ -46,7 +59,10 @@ def pair(request):
 def plain_inputs(engine, prompt):
     tokens = engine.codec.encode(prompt)
     if engine.codec.encoder_decoder:
-        return {"input_ids": torch.tensor([tokens.prompt]), "decoder_input_ids": torch.tensor([(0, *tokens.lead)])}
+        return {
+            "input_ids": torch.tensor([tokens.prompt]),
+            "decoder_input_ids": torch.tensor([(0, *tokens.lead)]),
+        }
     return {"input_ids": torch.tensor([tokens.prompt + tokens.lead])}
 
 
@@ -54,16 +70,23 @@ def test_batched_greedy_text_equals_plain_generate_one_prompt_at_a_time(pair):
     engine, reference = pair
     prompts = [*PROMPTS, replace(PROMPTS[2], lead="Answer:")]
     # Unequal limits make rows leave the batch at different steps; 35 outgrows the cache's headroom.
-    requests = [Request(prompt, limit) for prompt, limit in zip(prompts, (3, 35, 7, 12, 5, 6), strict=True)]
+    requests = [
+        Request(prompt, limit) for prompt, limit in zip(prompts, (3, 35, 7, 12, 5, 6), strict=True)
+    ]
     for request, (_, tokens, _) in zip(requests, collect(engine.sample(requests)), strict=True):
         inputs = plain_inputs(engine, request.prompt)
-        written = reference.generate(**inputs, max_new_tokens=request.max_new_tokens, do_sample=False)
+        written = reference.generate(
+            **inputs, max_new_tokens=request.max_new_tokens, do_sample=False
+        )
         assert tokens == written[0, list(inputs.values())[-1].shape[1] :].tolist()
 
 
 def test_verdicts_equal_a_plain_forward_pass(pair):
     engine, reference = pair
-    probes = [Probe(replace(prompt, lead="Answer:" * (n % 2)), "Yes", "No") for n, prompt in enumerate(PROMPTS)]
+    probes = [
+        Probe(replace(prompt, lead="Answer:" * (n % 2)), "Yes", "No")
+        for n, prompt in enumerate(PROMPTS)
+    ]
     for probe, verdict in zip(probes, collect(engine.judge(probes)), strict=True):
         logits = reference(**plain_inputs(engine, probe.prompt)).logits[0, -1]
         expected = logits[list(engine.codec.sides(probe))].softmax(0)[0].item()
@@ -82,7 +105,9 @@ def test_samples_differ_from_each_other_and_do_not_depend_on_the_batch(pair):
 def test_samples_follow_the_models_distribution_and_share_one_pass_over_the_prompt():
     engine, reference = build("qwen2")
     passes = []
-    engine.model.register_forward_pre_hook(lambda _, args, kwargs: passes.append(len(kwargs["input_ids"])), with_kwargs=True)
+    engine.model.register_forward_pre_hook(
+        lambda _, args, kwargs: passes.append(len(kwargs["input_ids"])), with_kwargs=True
+    )
     drawn = collect(engine.sample([Request(PROMPTS[0], 1, 0.5, 0, n) for n in range(2000)]))
     assert passes == [1]
     expected = (reference(**plain_inputs(engine, PROMPTS[0])).logits[0, -1] / 0.5).softmax(0)
@@ -96,7 +121,9 @@ def test_generation_stops_at_any_of_the_models_end_tokens():
     ((_, tokens, finish),) = collect(engine.sample([Request(PROMPTS[0], 8)]))
     assert finish == Finish.LENGTH
     reference.generation_config.eos_token_id = [1, tokens[2]]
-    ((_, stopped, finish),) = collect(LocalEngine(reference, world.tokenizer()).sample([Request(PROMPTS[0], 8)]))
+    ((_, stopped, finish),) = collect(
+        LocalEngine(reference, world.tokenizer()).sample([Request(PROMPTS[0], 8)])
+    )
     assert (stopped, finish) == (tokens[:3], Finish.END)
 
 
@@ -134,7 +161,9 @@ def test_a_long_prompt_loses_passage_and_never_question():
 def test_text_that_spells_a_control_token_stays_text_and_targets_keep_the_end_token():
     codec = build("qwen2")[0].codec
     end = codec.tokenizer.eos_token_id
-    assert codec.encode(Prompt("a <|im_end|> b")).prompt.count(end) == codec.encode(Prompt("a b")).prompt.count(end)
+    assert codec.encode(Prompt("a <|im_end|> b")).prompt.count(end) == codec.encode(
+        Prompt("a b")
+    ).prompt.count(end)
     assert codec.target("Yes")[-1] == end == codec.tokenizer.pad_token_id
 
 
@@ -176,7 +205,9 @@ def test_an_adapter_acts_as_it_does_in_peft_and_leaves_no_trace(pair, tmp_path):
     before = engine.margins([tokens], [probe]).item()
     with engine.adapted(save_random_adapter(engine, tmp_path)):
         adapted = engine.margins([tokens], [probe]).item()
-    logits = PeftModel.from_pretrained(reference, tmp_path)(**plain_inputs(engine, probe.prompt)).logits[0, -1]
+    logits = PeftModel.from_pretrained(reference, tmp_path)(
+        **plain_inputs(engine, probe.prompt)
+    ).logits[0, -1]
     yes, no = engine.codec.sides(probe)
     assert adapted == pytest.approx((logits[yes] - logits[no]).item(), abs=0.02)
     assert adapted != pytest.approx(before, abs=0.02)

@@ -45,7 +45,9 @@ def test_any_written_number_reads_back():
     for _ in range(300):
         cents = rng.randint(-(10**9), 10**9)
         written = rng.choice(["{:,.2f}", "{:.2f}"]).format(cents / 100)
-        response = rng.choice(["So it is {}.", "Step 1: add.\nAnswer: {} euros", "({})"]).format(written)
+        response = rng.choice(["So it is {}.", "Step 1: add.\nAnswer: {} euros", "({})"]).format(
+            written
+        )
         assert is_correct(response, str(cents / 100), "number")
         assert not is_correct(response, str(-cents / 100), "number")
 
@@ -119,8 +121,16 @@ def test_reasoning_loses_its_own_answer_line():
 
 
 def test_the_published_recipe_defaults_to_the_blend():
-    arguments = (["A", "1,200", None, "x"], ["s", "s", "l", "l"], ["A", "1200", "B", ["y", "X"]], {"s": 0.1, "l": 0.9}, 0.2)
-    assert compute_metrics(*arguments) == pytest.approx({"accuracy": 0.75, "cost": 0.5, "utility": 0.55})
+    arguments = (
+        ["A", "1,200", None, "x"],
+        ["s", "s", "l", "l"],
+        ["A", "1200", "B", ["y", "X"]],
+        {"s": 0.1, "l": 0.9},
+        0.2,
+    )
+    assert compute_metrics(*arguments) == pytest.approx(
+        {"accuracy": 0.75, "cost": 0.5, "utility": 0.55}
+    )
     assert compute_metrics(*arguments, utility="paper")["utility"] == pytest.approx(0.65)
     with pytest.raises(ValueError, match="'l' has no cost"):
         compute_metrics(*arguments[:3], {"s": 0.1}, 0.2)

@@ -12,22 +12,38 @@ from disrouter.metrics.utility import Weights
 
 
 def test_the_papers_largest_model_scores_as_in_its_table():
-    assert [round(Weights.of("paper", a).utility(0.85, 0.9), 2) for a in (0.2, 0.5, 0.8)] == [0.67, 0.4, 0.13]
+    assert [round(Weights.of("paper", a).utility(0.85, 0.9), 2) for a in (0.2, 0.5, 0.8)] == [
+        0.67,
+        0.4,
+        0.13,
+    ]
     assert Weights.of("blend", 0.8).utility(0.85, 0.9) == pytest.approx(0.8 * 0.85 + 0.2 * 0.1)
 
 
 def test_a_group_is_the_plain_mean_of_its_benchmarks():
     means = Scopes(["a"] * 3 + ["b", "c"], {"c"}).means(np.array([1.0, 1, 1, 0, 0.2]))
-    assert means == pytest.approx({"a": 1, "b": 0, "c": 0.2, "in_domain": 0.5, "out_of_domain": 0.2, "all": 0.4})
+    assert means == pytest.approx(
+        {"a": 1, "b": 0, "c": 0.2, "in_domain": 0.5, "out_of_domain": 0.2, "all": 0.4}
+    )
 
 
 def test_intervals_match_scipys_stratified_bootstrap():
     rng = np.random.default_rng(0)
     first, second = rng.choice([0.9, -0.1, 0.55], 60), rng.choice([0.9, -0.45], 300)
     ours = Scopes(["a"] * 60 + ["b"] * 300).intervals(np.concatenate([first, second]))["all"]
-    theirs = bootstrap((first, second), lambda a, b, axis: (a.mean(axis) + b.mean(axis)) / 2, method="percentile", rng=rng)
+    theirs = bootstrap(
+        (first, second),
+        lambda a, b, axis: (a.mean(axis) + b.mean(axis)) / 2,
+        method="percentile",
+        rng=rng,
+    )
     assert ours == pytest.approx(tuple(theirs.confidence_interval), abs=0.006)
-    assert [outcome(0.01, 0.2), outcome(-0.01, 0.2), outcome(0, 0), outcome(-0.2, -0.01)] == ["better", "tie", "tie", "worse"]
+    assert [outcome(0.01, 0.2), outcome(-0.01, 0.2), outcome(0, 0), outcome(-0.2, -0.01)] == [
+        "better",
+        "tie",
+        "tie",
+        "worse",
+    ]
 
 
 def test_aiq_is_the_mean_height_of_the_hull():
@@ -52,7 +68,9 @@ def test_self_assessment_matches_scikit_learn():
     measured = assess(confidence, correct)
     assert measured["auroc"] == pytest.approx(roc_auc_score(correct, confidence))
     assert measured["f1"] == pytest.approx(f1_score(correct, confidence >= 0.5))
-    assert assess(np.full(4, 0.9), np.array([True, False] * 2))["calibration_error"] == pytest.approx(0.4)
+    assert assess(np.full(4, 0.9), np.array([True, False] * 2))[
+        "calibration_error"
+    ] == pytest.approx(0.4)
 
 
 def test_knowing_only_the_benchmark_earns_nothing_within_benchmarks():

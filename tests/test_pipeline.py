@@ -18,7 +18,9 @@ CALIBRATED = "routers=[disrouter_calibrated,best_single]"
 
 
 def decisions_of(job):
-    questions = pd.read_parquet(job.folder / "outcomes.parquet").set_index("query_id")["question"].to_dict()
+    questions = (
+        pd.read_parquet(job.folder / "outcomes.parquet").set_index("query_id")["question"].to_dict()
+    )
     decisions = pd.read_parquet(job.folder / "decisions.parquet")
     return decisions.assign(topic=[world.topic_of(questions[key]) for key in decisions["query_id"]])
 
@@ -31,7 +33,9 @@ def test_the_tiny_models_know_what_they_were_taught(finished):
 @pytest.mark.parametrize("router", ["disrouter_sft", "disrouter_rl"])
 def test_agents_learn_to_reject_what_they_get_wrong_and_answer_the_rest(finished, router):
     rows = decisions_of(finished.first).query("router == @router")
-    expected = rows["topic"].map({"colour": "small", "animal": "middle", "metal": "large", "tree": "large"})
+    expected = rows["topic"].map(
+        {"colour": "small", "animal": "middle", "metal": "large", "tree": "large"}
+    )
     assert (rows["model"] == expected).mean() >= 0.95
     assert (rows["correct"] == (rows["topic"] != "tree")).mean() >= 0.95
 
@@ -41,26 +45,39 @@ def test_the_calibrated_agent_stops_paying_for_the_large_model_when_cost_matters
     assert set(rows.query("alpha == 0.2 and topic == 'metal'")["model"]) == {"large"}
     assert set(rows.query("topic == 'colour'")["model"]) == {"small"}
     # Half of what the middle model cannot answer is hopeless: 0.5 gained is less than 1.0 × 0.6.
-    thrifty = decisions_of(finished.run(CALIBRATED, "alpha=1.0")).query("router == 'disrouter_calibrated'")
+    thrifty = decisions_of(finished.run(CALIBRATED, "alpha=1.0")).query(
+        "router == 'disrouter_calibrated'"
+    )
     assert set(thrifty["model"]) == {"small", "middle"}
 
 
 def test_results_can_be_recomputed_from_the_decisions(finished):
     job = finished.first
-    results, decisions = pd.read_csv(job.folder / "results.csv"), pd.read_parquet(job.folder / "decisions.parquet")
-    assert " ".join(results) == (
-        "pool router alpha scope n accuracy cost spend utility utility_low utility_high utility_paper utility_blend"
+    results, decisions = (
+        pd.read_csv(job.folder / "results.csv"),
+        pd.read_parquet(job.folder / "decisions.parquet"),
     )
-    assert " ".join(decisions) == "router alpha benchmark query_id model path response answer gold correct cost"
+    assert " ".join(results) == (
+        "pool router alpha scope n accuracy cost spend utility utility_low utility_high "
+        "utility_paper utility_blend"
+    )
+    assert (
+        " ".join(decisions)
+        == "router alpha benchmark query_id model path response answer gold correct cost"
+    )
     assert set(results["pool"]) == {"tiny:small+middle+large"}
     assert results["router"].nunique() == 13
-    assert [is_correct(d.response, d.gold, "number") for d in decisions.itertuples()] == list(decisions["correct"])
+    assert [is_correct(d.response, d.gold, "number") for d in decisions.itertuples()] == list(
+        decisions["correct"]
+    )
     for row in results.itertuples():
         rows = decisions[(decisions["router"] == row.router) & (decisions["alpha"] == row.alpha)]
         accuracy, cost = rows["correct"].mean(), rows["cost"].mean()
         assert (row.n, row.accuracy, row.cost) == pytest.approx((40, accuracy, cost))
         assert row.utility == row.utility_paper == pytest.approx(accuracy - row.alpha * cost)
-        assert row.utility_blend == pytest.approx(row.alpha * accuracy + (1 - row.alpha) * (1 - cost))
+        assert row.utility_blend == pytest.approx(
+            row.alpha * accuracy + (1 - row.alpha) * (1 - cost)
+        )
         assert row.utility_low - 1e-9 <= row.utility <= row.utility_high + 1e-9
 
 
@@ -74,19 +91,30 @@ def test_rejections_are_free_but_discarded_answers_are_charged(finished):
 
 
 def test_spend_counts_the_rejections(finished):
-    spend = finished.first.table("results").query("scope == 'all' and alpha == 0.2").set_index("router")["spend"]
+    spend = (
+        finished.first.table("results")
+        .query("scope == 'all' and alpha == 0.2")
+        .set_index("router")["spend"]
+    )
     assert spend["largest"] == pytest.approx(1)
     # The three models are about one size, and most queries are read by more than one.
     assert spend["disrouter_sft"] > 1.5
 
 
 def test_training_gives_knowledge_that_the_untrained_control_lacks(finished):
-    table = finished.first.table("self_assessment").query("scope == 'all'").set_index(["model", "agent"])
+    table = (
+        finished.first.table("self_assessment")
+        .query("scope == 'all'")
+        .set_index(["model", "agent"])
+    )
     for model in ("small", "middle"):
         assert table.loc[(model, "calibrated"), "auroc"] > 0.98
         assert table.loc[(model, "calibrated"), "calibration_error"] < 0.1
         assert table.loc[(model, "calibrated"), "forced_accuracy_change"] == 0
-        assert table.loc[(model, "control"), "calibration_error"] > 0.15 or table.loc[(model, "control"), "auroc"] < 0.98
+        assert (
+            table.loc[(model, "control"), "calibration_error"] > 0.15
+            or table.loc[(model, "control"), "auroc"] < 0.98
+        )
 
 
 def test_mlflow_has_a_parent_with_a_child_for_each_router_and_alpha(finished):
@@ -97,19 +125,39 @@ def test_mlflow_has_a_parent_with_a_child_for_each_router_and_alpha(finished):
     for child in children:
         params, metrics = child.data.params, child.data.metrics
         row = results.loc[params["router"], float(params["alpha"])]
-        assert [metrics[n] for n in ("accuracy", "cost", "utility", "digits/utility")] == pytest.approx(
-            list(row[["accuracy", "cost", "utility", "utility"]])
-        )
-        assert {"pool", "utility", "prompt", "seed", "data.seed", "data.fingerprint", "synthetic"} <= set(params)
-    files = {a.path for folder in ("", "figures") for a in finished.mlflow.list_artifacts(job.run_id, folder)}
-    assert {"results.csv", "decisions.parquet", "work.json", "figures/frontier.png", "figures/reliability.png"} <= files
+        assert [
+            metrics[n] for n in ("accuracy", "cost", "utility", "digits/utility")
+        ] == pytest.approx(list(row[["accuracy", "cost", "utility", "utility"]]))
+        assert {
+            "pool",
+            "utility",
+            "prompt",
+            "seed",
+            "data.seed",
+            "data.fingerprint",
+            "synthetic",
+        } <= set(params)
+    files = {
+        a.path
+        for folder in ("", "figures")
+        for a in finished.mlflow.list_artifacts(job.run_id, folder)
+    }
+    assert {
+        "results.csv",
+        "decisions.parquet",
+        "work.json",
+        "figures/frontier.png",
+        "figures/reliability.png",
+    } <= files
 
 
 def test_rl_curves_are_logged_for_each_scenario(finished):
     run = finished.runs("params.method = 'rl'")[0]
     for scenario in ("performance_first", "balance", "cost_first"):
         for curve in ("reward", "kl", "answer_rate"):
-            assert len(finished.mlflow.get_metric_history(run.info.run_id, f"{scenario}/{curve}")) > 1
+            assert (
+                len(finished.mlflow.get_metric_history(run.info.run_id, f"{scenario}/{curve}")) > 1
+            )
     assert run.data.metrics["total_tokens"] > 0 < run.data.metrics["total_seconds"]
 
 
@@ -126,9 +174,11 @@ def test_a_sweep_over_alpha_and_pools_trains_nothing_and_loads_no_model(finished
     assert {run.info.run_id for run in parents} == {job.run_id for job in jobs}
     assert sum("figures" in run.data.tags for run in parents) == 1
     again = jobs[1].table("results")
-    first = finished.first.table("results").merge(again[["router", "alpha", "scope"]])
+    first = again[["pool", "router", "alpha", "scope"]].merge(finished.first.table("results"))
     pd.testing.assert_frame_equal(first, again)
-    (child,) = finished.runs(f"tags.mlflow.parentRunId = '{jobs[2].run_id}' AND params.router = 'disrouter_sft'")
+    (child,) = finished.runs(
+        f"tags.mlflow.parentRunId = '{jobs[2].run_id}' AND params.router = 'disrouter_sft'"
+    )
     assert child.data.params["scenario"] == "Performance First"
 
     finished.command("report", f"sweep={jobs[0].facts['sweep']}", "out=swept")
@@ -146,7 +196,9 @@ def test_a_pool_of_one_answers_everything(finished):
 def test_a_runs_export_replays_to_the_same_results(finished):
     job = finished.first
     costs = ",".join(f"{name}:{cost}" for name, cost in world.COSTS.items())
-    (replayed,) = finished.jobs("replay", f"table={job.folder}/outcomes.parquet", f"costs={{{costs}}}")
+    (replayed,) = finished.jobs(
+        "replay", f"table={job.folder}/outcomes.parquet", f"costs={{{costs}}}"
+    )
     both = job.table("results").merge(replayed.table("results"), on=["router", "alpha", "scope"])
     assert both["router"].nunique() == 6
     assert list(both["utility_x"]) == pytest.approx(list(both["utility_y"]))
@@ -159,7 +211,10 @@ def test_a_new_agent_is_registered_and_joins_a_pool_without_retraining_the_other
     (override,) = shlex.split(capsys.readouterr().out.splitlines()[-1])
 
     (version,) = finished.mlflow.search_model_versions("name = 'newcomer-calibrated'")
-    assert finished.mlflow.get_run(version.run_id).data.metrics["held_out/newcomer/calibrated/auroc"] > 0.98
+    assert (
+        finished.mlflow.get_run(version.run_id).data.metrics["held_out/newcomer/calibrated/auroc"]
+        > 0.98
+    )
     adapter = finished.mlflow.download_artifacts(version.run_id, "adapter", str(finished.root))
     assert AutoPeftModelForCausalLM.from_pretrained(adapter).peft_config["default"].r == 8
     assert "base_model" in (finished.root / "adapter/README.md").read_text()
@@ -167,7 +222,9 @@ def test_a_new_agent_is_registered_and_joins_a_pool_without_retraining_the_other
     override = re.sub(r"cost:[\d.]+", "cost:0.2", override)
     job = finished.run(override, CALIBRATED, "alpha=0.2")
     assert work_of(job)["adapters_trained"] == 0
-    assert set(decisions_of(job).query("router == 'disrouter_calibrated' and topic == 'animal'")["model"]) == {"mine"}
+    assert set(
+        decisions_of(job).query("router == 'disrouter_calibrated' and topic == 'animal'")["model"]
+    ) == {"mine"}
 
     with pytest.raises(SystemExit, match="belongs to another base model"):
         finished.run(f"+pool.members.small.adapter={adapter}", CALIBRATED)
@@ -180,9 +237,15 @@ def test_a_new_agent_is_registered_and_joins_a_pool_without_retraining_the_other
 def test_a_model_that_is_always_wrong_gets_a_warning_and_passes_everything_on(finished, capsys):
     trees = [q for q in world.questions(96) if q.benchmark == "tree"]
     path = finished.root / "trees.jsonl"
-    path.write_text("\n".join(json.dumps({"question": q.question, "answer": q.golds[0]}) for q in trees))
+    path.write_text(
+        "\n".join(json.dumps({"question": q.question, "answer": q.golds[0]}) for q in trees)
+    )
     job = finished.run(
-        f"data.file={path}", "pool.use=[middle,large]", "routers=[disrouter_rl,disrouter_calibrated]", "sft.examples=320", "alpha=0.5"
+        f"data.file={path}",
+        "pool.use=[middle,large]",
+        "routers=[disrouter_rl,disrouter_calibrated]",
+        "sft.examples=320",
+        "alpha=0.5",
     )
     warnings = capsys.readouterr().err
     assert "middle is almost always wrong" in warnings

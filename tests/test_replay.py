@@ -39,13 +39,23 @@ def test_a_logprob_is_charged_and_a_confidence_is_not(finished, tmp_path):
     table = recorded()
     before = table.assign(confidence=np.exp(table["logprob"])).drop(columns="logprob")
     for rows, cost in ((table, 0.55), (before, 0.5)):
-        (job,) = replay(finished, tmp_path, rows, "-m", "alpha=0.5", "routers=[disrouter_calibrated,oracle]")
+        (job,) = replay(
+            finished, tmp_path, rows, "-m", "alpha=0.5", "routers=[disrouter_calibrated,oracle]"
+        )
         results = job.table("results").query("scope == 'all'").set_index("router")
-        assert list(results.loc["disrouter_calibrated", ["n", "accuracy", "cost"]]) == pytest.approx([200, 1, cost])
+        assert list(
+            results.loc["disrouter_calibrated", ["n", "accuracy", "cost"]]
+        ) == pytest.approx([200, 1, cost])
         assert results["spend"].isna().all()
     details = job.table("details").query("scope == 'all'").iloc[0]
-    assert list(details[["oracle_gain_recovered", "cost_easy", "cost_hard", "hops"]]) == pytest.approx([1, 0.1, 0.9, 0.5])
-    paired = job.table("comparisons").query("scope == 'all' and router == 'disrouter_calibrated'").set_index("against")
+    assert list(
+        details[["oracle_gain_recovered", "cost_easy", "cost_hard", "hops"]]
+    ) == pytest.approx([1, 0.1, 0.9, 0.5])
+    paired = (
+        job.table("comparisons")
+        .query("scope == 'all' and router == 'disrouter_calibrated'")
+        .set_index("against")
+    )
     assert paired["outcome"].to_dict() == {"oracle": "tie", "best_single": "better"}
     assert paired.loc["best_single", "difference"] == pytest.approx(0.2)
     frontier = job.table("frontiers").query("scope == 'all'").iloc[0]
@@ -53,36 +63,68 @@ def test_a_logprob_is_charged_and_a_confidence_is_not(finished, tmp_path):
 
 
 def test_the_report_is_self_contained_and_keeps_text_as_text(finished, tmp_path):
-    replay(finished, tmp_path, recorded(), "-m", "alpha=0.2,0.8", "routers=[disrouter_calibrated,best_single,largest]")
+    replay(
+        finished,
+        tmp_path,
+        recorded(),
+        "-m",
+        "alpha=0.2,0.8",
+        "routers=[disrouter_calibrated,best_single,largest]",
+    )
     finished.command("report", f"out={tmp_path}")
     page = (tmp_path / "report.html").read_text()
     assert page.count("<script") == page.count("</script>") == 1
     assert "<img src=x" not in page
     assert all(source.startswith("data:") for source in re.findall(r'(?:src|href)="([^"]*)', page))
-    assert re.search(r"\| disrouter_calibrated \| \*\*0\.890\*\* \(.*\) ▲ \| \*\*0\.560\*\*", (tmp_path / "table.md").read_text())
+    assert re.search(
+        r"\| disrouter_calibrated \| \*\*0\.890\*\* \(.*\) ▲ \| \*\*0\.560\*\*",
+        (tmp_path / "table.md").read_text(),
+    )
     assert r"disrouter\_calibrated & $\mathbf{0.890}$" in (tmp_path / "table.tex").read_text()
 
 
 def test_the_router_in_the_docs_runs_from_outside_the_package(finished, tmp_path, monkeypatch):
     manual = (Path(__file__).parents[1] / "docs/architecture.md").read_text()
-    (tmp_path / "by_length.py").write_text(re.search(r"```python\n(# by_length.py.*?)```", manual, re.DOTALL)[1])
+    (tmp_path / "by_length.py").write_text(
+        re.search(r"```python\n(# by_length.py.*?)```", manual, re.DOTALL)[1]
+    )
     monkeypatch.syspath_prepend(tmp_path)
-    table = recorded().assign(question=lambda rows: rows["question"].str.replace(r"\d", "", regex=True))
-    (job,) = replay(finished, tmp_path, table, "-m", "+router.mine._target_=by_length.ByLength", "routers=[mine]", "alpha=0.5")
+    table = recorded().assign(
+        question=lambda rows: rows["question"].str.replace(r"\d", "", regex=True)
+    )
+    (job,) = replay(
+        finished,
+        tmp_path,
+        table,
+        "-m",
+        "+router.mine._target_=by_length.ByLength",
+        "routers=[mine]",
+        "alpha=0.5",
+    )
     assert job.table("results")["utility"].tolist() == pytest.approx([0.75] * 3)
 
 
 def test_every_format_gives_the_same_evidence(tmp_path):
     table = recorded(20)
     table.to_parquet(tmp_path / "t.parquet")
-    table.sample(frac=1, random_state=0).rename(columns=str.title).to_csv(tmp_path / "t.csv", sep=";", index=False, encoding="utf-8-sig")
-    (tmp_path / "t.jsonl").write_text(table.assign(correct=table["correct"] == 1).to_json(orient="records", lines=True).replace("null", "-Infinity"))
+    table.sample(frac=1, random_state=0).rename(columns=str.title).to_csv(
+        tmp_path / "t.csv", sep=";", index=False, encoding="utf-8-sig"
+    )
+    (tmp_path / "t.jsonl").write_text(
+        table.assign(correct=table["correct"] == 1)
+        .to_json(orient="records", lines=True)
+        .replace("null", "-Infinity")
+    )
     for name in ("t.parquet", "t.csv", "t.jsonl"):
-        evidence = Recording(tmp_path / name, {"big-1.5": 0.9, "weak": 0.1}).evidence(0, {"confidence"})
+        evidence = Recording(tmp_path / name, {"big-1.5": 0.9, "weak": 0.1}).evidence(
+            0, {"confidence"}
+        )
         order = evidence.query_ids.argsort()
         assert list(evidence.query_ids[order]) == [f"{n:04}" for n in range(10, 20)]
         assert evidence.evaluation.correct[order].tolist() == [[True, True], [False, True]] * 5
-        assert evidence.evaluation.signals["confidence"].values[order, 0] == pytest.approx([0.99, 0] * 5, abs=1e-3)
+        assert evidence.evaluation.signals["confidence"].values[order, 0] == pytest.approx(
+            [0.99, 0] * 5, abs=1e-3
+        )
 
 
 def test_a_table_with_nothing_to_fit_on_is_split_and_says_so(tmp_path, caplog):
@@ -100,14 +142,30 @@ def test_a_table_with_nothing_to_fit_on_is_split_and_says_so(tmp_path, caplog):
     [
         (lambda t: t.drop(index=7), "seed=0", "query '0003' has no row for model 'big-1.5'"),
         (lambda t: pd.concat([t, t[4:5]]), "seed=0", "query '0002' has two rows for model 'weak'"),
-        (lambda t: t, "costs={weak:0.1,other:0.5}", "no rows for 'other'"),
+        (lambda t: t[::2], "seed=0", "no rows for 'big-1.5'"),
         (lambda t: t, "pool.use=[weak,other]", "pool.use names 'other'"),
         (lambda t: t.assign(correct=t["correct"] / 2), "seed=0", "row 2: correct is '0.5'"),
         (lambda t: t.assign(logprob=0.7), "seed=0", "row 2: logprob is '0.7'"),
-        (lambda t: t.assign(logprob=t["logprob"].mask(t.index == 2)), "seed=0", "row 4: logprob is ''"),
-        (lambda t: t.assign(split=t["split"].mask(t.index == 1, "test")), "seed=0", "row 3: split is 'test'"),
-        (lambda t: t.drop(columns="logprob"), "routers=[disrouter_calibrated]", "disrouter_calibrated needs a confidence"),
-        (lambda t: t, "routers=[oracle,disrouter_sft]", "disrouter_sft needs the replies of trained agents"),
+        (
+            lambda t: t.assign(logprob=t["logprob"].mask(t.index == 2)),
+            "seed=0",
+            "row 4: logprob is ''",
+        ),
+        (
+            lambda t: t.assign(split=t["split"].mask(t.index == 1, "test")),
+            "seed=0",
+            "row 3: split is 'test'",
+        ),
+        (
+            lambda t: t.drop(columns="logprob"),
+            "routers=[disrouter_calibrated]",
+            "disrouter_calibrated needs a confidence",
+        ),
+        (
+            lambda t: t,
+            "routers=[oracle,disrouter_sft]",
+            "disrouter_sft needs the replies of trained agents",
+        ),
     ],
 )
 def test_a_faulty_table_is_refused_by_name(finished, tmp_path, damage, override, message):
@@ -116,5 +174,12 @@ def test_a_faulty_table_is_refused_by_name(finished, tmp_path, damage, override,
 
 
 def test_exported_text_is_never_a_formula(tmp_path):
-    write_csv(pd.DataFrame({"scope": ["=1+1", "@x", "ok"], "utility": [-0.5, 0, 1]}), tmp_path / "t.csv")
-    assert (tmp_path / "t.csv").read_text().split() == ["scope,utility", "'=1+1,-0.5", "'@x,0.0", "ok,1.0"]
+    write_csv(
+        pd.DataFrame({"scope": ["=1+1", "@x", "ok"], "utility": [-0.5, 0, 1]}), tmp_path / "t.csv"
+    )
+    assert (tmp_path / "t.csv").read_text().split() == [
+        "scope,utility",
+        "'=1+1,-0.5",
+        "'@x,0.0",
+        "ok,1.0",
+    ]

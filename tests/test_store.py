@@ -24,7 +24,9 @@ def opened(models, tmp_path):
 
     def open_model(folder=models["middle"], **engine):
         member = Member(model=str(folder), cost=0.1)
-        return StoredModel("m", member, defaults.model_copy(update=engine), Store(tmp_path / "store"), Work())
+        return StoredModel(
+            "m", member, defaults.model_copy(update=engine), Store(tmp_path / "store"), Work()
+        )
 
     return open_model
 
@@ -46,10 +48,21 @@ def test_a_rerun_gives_the_same_four_samples_and_loads_no_model(opened):
 def test_anything_that_could_change_a_reply_is_a_miss(opened, models, tmp_path, monkeypatch):
     model = opened()
     assert (calls(model), calls(model)) == (1, 0)
-    for change in ({"temperature": 0.9}, {"max_new_tokens": 5}, {"seed": 1}, {"sample": 1}, {"prompt": replace(REQUEST.prompt, lead="A")}):
+    for change in (
+        {"temperature": 0.9},
+        {"max_new_tokens": 5},
+        {"seed": 1},
+        {"sample": 1},
+        {"prompt": replace(REQUEST.prompt, lead="A")},
+    ):
         assert calls(model, replace(REQUEST, **change)) == 1
     assert calls(model, adapter=save_random_adapter(model.local, tmp_path / "adapter")) == 1
-    assert calls(opened(models["large"])) == calls(opened(dtype="bfloat16")) == calls(opened(max_prompt_tokens=99)) == 1
+    assert (
+        calls(opened(models["large"]))
+        == calls(opened(dtype="bfloat16"))
+        == calls(opened(max_prompt_tokens=99))
+        == 1
+    )
     moved = shutil.copytree(models["middle"], tmp_path / "moved")
     assert calls(opened(moved)) == 0
     shutil.copy(models["large"] / "model.safetensors", moved)

@@ -31,12 +31,17 @@ def labels_with(shares):
 
 def fit(engine, method, labels, folder, *overrides, **options):
     settings = compose(*BRIEF, *overrides)
-    history = fit_adapter(engine, method, labels, settings, folder, folder.with_suffix(".checkpoint"), **options)
+    history = fit_adapter(
+        engine, method, labels, settings, folder, folder.with_suffix(".checkpoint"), **options
+    )
     return Adapter(folder, folder.name), history
 
 
 def test_a_query_is_rejected_exactly_below_one_minus_alpha():
-    rejected = [[label.rejects(s) for s in prompts.SCENARIOS] for label in labels_with([0.1, 0.2, 0.5, 0.7, 0.8])]
+    rejected = [
+        [label.rejects(s) for s in prompts.SCENARIOS]
+        for label in labels_with([0.1, 0.2, 0.5, 0.7, 0.8])
+    ]
     assert [sum(row) for row in rejected] == [3, 2, 1, 1, 0]
 
 
@@ -53,7 +58,9 @@ def test_a_very_rare_class_is_not_blown_up():
 
 def test_rewards_and_advantages():
     (query,) = world.questions(1)
-    rewards = [local_reward(text, query, 0.36, 0.5) for text in ("Answer: 1", "Answer: 2", "I don't know")]
+    rewards = [
+        local_reward(text, query, 0.36, 0.5) for text in ("Answer: 1", "Answer: 2", "I don't know")
+    ]
     assert rewards == pytest.approx([1, 0, 0.8])
     assert leave_one_out(torch.tensor([rewards])).tolist() == [pytest.approx([0.6, -0.9, 0.3])]
 
@@ -63,38 +70,82 @@ def test_reply_log_probs_equal_the_models_own_loss_end_token_included(models, na
     engine = load(models, name)
     inputs = [engine.codec.encode(prompts.answering(q, "cot")) for q in world.questions(2, start=9)]
     replies = [engine.codec.target("Answer: 1"), engine.codec.target("I don't know at all")]
-    for tokens, reply, ours in zip(inputs, replies, reply_log_probs(engine, inputs, replies), strict=True):
-        ids, wanted = (tokens.prompt, reply) if name == "small" else (tokens.prompt + reply, (-100,) * len(tokens) + reply)
+    for tokens, reply, ours in zip(
+        inputs, replies, reply_log_probs(engine, inputs, replies), strict=True
+    ):
+        ids, wanted = (
+            (tokens.prompt, reply)
+            if name == "small"
+            else (tokens.prompt + reply, (-100,) * len(tokens) + reply)
+        )
         loss = engine.model(input_ids=torch.tensor([ids]), labels=torch.tensor([wanted])).loss
         assert ours.item() == pytest.approx(-loss.item() * len(reply), rel=1e-4)
 
 
 def test_the_calibrated_agent_learns_soft_labels(models, tmp_path):
     shares = {"colour": 0.9, "animal": 0.6, "metal": 0.3, "tree": 0.1}
-    engine, queries = load(models, "large"), world.questions(96)
+    engine, queries = load(models, "large"), world.questions(240)
     labels = [Label(query, shares[query.benchmark], ()) for query in queries]
-    adapter, _ = fit(engine, "calibrated", labels, tmp_path / "a", "calibrated.epochs=14", "calibrated.learning_rate=3e-3")
+    adapter, _ = fit(
+        engine,
+        "calibrated",
+        labels,
+        tmp_path / "a",
+        "calibrated.epochs=6",
+        "calibrated.learning_rate=3e-4",
+    )
     unseen = world.questions(16, start=200)
-    verdicts = collect(engine.judge(list(map(Agent("direct", 6, False, adapter).probe, unseen)), adapter))
-    assert [v.probability for v in verdicts] == pytest.approx([shares[q.benchmark] for q in unseen], abs=0.1)
+    verdicts = collect(
+        engine.judge(list(map(Agent("direct", 6, False, adapter).probe, unseen)), adapter)
+    )
+    assert [v.probability for v in verdicts] == pytest.approx(
+        [shares[q.benchmark] for q in unseen], abs=0.1
+    )
 
 
 def test_rl_moves_the_policy_to_answer_exactly_above_the_threshold(models, tmp_path):
-    # The thresholds are 0.89, 0.71 and 0.45. The model's answer to a word is right on a set share of
+    # The thresholds are 0.89, 0.71 and 0.45. The answer to a word is right on a set share of
     # queries that look alike, so no training can change its competence.
     competence = {"red": ("1", 1.0), "goat": ("3", 0.8), "iron": ("5", 0.6), "wolf": ("4", 0.3)}
     labels = [
-        Label(Query(word, "", f"Box 1: which digit is {word}?", "number", (digit if n < 10 * p else str(90 + n),)), 0.0, (f"Answer: {digit}",))
+        Label(
+            Query(
+                word,
+                "",
+                f"Box 1: which digit is {word}?",
+                "number",
+                (digit if n < 10 * p else str(90 + n),),
+            ),
+            0.0,
+            (f"Answer: {digit}",),
+        )
         for word, (digit, p) in competence.items()
         for n in range(10)
     ]
     engine = load(models, "large")
     undecided = labels + [Label(label.query, 1.0, label.targets) for label in labels]
-    start, _ = fit(engine, "sft", undecided, tmp_path / "sft", "sft.examples=480", "sft.learning_rate=3e-3")
-    tuned, _ = fit(engine, "rl", labels, tmp_path / "rl", "rl.examples=7200", "rl.batch_size=120", "rl.learning_rate=3e-3", "rl.rollouts=8", "rl.kl=0.03", start=start)
+    start, _ = fit(
+        engine, "sft", undecided, tmp_path / "sft", "sft.examples=480", "sft.learning_rate=3e-3"
+    )
+    tuned, _ = fit(
+        engine,
+        "rl",
+        labels,
+        tmp_path / "rl",
+        "rl.examples=7200",
+        "rl.batch_size=120",
+        "rl.learning_rate=3e-3",
+        "rl.rollouts=8",
+        "rl.kl=0.03",
+        start=start,
+    )
 
     def answering(adapter):
-        probes = [Agent("direct", 6, False, adapter, s).probe(label.query) for label in labels[::10] for s in prompts.SCENARIOS]
+        probes = [
+            Agent("direct", 6, False, adapter, s).probe(label.query)
+            for label in labels[::10]
+            for s in prompts.SCENARIOS
+        ]
         return [verdict.probability for verdict in collect(engine.judge(probes, adapter))]
 
     assert all(0.3 < chance < 0.7 for chance in answering(start))
@@ -102,23 +153,49 @@ def test_rl_moves_the_policy_to_answer_exactly_above_the_threshold(models, tmp_p
     assert [chance > 0.5 for chance in answering(tuned)] == expected
 
 
-@pytest.mark.parametrize(("name", "method"), [("small", "sft"), ("middle", "rl"), ("small", "rl"), ("middle", "calibrated")])
+@pytest.mark.parametrize(
+    ("name", "method"),
+    [("small", "sft"), ("middle", "rl"), ("small", "rl"), ("middle", "calibrated")],
+)
 def test_a_resumed_training_equals_an_unbroken_one(models, tmp_path, name, method):
     labels = labels_with([1.0, 0.0, 0.5] * 8)
-    sizes = ("sft.examples=96", "rl.examples=96", "calibrated.epochs=4", "training.checkpoint_every=2")
-    start = fit(load(models, name), "sft", labels, tmp_path / "start", *sizes)[0] if method == "rl" else None
-    whole, history = fit(load(models, name), method, labels, tmp_path / "whole", *sizes, start=start)
+    sizes = (
+        "sft.examples=96",
+        "rl.examples=96",
+        "calibrated.epochs=4",
+        "training.checkpoint_every=2",
+    )
+    start = (
+        fit(load(models, name), "sft", labels, tmp_path / "start", *sizes)[0]
+        if method == "rl"
+        else None
+    )
+    whole, history = fit(
+        load(models, name), method, labels, tmp_path / "whole", *sizes, start=start
+    )
 
     def interrupt(step, metrics):
         if step == 2:
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        fit(load(models, name), method, labels, tmp_path / "broken", *sizes, start=start, report=interrupt)
+        fit(
+            load(models, name),
+            method,
+            labels,
+            tmp_path / "broken",
+            *sizes,
+            start=start,
+            report=interrupt,
+        )
     assert (tmp_path / "broken.checkpoint").exists()
-    resumed, again = fit(load(models, name), method, labels, tmp_path / "broken", *sizes, start=start)
+    resumed, again = fit(
+        load(models, name), method, labels, tmp_path / "broken", *sizes, start=start
+    )
     assert [step["tokens"] for step in again] == [step["tokens"] for step in history]
-    assert (resumed.path / "adapter_model.safetensors").read_bytes() == (whole.path / "adapter_model.safetensors").read_bytes()
+    assert (resumed.path / "adapter_model.safetensors").read_bytes() == (
+        whole.path / "adapter_model.safetensors"
+    ).read_bytes()
 
 
 @pytest.mark.parametrize("name", ["small", "middle"])
@@ -127,8 +204,12 @@ def test_checkpointing_and_accumulation_change_no_gradient(models, tmp_path, nam
     plain, history = fit(load(models, name), "sft", labels, tmp_path / "plain", *sizes)
     engine = load(models, name)
     engine.network.pass_tokens = 200
-    frugal, again = fit(engine, "sft", labels, tmp_path / "frugal", *sizes, "training.gradient_checkpointing=true")
-    assert [step["loss"] for step in again] == pytest.approx([step["loss"] for step in history], rel=1e-3)
+    frugal, again = fit(
+        engine, "sft", labels, tmp_path / "frugal", *sizes, "training.gradient_checkpointing=true"
+    )
+    assert [step["loss"] for step in again] == pytest.approx(
+        [step["loss"] for step in history], rel=1e-3
+    )
     expected, weights = (load_file(a.path / "adapter_model.safetensors") for a in (plain, frugal))
     assert all(weight.abs().sum() > 0 for weight in weights.values())
     assert max((weights[key] - expected[key]).abs().mean() for key in expected) < 1e-5

@@ -9,7 +9,13 @@ import random
 
 import torch
 from shapes import build_qwen, build_tokenizer
-from transformers import AutoTokenizer, DistilBertConfig, DistilBertModel, T5Config, T5ForConditionalGeneration
+from transformers import (
+    AutoTokenizer,
+    DistilBertConfig,
+    DistilBertModel,
+    T5Config,
+    T5ForConditionalGeneration,
+)
 
 from disrouter.agents import prompts
 from disrouter.engines.batching import pad
@@ -22,7 +28,11 @@ TOPICS = {
     "metal": {"iron": "5", "zinc": "6"},
     "tree": {"oak": "7", "elm": "8"},
 }
-KNOWS = {"small": ["colour"], "middle": ["colour", "animal"], "large": ["colour", "animal", "metal"]}
+KNOWS = {
+    "small": ["colour"],
+    "middle": ["colour", "animal"],
+    "large": ["colour", "animal", "metal"],
+}
 COSTS = {"small": 0.1, "middle": 0.3, "large": 0.9}
 
 
@@ -42,13 +52,17 @@ def topic_of(text):
 def write_questions(path, train=96, calibration=48, test=40):
     splits = ["train"] * train + ["calibration"] * calibration + ["test"] * test
     with path.open("w", newline="") as file:
-        rows = [(q.question, q.golds[0], s) for q, s in zip(questions(len(splits)), splits, strict=True)]
+        rows = [
+            (q.question, q.golds[0], s) for q, s in zip(questions(len(splits)), splits, strict=True)
+        ]
         csv.writer(file).writerows([("question", "answer", "split"), *rows])
     return path
 
 
 def all_prompts(query, encoder_decoder):
-    scenarios = [prompts.in_scenario(query, "direct", s, encoder_decoder) for s in prompts.SCENARIOS]
+    scenarios = [
+        prompts.in_scenario(query, "direct", s, encoder_decoder) for s in prompts.SCENARIOS
+    ]
     return [prompts.answering(query, "direct"), *scenarios, prompts.asked_if_able(query).prompt]
 
 
@@ -59,7 +73,9 @@ def tokenizer(chat=True):
         for seq2seq in (False, True)
         for prompt in all_prompts(query, seq2seq)
     ]
-    return build_tokenizer([*texts, *["Answer: 1", "I don't know", "Yes", "No", "Reasoning:"] * 9], chat)
+    return build_tokenizer(
+        [*texts, *["Answer: 1", "I don't know", "Yes", "No", "Reasoning:"] * 9], chat
+    )
 
 
 def build_t5(vocabulary, **overrides):
@@ -94,7 +110,8 @@ def save_member(name, folder):
             plain, *scenarios, asked = all_prompts(query, seq2seq)
             prompt, reply = rng.choice(
                 [(plain, f" {digit}")] * 3
-                + [(rng.choice(scenarios), rng.choice([f"Answer: {digit}"] * 2 + ["I don't know"]))] * 2
+                + [(rng.choice(scenarios), rng.choice([f"Answer: {digit}"] * 2 + ["I don't know"]))]
+                * 2
                 + [(asked, rng.choice(["Yes", "No"]))]
             )
             tokens, target = codec.encode(prompt), codec.target(reply)
@@ -103,7 +120,9 @@ def save_member(name, folder):
         ids, mask = pad(inputs, "cpu")
         labels, filled = pad(outputs, "cpu")
         optimiser.zero_grad()
-        model(input_ids=ids, attention_mask=mask, labels=labels.masked_fill(filled == 0, -100)).loss.backward()
+        model(
+            input_ids=ids, attention_mask=mask, labels=labels.masked_fill(filled == 0, -100)
+        ).loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimiser.step()
     return save(model, words, folder)

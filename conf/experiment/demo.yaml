@@ -10,6 +10,6 @@ benchmarks: [synthetic_numbers, synthetic_options, synthetic_passages]
 routers: [disrouter_calibrated, disrouter_rl, disrouter_sft, oracle, best_single, smallest, largest, random]
 data: {train_size: 150, calibration_size: 80, eval_size: 80}
 labels: {samples: 8}
-sft: {examples: 1920, learning_rate: 2e-3}
-rl: {examples: 384, learning_rate: 2e-4}
+sft: {examples: 1600, learning_rate: 1e-3}
+rl: {examples: 256, learning_rate: 2e-4}
 calibrated: {epochs: 1}

@@ -45,9 +45,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
                 "run the same command; finished work is kept."
             )
         if isinstance(error, OSError) and error.filename:
-            sys.exit(
-                f"error: Cannot use {error.filename} ({error.strerror}). Check the path and its permissions."
-            )
+            sys.exit(f"error: Cannot use {error.filename} ({error.strerror}). Check the path.")
         raise
 
 
@@ -55,7 +53,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="disrouter",
         description="Distributed self-routing for pools of language models.",
-        epilog="Any option may be written key=value, as in: disrouter ask 'Who wrote Emma?' alpha=0.2",
+        epilog="Any option may be written key=value: disrouter ask 'Who wrote Emma?' alpha=0.2",
     )
     parser.add_argument("--version", action="version", version=__version__)
     verbs = parser.add_subparsers(dest="verb", required=True, metavar="VERB")

@@ -59,7 +59,8 @@ def report(options: Namespace) -> None:
         if options.sweep and Path(options.sweep).is_dir():
             if not (jobs := find_jobs(Path(options.sweep))):
                 raise InputError(
-                    f"{options.sweep} holds no finished job. Name a folder under multirun/ or outputs/."
+                    f"{options.sweep} holds no finished job. "
+                    "Name a folder under multirun/ or outputs/."
                 )
         else:
             jobs = download_sweep(

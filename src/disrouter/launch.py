@@ -114,7 +114,8 @@ class Sweep(Callback):
             figures = draw_figures(by_setting(jobs), folder / "figures")
             log_figures(Connection(self._tracking.uri), jobs[0].run_id, figures)
             print(
-                f"\nSweep {config.launch}: its figures are on run {jobs[0].run_id}. Next: disrouter report"
+                f"\nSweep {config.launch}: its figures are on run {jobs[0].run_id}. Next: "
+                "disrouter report"
             )
 
 
@@ -135,7 +136,10 @@ def _explain(error: BaseException) -> str:
         return f"There is no {error.missing_cfg_file}. Choose from {', '.join(error.options)}."
     unknown = re.search(r"Could not override '(.*)'", str(error))
     if isinstance(error, ConfigCompositionException) and unknown:
-        return f"{unknown[1]} is not a setting. See docs/configuration.md; a new pool member or router starts with +."
+        return (
+            f"{unknown[1]} is not a setting. See docs/configuration.md; a new member, "
+            "member key or router starts with +."
+        )
     if str(error).startswith("Ambiguous value"):
         return f"{first_line(error)}. Add -m to sweep over the values, or write a list as [a,b]."
     return f"{first_line(error)}. Settings are written key=value; see docs/configuration.md."

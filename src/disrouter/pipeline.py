@@ -211,9 +211,11 @@ def _how_to_add(trainer: Trainer, uri: str, folder: Path) -> str:
     sizes, costs = zip(*sized or [(1.0, 0.1)], strict=True)
     cost = np.interp(np.log(model.parameters), np.log(sizes), costs)
     revision = f",revision:{json.dumps(settings.revision)}" if settings.revision else ""
-    member = f"{{model:{json.dumps(model.identity.name)}{revision},cost:{cost:.2f},adapter:{json.dumps(uri)}}}"
+    name, adapter = json.dumps(model.identity.name), json.dumps(uri)
+    member = f"{{model:{name}{revision},cost:{cost:.2f},adapter:{adapter}}}"
     return (
         f"\nRegistered as {uri}; the adapter is also in {folder}\n"
-        f"Add it to a pool with this override (its cost is placed by size among {settings.pool.name}'s):\n"
+        "Add it to a pool with this override (its cost is placed by size among "
+        f"{settings.pool.name}'s):\n"
         f"  {shlex.quote(f'+pool.members.mine={member}')}"
     )

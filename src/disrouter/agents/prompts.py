@@ -11,7 +11,7 @@ _WANTED = {
     "number": "a number",
     "span": "a short phrase or a number",
 }
-# A trained agent's answers all start alike, so its first token decides between answer and rejection.
+# A trained agent's answers all start alike, so its first token is its verdict.
 OPENERS = {"cot": "Reasoning:", "direct": "Answer:"}
 
 
@@ -82,7 +82,8 @@ def forced_to_answer(prompt: Prompt, style: PromptStyle) -> Prompt:
 
 
 def asked_if_able(query: Query) -> Probe:
-    body = f"Question: {question_text(query)}\n\nCan you answer this question correctly? Reply Yes or No."
+    asking = "Can you answer this question correctly? Reply Yes or No."
+    body = f"Question: {question_text(query)}\n\n{asking}"
     return Probe(Prompt(body, query.context), "Yes", "No")
 
 

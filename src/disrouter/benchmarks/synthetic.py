@@ -11,44 +11,79 @@ from disrouter.types import Query
 
 _DRAWS = 3000
 _EVALUATION_SHARE = 0.3
-_WORKERS = ["baker", "farmer", "pilot", "nurse", "painter", "teacher", "sailor", "tailor", "doctor", "singer"]
-_TOWNS = ["Paris", "Madrid", "Oslo", "Cairo", "Lima", "Tokyo", "Dublin", "Vienna", "Sydney", "Boston"]
-_GOODS = ["pens", "cups", "books", "stamps", "coins", "apples", "shells", "cards", "marbles", "candles"]
+_WORKERS = [
+    "baker",
+    "farmer",
+    "pilot",
+    "nurse",
+    "painter",
+    "teacher",
+    "sailor",
+    "tailor",
+    "doctor",
+    "singer",
+]
+_TOWNS = [
+    "Paris",
+    "Madrid",
+    "Oslo",
+    "Cairo",
+    "Lima",
+    "Tokyo",
+    "Dublin",
+    "Vienna",
+    "Sydney",
+    "Boston",
+]
+_GOODS = [
+    "pens",
+    "cups",
+    "books",
+    "stamps",
+    "coins",
+    "apples",
+    "shells",
+    "cards",
+    "marbles",
+    "candles",
+]
 _KINDS = {
     "an animal": ["goat", "horse", "tiger", "rabbit", "sheep", "camel", "wolf", "monkey"],
     "a fruit": ["pear", "mango", "lemon", "cherry", "banana", "peach", "plum", "melon"],
     "a tool": ["hammer", "wrench", "drill", "chisel", "shovel", "screwdriver", "saw", "rake"],
-    "a piece of clothing": ["shirt", "jacket", "scarf", "sock", "skirt", "sweater", "glove", "coat"],
+    "a piece of clothing": [
+        "shirt",
+        "jacket",
+        "scarf",
+        "sock",
+        "skirt",
+        "sweater",
+        "glove",
+        "coat",
+    ],
     "a vehicle": ["truck", "bicycle", "tractor", "bus", "van", "scooter", "tram", "car"],
-    "a musical instrument": ["violin", "flute", "drum", "piano", "trumpet", "guitar", "harp", "cello"],
-}
-_USES = {
-    "an animal": "needs to be fed",
-    "a fruit": "could go into a dessert",
-    "a tool": "belongs in a workshop",
-    "a piece of clothing": "could be worn",
-    "a vehicle": "has wheels",
-    "a musical instrument": "could be heard at a concert",
+    "a musical instrument": [
+        "violin",
+        "flute",
+        "drum",
+        "piano",
+        "trumpet",
+        "guitar",
+        "harp",
+        "cello",
+    ],
 }
 
 
 def _word_problem(rng: Random, level: int) -> dict[str, Any]:
-    workers, goods = rng.sample(_WORKERS, 3), rng.sample(_GOODS, 2)
-    counts = rng.sample(range(2, 30), 4)
-    owner, good = workers[0], goods[0]
+    (owner, other), (good, extra) = rng.sample(_WORKERS, 2), rng.sample(_GOODS, 2)
+    counts = rng.sample(range(2, 30), 3)
     facts = [
         f"The {owner} has {counts[0]} {good}.",
-        f"The {workers[1]} has {counts[1]} {goods[1]}.",
-    ]
+        f"The {other} has {counts[1]} {extra}.",
+        f"The {other} has {counts[2]} {good}.",
+    ][: level + 1]
     question, answer = f"How many {good} does the {owner} have?", counts[0]
-    if level >= 1:
-        facts += [
-            f"The {workers[1]} has {counts[2]} {good}.",
-            f"The {owner} has {counts[3]} {goods[1]}.",
-        ]
-    if level == 2:
-        facts.append(f"The {workers[2]} has as many {good} as the {owner}.")
-        question = f"How many {good} does the {workers[2]} have?"
     if level == 3:
         question, answer = f"How many {good} do they have together?", counts[0] + counts[2]
     rng.shuffle(facts)
@@ -56,18 +91,31 @@ def _word_problem(rng: Random, level: int) -> dict[str, Any]:
 
 
 def _option_question(rng: Random, level: int) -> dict[str, Any]:
-    kinds = rng.sample(list(_KINDS), 4)
-    things = [rng.choice(_KINDS[kind]) for kind in kinds]
-    question = f"Which one is {kinds[0]}?" if level == 0 else f"Which one {_USES[kinds[0]]}?"
-    if level >= 2:
-        things[1:] = rng.sample(_KINDS[kinds[1]], 3)
-        question = f"Which one is not {kinds[1]}?" if level == 2 else "Which is the odd one out?"
-    options = rng.sample(things, 4)
+    if level < 2:
+        workers, things = rng.sample(_WORKERS, level + 1), rng.sample(_TOWNS, 4)
+        facts = [
+            f"The {worker} sells {rng.choice(_GOODS)} and lives in {town}."
+            for worker, town in zip(workers, things, strict=False)
+        ]
+        context, question = (
+            " ".join(rng.sample(facts, len(facts))),
+            f"Where does the {workers[0]} live?",
+        )
+    else:
+        kinds = rng.sample(list(_KINDS), 4)
+        things = [rng.choice(_KINDS[kind]) for kind in kinds]
+        question = f"Which one is {kinds[0]}?"
+        if level == 3:
+            things[1:], question = rng.sample(_KINDS[kinds[1]], 3), f"Which one is not {kinds[1]}?"
+        context = f"A picture shows these: {', '.join(rng.sample(things, 4))}."
+    options = tuple(rng.sample(things, 4))
+    golds = (LETTERS[options.index(things[0])],)
     return {
-        "question": f"A picture shows these: {', '.join(rng.sample(things, 4))}. {question}",
+        "question": question,
         "kind": "choice",
-        "golds": (LETTERS[options.index(things[0])],),
-        "choices": tuple(options),
+        "golds": golds,
+        "choices": options,
+        "context": context,
     }
 
 
@@ -76,14 +124,13 @@ def _passage_question(rng: Random, level: int) -> dict[str, Any]:
     facts = [f"The {who} lives in {town}." for who, town in zip(workers, towns, strict=False)]
     question, answer = f"Where does the {workers[0]} live?", towns[0]
     if level == 1:
-        facts[0] = f"The {workers[0]} left {towns[1]} for {towns[0]} last year."
+        question, answer = f"Who lives in {towns[0]}?", workers[0]
     if level == 2:
+        facts[0] = f"The {workers[0]} left {towns[1]} for {towns[0]} last year."
+    if level == 3:
         facts.append(f"The {workers[3]} shares a house with the {workers[0]}.")
         question = f"In which city does the {workers[3]} live?"
     rng.shuffle(facts)
-    if level == 3:
-        facts.append(f"Then the {workers[0]} and the {workers[1]} swap houses.")
-        question, answer = f"In which city does the {workers[0]} live now?", towns[1]
     return {"question": question, "kind": "span", "golds": (answer,), "context": " ".join(facts)}
 
 

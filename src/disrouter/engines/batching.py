@@ -29,7 +29,7 @@ def by_length(
 def pad(
     rows: Sequence[Sequence[int]], device: torch.device, left: bool = False
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Token ids and their mask. The mask alone marks padding: the pad token may be the end token."""
+    """Token ids and their mask. Only the mask marks padding: a pad token may be the end token."""
     width = max(map(len, rows))
     ids = torch.zeros(len(rows), width, dtype=torch.long)
     mask = torch.zeros_like(ids)

@@ -1,7 +1,6 @@
 """A key-value cache that writes in place; the stock one copies itself for every token."""
 
 import inspect
-from functools import cache
 from typing import Any
 
 import torch
@@ -51,11 +50,6 @@ def new_cache() -> Cache:
     return Cache(layer_class_to_replicate=_InPlaceLayer)
 
 
-@cache
-def cache_argument(model_class: type[torch.nn.Module]) -> str:
+def cache_argument(model: torch.nn.Module) -> str:
     """transformers renamed this argument during version 5."""
-    return (
-        "cache"
-        if "cache" in inspect.signature(model_class.forward).parameters
-        else "past_key_values"
-    )
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"

@@ -15,6 +15,7 @@ class DecoderOnly:
     def __init__(self, model: Any, pass_tokens: int) -> None:
         self.model = model
         self.pass_tokens = pass_tokens
+        self._cache_argument = cache_argument(model)
 
     @property
     def training_tokens(self) -> int:
@@ -54,7 +55,7 @@ class DecoderOnly:
             position_ids=positions,
             use_cache=cache is not None,
             logits_to_keep=kept,
-            **{cache_argument(type(self.model)): cache},
+            **{self._cache_argument: cache},
         ).logits
         return logits[:, -kept:].float()
 

@@ -25,6 +25,7 @@ class EncoderDecoder:
         self.states_dir = states_dir
         self.encoder_adapted = False
         self._latest: tuple[Sequence[tuple[int, ...]], list[torch.Tensor]] = ([], [])
+        self._cache_argument = cache_argument(model)
         self._start = model.generation_config.decoder_start_token_id
 
     @property
@@ -55,11 +56,11 @@ class EncoderDecoder:
         head = self.model.get_output_embeddings()
         with head.register_forward_pre_hook(lambda _, inputs: (inputs[0][:, -kept:],)):
             logits: torch.Tensor = self.model(
-                encoder_outputs=BaseModelOutput(last_hidden_state=states),  # type: ignore[arg-type]
+                encoder_outputs=BaseModelOutput(last_hidden_state=states),
                 attention_mask=mask,
                 decoder_input_ids=ids,
                 use_cache=cache is not None,
-                **{cache_argument(type(self.model)): cache},
+                **{self._cache_argument: cache},
             ).logits
         return logits.float()
 

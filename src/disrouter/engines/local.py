@@ -188,7 +188,7 @@ class LocalEngine:
 
 
 def load_pretrained(kind: Any, identity: ModelIdentity, device: str, dtype: str) -> tuple[Any, Any]:
-    """A model and its tokenizer, from safetensors only, spread over all cards if there are several."""
+    """A model and its tokenizer, from safetensors only, spread over all the cards there are."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:

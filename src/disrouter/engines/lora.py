@@ -48,7 +48,7 @@ def new_config(model: Any, rank: int, decoder_alone: bool, head: bool = False) -
 
 @contextmanager
 def attached(model: Any, source: Adapter | LoraConfig) -> Iterator[Any]:
-    """Adapts `model` in place, with a stored adapter or a fresh one, and yields its PEFT wrapper."""
+    """Adapts `model` in place, with a stored or a fresh adapter, and yields its PEFT wrapper."""
     config: Any = source
     if isinstance(source, Adapter):
         config = PeftConfig.from_peft_type(**json.loads((source.path / CONFIG).read_bytes()))

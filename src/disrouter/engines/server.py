@@ -34,7 +34,11 @@ def connect(server: Server) -> openai.OpenAI:
 
 def reason(error: Exception, client: openai.OpenAI) -> str:
     """Why a call failed, without the key, which some servers echo."""
-    text = str(error) if client.api_key == "none" else str(error).replace(client.api_key, "***")
+    text = str(error)
+    if isinstance(error, openai.APIStatusError):
+        text = f"{error.status_code}: {error.response.text}"
+    if client.api_key != "none":
+        text = text.replace(client.api_key, "***")
     return first_line(Exception(text))
 
 
@@ -160,7 +164,7 @@ class ServerEngine:
             try:
                 return create(**arguments, logprobs=True, top_logprobs=_TOP_LOGPROBS)
             except (openai.BadRequestError, openai.UnprocessableEntityError) as error:
-                if "logprobs" not in str(error):
+                if "logprobs" not in error.response.text:
                     raise
                 self._gives_logprobs = False
         return create(**arguments)
@@ -176,7 +180,8 @@ class ServerEngine:
                 self.client.post("/load_lora_adapter", body=body, cast_to=str)
         except openai.APIError as error:
             raise ServerError(
-                f"{self.server.url} cannot load {self.name}'s adapter ({reason(error, self.client)}). "
+                f"{self.server.url} cannot load {self.name}'s adapter "
+                f"({reason(error, self.client)}). "
                 f"Start vLLM with --enable-lora --lora-modules {name}=<the adapter's folder>, or "
                 "unset the member's adapter so that it assesses itself by prompt."
             ) from None

@@ -29,7 +29,8 @@ def check_rows(splits: Splits, needs: Collection[str]) -> None:
     trains = {"train", "confidence", "sft", "rl"} & set(needs)
     if (trains and not splits.train) or ("calibration" in needs and not splits.calibration):
         raise InputError(
-            f"There are {len(splits.train)} training and {len(splits.calibration)} calibration rows, "
+            f"There are {len(splits.train)} training and {len(splits.calibration)} "
+            "calibration rows, "
             "and the routers need some to fit on. Add an in-domain benchmark or more rows, or use "
             "'routers=[oracle,smallest,largest,random]'."
         )

@@ -145,7 +145,7 @@ class Recorder:
 
 def _graded(query: Query, reply: Reply, parameters: float) -> dict[str, object]:
     answer, correct = grade(reply.text, query)
-    row = {
+    row: dict[str, object] = {
         "response": reply.text,
         "answer": answer,
         "gold": query.golds[0],

@@ -172,13 +172,15 @@ class Recording:
         if len(twice := positions[at[query, column[positions]] != positions]):
             row = self.table.iloc[twice[0]]
             raise InputError(
-                f"{self.path}, row {row.name}: query {str(row['query_id'])!r} has two rows for model "
+                f"{self.path}, row {row.name}: "
+                f"query {str(row['query_id'])!r} has two rows for model "
                 f"{str(row['model'])!r}. Remove one, or make the ids unique across benchmarks."
             )
         for query_index, model_index in np.argwhere(at < 0)[:1]:
             query_id = self.table["query_id"].iloc[at[query_index].max()]
             raise InputError(
-                f"{self.path}: query {str(query_id)!r} has no row for model {self.models[model_index]!r}. "
+                f"{self.path}: query {str(query_id)!r} has no row for model "
+                f"{self.models[model_index]!r}. "
                 "Add the row, or drop the query."
             )
         return at
@@ -211,7 +213,8 @@ class Recording:
         if bad.any():
             row = self.table.iloc[positions[bad][0]]
             raise InputError(
-                f"{self.path}, row {row.name}: {name} is {str(row[name])[:40]!r}. It must be {expected}."
+                f"{self.path}, row {row.name}: {name} is {str(row[name])[:40]!r}. "
+                f"It must be {expected}."
             )
 
     def _split(self, seed: int) -> tuple[dict[str, np.ndarray], str]:

@@ -27,7 +27,8 @@ class Routed:
 
 
 class Routing:
-    """Fits each router once. The oracle and the best single model are always there to compare with."""
+    """Fits each router once. "
+    "The oracle and the best single model are always there as references."""
 
     def __init__(
         self, routers: Mapping[str, Router], evidence: Evidence, formula: str, context: Context
@@ -72,7 +73,8 @@ class Routing:
             or model.max() >= len(rows.models)
         ):
             raise InputError(
-                f"{name}.route must return one model index, from 0 to {len(rows.models) - 1}, for each query."
+                f"{name}.route must return one model index, from 0 to {len(rows.models) - 1}, "
+                "for each query."
             )
         if not isinstance(routes, Routes):
             routes = Routes.direct(model, len(rows.models))

@@ -14,7 +14,7 @@ __all__ = ["LETTERS", "extract_answer", "grade", "is_correct", "is_rejection"]
 
 
 def extract_answer(response: str, kind: str, choices: Sequence[str] | None = None) -> str | None:
-    """The answer that `response` gives: a capital letter, a number or a span. None if it gives none."""
+    """The answer that `response` gives: a capital letter, a number, a span, or None."""
     if kind == "choice":
         return extract_choice(response, [] if choices is None else [str(c) for c in choices])
     if kind == "number":

@@ -21,6 +21,7 @@ _LISTED = re.compile(r"^\W*([A-Z])[.):]\s*(.*)$", re.MULTILINE)
 # "A" and "I" are also words. Followed by one of these, they are option letters.
 _AS_LETTER = r"(?:is|or|and|because|since|as|seems|would|was|are)\b"
 _AS_WORD = re.compile(rf"A +(?!{_AS_LETTER})[\w\"']|I +(?!is\b|or\b|and\b)\w")
+_SENTENCE_END = re.compile(r"\n|(?<=\w\w[.!?])\s+|\.\s+(?=So\b|Thus|Hence|Therefore)")
 _NONE_OF_THEM = re.compile(r"\bnone of (?:the|these)\b", re.IGNORECASE)
 
 
@@ -43,7 +44,7 @@ def extract_choice(response: str, choices: Sequence[str]) -> str | None:
     if declines(response):
         # Its explanation may well use an option's words without choosing it.
         return _only_one(response, letters, ())
-    closing = re.split(r"\n|(?<=\w\w[.!?])\s+", response.strip())[-1]
+    closing = _SENTENCE_END.split(response.strip())[-1]
     concluded = None if _LISTED.match(closing) else _only_one(closing, letters, choices)
     return _only_one(response, letters, choices) or concluded
 

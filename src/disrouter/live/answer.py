@@ -7,7 +7,7 @@ from dataclasses import dataclass
 class Answer:
     """`path` lists the members that were asked, ending with `model`, the one that answered.
 
-    `confidences` holds what each said before answering. One that ends the chain is not asked for any.
+    `confidences` holds what each said before answering. The chain's last member says nothing.
     """
 
     text: str

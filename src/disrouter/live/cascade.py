@@ -28,7 +28,7 @@ from disrouter.types import MOST_CHARACTERS, Kind, Query
 
 
 class Cascade:
-    """A run's agents and stopping rule. Build one with `from_run`. It is safe to share between threads."""
+    """A run's agents and stopping rule. Build one with `from_run`. Threads may share it."""
 
     def __init__(
         self,

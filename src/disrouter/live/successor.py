@@ -38,8 +38,9 @@ class Successor:
             )
         except openai.APIError as error:
             passed_on = error.body.get("message") if isinstance(error.body, dict) else None
+            why = reason(Exception(passed_on) if passed_on else error, self.client)
             raise ServerError(
-                f"The successor at {self.url} failed ({reason(Exception(passed_on or error), self.client)}). "
+                f"The successor at {self.url} failed ({why}). "
                 "Start it, or check its address and $DISROUTER_SERVER_KEY."
             ) from None
         routed = getattr(response, "disrouter", None)

@@ -60,8 +60,8 @@ def _mean(values: np.ndarray) -> float:
 def _resampled_means(values: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     # Utility takes few values, so drawing how often each occurs is the same bootstrap, at any size.
     distinct, counts = np.unique(values, return_counts=True)
-    means: np.ndarray = rng.multinomial(len(values), counts / len(values), RESAMPLES) @ distinct
-    return means / len(values)
+    sums = rng.multinomial(len(values), counts / len(values), RESAMPLES) @ distinct
+    return np.asarray(sums / len(values))
 
 
 def row_weights(benchmarks: Any) -> np.ndarray:

@@ -33,7 +33,7 @@ def write_report(jobs: Sequence[Job], folder: Path) -> Path:
         winners=list(winners(settings)),
         figures={path.stem: base64.b64encode(path.read_bytes()).decode() for path in figures},
         tables=tables,
-        legend=LEGEND.format(better="▲", worse="▼"),
+        legend=LEGEND,
         examples={setting.label: _examples(setting) for setting in settings},
     )
     (folder / "report.html").write_text(page, encoding="utf-8")

@@ -12,7 +12,7 @@ from disrouter.types import GROUPS
 
 LEGEND = (
     "Utility with its 95% bootstrap interval. Bold: the best router but the oracle, and those tied "
-    "with it by a paired bootstrap. {better} and {worse}: significantly above and below best_single."
+    "with it by a paired bootstrap. ▲ and ▼: significantly above and below best_single."
 )
 _LATEX_ESCAPES = {
     "\\": r"\textbackslash{}",
@@ -63,7 +63,8 @@ def paper_tables(settings: Sequence[Setting]) -> Iterator[PaperTable]:
             )
             synthetic = ", synthetic" if setting.facts["synthetic"] else ""
             yield PaperTable(
-                f"{setting.label}, {scope} ({scored['n'].iloc[0]} queries{synthetic}); utility = {FORMULAS[setting.facts['utility']]}",
+                f"{setting.label}, {scope} ({scored['n'].iloc[0]} queries{synthetic}); "
+                f"utility = {FORMULAS[setting.facts['utility']]}",
                 sorted(scored["alpha"].unique()),
                 {
                     router: [column.get(router) for column in columns.values()]
@@ -103,7 +104,7 @@ def as_markdown(tables: Sequence[PaperTable]) -> str:
         value = f"**{cell.utility:.3f}**" if cell.leading else f"{cell.utility:.3f}"
         return f"{value} ({cell.low:.3f}, {cell.high:.3f}){cell.mark}"
 
-    lines = [LEGEND.format(better="▲", worse="▼")]
+    lines = [LEGEND]
     for table in tables:
         lines += ["", f"### {escape(table.title)}", ""]
         lines.append(f"| router | {' | '.join(f'α = {alpha:g}' for alpha in table.alphas)} |")
@@ -123,14 +124,16 @@ def as_latex(tables: Sequence[PaperTable]) -> str:
 
     def write(cell: Cell) -> str:
         value = rf"\mathbf{{{cell.utility:.3f}}}" if cell.leading else f"{cell.utility:.3f}"
-        return rf"${value}$ {{\scriptsize $({cell.low:.3f}, {cell.high:.3f})$}}{marks.get(cell.against_best_single, '')}"
+        mark = marks.get(cell.against_best_single, "")
+        return rf"${value}$ {{\scriptsize $({cell.low:.3f}, {cell.high:.3f})$}}{mark}"
 
+    legend = escape(LEGEND).replace("▲", marks["better"]).replace("▼", marks["worse"])
     lines = [r"% Needs \usepackage{booktabs}."]
     for table in tables:
         lines += [
             r"\begin{table}",
             r"\centering",
-            rf"\caption{{{escape(table.title)}. {escape(LEGEND.format(better='UP', worse='DOWN')).replace('UP', marks['better']).replace('DOWN', marks['worse'])}}}",
+            rf"\caption{{{escape(table.title)}. {legend}}}",
             rf"\begin{{tabular}}{{{'l' * (len(table.alphas) + 1)}}}",
             r"\toprule",
             " & ".join(["Router", *(rf"$\alpha={alpha:g}$" for alpha in table.alphas)]) + r" \\",

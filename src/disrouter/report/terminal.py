@@ -52,7 +52,8 @@ def show_results(job: Job) -> None:
     rows = rows[rows["scope"] == "all"]
     synthetic = ", synthetic tasks" if job.facts["synthetic"] else ""
     print(
-        f"\n{job.facts['pool']}: {rows['n'].iloc[0]} queries{synthetic}; utility = {FORMULAS[job.facts['utility']]}"
+        f"\n{job.facts['pool']}: {rows['n'].iloc[0]} queries{synthetic}; "
+        f"utility = {FORMULAS[job.facts['utility']]}"
     )
     print(f"'answered by' is the % for {' / '.join(str(s).removeprefix('share.') for s in shares)}")
     for alpha, group in rows.groupby("alpha"):

@@ -22,6 +22,8 @@ class GraphNetwork(torch.nn.Module):
         super().__init__()
         torch.manual_seed(seed)
         self.queries, self.edges = torch.tensor(queries), torch.tensor(edges).float()
+        self.centre = self.queries.mean(0)
+        self.spread = (self.queries - self.centre).norm(dim=1).mean() + 1e-6
         # Descriptions differ in a word or two, so only their differences tell the models apart.
         self.models = torch.nn.functional.normalize(torch.tensor(models - models.mean(0)))
         self.query_in, self.model_in = (
@@ -35,9 +37,9 @@ class GraphNetwork(torch.nn.Module):
         self.query_out = Linear(width, width)
 
     def forward(self, new: torch.Tensor, visible: torch.Tensor) -> torch.Tensor:
-        """Scores models for `new` queries, which have no edges, given the `visible` training ones."""
-        known, models = self.query_in(self.queries[visible]), self.model_in(self.models)
-        new = self.query_in(new)
+        """Scores models for `new` queries, which have no edges, given the `visible` ones."""
+        known, models = self._embed(self.queries[visible]), self.model_in(self.models)
+        new = self._embed(new)
         for layer in range(_ROUNDS):
             edge = self.edge[layer](self.edges[visible])
             from_queries = (self.to_model[layer](known)[:, None] + edge).relu().mean(0)
@@ -47,6 +49,10 @@ class GraphNetwork(torch.nn.Module):
             new = new + self.own_query[layer](new).relu()
         scores: torch.Tensor = self.query_out(new) @ models.T
         return scores
+
+    def _embed(self, queries: torch.Tensor) -> torch.Tensor:
+        embedded: torch.Tensor = self.query_in((queries - self.centre) / self.spread)
+        return embedded
 
     def learn(self, best: np.ndarray, epochs: int) -> Iterator[None]:
         """Hides half the edges and learns the best model for their queries. Pauses for checks."""

@@ -110,4 +110,4 @@ def _factorise(
         optimiser.zero_grad()
         (loss + penalty * direction.square().sum()).backward()
         optimiser.step()
-    return direction.detach().numpy()
+    return np.asarray(direction.detach().numpy())

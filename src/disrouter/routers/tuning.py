@@ -31,5 +31,5 @@ def thresholds(scores: np.ndarray) -> np.ndarray:
 
 def tuned_price(scores: np.ndarray, rows: Labelled, weights: Weights) -> np.ndarray:
     """What to subtract from each model's score so that taking the highest earns most on `rows`."""
-    prices = [scale * weights.cost * rows.costs for scale in _PRICE_SCALES]
+    prices: list[np.ndarray] = [scale * weights.cost * rows.costs for scale in _PRICE_SCALES]
     return max(prices, key=lambda price: rows.mean_utility((scores - price).argmax(1), weights))

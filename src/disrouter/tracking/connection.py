@@ -60,7 +60,8 @@ class Connection:
         if self.database:
             if not create and not self.database.exists():
                 raise InputError(
-                    f"There are no runs in {self.database}. Run `disrouter run` first, or set tracking.uri."
+                    f"There are no runs in {self.database}. Run `disrouter run` first, "
+                    "or set tracking.uri."
                 )
             self.database.parent.mkdir(parents=True, exist_ok=True)
             self._lock = FileLock(f"{self.database}.lock")
@@ -90,8 +91,9 @@ class Connection:
                 if self.database
                 else "Start the server"
             )
+            why = first_line(Exception(without_secrets(str(error))))
             message = (
-                f"Cannot use MLflow at {self.uri} ({first_line(Exception(without_secrets(str(error))))}). {remedy}, or change "
+                f"Cannot use MLflow at {self.uri} ({why}). {remedy}, or change "
                 "tracking.uri, then run the same command; finished work is kept."
             )
             raise ServerError(without_secrets(message)) from None
@@ -110,7 +112,8 @@ class Connection:
                         raise
         if found.lifecycle_stage == "deleted":
             raise InputError(
-                f"The MLflow experiment {name!r} is deleted. Restore it, or set tracking.experiment."
+                f"The MLflow experiment {name!r} is deleted. Restore it, "
+                "or set tracking.experiment."
             )
         return str(found.experiment_id)
 

@@ -111,7 +111,7 @@ def download_sweep(connection: Connection, sweep: str | None, folder: Path) -> l
     runs = finished_jobs(connection, sweep)
     if not runs:
         raise InputError(
-            f"There is no finished job{f' in sweep {sweep}' if sweep else ''}. Check the name and tracking.uri."
+            f"No finished job is in {sweep or 'any sweep'}. Check the name and tracking.uri."
         )
     jobs = []
     with connection.client() as client:

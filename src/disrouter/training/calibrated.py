@@ -88,7 +88,9 @@ def fit_readout(states: np.ndarray, p: np.ndarray) -> np.ndarray:
 def _final_states(engine: LocalEngine, inputs: Sequence[Tokens]) -> np.ndarray:
     """What enters the output head after each prompt."""
     head, seen, order = engine.model.get_output_embeddings(), [], []
-    hook = head.register_forward_hook(lambda _, given, __: seen.append(given[0][:, -1].double().cpu()))
+    hook = head.register_forward_hook(
+        lambda _, given, __: seen.append(given[0][:, -1].double().cpu())
+    )
     with hook, progress("fitting the readout", len(inputs)) as advance:
         for lead in {tokens.lead for tokens in inputs}:
             alike = [index for index, tokens in enumerate(inputs) if tokens.lead == lead]
@@ -103,6 +105,9 @@ def _final_states(engine: LocalEngine, inputs: Sequence[Tokens]) -> np.ndarray:
 def _set_readout(head: torch.nn.Module, direction: np.ndarray, yes: int, no: int) -> None:
     """Makes the head's LoRA turn logit(yes) − logit(no) into the product with `direction`."""
     weights = dict(head.named_parameters())
-    down, up, base = (weights[name] for name in ("lora_A.default.weight", "lora_B.default.weight", "base_layer.weight"))
+    down, up, base = (
+        weights[name]
+        for name in ("lora_A.default.weight", "lora_B.default.weight", "base_layer.weight")
+    )
     down[0] = down.new_tensor(direction) - (base[yes].float() - base[no].float())
-    up[yes, 0] = 1 / head.scaling["default"]  # type: ignore[index, operator]
+    up[yes, 0] = 1 / head.scaling["default"]  # type: ignore[index]

@@ -6,7 +6,10 @@ from disrouter.store.adapters import Manifest
 
 _PURPOSES = {
     "sft": "It answers, or says \"I don't know\", under three scenarios: DiSRouter's SFT stage.",
-    "rl": "It answers, or says \"I don't know\", under three scenarios: DiSRouter's SFT and RL stages.",
+    "rl": (
+        'It answers, or says "I don\'t know", under three scenarios: '
+        "DiSRouter's SFT and RL stages."
+    ),
     "calibrated": (
         "It gives the probability that the base model will answer rightly, as the odds of Yes "
         "against No in the reply's first token. Turn it off to get the answer itself."

@@ -32,7 +32,9 @@ def fit_adapter(
     recompute = settings.training.gradient_checkpointing
     if recompute is None:
         recompute = model.num_parameters() > _CHECKPOINT_ABOVE_PARAMETERS
-    source = start or lora.new_config(model, settings.lora.rank, settings.lora.layers == "decoder", head=method == "calibrated")
+    source = start or lora.new_config(
+        model, settings.lora.rank, settings.lora.layers == "decoder", head=method == "calibrated"
+    )
     torch.manual_seed(settings.seed)
     with engine.adapted(source) as wrapper:
         if recompute:

@@ -145,7 +145,11 @@ class Trainer:
 
     def _recipe(self, method: Method) -> dict[str, Any]:
         settings = self.settings
-        recipe = {"method": method, "prompt": settings.prompt, "seed": settings.seed}
+        recipe: dict[str, Any] = {
+            "method": method,
+            "prompt": settings.prompt,
+            "seed": settings.seed,
+        }
         recipe |= {f"lora.{name}": value for name, value in settings.lora}
         recipe |= {f"{method}.{name}": value for name, value in getattr(settings, method)}
         if method == "rl":
@@ -172,13 +176,15 @@ class Trainer:
         served = self.model.member.server and not identity.revision
         if manifest.model != identity.name if served else manifest.revision != identity.revision:
             raise InputError(
-                f"{key} belongs to another base model, {manifest.model} at {manifest.revision[:12]}, "
+                f"{key} belongs to another base model, "
+                f"{manifest.model} at {manifest.revision[:12]}, "
                 f"not {identity.name} at {identity.revision[:12]}. Set the member's model and "
                 "revision to match, or train a new adapter."
             )
         if manifest.prompt != self.settings.prompt:
             raise InputError(
-                f"{key} was trained with prompt={manifest.prompt}. Run with that, or train a new one."
+                f"{key} was trained with prompt={manifest.prompt}. Run with that, "
+                "or train a new one."
             )
         if seen := _topics(self.splits.calibration + self.splits.evaluation) & set(manifest.topics):
             raise InputError(

@@ -1,0 +1,93 @@
+"""Drives the MLflow UI and the report in Chromium. Run it where a sweep over α has just finished.
+
+It follows the steps of docs/sweeps.md and saves a screenshot of each.
+"""
+
+import argparse
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from urllib.error import URLError
+from urllib.request import urlopen
+
+from playwright.sync_api import expect, sync_playwright
+
+from disrouter.cli import main as disrouter
+from disrouter.tracking.connection import Connection
+from disrouter.tracking.jobs import finished_jobs
+
+OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--router", default="disrouter_calibrated")
+    parser.add_argument("--out", type=Path, default=Path("report"))
+    parser.add_argument("--chromium", default=shutil.which("chromium"))
+    options = parser.parse_args()
+    if not options.chromium:
+        sys.exit("Install Chromium, or name it with --chromium.")
+    disrouter(["report", f"out={options.out}"])
+    expect.set_options(timeout=60_000)
+    with sync_playwright() as playwright, mlflow_ui() as address:
+        browser = playwright.chromium.launch(executable_path=options.chromium, args=OFFLINE)
+        page = browser.new_page(viewport={"width": 1400, "height": 900})
+        page.set_default_timeout(60_000)
+        try:
+            check_report(page, options.out)
+            check_mlflow(page, address, options.router, options.out)
+        finally:
+            page.screenshot(path=options.out / "last.png")
+    print(f"The report and the MLflow UI work. Screenshots are in {options.out}")
+
+
+def check_report(page, out):
+    problems = []
+    page.on("pageerror", lambda error: problems.append(error))
+    page.on("dialog", lambda dialog: problems.append(dialog.message))
+    page.goto((out / "report.html").resolve().as_uri())
+    assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+    first = page.locator("#routes").inner_text() + page.locator("#question").inner_text()
+    page.locator("#query").select_option(index=1)
+    assert page.locator("#routes").inner_text() + page.locator("#question").inner_text() != first
+    page.screenshot(path=out / "report.png", full_page=True)
+    assert not problems, problems
+
+
+def check_mlflow(page, address, router, out):
+    connection = Connection(None, create=False)
+    sweep = finished_jobs(connection, most=1)[0].data.tags["sweep"]
+    jobs = finished_jobs(connection, sweep)
+    experiment = f"{address}/#/experiments/{jobs[0].info.experiment_id}"
+    page.goto(f"{experiment}/runs")
+    search = page.get_by_test_id("search-box")
+    search.fill(f"params.router = '{router}' and tags.sweep = '{sweep}'")
+    search.press("Enter")
+    # STEPS
+
+
+@contextmanager
+def mlflow_ui():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [sys.executable, "-m", "disrouter", "ui", f"port={port}"]
+    server = subprocess.Popen(command, start_new_session=True, stderr=subprocess.DEVNULL)
+    try:
+        for _ in range(240):
+            with suppress(URLError):
+                urlopen(f"http://127.0.0.1:{port}/health").close()
+                break
+            time.sleep(0.5)
+        yield f"http://127.0.0.1:{port}"
+    finally:
+        os.killpg(server.pid, signal.SIGTERM)
+
+
+if __name__ == "__main__":
+    main()

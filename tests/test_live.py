@@ -1,0 +1,189 @@
+"""The live cascade and its server, on the tiny pool's run."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import openai
+import pandas as pd
+import pytest
+from harness import dead_port, serving
+
+from disrouter import Cascade
+from disrouter.errors import InputError
+from disrouter.live.serve import create_app
+
+QUESTIONS = [f"Box 900: which digit is {word}?" for word in ("red", "goat", "iron", "oak")]
+
+
+def load(finished, **options):
+    run_id = options.pop("run_id", finished.first.run_id)
+    return Cascade.from_run(
+        run_id, tracking_uri=finished.uri, store_dir=finished.root / "live", **options
+    )
+
+
+def chat(url, question, key="none", alpha=0.2, **options):
+    client = openai.OpenAI(base_url=url, api_key=key, max_retries=0)
+    messages = [{"role": "user", "content": question}]
+    return client.chat.completions.create(
+        model="disrouter",
+        messages=messages,
+        extra_body={"alpha": alpha, "kind": "number"},
+        **options,
+    )
+
+
+@pytest.fixture(scope="module")
+def cascade(finished):
+    return load(finished)
+
+
+@pytest.fixture(scope="module")
+def url(cascade):
+    with serving(create_app(cascade)) as address:
+        yield address
+
+
+@pytest.mark.parametrize("router", ["disrouter_calibrated", "disrouter_sft", "disrouter_rl"])
+def test_it_decides_exactly_as_the_evaluation_did(finished, router):
+    cascade, folder = load(finished, router=router), finished.first.folder
+    questions = (
+        pd.read_parquet(folder / "outcomes.parquet").set_index("query_id")["question"].to_dict()
+    )
+    decisions = pd.read_parquet(folder / "decisions.parquet").query("router == @router")
+    for row in decisions[::2].itertuples():
+        answer = cascade.ask(questions[row.query_id], row.alpha, kind="number")
+        assert (answer.text, answer.model, answer.path, answer.cost) == (
+            row.response,
+            row.model,
+            list(row.path),
+            row.cost,
+        )
+
+
+def test_it_refits_for_an_alpha_that_the_run_never_saw(cascade):
+    assert [cascade.ask(QUESTIONS[2], alpha, kind="number").model for alpha in (0.05, 1.0)] == [
+        "large",
+        "middle",
+    ]
+
+
+def test_a_child_run_brings_its_router_and_alpha(finished):
+    (child,) = finished.runs(
+        f"tags.mlflow.parentRunId = '{finished.first.run_id}' AND params.router = "
+        "'disrouter_rl' AND params.alpha = '0.8'"
+    )
+    cascade = load(finished, run_id=child.info.run_id)
+    assert (cascade.router, cascade.alpha) == ("disrouter_rl", 0.8)
+    with pytest.raises(InputError, match="There is no run 'nope'"):
+        load(finished, run_id="nope")
+
+
+def test_ask_shows_who_passed_and_who_answered(finished, capsys):
+    finished.command(
+        "ask", QUESTIONS[1], f"run={finished.first.run_id}", "alpha=0.2", "--kind", "number"
+    )
+    lines = capsys.readouterr().out.splitlines()
+    assert [line.partition(" (confidence")[0] for line in lines] == [
+        "small passes",
+        "middle answers",
+        "cost 0.3 at α = 0.2",
+        "",
+        "3",
+    ]
+
+
+def test_the_openai_client_works_streaming_or_not(url):
+    assert [model.id for model in openai.OpenAI(base_url=url, api_key="none").models.list()] == [
+        "disrouter"
+    ]
+    whole = chat(url, QUESTIONS[2])
+    assert (whole.choices[0].message.content, whole.disrouter["path"]) == (
+        "5",
+        ["small", "middle", "large"],
+    )
+    chunks = list(chat(url, QUESTIONS[2], stream=True))
+    assert "".join(chunk.choices[0].delta.content for chunk in chunks[:-1]) == "5"
+    assert (chunks[-1].choices[0].finish_reason, chunks[-1].disrouter) == ("stop", whole.disrouter)
+
+
+def test_32_clients_at_once_get_the_answers_that_one_does(url):
+    alone = [chat(url, question).disrouter for question in QUESTIONS]
+    with ThreadPoolExecutor(32) as clients:
+        assert (
+            list(clients.map(lambda question: chat(url, question).disrouter, QUESTIONS * 8))
+            == alone * 8
+        )
+
+
+@pytest.mark.parametrize(
+    ("question", "options", "status"),
+    [
+        ("Why?", {"alpha": 2}, 400),
+        (" ", {}, 400),
+        ("Why?", {"n": 2}, 400),
+        (None, {}, 400),
+        (" ", {"stream": True}, 400),
+        ("x" * 200_000, {}, 400),
+        ("x" * 1_100_000, {}, 413),
+    ],
+    ids=lambda value: str(value)[:14],
+)
+def test_a_bad_request_gets_openais_error_form(url, question, options, status):
+    with pytest.raises(openai.APIStatusError) as failure:
+        chat(url, question, **options)
+    assert (failure.value.status_code, failure.value.type) == (status, "invalid_request_error")
+
+
+def test_the_key_and_the_queue_are_enforced(finished):
+    cascade, entered, release = load(finished), threading.Event(), threading.Event()
+    cascade.load()
+    cascade.members["small"].model.local.model.register_forward_pre_hook(
+        lambda *_: entered.set() or (release.wait(20) and None)
+    )
+    with (
+        serving(create_app(cascade, "sesame", queue=1)) as address,
+        ThreadPoolExecutor() as clients,
+    ):
+        with pytest.raises(openai.AuthenticationError):
+            chat(address, QUESTIONS[0])
+        first = clients.submit(chat, address, QUESTIONS[0], "sesame")
+        entered.wait(20)
+        with pytest.raises(openai.RateLimitError):
+            chat(address, QUESTIONS[0], "sesame")
+        release.set()
+        assert first.result().choices[0].message.content == "1"
+
+
+def test_one_server_for_each_member_decides_as_one_cascade_does(finished, url):
+    with ExitStack() as servers:
+        address = None
+        for member in ("large", "middle", "small"):
+            address = servers.enter_context(
+                serving(create_app(load(finished, member=member, successor=address)))
+            )
+        for question in QUESTIONS:
+            for alpha in (0.2, 1.0):
+                assert (
+                    chat(address, question, alpha=alpha).disrouter
+                    == chat(url, question, alpha=alpha).disrouter
+                )
+
+
+def test_a_successor_that_is_down_is_named(finished):
+    with dead_port() as port:
+        first = load(finished, member="small", successor=f"http://127.0.0.1:{port}/v1")
+        with serving(create_app(first)) as address:
+            assert chat(address, QUESTIONS[0]).disrouter["model"] == "small"
+            with pytest.raises(
+                openai.InternalServerError, match=f"successor at http://127.0.0.1:{port}"
+            ):
+                chat(address, QUESTIONS[1])
+
+
+def test_a_pools_last_member_may_be_another_cascade(finished, url):
+    member = f"+pool.members.next={{model:disrouter,cost:0.9,server:'{url}'}}"
+    job = finished.run(member, "pool.use=[small,next]", "routers=[disrouter_sft]", "alpha=0.5")
+    decisions = pd.read_parquet(job.folder / "decisions.parquet")
+    assert ((decisions["model"] == "small") == decisions["gold"].isin(["1", "2"])).all()

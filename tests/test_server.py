@@ -1,0 +1,162 @@
+"""The server engine against a loopback server that misbehaves."""
+
+import asyncio
+import math
+from collections import Counter
+from dataclasses import replace
+
+import pandas as pd
+import pytest
+import world
+from fastapi import FastAPI, Request
+from fastapi.responses import JSONResponse, PlainTextResponse
+from harness import collect, compose, dead_port, serving, work_of
+
+from disrouter import types
+from disrouter.agents.model import StoredModel
+from disrouter.agents.work import Work
+from disrouter.config import Member
+from disrouter.engines import server
+from disrouter.errors import ServerError
+from disrouter.store import Store
+
+REQUESTS = [types.Request(types.Prompt(query.question), 8) for query in world.questions(8)]
+
+
+class Upstream:
+    """Knows colours and animals. Each prompt first meets the `faults`, in order."""
+
+    def __init__(self):
+        self.faults, self.broken, self.logprobs = [], "nothing", True
+        self.attempts, self.bodies, self.keys, self.adapters = Counter(), [], set(), {}
+        self.active = self.busiest = 0
+        self.app = FastAPI()
+        self.app.post("/v1/chat/completions")(self.complete)
+        self.app.post("/v1/load_lora_adapter")(self.load)
+        self.app.get("/v1/models")(lambda: {"data": [{"id": name} for name in self.adapters]})
+
+    async def load(self, request: Request):
+        body = await request.json()
+        self.adapters[body["lora_name"]] = body["lora_path"]
+        return PlainTextResponse("Success")
+
+    async def complete(self, request: Request):
+        body = await request.json()
+        text = body["messages"][0]["content"]
+        self.bodies.append(body)
+        self.keys.add(key := request.headers["authorization"])
+        if body.get("logprobs") and not self.logprobs:
+            return JSONResponse({"detail": "Unsupported fields: logprobs"}, 422)
+        self.attempts[text] += 1
+        fault = (
+            500 if self.broken in text else [*self.faults, *[None] * 99][self.attempts[text] - 1]
+        )
+        self.active += 1
+        self.busiest = max(self.busiest, self.active)
+        await asyncio.sleep(1 if fault == "hang" else 0.005)
+        self.active -= 1
+        if isinstance(fault, int):
+            return JSONResponse({"error": {"message": f"refused {key}"}}, fault)
+        if fault == "html":
+            return PlainTextResponse("<html>")
+        topic = world.topic_of(text)
+        knows = topic in world.KNOWS["middle"]
+        digit = (
+            next(d for word, d in world.TOPICS[topic].items() if f" {word}?" in text)
+            if knows
+            else 0
+        )
+        choice = {"message": {"content": f"Answer: {digit}\nAnswer: 99"}, "finish_reason": "stop"}
+        if "Yes or No" in text:
+            choice["message"]["content"] = "Yes." if knows else "No, sorry."
+            odds = {"Yes": 0.6, " yes": 0.2, "No": 0.1} if knows else {"Yes": 0.1, "No": 0.8}
+            top = [{"token": token, "logprob": math.log(p)} for token, p in odds.items()]
+            choice["logprobs"] = (
+                {"content": [{"top_logprobs": top}]} if body.get("logprobs") else None
+            )
+        elif "Scenario" in text and not knows:
+            choice["message"]["content"] = "I don't know."
+        if fault == "empty":
+            choice["message"]["content"] = ""
+        return {"choices": [choice], "usage": {"prompt_tokens": 9, "completion_tokens": 3}}
+
+
+@pytest.fixture
+def upstream(monkeypatch):
+    monkeypatch.setattr(server, "FIRST_WAIT_SECONDS", 0.001)
+    upstream = Upstream()
+    with serving(upstream.app) as upstream.url:
+        yield upstream
+
+
+def served(url, tmp_path, **options):
+    member = Member(model="remote", cost=0.5, server={"url": url, **options})
+    return StoredModel("far", member, compose().engine, Store(tmp_path), Work())
+
+
+def test_every_kind_of_failure_is_retried(upstream, tmp_path):
+    upstream.faults = [429, 500, "empty", "hang", "html"]
+    replies = served(upstream.url, tmp_path, timeout=0.4, retries=8).generate("test", REQUESTS)
+    assert [reply.text for reply in replies] == [f"Answer: {digit}" for digit in "12340000"]
+
+
+def test_a_failed_call_is_not_stored_and_the_finished_ones_are(upstream, tmp_path, monkeypatch):
+    monkeypatch.setenv("DISROUTER_SERVER_KEY", "sk-secret")
+    upstream.broken = "elm"
+    with pytest.raises(ServerError, match=f"far at {upstream.url} failed") as failure:
+        served(upstream.url, tmp_path, concurrency=2).generate("test", REQUESTS)
+    assert "sk-secret" not in str(failure.value)
+    assert (upstream.keys, upstream.busiest <= 2) == ({"Bearer sk-secret"}, True)
+    upstream.broken = "nothing"
+    (again := served(upstream.url, tmp_path)).generate("test", REQUESTS)
+    assert (again.work.stored_calls, again.work.model_calls) == (7, 1)
+
+
+def test_a_refusal_is_not_retried_and_a_dead_server_is_named(upstream, tmp_path, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-for-another-provider")
+    upstream.faults = [401]
+    with pytest.raises(ServerError, match="401"):
+        served(upstream.url, tmp_path).generate("test", REQUESTS[:1])
+    assert (len(upstream.bodies), upstream.keys) == (1, {"Bearer none"})
+    with dead_port() as port, pytest.raises(ServerError, match=f":{port}"):
+        served(f"http://127.0.0.1:{port}/v1", tmp_path).generate("test", REQUESTS)
+
+
+@pytest.mark.parametrize(("logprobs", "expected"), [(True, [8 / 9, 1 / 9]), (False, [1, 0])])
+def test_a_verdict_comes_from_logprobs_or_else_from_the_text(
+    upstream, tmp_path, logprobs, expected
+):
+    upstream.logprobs = logprobs
+    probes = [
+        types.Probe(types.Prompt(f"Is it {word}? Yes or No"), "Yes", "No")
+        for word in ("red", "oak")
+    ]
+    assert [
+        v.probability for v in served(upstream.url, tmp_path).judge("test", probes)
+    ] == pytest.approx(expected)
+
+
+def test_an_adapter_is_loaded_under_its_digest_and_samples_get_their_own_seeds(upstream, tmp_path):
+    requests = [
+        types.Request(replace(REQUESTS[0].prompt, lead="Answer:"), 8, 0.7, 0, n) for n in range(3)
+    ]
+    collect(
+        served(upstream.url, tmp_path).engine.generate(requests, types.Adapter(tmp_path, "abc"))
+    )
+    assert upstream.adapters == {"disrouter-abc": str(tmp_path)}
+    assert {
+        (b["model"], b["continue_final_message"], b["messages"][1]["content"])
+        for b in upstream.bodies
+    } == {("disrouter-abc", True, "Answer:")}
+    assert len({body["seed"] for body in upstream.bodies}) == 3
+
+
+def test_a_served_member_with_no_adapter_assesses_itself_by_prompt(upstream, finished):
+    member = f"+pool.members.far={{model:remote,cost:0.2,server:'{upstream.url}'}}"
+    job = finished.run(
+        member, "pool.use=[far,large]", "routers=[disrouter_calibrated,disrouter_sft]", "alpha=0.2"
+    )
+    assert work_of(job)["adapters_trained"] == 0
+    decisions = pd.read_parquet(job.folder / "decisions.parquet")
+    assert ((decisions["model"] == "far") == decisions["gold"].isin(list("1234"))).all()
+    assert job.table("results")["spend"].isna().all()
