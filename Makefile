@@ -48,8 +48,8 @@ test-slow: .venv/.extra-submitit .venv/.extra-ray ## Tests that kill processes o
 browser-check: .venv/.extra-browser ## Drive the MLflow UI and the report in Chromium, after a sweep
 	$(BIN)/python bench/browser_check.py $(ARGS)
 
-bench: .venv/.extra-bench ## Speed beside lm-eval and plain generate; needs ARGS=data.root=...
-	$(BIN)/python bench/speed.py $(ARGS)
+bench: $(READY) ## Time replay on tables of up to a million queries
+	$(BIN)/python bench/replay_scale.py $(ARGS)
 
 gpu-check: $(READY) ## Label, train and route Qwen2.5-shaped models on the device at hand
 	$(BIN)/python bench/gpu_check.py $(ARGS)

@@ -66,10 +66,37 @@ def check_mlflow(page, address, router, out):
     jobs = finished_jobs(connection, sweep)
     experiment = f"{address}/#/experiments/{jobs[0].info.experiment_id}"
     page.goto(f"{experiment}/runs")
+    page.get_by_role("button", name="Model training").click()
+    page.goto(f"{experiment}/runs?workflowType=machine_learning")
     search = page.get_by_test_id("search-box")
     search.fill(f"params.router = '{router}' and tags.sweep = '{sweep}'")
     search.press("Enter")
-    # STEPS
+    page.get_by_role("button", name="Close", exact=True).click()  # The assistant's panel.
+    page.get_by_role("button", name="Group by").click()
+    page.get_by_role("menuitemcheckbox", name="router", exact=True).click()
+    page.keyboard.press("Escape")
+    rows = page.get_by_role("row").filter(has_text=f"{router} α=")
+    expect(rows).to_have_count(len(jobs))
+    for row in rows.all():
+        row.get_by_role("checkbox").first.check()
+    page.screenshot(path=out / "filtered.png")
+
+    page.get_by_role("button", name="Compare", exact=True).click()
+    expect(page.get_by_text(f"Comparing {len(jobs)} Runs")).to_be_visible()
+    page.get_by_role("tab", name="Scatter Plot").click()
+    for axis, name in enumerate(["alpha", "utility"]):
+        page.get_by_role("tabpanel").get_by_role("combobox").nth(axis).click()
+        page.get_by_role("option", name=name, exact=True).last.click()
+    expect(page.locator(".xtitle")).to_have_text("alpha")
+    expect(page.locator(".ytitle")).to_have_text("utility")
+    page.screenshot(path=out / "compare.png")
+
+    (drawn,) = (job for job in jobs if "figures" in job.data.tags)
+    page.goto(f"{experiment}/runs/{drawn.info.run_id}/artifacts")
+    page.get_by_text("figures", exact=True).first.click()
+    page.get_by_text("frontier.png", exact=True).click()
+    page.wait_for_function("[...document.images].some(image => image.naturalWidth > 700)")
+    page.screenshot(path=out / "figure.png")
 
 
 @contextmanager

@@ -10,6 +10,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from disrouter.agents.memory import check_fits
+from disrouter.agents.model import StoredModel
 from disrouter.agents.work import Work
 from disrouter.benchmarks.load import load_splits
 from disrouter.benchmarks.splits import Splits
@@ -129,8 +131,6 @@ class Pipeline:
         return Registry(self.connection, self.settings.tracking.experiment)
 
     def _check_memory(self, members: Mapping[str, Member]) -> None:
-        from disrouter.agents.memory import check_fits
-
         # A model that has replies here has run before, and may need no loading now.
         new = {name: m for name, m in members.items() if not self.store.replies.has(m.model)}
         check_fits(new, self.settings.engine)
@@ -144,8 +144,6 @@ class Pipeline:
         return splits
 
     def _trainer(self, name: str, member: Member, splits: Splits, needs: set[str]) -> Trainer:
-        from disrouter.agents.model import StoredModel
-
         settings = self.settings
         if member.adapter and member.adapter.startswith("models:/"):
             member = member.model_copy(

@@ -3,22 +3,20 @@
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import numpy as np
 import pandas as pd
 
+from disrouter.agents.model import StoredModel
 from disrouter.config import EngineSettings, Member, Section, Settings
 from disrouter.errors import InputError
 from disrouter.evaluation.evidence import Evidence
+from disrouter.evaluation.recording import Record
 from disrouter.routers import Labelled, Router, Signal
 from disrouter.routers.self_routing import Calibrated, Rl, SelfRouter, Sft
 from disrouter.tracking.registry import Registry
 from disrouter.types import Formula, Method, PromptStyle
-
-if TYPE_CHECKING:
-    from disrouter.agents.model import StoredModel
-    from disrouter.evaluation.recording import Record
 
 FILE = "cascade.json"
 FORMAT_VERSION = 1
@@ -74,8 +72,8 @@ class Blueprint(Section):
 
 def write_blueprint(
     folder: Path,
-    models: Sequence["StoredModel"],
-    records: Sequence["Record"],
+    models: Sequence[StoredModel],
+    records: Sequence[Record],
     evidence: Evidence,
     routers: Mapping[str, Router],
     settings: Settings,

@@ -16,6 +16,7 @@ from disrouter.store.files import atomic
 if TYPE_CHECKING:
     from mlflow import MlflowClient
 
+_OPENS_ON_ITS_RUNS = {"mlflow.experimentKind": "custom_model_development"}
 _SQLITE = "sqlite:///"
 _MOST_METRICS, _MOST_PARAMS, _LONGEST_PARAM = 900, 100, 6000
 # MLflow's own retries take minutes to report a server that is down.
@@ -106,7 +107,7 @@ class Connection:
                 # Without a location, artifacts would follow the working directory.
                 location = (self.database.parent / "artifacts").as_uri() if self.database else None
                 try:
-                    return str(client.create_experiment(name, location))
+                    return str(client.create_experiment(name, location, _OPENS_ON_ITS_RUNS))
                 except MlflowException:
                     if (found := client.get_experiment_by_name(name)) is None:
                         raise
