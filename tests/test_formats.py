@@ -1,0 +1,33 @@
+"""What each released format version stored must open in every later release.
+
+A folder under formats/ is never rewritten. A new format version adds a folder beside it.
+"""
+
+import shutil
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from harness import work_of
+
+from disrouter.live.blueprint import Blueprint
+
+VERSIONS = sorted((Path(__file__).parent / "formats").iterdir())
+
+
+@pytest.fixture(params=VERSIONS, ids=lambda path: path.name)
+def kept(request, workspace):
+    shutil.copytree(request.param, workspace.root, dirs_exist_ok=True)
+    return workspace
+
+
+def test_an_old_store_gives_its_old_results_with_no_new_work(kept):
+    (job,) = kept.jobs("run", "-m", *(kept.root / "overrides.txt").read_text().split())
+    assert (work_of(job)["model_calls"], work_of(job)["adapters_trained"]) == (0, 0)
+    pd.testing.assert_frame_equal(job.table("results"), pd.read_csv(kept.root / "job/results.csv"))
+
+
+def test_an_old_job_still_reports_and_its_cascade_still_loads(kept):
+    kept.command("report", "sweep=job")
+    assert "disrouter_calibrated" in (kept.root / "report/table.md").read_text()
+    assert Blueprint.parse((kept.root / "job/cascade.json").read_bytes()).calibration(0).models == ("a", "b")
