@@ -1,7 +1,8 @@
 """Labels, trains and routes Qwen2.5-shaped models with random weights on the device at hand.
 
-It needs no network, and of the project's packages only torch, transformers, peft, pandas, pydantic
-and rich. Random weights say nothing about accuracy: this checks that the code runs, and how fast.
+It needs no network, and of the project's packages only torch, transformers, peft, pandas, pydantic,
+rich and scikit-learn. Random weights say nothing about accuracy: this checks that the code runs,
+and how fast.
 """
 
 import argparse
@@ -58,7 +59,7 @@ def main():
     for shape in options.shapes:
         engine = LocalEngine(build_qwen(shape, tokenizer, device, dtype), tokenizer)
         billions = engine.model.num_parameters() / 1e9
-        print(f"\n{shape}: {billions:.3f} billion parameters, {engine.batch_tokens} tokens a batch")
+        print(f"\n{shape}: {billions * 1000:,.1f} million parameters, {engine.batch_tokens} tokens a batch")
         rates[billions] = measure(engine, queries, options.new_tokens)
         del engine
         hardware.release_memory()

@@ -46,7 +46,11 @@ STAGES = {
 
 def stop_when(workspace, reached, how):
     process = workspace.spawn(
-        *workspace.arguments("run", *QUICK), stdout=subprocess.DEVNULL, stderr=subprocess.PIPE
+        *workspace.arguments("run", *QUICK),
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+        # A shell's background job ignores Ctrl-C, and its children would inherit that.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
     )
     while not reached(workspace):
         assert process.poll() is None, process.stderr.read()

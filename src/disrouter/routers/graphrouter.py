@@ -61,7 +61,7 @@ class GraphRouter(LearnedRouter):
             scores = network.scores(tuning)
             price = tuned_price(scores, self.calibration, weights)
             earned = self.calibration.mean_utility((scores - price).argmax(1), weights)
-            if earned > kept[0]:
+            if earned >= kept[0]:
                 kept = (earned, network.weights() | {"price": price})
         return kept[1]
 

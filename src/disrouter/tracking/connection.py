@@ -53,6 +53,8 @@ class Connection:
         from mlflow import MlflowClient
 
         logging.getLogger("mlflow").setLevel(logging.WARNING)
+        # It prints a traceback for each database error that it also raises.
+        logging.getLogger("mlflow.store.db.utils").setLevel(logging.CRITICAL)
         self.uri = resolve_uri(uri)
         self.database = (
             Path(self.uri.removeprefix(_SQLITE)) if self.uri.startswith(_SQLITE) else None
