@@ -164,7 +164,7 @@ CLEAN = (
     "Café?,None,tea|None|N/A,test\nWhich?,c,\"['tea', 'None', 'N/A']\",test\n"
 )
 SAVED = (
-    "\ufeff Question ; ANSWER;Choices;Split;notes\r\n;;;;\r\n"
+    "\ufeffMy quiz\r\n Question ; ANSWER;Choices;Split;notes\r\n;;;;\r\n"
     "Agent?; 007 ;;Test;\r\nSodium?;NA;;test;\r\n\r\n"
     'Eggs, in all?;1,200;;test;\r\nCafé?;B;"[""tea"", ""None"", ""N/A""]";test;\r\n'
     "Which?;N/A;tea | None | N/A;test;x\r\n"

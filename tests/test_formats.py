@@ -30,4 +30,7 @@ def test_an_old_store_gives_its_old_results_with_no_new_work(kept):
 def test_an_old_job_still_reports_and_its_cascade_still_loads(kept):
     kept.command("report", "sweep=job")
     assert "disrouter_calibrated" in (kept.root / "report/table.md").read_text()
-    assert Blueprint.parse((kept.root / "job/cascade.json").read_bytes()).calibration(0).models == ("a", "b")
+    assert Blueprint.parse((kept.root / "job/cascade.json").read_bytes()).calibration(0).models == (
+        "a",
+        "b",
+    )

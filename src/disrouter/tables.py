@@ -3,6 +3,7 @@
 import csv
 import json
 from collections.abc import Collection
+from itertools import islice, product
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ import pyarrow.parquet as pq
 from disrouter.errors import InputError, first_line
 
 _SEPARATORS = ",;\t"
+_HEADER_WITHIN_LINES = 10
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
@@ -43,7 +45,7 @@ def read_table(
     table.columns = pd.Index([_column_name(name) for name in table.columns])
     if missing := [name for name in required if name not in table]:
         raise InputError(
-            f"{path} has no {missing[0]!r} column. Its first row must name {', '.join(required)}."
+            f"{path} has no {missing[0]!r} column. Its header must name {', '.join(required)}."
         )
     table = table.loc[:, table.columns.isin(known)]
     if table.columns.has_duplicates:
@@ -82,16 +84,18 @@ def _column_name(header: Any) -> str:
 
 def _read_csv(path: Path, known: set[str]) -> pd.DataFrame:
     with path.open(encoding="utf-8-sig", newline="") as file:
-        lines = ((n, line) for n, line in enumerate(file) if line.strip(f"{_SEPARATORS} \r\n"))
-        skipped, header = next(lines, (0, ""))
+        lines = list(islice(file, _HEADER_WITHIN_LINES)) or [""]
 
-    def recognised(separator: str) -> int:
-        names = next(csv.reader([header], delimiter=separator, skipinitialspace=True), [])
+    def recognised(reading: tuple[int, str]) -> int:
+        line, separator = lines[reading[0]][:10_000], reading[1]
+        names = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
         return len(known & set(map(_column_name, names)))
 
+    # The header is the first line that names most columns; a title may stand above it.
+    skipped, separator = max(product(range(len(lines)), _SEPARATORS), key=recognised)
     table = pd.read_csv(
         path,
-        sep=max(_SEPARATORS, key=recognised),
+        sep=separator,
         encoding="utf-8-sig",
         header=None,
         skiprows=skipped,
