@@ -60,7 +60,7 @@ def main():
         engine = LocalEngine(build_qwen(shape, tokenizer, device, dtype), tokenizer)
         billions = engine.model.num_parameters() / 1e9
         print(
-            f"\n{shape}: {billions * 1000:,.1f} million parameters, {engine.batch_tokens} tokens a batch"
+            f"\n{shape}: {billions * 1000:,.1f}M parameters, batches of {engine.batch_tokens} tokens"
         )
         rates[billions] = measure(engine, queries, options.new_tokens)
         del engine
