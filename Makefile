@@ -4,7 +4,7 @@ READY := .venv/.installed
 PIP := $(BIN)/pip install --quiet -c constraints.txt
 export MLFLOW_DISABLE_TELEMETRY := true
 
-.PHONY: help install demo run sweep ui lint test test-slow browser-check bench gpu-check wheel-check
+.PHONY: help install demo run sweep ui lint test test-slow browser-check bench gpu-check
 
 help: ## List the targets. ARGS= passes overrides or options.
 	@awk -F':.*## ' '/^[a-z-]+:.*## /{printf "%-14s %s\n", $$1, $$2}' Makefile
@@ -53,6 +53,3 @@ bench: $(READY) ## Time replay on tables of up to a million queries
 
 gpu-check: $(READY) ## Label, train and route Qwen2.5-shaped models on the device at hand
 	$(BIN)/python bench/gpu_check.py $(ARGS)
-
-wheel-check: $(READY) ## Run the demo from a built wheel, in a new environment and an empty folder
-	PYTHON=$(PYTHON) bash bench/wheel_check.sh $(ARGS)

@@ -46,6 +46,12 @@ def test_intervals_match_scipys_stratified_bootstrap():
     ]
 
 
+def test_a_paired_interval_does_not_depend_on_which_router_comes_first():
+    scopes, difference = Scopes(["a"] * 50), np.random.default_rng(0).choice([-1, 0, 0.88], 50)
+    low, high = scopes.intervals(difference)["all"]
+    assert scopes.intervals(-difference)["all"] == pytest.approx((-high, -low), abs=1e-12)
+
+
 def test_aiq_is_the_mean_height_of_the_hull():
     points = [(0.5, 0.8), (0.3, 0.41), (0.7, 0.7)]
     assert curves.frontier(points, (0.1, 0.4), 0.9) == [(0.1, 0.4), (0.5, 0.8), (0.9, 0.8)]

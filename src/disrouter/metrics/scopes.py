@@ -41,8 +41,11 @@ class Scopes:
         For a paired interval, pass the two routers' difference on each query.
         """
         rng = np.random.default_rng(_SEED)
+        # So that A − B and B − A draw the same resamples, and agree on a borderline tie.
+        sign = -1.0 if values.sum() < 0 else 1.0
         draws = {
-            name: _resampled_means(values[rows], rng) for name, rows in self.benchmarks.items()
+            name: sign * _resampled_means(sign * values[rows], rng)
+            for name, rows in self.benchmarks.items()
         }
         draws |= {
             group: np.mean([draws[name] for name in members], axis=0)

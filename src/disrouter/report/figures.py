@@ -185,7 +185,7 @@ def _benchmarks(axes: Axes, setting: Setting) -> None:
     alpha = min(results["alpha"], key=lambda value: abs(value - 0.5))
     grid = results[results["alpha"] == alpha].pivot_table("utility", "scope", "router", sort=False)
     axes.imshow(
-        grid.sub(grid.median(axis=1), axis=0), cmap="RdBu", vmin=-0.4, vmax=0.4, aspect="auto"
+        grid.sub(grid.median(axis=1), axis=0), cmap="RdBu", vmin=-0.7, vmax=0.7, aspect="auto"
     )
     for (row, column), value in np.ndenumerate(grid.to_numpy()):
         axes.text(column, row, f"{value:.2f}", ha="center", va="center", fontsize=8)
