@@ -104,7 +104,7 @@ def mlflow_ui():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [sys.executable, "-m", "disrouter", "ui", f"port={port}"]
-    server = subprocess.Popen(command, start_new_session=True, stderr=subprocess.DEVNULL)
+    server = subprocess.Popen(command, start_new_session=True, stdout=subprocess.DEVNULL)
     try:
         for _ in range(240):
             with suppress(URLError):

@@ -59,9 +59,7 @@ def main():
     for shape in options.shapes:
         engine = LocalEngine(build_qwen(shape, tokenizer, device, dtype), tokenizer)
         billions = engine.model.num_parameters() / 1e9
-        print(
-            f"\n{shape}: {billions * 1000:,.1f}M parameters, batches of {engine.batch_tokens} tokens"
-        )
+        print(f"\n{shape}: {billions * 1e3:,.1f}M parameters, {engine.batch_tokens} tokens a batch")
         rates[billions] = measure(engine, queries, options.new_tokens)
         del engine
         hardware.release_memory()
