@@ -14,7 +14,7 @@ install: $(READY) ## Build .venv
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	@echo "Installing into .venv; this takes a few minutes."
-	$(PIP) --no-compile -e '.[dev]'
+	$(PIP) -e '.[dev]'
 	touch $@
 
 .venv/.extra-%: $(READY)
