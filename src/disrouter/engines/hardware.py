@@ -5,7 +5,6 @@ import platform
 from typing import Any
 
 import psutil
-import torch
 
 from disrouter.errors import InputError
 
@@ -14,10 +13,17 @@ _GPU_BATCH_SHARE = 0.4
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
+def _cuda() -> Any:
+    # Imported on use, since `replay` reaches this module and needs no torch.
+    import torch
+
+    return torch.cuda
+
+
 def resolve_device(device: str) -> str:
     if device == "auto":
-        return "cuda" if torch.cuda.is_available() else "cpu"
-    if device == "cuda" and not torch.cuda.is_available():
+        return "cuda" if _cuda().is_available() else "cpu"
+    if device == "cuda" and not _cuda().is_available():
         raise InputError("engine.device=cuda, but torch sees no GPU. Use engine.device=auto.")
     return device
 
@@ -25,15 +31,15 @@ def resolve_device(device: str) -> str:
 def resolve_dtype(dtype: str, device: str) -> str:
     if dtype != "auto":
         return dtype
-    native = device == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    native = device == "cuda" and _cuda().is_bf16_supported(including_emulation=False)
     return "bfloat16" if native else "float32"
 
 
 def memory_bytes(device: str) -> int:
     if device == "cpu":
         return int(psutil.virtual_memory().total)
-    cards = range(torch.cuda.device_count())
-    return sum(torch.cuda.get_device_properties(card).total_memory for card in cards)
+    cards = range(_cuda().device_count())
+    return int(sum(_cuda().get_device_properties(card).total_memory for card in cards))
 
 
 def batch_tokens(model: Any) -> int:
@@ -47,7 +53,7 @@ def batch_tokens(model: Any) -> int:
         # Fixed, so that a resumed run forms the same batches.
         return int(min(_CPU_BATCH_BYTES // per_token, 32_768))
     cards = {parameter.device for parameter in model.parameters() if parameter.is_cuda}
-    free = min(torch.cuda.mem_get_info(card)[0] for card in cards) * len(cards)
+    free = min(_cuda().mem_get_info(card)[0] for card in cards) * len(cards)
     return int(min(_GPU_BATCH_SHARE * free // per_token, 524_288))
 
 
@@ -65,6 +71,6 @@ def keep_freed_memory() -> None:
 
 
 def release_memory() -> None:
-    torch.cuda.empty_cache()
+    _cuda().empty_cache()
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)

@@ -56,7 +56,8 @@ class Scopes:
 
 
 def _mean(values: np.ndarray) -> float:
-    known = values[~np.isnan(values)]
+    missing = np.isnan(values)
+    known = values[~missing] if missing.any() else values
     return float(known.mean()) if len(known) else np.nan
 
 
