@@ -5,14 +5,23 @@ os.environ.pop("MLFLOW_TRACKING_URI", None)
 
 import pytest
 import world
+from filelock import FileLock
 from harness import Workspace
 
 
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
-    root = tmp_path_factory.mktemp("models")
-    members = {name: world.save_member(name, root / name) for name in world.KNOWS}
-    return members | {"encoder": world.save_encoder(root / "encoder")}
+    """Trained once for all of xdist's workers, which share the parent of their folders."""
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    base = tmp_path_factory.getbasetemp()
+    root = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "models"
+    names = [*world.KNOWS, "encoder"]
+    # Workers start from opposite ends, and so share the work.
+    for name in names[:: -1 if worker % 2 else 1]:
+        with FileLock(root / f"{name}.lock"):
+            if not (root / name).exists():
+                world.save_model(name, root / name)
+    return {name: root / name for name in names}
 
 
 @pytest.fixture(scope="session")

@@ -9,22 +9,20 @@ import threading
 import time
 from itertools import count
 
-import hydra
 import uvicorn
 import world
 import yaml
 from mlflow import MlflowClient
 
+from disrouter import launch
 from disrouter.cli import main
-from disrouter.launch import CONF_DIR, settings_of
 from disrouter.report.job import find_jobs
 
 _launches = count()
 
 
 def compose(*overrides, name="config"):
-    with hydra.initialize_config_dir(str(CONF_DIR), version_base="1.3"):
-        return settings_of(hydra.compose(name, list(overrides)))
+    return launch.compose(overrides, name)
 
 
 def collect(batches):
@@ -79,9 +77,9 @@ class Workspace:
         return [verb, "--config-dir", str(self.root / "conf"), "experiment=tiny", *overrides]
 
     def jobs(self, *arguments):
-        launch = f"test{next(_launches)}"
-        self.command(*arguments, f"launch={launch}")
-        return find_jobs(self.root / ("multirun" if "-m" in arguments else "outputs") / launch)
+        name = f"test{next(_launches)}"
+        self.command(*arguments, f"launch={name}")
+        return find_jobs(self.root / ("multirun" if "-m" in arguments else "outputs") / name)
 
     def run(self, *overrides):
         return self.jobs(*self.arguments("run", *overrides))[0]

@@ -3,6 +3,7 @@
 import copy
 from collections import Counter
 from dataclasses import replace
+from random import Random
 
 import pytest
 import torch
@@ -13,6 +14,8 @@ from shapes import build_qwen
 
 from disrouter.engines import lora
 from disrouter.engines.batching import by_length
+from disrouter.engines.codec import Tokens
+from disrouter.engines.decoding import decode
 from disrouter.engines.local import LocalEngine
 from disrouter.engines.stopping import finish_of
 from disrouter.errors import InputError
@@ -27,6 +30,16 @@ def build(family):
     ids = {"vocab_size": len(words), "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 0}
     if family == "qwen2":
         model = build_qwen("tiny", words, initializer_range=0.2)
+    elif family == "windowed":
+        window = {"use_sliding_window": True, "sliding_window": 16, "max_window_layers": 1}
+        model = build_qwen("tiny", words, initializer_range=0.2, **window)
+    elif family in ("llama", "qwen3"):
+        sizes = {"hidden_size": 48, "intermediate_size": 64, "num_hidden_layers": 2, "head_dim": 8}
+        heads = {"num_attention_heads": 6, "num_key_value_heads": 2}
+        config = transformers.AutoConfig.for_model(
+            family, initializer_range=0.2, tie_word_embeddings=True, **sizes, **heads, **ids
+        )
+        model = transformers.AutoModelForCausalLM.from_config(config)
     elif family == "t5":
         model = world.build_t5(len(words), initializer_factor=3.0)
     elif family == "gpt2":
@@ -51,7 +64,7 @@ def build(family):
     return LocalEngine(copy.deepcopy(model), words), model.eval()
 
 
-@pytest.fixture(params=["qwen2", "t5", "gpt2", "bart"])
+@pytest.fixture(params=["qwen2", "llama", "qwen3", "windowed", "t5", "gpt2", "bart"])
 def pair(request):
     return build(request.param)
 
@@ -105,15 +118,72 @@ def test_samples_differ_from_each_other_and_do_not_depend_on_the_batch(pair):
 def test_samples_follow_the_models_distribution_and_share_one_pass_over_the_prompt():
     engine, reference = build("qwen2")
     passes = []
-    engine.model.register_forward_pre_hook(
-        lambda _, args, kwargs: passes.append(len(kwargs["input_ids"])), with_kwargs=True
+    engine.model.get_input_embeddings().register_forward_pre_hook(
+        lambda _, ids: passes.append(ids[0].numel())
     )
     drawn = collect(engine.sample([Request(PROMPTS[0], 1, 0.5, 0, n) for n in range(2000)]))
-    assert passes == [1]
+    assert passes == [len(engine.codec.encode(PROMPTS[0]))]
     expected = (reference(**plain_inputs(engine, PROMPTS[0])).logits[0, -1] / 0.5).softmax(0)
     counts = Counter(tokens[0] for _, tokens, _ in drawn)
     for token in expected.topk(3).indices.tolist():
         assert counts[token] / 2000 == pytest.approx(expected[token].item(), abs=0.035)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_rows_that_begin_alike_are_read_once_with_the_plain_logits_and_gradients(seed):
+    engine, reference = build("qwen2")
+    rng = Random(seed)
+    # Two tokens to choose from make shared beginnings, repeats, and rows that start other rows.
+    rows = [tuple(rng.choices([5, 6], k=rng.randint(2, 7))) for _ in range(12)]
+    engine.network.pass_tokens, read = rng.choice([8, 500]), []
+    ours, theirs = (m.get_input_embeddings().requires_grad_() for m in (engine.model, reference))
+    ours.register_forward_pre_hook(lambda _, ids: read.append(ids[0].numel()))
+    logits = engine.network.logits([Tokens(row[:-1], ()) for row in rows], [r[-1:] for r in rows])
+    expected = torch.cat([reference(torch.tensor([row])).logits[0, -2:] for row in rows])
+    assert read == [len({row[:end] for row in rows for end in range(1, len(row) + 1)})]
+    torch.testing.assert_close(logits, expected, atol=1e-4, rtol=1e-4)
+    (logits.square().mean() + expected.square().mean()).backward()
+    torch.testing.assert_close(ours.weight.grad, theirs.weight.grad, atol=1e-4, rtol=1e-3)
+
+
+def test_replies_and_verdicts_do_not_depend_on_the_size_of_a_pass(pair):
+    engine, _ = pair
+    requests = [Request(prompt, 5, 1.0, 0, n) for prompt in PROMPTS for n in range(2)]
+    probes = [Probe(prompt, "Yes", "No") for prompt in PROMPTS]
+    replies, verdicts = collect(engine.generate(requests)), collect(engine.judge(probes))
+    engine.network.pass_tokens = 40
+    assert collect(engine.generate(requests[::-1])) == replies[::-1]
+    assert [v.probability for v in collect(engine.judge(probes))] == pytest.approx(
+        [v.probability for v in verdicts], abs=2e-3
+    )
+
+
+def test_the_token_loop_stops_where_a_check_after_every_token_would():
+    codec, rng = build("qwen2")[0].codec, Random(0)
+    parts = ["I", " don't", " do not", " know", " KNOW", "Answer:", " 12", "\n", "**", " so", "é"]
+    texts = ["".join(rng.choices(parts, k=8)) for _ in range(200)]
+    texts += [f"{start} {text}" for start in ("I don’t know", "**I DO NOT KNOW") for text in texts[:5]]
+    scripts = [codec.target(text) for text in texts]
+
+    class Scripted:
+        rows, written = torch.arange(len(scripts)), 0
+
+        @property
+        def logits(self):
+            tokens = torch.tensor([scripts[row][self.written] for row in self.rows])
+            return torch.nn.functional.one_hot(tokens).float()
+
+        def keep(self, rows):
+            self.rows = self.rows[rows]
+
+        def step(self, tokens):
+            self.written += 1
+
+    results = decode(Scripted(), [Request(PROMPTS[0], 99)] * len(scripts), codec)
+    for script, (tokens, _) in zip(scripts, results, strict=True):
+        starts = [list(script[:end]) for end in range(1, len(script) + 1)]
+        assert tokens == next((s for s in starts if finish_of(codec.decode(s), s)), starts[-1])
+    assert {finish for _, finish in results} == {Finish.ANSWER, Finish.REJECTION, Finish.END}
 
 
 def test_generation_stops_at_any_of_the_models_end_tokens():

@@ -11,6 +11,7 @@ from disrouter.agents import prompts
 from disrouter.agents.agent import Agent
 from disrouter.engines.identity import identify
 from disrouter.engines.local import LocalEngine
+from disrouter.errors import InputError
 from disrouter.training.fit import fit_adapter
 from disrouter.training.labels import Label, balanced
 from disrouter.training.loop import reply_log_probs
@@ -213,3 +214,26 @@ def test_checkpointing_and_accumulation_change_no_gradient(models, tmp_path, nam
     expected, weights = (load_file(a.path / "adapter_model.safetensors") for a in (plain, frugal))
     assert all(weight.abs().sum() > 0 for weight in weights.values())
     assert max((weights[key] - expected[key]).abs().mean() for key in expected) < 1e-5
+
+
+@pytest.mark.parametrize("method", ["sft", "calibrated"])
+def test_running_out_of_memory_repeats_the_step_in_smaller_passes(models, tmp_path, method):
+    labels, sizes = labels_with([1.0, 0.0] * 8), ("sft.examples=32",)
+    _, expected = fit(load(models, "middle"), method, labels, tmp_path / "roomy", *sizes)
+
+    def on_a_device_for(tokens):
+        def check(_, ids):
+            if torch.is_grad_enabled() and ids[0].numel() > tokens:
+                raise torch.OutOfMemoryError
+
+        engine = load(models, "middle")
+        engine.model.get_input_embeddings().register_forward_pre_hook(check)
+        return fit(engine, method, labels, tmp_path / str(tokens), *sizes)[1], engine
+
+    history, engine = on_a_device_for(150)
+    assert engine.network.training_tokens < 400
+    assert [step["loss"] for step in history] == pytest.approx(
+        [step["loss"] for step in expected], rel=1e-3
+    )
+    with pytest.raises(InputError, match="One training example does not fit"):
+        on_a_device_for(5)

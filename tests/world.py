@@ -92,6 +92,10 @@ def build_t5(vocabulary, **overrides):
     return T5ForConditionalGeneration(config).eval()
 
 
+def save_model(name, folder):
+    return save_encoder(folder) if name == "encoder" else save_member(name, folder)
+
+
 def save_member(name, folder):
     """Trains with plain transformers, so that no test leans on the code that it checks."""
     seq2seq = name == "small"

@@ -69,6 +69,12 @@ def job(verb: str, config: DictConfig) -> float | None:
     return cast(float | None, getattr(pipeline, verb)())
 
 
+def compose(overrides: Sequence[str] = (), name: str = "config") -> Settings:
+    """The settings that these overrides would give a job."""
+    with hydra.initialize_config_dir(str(CONF_DIR), version_base="1.3"):
+        return settings_of(hydra.compose(name, list(overrides)))
+
+
 def settings_of(config: DictConfig) -> Settings:
     return validate(cast(dict[str, Any], OmegaConf.to_container(config, resolve=True)))
 

@@ -30,6 +30,7 @@ class Codec:
         declared = model.generation_config.eos_token_id
         ends = [tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])]
         self.end_tokens = list(dict.fromkeys(token for token in ends if token is not None))
+        self._pieces: dict[int, str] = {}
         self._specials = [
             token.content for token in tokenizer.added_tokens_decoder.values() if token.special
         ]
@@ -74,6 +75,11 @@ class Codec:
 
     def decode(self, tokens: list[int]) -> str:
         return str(self.tokenizer.decode(tokens, skip_special_tokens=True))
+
+    def piece(self, token: int) -> str:
+        if token not in self._pieces:
+            self._pieces[token] = self.decode([token])
+        return self._pieces[token]
 
     def _render(self, text: str) -> tuple[int, ...]:
         text = self._defuse(text)

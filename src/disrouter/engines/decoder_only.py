@@ -21,6 +21,10 @@ class DecoderOnly:
     def training_tokens(self) -> int:
         return self.pass_tokens // 2
 
+    def passes(self, prompts: Sequence[Tokens]) -> list[list[int]]:
+        """The prompts' positions, divided into calls of `logits` that fit."""
+        return list(by_length([len(prompt) for prompt in prompts], self.pass_tokens, slack=0.1))
+
     def logits(self, prompts: Sequence[Tokens], replies: Sequence[Sequence[int]]) -> torch.Tensor:
         """The logits after each prompt and after each token of its reply, row after row."""
         rows = [(*p.prompt, *p.lead, *reply) for p, reply in zip(prompts, replies, strict=True)]
@@ -32,18 +36,24 @@ class DecoderOnly:
 
     def start(self, prompts: Sequence[Tokens], owners: Sequence[int]) -> "_Decoding":
         """Reads each prompt once. Row i of the decoding continues prompt `owners[i]`."""
+        rows = [prompts[owner].prompt + prompts[owner].lead for owner in owners]
+        cache, logits = self.read(prompts, owners)
+        return _Decoding(self, cache, pad(rows, self.model.device, left=True)[1], logits)
+
+    def read(
+        self, prompts: Sequence[Tokens], owners: Sequence[int]
+    ) -> tuple[Cache, torch.Tensor]:
+        """The cache, padded on the left, and the next logits of each owner's prompt."""
         device = self.model.device
-        rows = [(*p.prompt, *p.lead) for p in prompts]
-        _, mask = pad(rows, device, left=True)
+        rows = [p.prompt + p.lead for p in prompts]
         passes, order, logits = [], [], []
-        for batch in by_length([len(row) for row in rows], self.pass_tokens, slack=0.1):
+        for batch in self.passes(prompts):
             passes.append(new_cache())
             order += batch
             ids, batch_mask = pad([rows[index] for index in batch], device, left=True)
             logits.append(self.forward(ids, batch_mask, passes[-1], 1)[:, 0])
         source = torch.tensor(order).argsort()[list(owners)]
-        cache = _merge(passes, source, mask.shape[1])
-        return _Decoding(self, cache, mask[list(owners)], torch.cat(logits)[source])
+        return _merge(passes, source, max(map(len, rows))), torch.cat(logits)[source]
 
     def forward(
         self, ids: torch.Tensor, mask: torch.Tensor, cache: Cache | None, kept: int

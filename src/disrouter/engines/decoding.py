@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from disrouter.engines.codec import Codec
-from disrouter.engines.stopping import finish_of
+from disrouter.engines.stopping import finish_of, may_complete
 from disrouter.hashing import derive_seed
 from disrouter.types import Finish, Request
 
@@ -65,7 +65,9 @@ def _choose(logits: torch.Tensor, temperatures: list[float], draws: list[float])
 def _finish(tokens: list[int], request: Request, codec: Codec) -> Finish | None:
     if tokens[-1] in codec.end_tokens:
         return Finish.END
-    finish = finish_of(codec.decode(tokens), tokens)
+    # Decoding every row's whole reply at every step would take longer than a GPU's step.
+    text = codec.decode(tokens) if may_complete(codec.piece(tokens[-1])) else ""
+    finish = finish_of(text, tokens)
     return finish or (Finish.LENGTH if len(tokens) >= request.max_new_tokens else None)
 
 

@@ -1,5 +1,6 @@
 """Forward passes of an encoder-decoder model."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,9 @@ from disrouter.engines.cache import cache_argument, keep_rows, new_cache
 from disrouter.engines.codec import Tokens
 from disrouter.engines.states import encoded
 
+# The names of cross-attention's key and value layers.
+READS_THE_PROMPT = re.compile(r"(EncDecAttention\.[kv]|encoder_attn\.[kv]_proj)$")
+
 
 class EncoderDecoder:
     """`states_dir` keeps the unadapted encoder's output, which decoder adapters all share."""
@@ -26,6 +30,8 @@ class EncoderDecoder:
         self.encoder_adapted = False
         self._latest: tuple[Sequence[tuple[int, ...]], list[torch.Tensor]] = ([], [])
         self._cache_argument = cache_argument(model)
+        # Loops over prompts save a CPU the padding, and would leave a GPU idle.
+        self._t5_on_cpu = model.config.model_type == "t5" and model.device.type == "cpu"
         self._start = model.generation_config.decoder_start_token_id
 
     @property
@@ -33,25 +39,39 @@ class EncoderDecoder:
         # A frozen encoder keeps no activations for the backward pass.
         return self.pass_tokens // 2 if self.encoder_adapted else self.pass_tokens * 4
 
+    def passes(self, prompts: Sequence[Tokens]) -> list[list[int]]:
+        """One call of `logits` takes any prompts, since it divides the encoder's work itself."""
+        return [list(range(len(prompts)))]
+
     def logits(self, prompts: Sequence[Tokens], replies: Sequence[Sequence[int]]) -> torch.Tensor:
         """The logits after each prompt and after each token of its reply, row after row."""
-        states, mask = self._encode([p.prompt for p in prompts])
+        each = self._encode([p.prompt for p in prompts])
         rows = [(self._start, *p.lead, *reply) for p, reply in zip(prompts, replies, strict=True)]
         ids, filled = pad(rows, self.model.device)
         leads = torch.tensor([len(p.lead) for p in prompts])
         wanted = filled.bool().cpu() & (torch.arange(ids.shape[1]) >= leads[:, None])
         first = int(leads.min())
-        return self.forward(ids, states, mask, None, ids.shape[1] - first)[wanted[:, first:]]
+        logits = self.forward(ids, *_padded(each), None, ids.shape[1] - first, each)
+        return logits[wanted[:, first:]]
 
     def start(self, prompts: Sequence[Tokens], owners: Sequence[int]) -> "_Decoding":
         """Reads each prompt once. Row i continues prompt `owners[i]`. Leads have one length."""
-        states, mask = self._encode([prompts[owner].prompt for owner in owners])
+        each = self._encode([prompts[owner].prompt for owner in owners])
         ids, _ = pad([(self._start, *prompts[owner].lead) for owner in owners], self.model.device)
-        return _Decoding(self, ids, states, mask)
+        return _Decoding(self, ids, each)
 
     def forward(
-        self, ids: torch.Tensor, states: torch.Tensor, mask: torch.Tensor, cache: Any, kept: int
+        self,
+        ids: torch.Tensor,
+        states: torch.Tensor,
+        mask: torch.Tensor,
+        cache: Any,
+        kept: int,
+        unpadded: Sequence[torch.Tensor] = (),
     ) -> torch.Tensor:
+        arguments = {self._cache_argument: cache}
+        if self._t5_on_cpu and not torch.is_grad_enabled():
+            arguments["readers"] = t5.readers(unpadded)
         # These models have no `logits_to_keep`, so trim what enters the head instead.
         head = self.model.get_output_embeddings()
         with head.register_forward_pre_hook(lambda _, inputs: (inputs[0][:, -kept:],)):
@@ -60,11 +80,11 @@ class EncoderDecoder:
                 attention_mask=mask,
                 decoder_input_ids=ids,
                 use_cache=cache is not None,
-                **{self._cache_argument: cache},
+                **arguments,
             ).logits
         return logits.float()
 
-    def _encode(self, prompts: Sequence[tuple[int, ...]]) -> tuple[torch.Tensor, torch.Tensor]:
+    def _encode(self, prompts: Sequence[tuple[int, ...]]) -> list[torch.Tensor]:
         if self.encoder_adapted:
             states = encoded(prompts, self._run_encoder, self.pass_tokens, None)
         elif prompts == self._latest[0]:
@@ -73,32 +93,40 @@ class EncoderDecoder:
             with torch.no_grad():
                 states = encoded(prompts, self._run_encoder, self.pass_tokens, self.states_dir)
             self._latest = (prompts, states)
-        padded = pad_sequence([state.to(self.model.device) for state in states], batch_first=True)
-        return padded, pad(prompts, padded.device)[1]
+        return [state.to(self.model.device) for state in states]
 
     def _run_encoder(self, prompts: Sequence[tuple[int, ...]]) -> list[torch.Tensor]:
         encoder = self.model.get_encoder()
-        on_cpu = self.model.device.type == "cpu"
-        if on_cpu and self.model.config.model_type == "t5":
+        if self._t5_on_cpu:
             return t5.encode_packed(encoder, prompts)
         ids, mask = pad(prompts, self.model.device)
         states = encoder(input_ids=ids, attention_mask=mask).last_hidden_state
         return [state[: len(prompt)] for state, prompt in zip(states, prompts, strict=True)]
 
 
+def _padded(each: list[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
+    masks = [state.new_ones(len(state), dtype=torch.long) for state in each]
+    return pad_sequence(each, batch_first=True), pad_sequence(masks, batch_first=True)
+
+
 class _Decoding:
     def __init__(
-        self, network: EncoderDecoder, ids: torch.Tensor, states: torch.Tensor, mask: torch.Tensor
+        self, network: EncoderDecoder, ids: torch.Tensor, each: list[torch.Tensor]
     ) -> None:
-        self.network, self.states, self.mask = network, states, mask
+        self.network, self.each = network, each
+        self.states, self.mask = _padded(each)
         self.cache = EncoderDecoderCache(new_cache(), DynamicCache())
-        self.logits = network.forward(ids, states, mask, self.cache, 1)[:, 0]
+        self._feed(ids)
 
     def keep(self, rows: torch.Tensor) -> None:
         self.cache.self_attention_cache.batch_select_indices(rows)
         self.cache.cross_attention_cache.batch_select_indices(rows)
         self.states, self.mask = keep_rows(self.states, rows), keep_rows(self.mask, rows)
+        self.each = [self.each[row] for row in rows.tolist()]
 
     def step(self, tokens: torch.Tensor) -> None:
-        ids = tokens[:, None].to(self.mask.device)
-        self.logits = self.network.forward(ids, self.states, self.mask, self.cache, 1)[:, 0]
+        self._feed(tokens[:, None].to(self.mask.device))
+
+    def _feed(self, ids: torch.Tensor) -> None:
+        logits = self.network.forward(ids, self.states, self.mask, self.cache, 1, self.each)
+        self.logits = logits[:, 0]

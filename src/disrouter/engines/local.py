@@ -9,13 +9,14 @@ from typing import Any, TypeVar
 import torch
 import transformers
 
-from disrouter.engines import hardware, t5
+from disrouter.engines import cpu, hardware, t5
 from disrouter.engines.batching import by_length
 from disrouter.engines.codec import Codec, Tokens
 from disrouter.engines.decoder_only import DecoderOnly
 from disrouter.engines.decoding import decode
 from disrouter.engines.encoder_decoder import EncoderDecoder
 from disrouter.engines.identity import ModelIdentity
+from disrouter.engines.llama import Llama
 from disrouter.errors import InputError, first_line
 from disrouter.progress import log
 from disrouter.types import Adapter, Finish, Probe, Reply, Request, Verdict
@@ -23,6 +24,7 @@ from disrouter.types import Adapter, Finish, Probe, Reply, Request, Verdict
 Result = TypeVar("Result")
 # Caps the logits of one step, which outweigh the cache when prompts are short.
 _MOST_ROWS = {"cpu": 192, "cuda": 2048}
+_LEAST_PASS_TOKENS = 32
 
 
 class LocalEngine:
@@ -40,14 +42,14 @@ class LocalEngine:
         self.on_text: Callable[[str], None] | None = None
         self.batch_tokens = batch_tokens or hardware.batch_tokens(model)
         if model.device.type == "cpu":
-            hardware.keep_freed_memory()
+            cpu.tune(model)
         if model.config.model_type == "t5":
             t5.streamline(model)
         pass_tokens = hardware.pass_tokens(model.device.type)
         self.network: EncoderDecoder | DecoderOnly = (
             EncoderDecoder(model, pass_tokens, states_dir)
             if model.config.is_encoder_decoder
-            else DecoderOnly(model, pass_tokens)
+            else (Llama if Llama.suits(model.config) else DecoderOnly)(model, pass_tokens)
         )
 
     @classmethod
@@ -122,10 +124,7 @@ class LocalEngine:
 
     def margins(self, prompts: Sequence[Tokens], probes: Sequence[Probe]) -> torch.Tensor:
         """Each probe's log-odds of yes against no."""
-        # An encoder-decoder divides its prompts into passes itself.
-        passes = [list(range(len(prompts)))]
-        if isinstance(self.network, DecoderOnly):
-            passes = list(by_length([len(p) for p in prompts], self.network.pass_tokens, slack=0.1))
+        passes = self.network.passes(prompts)
         logits = torch.cat(
             [self.network.logits([prompts[i] for i in rows], [()] * len(rows)) for rows in passes]
         )
@@ -149,6 +148,17 @@ class LocalEngine:
                 yield wrapper
             finally:
                 self.network.encoder_adapted = False
+
+    def shrink_passes(self) -> None:
+        """Halves the tokens in one pass of training, whose gradients then accumulate over more."""
+        if self.network.pass_tokens < _LEAST_PASS_TOKENS:
+            raise InputError(
+                "One training example does not fit in the device's memory. Set "
+                "training.gradient_checkpointing=true, or lower engine.max_prompt_tokens."
+            )
+        self.network.pass_tokens //= 2
+        torch.cuda.empty_cache()
+        log.warning("Out of memory; going on with %d tokens a pass", self.network.training_tokens)
 
     def _lead_length(self, prompt: Tokens) -> int:
         return len(self.codec.decode(list(prompt.lead)))

@@ -14,12 +14,11 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from transformers.pytorch_utils import Conv1D
 
+from disrouter.engines.encoder_decoder import READS_THE_PROMPT
 from disrouter.errors import InputError, first_line
 from disrouter.store.adapters import CONFIG, WEIGHTS
 from disrouter.types import Adapter
 
-# Cross-attention's keys and values read the prompt, so adapting them would unshare its pass.
-_READS_THE_PROMPT = re.compile(r"(EncDecAttention\.[kv]|encoder_attn\.[kv]_proj)$")
 
 
 def new_config(model: Any, rank: int, decoder_alone: bool, head: bool = False) -> LoraConfig:
@@ -32,7 +31,7 @@ def new_config(model: Any, rank: int, decoder_alone: bool, head: bool = False) -
         if isinstance(module, torch.nn.Linear | Conv1D)
         and (head or module is not model.get_output_embeddings())
         and module not in encoder
-        and not _READS_THE_PROMPT.search(name)
+        and not READS_THE_PROMPT.search(name)  # Adapting these would unshare the prompt's pass.
     }
     patterns = {re.sub(r"\d+", r"\\d+", re.escape(name), count=1) for name in layers}
     return LoraConfig(

@@ -1,5 +1,6 @@
 """Rewrites of T5 that compute the same function with less work."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -7,6 +8,9 @@ from typing import Any
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 from transformers.activations import NewGELUActivation
+
+# Each prompt's rows in the batch, and its unpadded states.
+Readers = Sequence[tuple[torch.Tensor, torch.Tensor]]
 
 
 def streamline(model: Any) -> None:
@@ -16,6 +20,14 @@ def streamline(model: Any) -> None:
     for block in model.decoder.block:
         attention = block.layer[1].EncDecAttention
         attention.forward = partial(_cross_attention, attention)
+
+
+def readers(states: Sequence[torch.Tensor]) -> Readers:
+    """Groups the rows whose states are one and the same tensor."""
+    rows = defaultdict(list)
+    for row, state in enumerate(states):
+        rows[id(state)].append(row)
+    return [(torch.tensor(own), states[own[0]]) for own in rows.values()]
 
 
 def encode_packed(encoder: Any, prompts: Sequence[Sequence[int]]) -> list[torch.Tensor]:
@@ -43,11 +55,17 @@ def encode_packed(encoder: Any, prompts: Sequence[Sequence[int]]) -> list[torch.
 
 
 def _cross_attention(
-    module: Any, hidden: torch.Tensor, *, key_value_states: torch.Tensor, **kwargs: Any
+    module: Any,
+    hidden: torch.Tensor,
+    *,
+    key_value_states: torch.Tensor,
+    readers: Readers = (),
+    **kwargs: Any,
 ) -> Any:
     """Moves the key and value projections from the prompt's many tokens to the decoder's few.
 
     q·(W s) = (Wᵀ q)·s, so the encoder's states are attended to as they are, and nothing is cached.
+    With `readers`, each prompt's states are read once for all its rows, and padding never.
     """
     rows, length, width = hidden.shape
     heads, head_width = module.n_heads, module.key_value_proj_dim
@@ -60,13 +78,22 @@ def _cross_attention(
     queries = queries @ module.k.weight.view(heads, head_width, width)
     queries = queries.transpose(0, 1).reshape(rows, length * heads, width)
     states = key_value_states.to(hidden.device)
-    scores = queries @ states.transpose(1, 2)
-    if (mask := kwargs.get("mask")) is not None:
-        mask = mask[:, 0, :1].to(hidden.device)
-        scores = (
-            scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
-        )
-    mixed = scores.softmax(-1, dtype=torch.float32).to(states.dtype) @ states
+    if readers:
+        mixed = torch.empty_like(queries)
+        for own_rows, own_states in readers:
+            mixed[own_rows] = _attend(queries[own_rows], own_states, None)
+    else:
+        mixed = _attend(queries, states, kwargs.get("mask"))
     mixed = mixed.view(rows * length, heads, width).transpose(0, 1)
     values = mixed @ module.v.weight.view(heads, head_width, width).transpose(1, 2)
     return module.o(values.transpose(0, 1).reshape(rows, length, -1)), None, None
+
+
+def _attend(queries: torch.Tensor, states: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
+    scores = queries @ states.mT
+    if mask is not None:
+        mask = mask[:, 0, :1].to(scores.device)
+        scores = (
+            scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
+        )
+    return scores.softmax(-1, dtype=torch.float32).to(states.dtype) @ states

@@ -89,7 +89,7 @@ def _final_states(engine: LocalEngine, inputs: Sequence[Tokens]) -> np.ndarray:
     """What enters the output head after each prompt."""
     head, seen, order = engine.model.get_output_embeddings(), [], []
     hook = head.register_forward_hook(
-        lambda _, given, __: seen.append(given[0][:, -1].double().cpu())
+        lambda _, given, __: seen.append(given[0].flatten(0, -2).double().cpu())
     )
     with hook, progress("fitting the readout", len(inputs)) as advance:
         for lead in {tokens.lead for tokens in inputs}:

@@ -35,10 +35,13 @@ def fit_adapter(
     source = start or lora.new_config(
         model, settings.lora.rank, settings.lora.layers == "decoder", head=method == "calibrated"
     )
+    # transformers renamed these methods during version 5.
+    renamed = hasattr(model, "activation_checkpointing_enable")
+    switch = "activation_checkpointing" if renamed else "gradient_checkpointing"
     torch.manual_seed(settings.seed)
     with engine.adapted(source) as wrapper:
         if recompute:
-            model.gradient_checkpointing_enable({"use_reentrant": False})
+            getattr(model, f"{switch}_enable")({"use_reentrant": False})
         try:
             history = optimise(
                 [weight for weight in model.parameters() if weight.requires_grad],
@@ -47,10 +50,11 @@ def fit_adapter(
                 settings.training.checkpoint_every,
                 report,
                 stage,
+                engine.shrink_passes,
             )
         finally:
             if recompute:
-                model.gradient_checkpointing_disable()
+                getattr(model, f"{switch}_disable")()
                 model.disable_input_require_grads()
         wrapper.save_pretrained(str(folder), save_embedding_layers=False)
     return history

@@ -46,7 +46,9 @@ def optimise(
     checkpoint_every: int,
     report: Report,
     stage: str,
+    shrink: Callable[[], None] | None = None,
 ) -> list[Metrics]:
+    """After running out of memory, calls `shrink` and takes the same step again."""
     optimiser = torch.optim.AdamW(weights, weight_decay=0.0)
     history = _resume(checkpoint, weights, optimiser)
     for step, metrics in enumerate(history):
@@ -57,8 +59,7 @@ def optimise(
             started = time.monotonic()
             share = min((step + 1) / warmup, 1 - step / objective.steps)
             optimiser.param_groups[0]["lr"] = objective.learning_rate * share
-            optimiser.zero_grad()
-            metrics = objective.step(step)
+            metrics = _gradients(objective, step, optimiser, shrink)
             if not torch.nn.utils.clip_grad_norm_(weights, _MOST_GRADIENT_NORM).isfinite():
                 raise DisrouterError(f"{stage} diverged at step {step}. Lower its learning_rate.")
             optimiser.step()
@@ -68,6 +69,22 @@ def optimise(
             report(step, history[-1])
             advance(1)
     return history
+
+
+def _gradients(
+    objective: Objective,
+    step: int,
+    optimiser: torch.optim.Optimizer,
+    shrink: Callable[[], None] | None,
+) -> Metrics:
+    while True:
+        optimiser.zero_grad()
+        try:
+            return objective.step(step)
+        except torch.OutOfMemoryError:
+            if shrink is None:
+                raise
+        shrink()  # Outside the handler, whose traceback holds the failed pass's tensors.
 
 
 def micro_batches(engine: LocalEngine, lengths: Sequence[int]) -> Iterator[list[int]]:
