@@ -13,7 +13,7 @@ import pandas as pd
 from disrouter.agents.memory import check_fits
 from disrouter.agents.model import StoredModel
 from disrouter.agents.work import Work
-from disrouter.benchmarks.load import load_splits
+from disrouter.benchmarks.load import shared_splits
 from disrouter.benchmarks.splits import Splits
 from disrouter.config import Member, Settings
 from disrouter.errors import InputError
@@ -137,7 +137,7 @@ class Pipeline:
 
     def _load(self, needs: set[str]) -> Splits:
         with self.work.stage("load"):
-            splits = load_splits(self.settings.benchmarks, self.settings.data)
+            splits = shared_splits(self.settings.benchmarks, self.settings.data)
         collect.check_rows(splits, needs)
         sizes = len(splits.train), len(splits.calibration), len(splits.evaluation)
         log.info("%d training, %d calibration and %d evaluation rows", *sizes)

@@ -2,7 +2,8 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from functools import lru_cache
 
 from disrouter.benchmarks import synthetic
 from disrouter.benchmarks.catalogue import BENCHMARKS
@@ -56,6 +57,21 @@ def load_splits(names: Sequence[str] | None, data: Data) -> Splits:
     if not splits.evaluation:
         raise InputError("There is nothing to evaluate. Set benchmarks or data.file.")
     return splits
+
+
+def shared_splits(names: Sequence[str] | None, data: Data) -> Splits:
+    """`load_splits`, read once for the jobs of a sweep unless a file changes. Do not alter it."""
+    files = [data.file] if data.file else []
+    if data.root:
+        files += sorted(path for name in BENCHMARKS for path in (data.root / name).rglob("*"))
+    stats = [(path.resolve(), path.stat()) for path in files if path.is_file()]
+    versions = tuple((path, stat.st_size, stat.st_mtime_ns) for path, stat in stats)
+    return _load_version(None if names is None else tuple(names), data, versions)
+
+
+@lru_cache(maxsize=2)
+def _load_version(names: tuple[str, ...] | None, data: Data, versions: Hashable) -> Splits:
+    return load_splits(names, data)
 
 
 def _add(

@@ -49,7 +49,6 @@ def sample(queries: Iterable[Query], size: int | None, seed: int) -> list[Query]
     return sorted(queries, key=lambda query: _rank(query, seed))[:size]
 
 
-@lru_cache(maxsize=1 << 16)
 def _rank(query: Query, seed: int) -> str:
     return digest(seed, query.context, query.question, query.choices)
 

@@ -1,6 +1,7 @@
 """Means and bootstrap intervals per benchmark and per group of benchmarks."""
 
 from collections.abc import Collection
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,8 @@ import pandas as pd
 
 RESAMPLES = 2000
 _SEED = 0
+# The distinct values, and how often each occurs.
+_Tally = tuple[tuple[float, ...], tuple[int, ...]]
 
 
 class Scopes:
@@ -40,19 +43,11 @@ class Scopes:
 
         For a paired interval, pass the two routers' difference on each query.
         """
-        rng = np.random.default_rng(_SEED)
         # So that A − B and B − A draw the same resamples, and agree on a borderline tie.
         sign = -1.0 if values.sum() < 0 else 1.0
-        draws = {
-            name: sign * _resampled_means(sign * values[rows], rng)
-            for name, rows in self.benchmarks.items()
-        }
-        draws |= {
-            group: np.mean([draws[name] for name in members], axis=0)
-            for group, members in self.groups.items()
-        }
-        low, high = np.percentile(list(draws.values()), [2.5, 97.5], axis=1)
-        return {scope: (float(a), float(b)) for scope, a, b in zip(draws, low, high, strict=True)}
+        tallies = tuple((name, _tally(sign * values[r])) for name, r in self.benchmarks.items())
+        groups = tuple((group, tuple(members)) for group, members in self.groups.items())
+        return dict(_bootstrap(tallies, groups, sign))
 
 
 def _mean(values: np.ndarray) -> float:
@@ -61,11 +56,27 @@ def _mean(values: np.ndarray) -> float:
     return float(known.mean()) if len(known) else np.nan
 
 
-def _resampled_means(values: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    # Utility takes few values, so drawing how often each occurs is the same bootstrap, at any size.
+def _tally(values: np.ndarray) -> _Tally:
     distinct, counts = np.unique(values, return_counts=True)
-    sums = rng.multinomial(len(values), counts / len(values), RESAMPLES) @ distinct
-    return np.asarray(sums / len(values))
+    return tuple(distinct.tolist()), tuple(counts.tolist())
+
+
+# The jobs of a sweep over α share their curves, and routers often tie.
+@lru_cache(maxsize=4096)
+def _bootstrap(
+    tallies: tuple[tuple[str, _Tally], ...],
+    groups: tuple[tuple[str, tuple[str, ...]], ...],
+    sign: float,
+) -> dict[str, tuple[float, float]]:
+    rng, draws = np.random.default_rng(_SEED), {}
+    # Utility takes few values, so drawing how often each occurs is the same bootstrap, at any size.
+    for name, (distinct, counts) in tallies:
+        size = sum(counts)
+        sums = rng.multinomial(size, np.divide(counts, size), RESAMPLES) @ np.array(distinct)
+        draws[name] = sign * (sums / size)
+    draws |= {group: np.mean([draws[name] for name in names], axis=0) for group, names in groups}
+    low, high = np.percentile(list(draws.values()), [2.5, 97.5], axis=1)
+    return {scope: (float(a), float(b)) for scope, a, b in zip(draws, low, high, strict=True)}
 
 
 def row_weights(benchmarks: Any) -> np.ndarray:
