@@ -23,7 +23,10 @@ FIRST_WAIT_SECONDS = 0.5
 _LONGEST_WAIT_SECONDS = 60.0
 _RETRIED_STATUSES = {408, 409, 429}
 _VERDICT_TOKENS = 8
-_TOP_LOGPROBS = 20
+# Fields that not every server takes. One that refuses them by name is asked without them.
+_LOGPROBS = {"logprobs": True, "top_logprobs": 20}
+# `transformers serve` ignores the temperature unless it is also told to sample.
+_SAMPLING = {"generation_config": '{"do_sample": true, "top_k": 0, "top_p": 1.0}'}
 
 
 def connect(server: Server) -> openai.OpenAI:
@@ -48,7 +51,7 @@ class ServerEngine:
             raise ValueError(f"{name} has no server")
         self.name, self.model, self.server = name, member.model, member.server
         self.client = connect(member.server)
-        self._gives_logprobs = True
+        self._refused: set[str] = set()
         self._loaded: set[str] = set()
 
     def generate(
@@ -61,6 +64,7 @@ class ServerEngine:
                 model,
                 request.prompt,
                 abandoned,
+                _SAMPLING if request.temperature else {},
                 max_tokens=request.max_new_tokens,
                 temperature=request.temperature,
                 seed=derive_seed(request.prompt, request.seed, request.sample) % 2**31,
@@ -81,7 +85,7 @@ class ServerEngine:
                 model,
                 probe.prompt,
                 abandoned,
-                logprobs=True,
+                _LOGPROBS,
                 max_tokens=_VERDICT_TOKENS,
                 temperature=0,
             )
@@ -123,25 +127,24 @@ class ServerEngine:
         model: str,
         prompt: Prompt,
         abandoned: threading.Event,
-        logprobs: bool = False,
+        optional: dict[str, Any],
         **options: Any,
     ) -> tuple[Any, tuple[int, int]]:
         messages: list[Any] = [{"role": "user", "content": prompt.text}]
+        body = {}
         if prompt.lead and model != self.model:
             # Only vLLM serves adapters, and it can continue a reply that has been started.
             messages.append({"role": "assistant", "content": prompt.lead})
-            options["extra_body"] = {"continue_final_message": True, "add_generation_prompt": False}
+            body = {"continue_final_message": True, "add_generation_prompt": False}
         for attempt in range(self.server.retries + 1):
             wait = FIRST_WAIT_SECONDS * 2**attempt * random.uniform(1, 1.5)
             try:
-                response = self._create(logprobs, model=model, messages=messages, **options)
+                response = self._create(body, optional, model=model, messages=messages, **options)
                 choice = (getattr(response, "choices", None) or [None])[0]
                 if choice and choice.message and (choice.message.content or "").strip():
                     usage = response.usage
-                    return choice, (usage.prompt_tokens, usage.completion_tokens) if usage else (
-                        0,
-                        0,
-                    )
+                    counts = (usage.prompt_tokens, usage.completion_tokens) if usage else (0, 0)
+                    return choice, counts
                 problem = "an empty reply"
             except openai.APIStatusError as error:
                 problem = reason(error, self.client)
@@ -158,16 +161,16 @@ class ServerEngine:
             f"name and ${self.server.key_env}, then run the same command; finished work is kept."
         )
 
-    def _create(self, logprobs: bool, **arguments: Any) -> Any:
+    def _create(self, body: dict[str, Any], optional: dict[str, Any], **arguments: Any) -> Any:
         create = self.client.chat.completions.create
-        if logprobs and self._gives_logprobs:
+        if self._refused.isdisjoint(optional):
             try:
-                return create(**arguments, logprobs=True, top_logprobs=_TOP_LOGPROBS)
+                return create(**arguments, extra_body=body | optional)
             except (openai.BadRequestError, openai.UnprocessableEntityError) as error:
-                if "logprobs" not in error.response.text:
+                if not any(field in error.response.text for field in optional):
                     raise
-                self._gives_logprobs = False
-        return create(**arguments)
+                self._refused.update(optional)
+        return create(**arguments, extra_body=body)
 
     def _serving(self, adapter: Adapter | None) -> str:
         """The name to ask for. vLLM caches adapters by name, so the name holds the digest."""
@@ -204,8 +207,7 @@ def _probability(probe: Probe, choice: Any) -> float:
         if yes + no > 0:
             return yes / (yes + no)
     text = choice.message.content.strip(" \n*\"'").lower()
-    if is_rejection(text) or text.replace(",", " ").replace(".", " ").split()[:1] == [
-        probe.no.lower()
-    ]:
+    words = text.replace(",", " ").replace(".", " ").split()
+    if is_rejection(text) or words[:1] == [probe.no.lower()]:
         return 0.0
     return 1.0 if text.startswith(probe.yes.lower()) else 0.5

@@ -37,6 +37,13 @@ def label(model: StoredModel, queries: Sequence[Query], settings: Settings) -> l
         for sample in range(count)
     ]
     replies = model.generate("labelling", requests)
+    texts = {(index // count, reply.text) for index, reply in enumerate(replies)}
+    if model.member.server and count > 1 and len(texts) == len(queries):
+        log.warning(
+            "%s gave one reply to all of each query's samples, so its labels are all 0 or 1. "
+            "Check that its server follows `temperature`.",
+            model.name,
+        )
     labels = []
     for index, query in enumerate(queries):
         graded = [(r, *grade(r.text, query)) for r in replies[index * count : (index + 1) * count]]
