@@ -4,7 +4,7 @@ READY := .venv/.installed
 PIP := $(BIN)/pip install --quiet -c constraints.txt
 export MLFLOW_DISABLE_TELEMETRY := true
 
-.PHONY: help install demo run sweep ui lint test test-slow browser-check bench gpu-check
+.PHONY: help install demo run sweep ui lint test test-slow browser-check wheel-check bench gpu-check
 
 help: ## List the targets. ARGS= passes overrides or options.
 	@awk -F':.*## ' '/^[a-z-]+:.*## /{printf "%-14s %s\n", $$1, $$2}' Makefile
@@ -40,16 +40,20 @@ lint: $(READY) ## ruff on all code, mypy on the source
 	$(BIN)/mypy
 
 test: $(READY) ## The tests, which need no network
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
 
-test-slow: .venv/.extra-submitit .venv/.extra-ray ## Tests that kill processes or use Ray and submitit
+test-slow: .venv/.extra-submitit .venv/.extra-ray ## Tests that kill processes or start real servers and clusters
 	$(BIN)/pytest -m slow $(ARGS)
 
 browser-check: .venv/.extra-browser ## Drive the MLflow UI and the report in Chromium, after a sweep
 	$(BIN)/python bench/browser_check.py $(ARGS)
 
-bench: $(READY) ## Time replay on tables of up to a million queries
-	$(BIN)/python bench/replay_scale.py $(ARGS)
+wheel-check: $(READY) ## Install the wheel in a new environment and run it in an empty folder
+	bench/wheel_check.sh
+
+bench: .venv/.extra-bench ## Time the engine beside its peers, then sweeps and large inputs
+	$(BIN)/python bench/speed.py $(ARGS)
+	$(BIN)/python bench/scale.py $(ARGS)
 
 gpu-check: $(READY) ## Label, train and route Qwen2.5-shaped models on the device at hand
 	$(BIN)/python bench/gpu_check.py $(ARGS)

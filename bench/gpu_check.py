@@ -17,22 +17,23 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "src"))
 
 import numpy as np
 import torch
+from plain import SAMPLES, TEMPERATURE, in_order, plain_samples, rendered
 from shapes import QWEN, build_qwen, build_tokenizer
+from transformers import AutoModelForCausalLM
 
 from disrouter import config
 from disrouter.agents import prompts
 from disrouter.agents.agent import Agent
 from disrouter.benchmarks.synthetic import generate
 from disrouter.engines import hardware
-from disrouter.engines.batching import pad
-from disrouter.engines.local import LocalEngine
+from disrouter.engines.identity import ModelIdentity
+from disrouter.engines.local import LocalEngine, load_pretrained
 from disrouter.routers import Signal
 from disrouter.routers.chain import Chain, at_least
 from disrouter.training.fit import fit_adapter
 from disrouter.training.labels import Label
 from disrouter.types import Adapter, Request
 
-SAMPLES = 10
 # experiment=paper: rows at the default sizes, and assumed mean lengths in tokens.
 TRAIN_ROWS, CALIBRATION_ROWS, EVALUATION_ROWS = 10_400, 2_100, 58_800
 PROMPT_TOKENS, REPLY_TOKENS = 230, 200
@@ -54,7 +55,7 @@ def main():
     tokenizer = build_tokenizer([prompts.answering(q, "cot").text for q in queries] + words)
     name = torch.cuda.get_device_name() if device == "cuda" else "CPU"
     print(f"{name}, {dtype}, torch {torch.__version__}")
-    check_agreement(tokenizer, queries, device, dtype)
+    check_agreement(tokenizer, queries, device)
     rates = {}
     for shape in options.shapes:
         engine = LocalEngine(build_qwen(shape, tokenizer, device, dtype), tokenizer)
@@ -76,23 +77,23 @@ def long_queries(count):
     ]
 
 
-def collect(batches):
-    found = {index: result for batch in batches for index, result in batch.items()}
-    return [found[index] for index in sorted(found)]
-
-
-def check_agreement(tokenizer, queries, device, dtype):
+def check_agreement(tokenizer, queries, device):
     requests = [Request(prompts.answering(query, "cot"), 12) for query in queries[:16]]
 
     def texts(place, precision, size):
-        model = build_qwen("tiny", tokenizer, initializer_range=0.2).to(place, precision)
+        # Through a folder, so that it is loaded as a pool's models are: over every card.
+        with TemporaryDirectory() as folder:
+            build_qwen("tiny", tokenizer, initializer_range=0.2).save_pretrained(folder)
+            tokenizer.save_pretrained(folder)
+            identity = ModelIdentity(folder, "", {}, is_folder=True)
+            model, _ = load_pretrained(AutoModelForCausalLM, identity, place, precision)
         engine = LocalEngine(model, tokenizer)
         groups = [requests[start : start + size] for start in range(0, len(requests), size)]
-        return np.array([reply.text for g in groups for reply in collect(engine.generate(g))])
+        return np.array([reply.text for g in groups for reply in in_order(engine.generate(g))])
 
-    reference = texts("cpu", torch.float32, 1)
-    exact = (texts(device, torch.float32, len(requests)) == reference).mean()
-    half = (texts(device, torch.bfloat16, len(requests)) == texts(device, torch.bfloat16, 1)).mean()
+    reference = texts("cpu", "float32", 1)
+    exact = (texts(device, "float32", len(requests)) == reference).mean()
+    half = (texts(device, "bfloat16", len(requests)) == texts(device, "bfloat16", 1)).mean()
     print(f"Greedy text, tiny model: batched in fp32 against the CPU one by one, {exact:.0%} equal")
     print(f"Greedy text, tiny model: batched against one by one in bf16, {half:.0%} equal")
     if exact < 0.9:
@@ -117,12 +118,14 @@ def measure(engine, queries, limit):
         print(f"  {stage:22}{rates[stage]:10,.0f} tokens/s   peak {peak / 1e9:5.1f} GB", flush=True)
 
     asked = [prompts.answering(query, "cot") for query in queries]
-    collect(engine.generate([Request(asked[0], 4)]))  # Warms the kernels.
+    in_order(engine.generate([Request(asked[0], 4)]))  # Warms the kernels.
     with timed("labelling") as counts:
-        requests = [Request(p, limit, 0.7, 0, n) for p in asked for n in range(SAMPLES)]
-        counts += [reply.new_tokens for reply in collect(engine.generate(requests))]
+        requests = [Request(p, limit, TEMPERATURE, 0, n) for p in asked for n in range(SAMPLES)]
+        counts += [reply.new_tokens for reply in in_order(engine.generate(requests))]
     with timed("plain generate") as counts:
-        counts += plain_generate(engine, asked, limit)
+        tokenizer = engine.codec.tokenizer
+        texts = [rendered(tokenizer, query) for query in queries]
+        counts.append(plain_samples(engine.model, tokenizer, texts, limit, batch_size=16))
 
     # Random weights are never right, so the labels are planted.
     target = prompts.target(queries[0].context, "Paris", "cot")
@@ -139,7 +142,7 @@ def measure(engine, queries, limit):
             adapters[method] = Adapter(folder, method)
         agent = Agent("cot", limit, False, adapters["calibrated"])
         with timed("verdicts") as counts:
-            verdicts = collect(engine.judge(list(map(agent.probe, queries)), agent.adapter))
+            verdicts = in_order(engine.judge(list(map(agent.probe, queries)), agent.adapter))
             counts += [verdict.prompt_tokens for verdict in verdicts]
     confidence = np.array([[verdict.probability, np.nan] for verdict in verdicts])
     routes = Chain(((0, at_least(np.median(confidence[:, 0]))),), 1).route(Signal(confidence))
@@ -147,27 +150,9 @@ def measure(engine, queries, limit):
         kept = [
             agent.request(q) for q, model in zip(queries, routes.model, strict=True) if model == 0
         ]
-        counts += [reply.new_tokens for reply in collect(engine.generate(kept))]
+        counts += [reply.new_tokens for reply in in_order(engine.generate(kept))]
     print(f"  The agent answered {len(kept)} of {len(queries)} queries and passed the rest on.")
     return rates
-
-
-def plain_generate(engine, asked, limit):
-    rows = sorted((engine.codec.encode(prompt).prompt for prompt in asked), key=len)
-    end = engine.codec.end_tokens[0]
-    for start in range(0, len(rows), 16):
-        ids, mask = pad(rows[start : start + 16], engine.model.device, left=True)
-        written = engine.model.generate(
-            input_ids=ids,
-            attention_mask=mask,
-            do_sample=True,
-            temperature=0.7,
-            top_k=0,
-            num_return_sequences=SAMPLES,
-            max_new_tokens=limit,
-            pad_token_id=end,
-        )
-        yield int((written[:, ids.shape[1] :] != end).sum())
 
 
 def training_settings(rows, limit):

@@ -9,6 +9,14 @@ from filelock import FileLock
 from harness import Workspace
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    # One worker takes the tests that share the finished run, so that it is made once.
+    for item in items:
+        if "finished" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group("finished"))
+
+
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
     """Trained once for all of xdist's workers, which share the parent of their folders."""

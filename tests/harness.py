@@ -2,12 +2,17 @@
 
 import contextlib
 import json
+import os
+import signal
 import socket
 import subprocess
 import sys
 import threading
 import time
 from itertools import count
+from pathlib import Path
+from urllib.error import URLError
+from urllib.request import urlopen
 
 import uvicorn
 import world
@@ -23,11 +28,6 @@ _launches = count()
 
 def compose(*overrides, name="config"):
     return launch.compose(overrides, name)
-
-
-def collect(batches):
-    found = {index: result for batch in batches for index, result in batch.items()}
-    return [found[index] for index in range(len(found))]
 
 
 def work_of(job):
@@ -116,6 +116,30 @@ def serving(app):
         finally:
             server.should_exit = True
             thread.join()
+
+
+@contextlib.contextmanager
+def program_serving(command, folder, **environment):
+    """An installed server on a free loopback port. Yields its address once it is healthy."""
+    with dead_port() as port:
+        address = f"http://127.0.0.1:{port}"
+    program = Path(sys.executable).with_name(command[0])
+    with subprocess.Popen(
+        [program, *command[1:], "--host=127.0.0.1", f"--port={port}"],
+        cwd=folder,
+        env=os.environ | environment,
+        start_new_session=True,
+    ) as server:
+        try:
+            for _ in range(600):
+                assert server.poll() is None
+                with contextlib.suppress(URLError), urlopen(f"{address}/health"):
+                    break
+                time.sleep(0.5)
+            yield address
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(server.pid, signal.SIGTERM)
 
 
 @contextlib.contextmanager

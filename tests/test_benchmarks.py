@@ -10,7 +10,7 @@ import pytest
 from harness import compose, dead_port
 
 from disrouter.benchmarks.catalogue import BENCHMARKS
-from disrouter.benchmarks.load import load_splits
+from disrouter.benchmarks.load import load_splits, shared_splits
 from disrouter.benchmarks.splits import topic
 from disrouter.errors import InputError
 from disrouter.grading import grade
@@ -228,3 +228,12 @@ def test_a_file_without_splits_is_split_by_seed_and_can_join_the_benchmarks(tmp_
     assert set(load(f"data.file='{path}'", "data.seed=1").evaluation) != set(alone.evaluation)
     beside = load(f"data.file='{path}'", f"data.root={mirror}", "benchmarks=[squad]")
     assert list(beside.scored_split) == ["my_questions", "squad"]
+
+
+def test_the_jobs_of_a_sweep_share_their_rows_until_the_file_changes(tmp_path):
+    path = tmp_path / "mine.csv"
+    path.write_text("question,answer,split\nWhy?,1,test\n")
+    data = compose(f"data.file={path}").data
+    assert shared_splits(None, data) is shared_splits(None, data)
+    path.write_text("question,answer,split\nWhy?,12,test\n")
+    assert [query.golds for query in shared_splits(None, data).evaluation] == [("12",)]

@@ -1,16 +1,7 @@
 """Jobs that start together, on an empty store and an empty MLflow database."""
 
-import os
-import signal
-import socket
-import subprocess
-import sys
-import time
-from urllib.error import URLError
-from urllib.request import urlopen
-
 import pytest
-from harness import work_of
+from harness import program_serving, work_of
 
 from disrouter import Cascade
 from disrouter.report.job import find_jobs
@@ -40,40 +31,22 @@ def test_parallel_jobs_train_each_adapter_once_and_equal_the_serial_run(
     ]
 
 
+def test_agents_trained_side_by_side_are_the_ones_that_a_run_needs(workspace):
+    models = f"model={workspace.models['small']},{workspace.models['middle']}"
+    assert workspace.spawn(*workspace.arguments("train", "-m", models, "cluster=local")).wait() == 0
+    job = workspace.run("routers=[disrouter_calibrated]", "alpha=0.5")
+    assert work_of(job)["adapters_trained"] == 0
+    assert len(workspace.mlflow.search_model_versions()) == 2
+
+
 def test_a_real_mlflow_server_holds_the_runs_and_the_agents(workspace, monkeypatch):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    address = f"http://127.0.0.1:{port}"
     monkeypatch.setenv("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false")
-    command = [
-        sys.executable,
-        "-m",
-        "mlflow",
-        "server",
-        "--port",
-        str(port),
-        "--workers",
-        "1",
-        "--backend-store-uri",
-        "sqlite:///served.db",
-    ]
-    with subprocess.Popen(command, cwd=workspace.root, start_new_session=True) as server:
-        try:
-            for _ in range(240):
-                try:
-                    urlopen(f"{address}/health").close()
-                    break
-                except URLError:
-                    time.sleep(0.5)
-            monkeypatch.setenv("MLFLOW_TRACKING_URI", address)
-            job = workspace.run(
-                "pool.use=[middle,large]", "routers=[disrouter_calibrated]", "alpha=0.2"
-            )
-            cascade = Cascade.from_run(job.run_id, store_dir=workspace.root / "elsewhere")
-            assert cascade.ask("Box 1: which digit is iron?", kind="number").path == [
-                "middle",
-                "large",
-            ]
-            assert not (workspace.root / "mlruns/mlflow.db").exists()
-        finally:
-            os.killpg(server.pid, signal.SIGTERM)
+    command = ["mlflow", "server", "--workers=1", "--backend-store-uri=sqlite:///served.db"]
+    with program_serving(command, workspace.root) as address:
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", address)
+        job = workspace.run(
+            "pool.use=[middle,large]", "routers=[disrouter_calibrated]", "alpha=0.2"
+        )
+        cascade = Cascade.from_run(job.run_id, store_dir=workspace.root / "elsewhere")
+        assert cascade.ask("Box 1: which digit is iron?", kind="number").path == ["middle", "large"]
+    assert not (workspace.root / "mlruns/mlflow.db").exists()

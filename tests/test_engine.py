@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 import world
-from harness import collect
+from plain import in_order
 from shapes import build_qwen
 
 from disrouter.engines import lora
@@ -86,7 +86,7 @@ def test_batched_greedy_text_equals_plain_generate_one_prompt_at_a_time(pair):
     requests = [
         Request(prompt, limit) for prompt, limit in zip(prompts, (3, 35, 7, 12, 5, 6), strict=True)
     ]
-    for request, (_, tokens, _) in zip(requests, collect(engine.sample(requests)), strict=True):
+    for request, (_, tokens, _) in zip(requests, in_order(engine.sample(requests)), strict=True):
         inputs = plain_inputs(engine, request.prompt)
         written = reference.generate(
             **inputs, max_new_tokens=request.max_new_tokens, do_sample=False
@@ -100,7 +100,7 @@ def test_verdicts_equal_a_plain_forward_pass(pair):
         Probe(replace(prompt, lead="Answer:" * (n % 2)), "Yes", "No")
         for n, prompt in enumerate(PROMPTS)
     ]
-    for probe, verdict in zip(probes, collect(engine.judge(probes)), strict=True):
+    for probe, verdict in zip(probes, in_order(engine.judge(probes)), strict=True):
         logits = reference(**plain_inputs(engine, probe.prompt)).logits[0, -1]
         expected = logits[list(engine.codec.sides(probe))].softmax(0)[0].item()
         assert verdict.probability == pytest.approx(expected, abs=2e-3)
@@ -109,10 +109,10 @@ def test_verdicts_equal_a_plain_forward_pass(pair):
 def test_samples_differ_from_each_other_and_do_not_depend_on_the_batch(pair):
     engine, _ = pair
     requests = [Request(prompt, 6, 8.0, 0, n) for prompt in PROMPTS[:3] for n in range(4)]
-    together = [reply.text for reply in collect(engine.generate(requests))]
-    assert together == [collect(engine.generate([request]))[0].text for request in requests]
+    together = [reply.text for reply in in_order(engine.generate(requests))]
+    assert together == [in_order(engine.generate([request]))[0].text for request in requests]
     assert len(set(together[:4])) == 4
-    assert collect(engine.generate([replace(requests[0], seed=1)]))[0].text != together[0]
+    assert in_order(engine.generate([replace(requests[0], seed=1)]))[0].text != together[0]
 
 
 def test_samples_follow_the_models_distribution_and_share_one_pass_over_the_prompt():
@@ -121,7 +121,7 @@ def test_samples_follow_the_models_distribution_and_share_one_pass_over_the_prom
     engine.model.get_input_embeddings().register_forward_pre_hook(
         lambda _, ids: passes.append(ids[0].numel())
     )
-    drawn = collect(engine.sample([Request(PROMPTS[0], 1, 0.5, 0, n) for n in range(2000)]))
+    drawn = in_order(engine.sample([Request(PROMPTS[0], 1, 0.5, 0, n) for n in range(2000)]))
     assert passes == [len(engine.codec.encode(PROMPTS[0]))]
     expected = (reference(**plain_inputs(engine, PROMPTS[0])).logits[0, -1] / 0.5).softmax(0)
     counts = Counter(tokens[0] for _, tokens, _ in drawn)
@@ -150,10 +150,10 @@ def test_replies_and_verdicts_do_not_depend_on_the_size_of_a_pass(pair):
     engine, _ = pair
     requests = [Request(prompt, 5, 1.0, 0, n) for prompt in PROMPTS for n in range(2)]
     probes = [Probe(prompt, "Yes", "No") for prompt in PROMPTS]
-    replies, verdicts = collect(engine.generate(requests)), collect(engine.judge(probes))
+    replies, verdicts = in_order(engine.generate(requests)), in_order(engine.judge(probes))
     engine.network.pass_tokens = 40
-    assert collect(engine.generate(requests[::-1])) == replies[::-1]
-    assert [v.probability for v in collect(engine.judge(probes))] == pytest.approx(
+    assert in_order(engine.generate(requests[::-1])) == replies[::-1]
+    assert [v.probability for v in in_order(engine.judge(probes))] == pytest.approx(
         [v.probability for v in verdicts], abs=2e-3
     )
 
@@ -162,7 +162,9 @@ def test_the_token_loop_stops_where_a_check_after_every_token_would():
     codec, rng = build("qwen2")[0].codec, Random(0)
     parts = ["I", " don't", " do not", " know", " KNOW", "Answer:", " 12", "\n", "**", " so", "é"]
     texts = ["".join(rng.choices(parts, k=8)) for _ in range(200)]
-    texts += [f"{start} {text}" for start in ("I don’t know", "**I DO NOT KNOW") for text in texts[:5]]
+    texts += [
+        f"{start} {text}" for start in ("I don’t know", "**I DO NOT KNOW") for text in texts[:5]
+    ]
     scripts = [codec.target(text) for text in texts]
 
     class Scripted:
@@ -188,10 +190,10 @@ def test_the_token_loop_stops_where_a_check_after_every_token_would():
 
 def test_generation_stops_at_any_of_the_models_end_tokens():
     engine, reference = build("qwen2")
-    ((_, tokens, finish),) = collect(engine.sample([Request(PROMPTS[0], 8)]))
+    ((_, tokens, finish),) = in_order(engine.sample([Request(PROMPTS[0], 8)]))
     assert finish == Finish.LENGTH
     reference.generation_config.eos_token_id = [1, tokens[2]]
-    ((_, stopped, finish),) = collect(
+    ((_, stopped, finish),) = in_order(
         LocalEngine(reference, world.tokenizer()).sample([Request(PROMPTS[0], 8)])
     )
     assert (stopped, finish) == (tokens[:3], Finish.END)
@@ -247,14 +249,14 @@ def test_batches_respect_the_budget_and_hold_everything_once():
 def test_running_out_of_memory_shrinks_the_batch_and_loses_nothing():
     engine, _ = build("qwen2")
     requests = [Request(prompt, 4) for prompt in PROMPTS]
-    expected = collect(engine.generate(requests))
+    expected = in_order(engine.generate(requests))
 
     def small_device(_, args, kwargs):
         if len(kwargs["input_ids"]) > 2:
             raise torch.OutOfMemoryError
 
     engine.model.register_forward_pre_hook(small_device, with_kwargs=True)
-    assert collect(engine.generate(requests)) == expected
+    assert in_order(engine.generate(requests)) == expected
 
 
 def save_random_adapter(engine, folder, decoder_alone=False):
@@ -289,7 +291,13 @@ def test_an_adapter_for_another_model_is_an_error(tmp_path):
     probes = [Probe(PROMPTS[0], "Yes", "No")]
     adapter = save_random_adapter(qwen, tmp_path)
     with pytest.raises(InputError, match="matches no module"):
-        collect(t5.judge(probes, adapter))
+        in_order(t5.judge(probes, adapter))
     wider = LocalEngine(build_qwen("tiny", world.tokenizer(), head_dim=32), world.tokenizer())
     with pytest.raises(InputError, match="do not fit"):
-        collect(wider.judge(probes, adapter))
+        in_order(wider.judge(probes, adapter))
+
+
+@pytest.mark.parametrize(("shape", "billions"), [("0.5b", 0.49), ("7b", 7.62)])
+def test_the_gpu_checks_shapes_are_the_size_of_the_real_models(shape, billions):
+    model = build_qwen(shape, world.tokenizer(), "meta")
+    assert round(model.num_parameters() / 1e9, 2) == billions

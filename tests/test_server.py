@@ -10,15 +10,19 @@ import pytest
 import world
 from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse, PlainTextResponse
-from harness import collect, compose, dead_port, serving, work_of
+from harness import compose, dead_port, program_serving, serving, work_of
+from plain import in_order
 
 from disrouter import types
+from disrouter.agents import prompts
 from disrouter.agents.model import StoredModel
 from disrouter.agents.work import Work
+from disrouter.benchmarks.synthetic import generate
 from disrouter.config import Member
 from disrouter.engines import server
 from disrouter.errors import ServerError
 from disrouter.store import Store
+from disrouter.training.labels import label
 
 REQUESTS = [types.Request(types.Prompt(query.question), 8) for query in world.questions(8)]
 
@@ -47,6 +51,8 @@ class Upstream:
         self.keys.add(key := request.headers["authorization"])
         if body.get("logprobs") and not self.logprobs:
             return JSONResponse({"detail": "Unsupported fields: logprobs"}, 422)
+        if "generation_config" in body:
+            return JSONResponse({"error": {"message": "Unknown argument: generation_config"}}, 400)
         self.attempts[text] += 1
         fault = (
             500 if self.broken in text else [*self.faults, *[None] * 99][self.attempts[text] - 1]
@@ -140,7 +146,7 @@ def test_an_adapter_is_loaded_under_its_digest_and_samples_get_their_own_seeds(u
     requests = [
         types.Request(replace(REQUESTS[0].prompt, lead="Answer:"), 8, 0.7, 0, n) for n in range(3)
     ]
-    collect(
+    in_order(
         served(upstream.url, tmp_path).engine.generate(requests, types.Adapter(tmp_path, "abc"))
     )
     assert upstream.adapters == {"disrouter-abc": str(tmp_path)}
@@ -149,6 +155,12 @@ def test_an_adapter_is_loaded_under_its_digest_and_samples_get_their_own_seeds(u
         for b in upstream.bodies
     } == {("disrouter-abc", True, "Answer:")}
     assert len({body["seed"] for body in upstream.bodies}) == 3
+
+
+def test_a_server_that_does_not_sample_labels_with_a_warning(upstream, tmp_path, caplog):
+    labels = label(served(upstream.url, tmp_path), world.questions(8), compose("labels.samples=2"))
+    assert [labelled.p for labelled in labels] == [1] * 4 + [0] * 4
+    assert "Check that its server follows `temperature`" in caplog.text
 
 
 def test_a_served_member_with_no_adapter_assesses_itself_by_prompt(upstream, finished):
@@ -160,3 +172,26 @@ def test_a_served_member_with_no_adapter_assesses_itself_by_prompt(upstream, fin
     decisions = pd.read_parquet(job.folder / "decisions.parquet")
     assert ((decisions["model"] == "far") == decisions["gold"].isin(list("1234"))).all()
     assert job.table("results")["spend"].isna().all()
+
+
+@pytest.mark.slow
+def test_a_real_inference_server_answers_as_the_same_model_does_in_process(tmp_path):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    queries = generate("synthetic_passages")[1][:4]
+    greedy = [types.Request(prompts.answering(query, "cot"), 16) for query in queries]
+    drawn = [replace(greedy[0], temperature=1.0, sample=n) for n in range(4)]
+    command = ["transformers", "serve", name, "--dtype=float32"]
+    with program_serving(command, tmp_path, HF_HUB_OFFLINE="0") as address:
+        far, near = (
+            StoredModel("member", member, compose().engine, Store(tmp_path), Work())
+            for member in (
+                Member(model=name, cost=0.5, server=f"{address}/v1"),
+                Member(model=name, cost=0.5),
+            )
+        )
+        assert far.generate("test", greedy) == near.generate("test", greedy)
+        assert len({reply.text for reply in far.generate("test", drawn)}) > 1
+        probes = [prompts.asked_if_able(query) for query in queries]
+        assert [v.probability >= 0.5 for v in far.judge("test", probes)] == [
+            v.probability >= 0.5 for v in near.judge("test", probes)
+        ]

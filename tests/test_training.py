@@ -4,7 +4,8 @@ from random import Random
 import pytest
 import torch
 import world
-from harness import collect, compose
+from harness import compose
+from plain import in_order
 from safetensors.torch import load_file
 
 from disrouter.agents import prompts
@@ -96,7 +97,7 @@ def test_the_calibrated_agent_learns_soft_labels(models, tmp_path):
         "calibrated.learning_rate=3e-4",
     )
     unseen = world.questions(16, start=200)
-    verdicts = collect(
+    verdicts = in_order(
         engine.judge(list(map(Agent("direct", 6, False, adapter).probe, unseen)), adapter)
     )
     assert [v.probability for v in verdicts] == pytest.approx(
@@ -147,7 +148,7 @@ def test_rl_moves_the_policy_to_answer_exactly_above_the_threshold(models, tmp_p
             for label in labels[::10]
             for s in prompts.SCENARIOS
         ]
-        return [verdict.probability for verdict in collect(engine.judge(probes, adapter))]
+        return [verdict.probability for verdict in in_order(engine.judge(probes, adapter))]
 
     assert all(0.3 < chance < 0.7 for chance in answering(start))
     expected = [p > (1 - s.alpha) ** 0.5 for _, p in competence.values() for s in prompts.SCENARIOS]

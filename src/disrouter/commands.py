@@ -81,18 +81,8 @@ def ui(options: Namespace) -> None:
     _listen(options).close()
     Connection(uri)
     print(f"MLflow for {without_secrets(uri)} at http://{options.host}:{options.port}", flush=True)
-    command = [
-        sys.executable,
-        "-m",
-        "mlflow",
-        "ui",
-        "--host",
-        options.host,
-        "--port",
-        str(options.port),
-        "--workers",
-        "1",
-    ]
+    address = [f"--host={options.host}", f"--port={options.port}"]
+    command = [sys.executable, "-m", "mlflow", "ui", *address, "--workers=1"]
     settings = {"MLFLOW_BACKEND_STORE_URI": uri, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
     os.execve(sys.executable, command, os.environ | settings)
 

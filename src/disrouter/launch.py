@@ -22,6 +22,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from disrouter.config import Settings, validate
 from disrouter.errors import InputError, first_line
+from disrouter.progress import log
 
 _PACKAGED = Path(__file__).parent / "conf"
 CONF_DIR = _PACKAGED if _PACKAGED.is_dir() else Path(__file__).parents[2] / "conf"
@@ -63,9 +64,10 @@ def job(verb: str, config: DictConfig) -> float | None:
     overrides = [
         override for override in current.overrides.task if not override.startswith("launch=")
     ]
-    pipeline = Pipeline(
-        settings, Path(current.runtime.output_dir), overrides, current.mode == RunMode.MULTIRUN
-    )
+    in_sweep = current.mode == RunMode.MULTIRUN
+    if current.runtime.choices.get("cluster") and not in_sweep:
+        log.warning("Only a sweep goes to the cluster, so this job runs here. Add -m to send it.")
+    pipeline = Pipeline(settings, Path(current.runtime.output_dir), overrides, in_sweep)
     return cast(float | None, getattr(pipeline, verb)())
 
 
@@ -139,6 +141,8 @@ def _refuse_shadowed(flags: Sequence[str]) -> None:
 
 def _explain(error: BaseException) -> str:
     if isinstance(error, MissingConfigException) and error.options:
+        if extra := re.match(r"hydra/launcher/(ray|submitit)", error.missing_cfg_file or ""):
+            return f"This cluster needs the `{extra[1]}` extra: pip install '.[{extra[1]}]' in a clone."
         return f"There is no {error.missing_cfg_file}. Choose from {', '.join(error.options)}."
     unknown = re.search(r"Could not override '(.*)'", str(error))
     if isinstance(error, ConfigCompositionException) and unknown:

@@ -40,9 +40,7 @@ class DecoderOnly:
         cache, logits = self.read(prompts, owners)
         return _Decoding(self, cache, pad(rows, self.model.device, left=True)[1], logits)
 
-    def read(
-        self, prompts: Sequence[Tokens], owners: Sequence[int]
-    ) -> tuple[Cache, torch.Tensor]:
+    def read(self, prompts: Sequence[Tokens], owners: Sequence[int]) -> tuple[Cache, torch.Tensor]:
         """The cache, padded on the left, and the next logits of each owner's prompt."""
         device = self.model.device
         rows = [p.prompt + p.lead for p in prompts]

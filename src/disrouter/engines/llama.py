@@ -45,9 +45,7 @@ class Llama(DecoderOnly):
         rows = [(*p.prompt, *p.lead, *reply) for p, reply in zip(prompts, replies, strict=True)]
         return self._read_tree(rows, [len(reply) + 1 for reply in replies], None)[1]
 
-    def read(
-        self, prompts: Sequence[Tokens], owners: Sequence[int]
-    ) -> tuple[Cache, torch.Tensor]:
+    def read(self, prompts: Sequence[Tokens], owners: Sequence[int]) -> tuple[Cache, torch.Tensor]:
         paths, logits, passes, nodes = {}, {}, [], 0
         for batch in self.passes(prompts):
             kept: KeysAndValues = []

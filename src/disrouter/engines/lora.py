@@ -20,7 +20,6 @@ from disrouter.store.adapters import CONFIG, WEIGHTS
 from disrouter.types import Adapter
 
 
-
 def new_config(model: Any, rank: int, decoder_alone: bool, head: bool = False) -> LoraConfig:
     """Targets every linear layer, whatever the architecture calls it; the output head if asked."""
     seq2seq = model.config.is_encoder_decoder

@@ -27,8 +27,7 @@ class Routed:
 
 
 class Routing:
-    """Fits each router once. "
-    "The oracle and the best single model are always there as references."""
+    """Fits each router once. The oracle and the best single model are always references."""
 
     def __init__(
         self, routers: Mapping[str, Router], evidence: Evidence, formula: str, context: Context

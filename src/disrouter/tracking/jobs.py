@@ -36,12 +36,8 @@ _ARTIFACTS = (".csv", ".parquet", ".json")
 
 class JobRun:
     def __init__(self, connection: Connection, experiment: str, run_id: str, sweep: str) -> None:
-        self.connection, self.experiment, self.id, self.sweep = (
-            connection,
-            experiment,
-            run_id,
-            sweep,
-        )
+        self.connection, self.experiment = connection, experiment
+        self.id, self.sweep = run_id, sweep
 
     def log_results(
         self,
@@ -142,9 +138,8 @@ def read_artifact(
         for run in runs:
             parent = run.data.tags.get("mlflow.parentRunId", run.info.run_id)
             if name in [artifact.path for artifact in client.list_artifacts(parent)]:
-                return Path(
-                    client.download_artifacts(parent, name, folder)
-                ).read_bytes(), run.data.params
+                path = Path(client.download_artifacts(parent, name, folder))
+                return path.read_bytes(), run.data.params
     raise InputError(
         f"{f'Run {run_id} has no' if run_id else 'No run has'} agents to load. Use a finished "
         "`disrouter run` whose routers include a disrouter_ one."
@@ -190,16 +185,9 @@ def _provenance() -> dict[str, str]:
     root = Path(__file__).parents[3]
     if (root / ".git").exists():
         with suppress(OSError, subprocess.CalledProcessError):
-            command = [
-                "git",
-                "-C",
-                str(root),
-                "describe",
-                "--always",
-                "--dirty",
-                "--abbrev=40",
-                "--exclude=*",
-            ]
-            described = subprocess.run(command, capture_output=True, text=True, check=True)
+            command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+            described = subprocess.run(
+                command, cwd=root, capture_output=True, text=True, check=True
+            )
             tags["mlflow.source.git.commit"] = described.stdout.strip()
     return tags
