@@ -1,4 +1,4 @@
-"""The programs that `speed.py` times. Each takes a model's name and queries, and returns a `Run`."""
+"""The programs that `speed.py` times. Most take a model's name and queries."""
 
 import logging
 import resource
@@ -66,7 +66,7 @@ def lm_eval_answers(name, queries, limit, batch_size):
         tokenizer=tokenizer,
         batch_size=batch_size,
         max_length=2048,
-        add_bos_token=seq2seq,  # Its switch for special tokens, such as the one that ends T5's input.
+        add_bos_token=seq2seq,  # Its switch for special tokens, such as T5's end of input.
     )
     model.lm_head.weight = head  # lm-eval ties it to the embeddings, and Flan-T5's is its own.
     options = {"until": STOP_STRINGS, "max_gen_toks": limit, "do_sample": False}
@@ -98,10 +98,19 @@ def generate_samples(name, queries, limit, batch_size):
     return timed(lambda: plain_samples(model, tokenizer, texts, limit, batch_size))
 
 
-def our_verdicts(name, queries):
+def verdicts_and_products(name, queries, rounds):
+    """Pairs of runs. Both rates are taken warm, as in a long job, and close together in time."""
     engine = LocalEngine(*load(name))
+    pairs = []
+    for _ in range(rounds):
+        our_verdicts(engine, queries[: len(queries) // 4])  # Also clears the last encoder pass.
+        pairs.append((timed(lambda: our_verdicts(engine, queries)), matrix_products()))
+    return pairs
+
+
+def our_verdicts(engine, queries):
     probes = [prompts.confidence(query, "cot", engine.codec.encoder_decoder) for query in queries]
-    return timed(lambda: in_order(engine.judge(probes)))
+    return in_order(engine.judge(probes))
 
 
 def verdict_operations(name, queries):
@@ -119,7 +128,8 @@ def verdict_operations(name, queries):
             else:
                 model(torch.tensor([tokens.prompt], device=model.device), logits_to_keep=1)
 
-    return operations(one_by_one), operations(lambda: our_verdicts(name, queries))
+    plain, engine = operations(one_by_one), LocalEngine(model, tokenizer)
+    return plain, operations(lambda: our_verdicts(engine, queries))
 
 
 def operations(work):

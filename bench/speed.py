@@ -84,17 +84,15 @@ def labelling(model, queries, options):
 def verdicts(model, queries, options):
     print(f"  Verdicts, {len(queries)} queries, against large matrix products")
     plain, done = alone(partial(contenders.verdict_operations, model, queries))
-    ours, products = [], []
-    for _ in range(options.rounds):
-        ours.append(alone(partial(contenders.our_verdicts, model, queries)))
-        products.append(alone(contenders.matrix_products))
-    seconds = median(run.seconds for run in ours)
-    best = median(run.result / run.seconds for run in products)
+    pairs = alone(partial(contenders.verdicts_and_products, model, queries, options.rounds + 1))
+    ours = [run for run, _ in pairs]
+    rates = [products.result / products.seconds for _, products in pairs]
+    possible = median(run.seconds * rate for run, rate in zip(ours, rates, strict=True))
     tokens = sum(verdict.prompt_tokens for verdict in ours[0].result)
     print(
-        f"    {plain / seconds / best:.0%} of {best / 1e9:.0f} GFLOP/s by a plain pass's operations, "
-        f"{done / seconds / best:.0%} by those done\n"
-        f"    {tokens / seconds:,.0f} prompt tokens/s; {summary(ours)}"
+        f"    {plain / possible:.0%} by a plain pass's operations, {done / possible:.0%} by those "
+        f"done, of {' / '.join(f'{rate / 1e9:.0f}' for rate in rates)} GFLOP/s\n"
+        f"    {tokens:,} prompt tokens in {summary(ours)}"
     )
 
 

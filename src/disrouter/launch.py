@@ -142,7 +142,7 @@ def _refuse_shadowed(flags: Sequence[str]) -> None:
 def _explain(error: BaseException) -> str:
     if isinstance(error, MissingConfigException) and error.options:
         if extra := re.match(r"hydra/launcher/(ray|submitit)", error.missing_cfg_file or ""):
-            return f"This cluster needs the `{extra[1]}` extra: pip install '.[{extra[1]}]' in a clone."
+            return f"This cluster needs an extra: pip install '.[{extra[1]}]' in a clone."
         return f"There is no {error.missing_cfg_file}. Choose from {', '.join(error.options)}."
     unknown = re.search(r"Could not override '(.*)'", str(error))
     if isinstance(error, ConfigCompositionException) and unknown:
