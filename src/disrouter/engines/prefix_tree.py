@@ -53,7 +53,7 @@ def along(paths: torch.Tensor, states: torch.Tensor) -> torch.Tensor:
     """Nodes × heads × width as rows × heads × tokens × width."""
     # Unlike indexing, index_select adds its gradients in a fixed order on a CPU.
     taken = states.index_select(0, paths.flatten().to(states.device))
-    return taken.unflatten(0, paths.shape).transpose(1, 2)
+    return torch.unflatten(taken, 0, paths.shape).transpose(1, 2)
 
 
 def by_prefix(rows: Sequence[Row], budget: int) -> Iterator[list[int]]:
