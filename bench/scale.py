@@ -73,8 +73,9 @@ def replay(folder, options):
     costs = ",".join(f"{model}:{cost}" for model, cost in COSTS.items())
     run = ["replay", "table=table.parquet", f"costs={{{costs}}}"]
     for queries in options.queries:
-        write_table(Path(folder, "table.parquet"), queries)
-        usage = measured(folder, *run, "routers=[disrouter_calibrated,oracle,best_single]")
+        (own := Path(folder, str(queries))).mkdir()  # Each size pays for a new MLflow database.
+        write_table(own / "table.parquet", queries)
+        usage = measured(own, *run, "routers=[disrouter_calibrated,oracle,best_single]")
         print(f"  {queries:,} queries: {usage}", flush=True)
 
 
