@@ -60,7 +60,7 @@ def main():
 
     for name, count in agreed.items():
         print(f"{name}: {count} of {len(queries)} paths and replies are the evaluation's")
-    print(latencies(timings).round().astype(int))
+    print(latencies(timings).round().astype(int).to_string())
     if min(agreed.values()) < len(queries):
         sys.exit("Serving and evaluation disagree.")
 
