@@ -230,6 +230,16 @@ def test_a_long_prompt_loses_passage_and_never_question():
         codec.encode(Prompt("Why? " * 200))
 
 
+def test_t5_takes_a_question_past_its_trained_length_but_not_one_that_would_exhaust_memory():
+    words = world.tokenizer(chat=False)
+    words.model_max_length = 512
+    codec = LocalEngine(world.build_t5(len(words)), words).codec
+    assert len(codec.encode(Prompt("red " * 600))) > 512
+    assert len(codec.encode(Prompt("Why?", "red " * 20_000))) <= 512
+    with pytest.raises(InputError, match=r"4,096 positions.*Move its long text to `context`\.$"):
+        codec.encode(Prompt("red " * 20_000), new_tokens=8)
+
+
 def test_text_that_spells_a_control_token_stays_text_and_targets_keep_the_end_token():
     codec = build("qwen2")[0].codec
     end = codec.tokenizer.eos_token_id

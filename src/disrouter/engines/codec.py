@@ -1,10 +1,14 @@
 """Prompts to tokens and back, within a model's context."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from disrouter.errors import InputError
 from disrouter.types import Probe, Prompt
+
+# Attention's memory grows with the square of the length, so even T5 needs a limit.
+_MOST_RELATIVE_POSITIONS = 4096
 
 
 @dataclass(frozen=True)
@@ -16,16 +20,21 @@ class Tokens:
     def __len__(self) -> int:
         return len(self.prompt) + len(self.lead)
 
+    def followed_by(self, reply: Sequence[int] = ()) -> tuple[int, ...]:
+        """The one row that a decoder-only model reads."""
+        return (*self.prompt, *self.lead, *reply)
+
 
 class Codec:
     def __init__(self, tokenizer: Any, model: Any, max_prompt_tokens: int | None) -> None:
         self.tokenizer = tokenizer
         config = model.config
         self.encoder_decoder = bool(config.is_encoder_decoder)
-        self.positions: int | None = getattr(config, "max_position_embeddings", None)
+        absolute: int | None = getattr(config, "max_position_embeddings", None)
         # T5's positions are relative: its trained length is a reason to shorten, not a hard limit.
         trained = getattr(config, "n_positions", None) or tokenizer.model_max_length
-        self.context = self.positions or trained
+        self.context = absolute or trained
+        self.positions = absolute or max(trained, _MOST_RELATIVE_POSITIONS)
         self.max_prompt_tokens = max_prompt_tokens
         declared = model.generation_config.eos_token_id
         ends = [tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])]
@@ -50,11 +59,12 @@ class Codec:
             end = min(offsets[keep - 1][1], len(prompt.passage) - 1) if keep > 0 else 0
             prompt, shortened = replace(prompt, passage=prompt.passage[:end]), True
             tokens = self._render(prompt.text)
-        if self.positions and len(tokens) + reserved > self.positions:
+        if len(tokens) + reserved > self.positions:
+            reply = f" and a reply of {reserved}" if reserved else ""
             raise InputError(
-                f"A question of {len(tokens)} tokens and a reply of {reserved} exceed the model's "
-                f"{self.positions} positions: {prompt.body[:60]!r}. Shorten it, or lower "
-                "generation.max_new_tokens."
+                f"The question's {len(tokens):,} tokens{reply} exceed the model's "
+                f"{self.positions:,} positions: {prompt.body[:60]!r}. Move its long text to "
+                f"`context`{', or lower generation.max_new_tokens' if reply else ''}."
             )
         return Tokens(tokens, lead, shortened)
 

@@ -14,7 +14,8 @@ _RMS_NORMS = ("LlamaRMSNorm", "Qwen2RMSNorm", "Qwen3RMSNorm", "T5LayerNorm")
 def tune(model: Any) -> None:
     hardware.keep_freed_memory()
     stepping = model.get_decoder() if model.config.is_encoder_decoder else model
-    for name, layer in [*stepping.named_modules(), ("", model.get_output_embeddings())]:
+    layers = {layer: name for name, layer in stepping.named_modules()}
+    for layer, name in (layers | {model.get_output_embeddings(): ""}).items():
         if isinstance(layer, torch.nn.Linear) and not READS_THE_PROMPT.search(name):
             # Stored by column, a weight is multiplied by 4 to 40 rows up to twice as fast.
             layer.weight.data = layer.weight.data.t().contiguous().t()

@@ -27,7 +27,7 @@ class DecoderOnly:
 
     def logits(self, prompts: Sequence[Tokens], replies: Sequence[Sequence[int]]) -> torch.Tensor:
         """The logits after each prompt and after each token of its reply, row after row."""
-        rows = [(*p.prompt, *p.lead, *reply) for p, reply in zip(prompts, replies, strict=True)]
+        rows = [p.followed_by(reply) for p, reply in zip(prompts, replies, strict=True)]
         ids, mask = pad(rows, self.model.device, left=True)
         counts = torch.tensor([len(reply) + 1 for reply in replies])
         kept = int(counts.max())
@@ -36,14 +36,14 @@ class DecoderOnly:
 
     def start(self, prompts: Sequence[Tokens], owners: Sequence[int]) -> "_Decoding":
         """Reads each prompt once. Row i of the decoding continues prompt `owners[i]`."""
-        rows = [prompts[owner].prompt + prompts[owner].lead for owner in owners]
+        rows = [prompts[owner].followed_by() for owner in owners]
         cache, logits = self.read(prompts, owners)
         return _Decoding(self, cache, pad(rows, self.model.device, left=True)[1], logits)
 
     def read(self, prompts: Sequence[Tokens], owners: Sequence[int]) -> tuple[Cache, torch.Tensor]:
         """The cache, padded on the left, and the next logits of each owner's prompt."""
         device = self.model.device
-        rows = [p.prompt + p.lead for p in prompts]
+        rows = [p.followed_by() for p in prompts]
         passes, order, logits = [], [], []
         for batch in self.passes(prompts):
             passes.append(new_cache())

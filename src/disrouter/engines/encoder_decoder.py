@@ -51,7 +51,7 @@ class EncoderDecoder:
         leads = torch.tensor([len(p.lead) for p in prompts])
         wanted = filled.bool().cpu() & (torch.arange(ids.shape[1]) >= leads[:, None])
         first = int(leads.min())
-        logits = self.forward(ids, *_padded(each), None, ids.shape[1] - first, each)
+        logits = self.forward(ids, *_padded(each), None, ids.shape[1] - first, self.readers(each))
         return logits[wanted[:, first:]]
 
     def start(self, prompts: Sequence[Tokens], owners: Sequence[int]) -> "_Decoding":
@@ -60,6 +60,9 @@ class EncoderDecoder:
         ids, _ = pad([(self._start, *prompts[owner].lead) for owner in owners], self.model.device)
         return _Decoding(self, ids, each)
 
+    def readers(self, each: Sequence[torch.Tensor]) -> t5.Readers:
+        return t5.readers(each) if self._t5_on_cpu and not torch.is_grad_enabled() else ()
+
     def forward(
         self,
         ids: torch.Tensor,
@@ -67,11 +70,9 @@ class EncoderDecoder:
         mask: torch.Tensor,
         cache: Any,
         kept: int,
-        unpadded: Sequence[torch.Tensor] = (),
+        readers: t5.Readers = (),
     ) -> torch.Tensor:
-        arguments = {self._cache_argument: cache}
-        if self._t5_on_cpu and not torch.is_grad_enabled():
-            arguments["readers"] = t5.readers(unpadded)
+        arguments = {self._cache_argument: cache} | ({"readers": readers} if readers else {})
         # These models have no `logits_to_keep`, so trim what enters the head instead.
         head = self.model.get_output_embeddings()
         with head.register_forward_pre_hook(lambda _, inputs: (inputs[0][:, -kept:],)):
@@ -113,7 +114,7 @@ class _Decoding:
     def __init__(
         self, network: EncoderDecoder, ids: torch.Tensor, each: list[torch.Tensor]
     ) -> None:
-        self.network, self.each = network, each
+        self.network, self.each, self.readers = network, each, network.readers(each)
         self.states, self.mask = _padded(each)
         self.cache = EncoderDecoderCache(new_cache(), DynamicCache())
         self._feed(ids)
@@ -123,10 +124,11 @@ class _Decoding:
         self.cache.cross_attention_cache.batch_select_indices(rows)
         self.states, self.mask = keep_rows(self.states, rows), keep_rows(self.mask, rows)
         self.each = [self.each[row] for row in rows.tolist()]
+        self.readers = self.network.readers(self.each)
 
     def step(self, tokens: torch.Tensor) -> None:
         self._feed(tokens[:, None].to(self.mask.device))
 
     def _feed(self, ids: torch.Tensor) -> None:
-        logits = self.network.forward(ids, self.states, self.mask, self.cache, 1, self.each)
+        logits = self.network.forward(ids, self.states, self.mask, self.cache, 1, self.readers)
         self.logits = logits[:, 0]

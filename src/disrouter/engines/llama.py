@@ -39,17 +39,17 @@ class Llama(DecoderOnly):
         return config.model_type in _FAMILIES and kinds <= {"full_attention"}
 
     def passes(self, prompts: Sequence[Tokens]) -> list[list[int]]:
-        return list(by_prefix([p.prompt + p.lead for p in prompts], self.pass_tokens))
+        return list(by_prefix([p.followed_by() for p in prompts], self.pass_tokens))
 
     def logits(self, prompts: Sequence[Tokens], replies: Sequence[Sequence[int]]) -> torch.Tensor:
-        rows = [(*p.prompt, *p.lead, *reply) for p, reply in zip(prompts, replies, strict=True)]
+        rows = [p.followed_by(reply) for p, reply in zip(prompts, replies, strict=True)]
         return self._read_tree(rows, [len(reply) + 1 for reply in replies], None)[1]
 
     def read(self, prompts: Sequence[Tokens], owners: Sequence[int]) -> tuple[Cache, torch.Tensor]:
         paths, logits, passes, nodes = {}, {}, [], 0
         for batch in self.passes(prompts):
             kept: KeysAndValues = []
-            rows = [prompts[index].prompt + prompts[index].lead for index in batch]
+            rows = [prompts[index].followed_by() for index in batch]
             tree, last = self._read_tree(rows, [1] * len(rows), kept)
             for index, path, row in zip(batch, tree.paths, last, strict=True):
                 paths[index], logits[index] = [nodes + node for node in path], row

@@ -37,16 +37,16 @@ def label(model: StoredModel, queries: Sequence[Query], settings: Settings) -> l
         for sample in range(count)
     ]
     replies = model.generate("labelling", requests)
-    texts = {(index // count, reply.text) for index, reply in enumerate(replies)}
-    if model.member.server and count > 1 and len(texts) == len(queries):
+    samples = [replies[start : start + count] for start in range(0, len(replies), count)]
+    if model.member.server and count > 1 and all(len({r.text for r in s}) == 1 for s in samples):
         log.warning(
             "%s gave one reply to all of each query's samples, so its labels are all 0 or 1. "
             "Check that its server follows `temperature`.",
             model.name,
         )
     labels = []
-    for index, query in enumerate(queries):
-        graded = [(r, *grade(r.text, query)) for r in replies[index * count : (index + 1) * count]]
+    for query, own in zip(queries, samples, strict=True):
+        graded = [(reply, *grade(reply.text, query)) for reply in own]
         right = [(reply, answer) for reply, answer, correct in graded if correct]
         whole = [(reply, answer) for reply, answer in right if not reply.cut] or right
         targets = [prompts.target(reasoning_of(r.text), str(answer), style) for r, answer in whole]
