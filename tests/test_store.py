@@ -111,6 +111,22 @@ def test_a_damaged_store_names_its_repair_which_keeps_what_is_readable(tmp_path)
     assert kept.items() <= values.items()
 
 
+def test_repair_reads_past_a_bad_page_and_across_the_gaps_that_pruning_leaves(tmp_path):
+    replies = Store(tmp_path).replies
+    values = {f"kept {n}": {"text": f"reply {n:03} " * 20} for n in range(300)}
+    replies.put("gone", {f"gone {n}": {} for n in range(20_000)})
+    replies.put("model", values)
+    replies.delete("gone")
+    data = bytearray(replies.path.read_bytes())
+    start = data.index(b"reply 150") // 4096 * 4096
+    page, data[start : start + 4096] = data[start : start + 4096], bytes(4096)
+    replies.path.write_bytes(data)
+    main(["store", "repair", f"store.dir={tmp_path}"])
+    elsewhere = {key: value for key, value in values.items() if value["text"].encode() not in page}
+    assert 250 < len(elsewhere) < 300
+    assert Store(tmp_path).replies.get(list(values)) == elsewhere
+
+
 def test_listing_and_pruning(finished, tmp_path, capsys):
     root = shutil.copytree(finished.root / "store", tmp_path / "store")
     small, middle = (str(finished.models[name]) for name in ("small", "middle"))

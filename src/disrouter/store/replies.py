@@ -15,7 +15,7 @@ from disrouter.store.files import atomic
 
 FORMAT_VERSION = 1
 _KEYS_PER_QUERY = 900
-_LEAST_ROW_BYTES = 32
+_LAST_ROWID = 1 << 40
 _INSERT = "INSERT OR IGNORE INTO replies VALUES (?, ?, ?)"
 _SCHEMA = f"""
 BEGIN;
@@ -93,10 +93,8 @@ def salvage(path: Path) -> int:
         with suppress(sqlite3.DatabaseError):
             db.execute("PRAGMA writable_schema = ON")  # Lets SQLite open a truncated file.
             _refuse_newer(path, db.execute("PRAGMA user_version").fetchone()[0])
-        for rowid in range(1, path.stat().st_size // _LEAST_ROW_BYTES + 1):
-            with suppress(sqlite3.DatabaseError, ValueError, TypeError):
-                query = "SELECT key, model, value FROM replies WHERE rowid = ?"
-                key, model, value = db.execute(query, (rowid,)).fetchone()
+        for key, model, value in _readable_rows(db):
+            with suppress(ValueError, TypeError):
                 if isinstance(json.loads(value), dict):
                     rows.append((key, model, value))
         with atomic(path) as scratch, closing(sqlite3.connect(scratch)) as rebuilt:
@@ -105,6 +103,24 @@ def salvage(path: Path) -> int:
                 rebuilt.executemany(_INSERT, rows)
             shutil.copy(path, path.with_suffix(".damaged"))
     return len(rows)
+
+
+def _readable_rows(db: sqlite3.Connection) -> Iterator[list[Any]]:
+    """Seeks each row, since a scan ends at the first bad page. Pruning leaves gaps in the ids."""
+    query = "SELECT rowid, key, model, value FROM replies WHERE rowid >= ? ORDER BY rowid LIMIT 1"
+    wanted = latest = 1
+    while wanted < _LAST_ROWID:
+        # The stride grows across damage and gaps, but never passes a row that is in sight.
+        stride = 1 + (wanted - latest) // 1000
+        with suppress(sqlite3.DatabaseError):
+            if (row := db.execute(query, (wanted,)).fetchone()) is None:
+                return
+            rowid, *fields = row
+            if rowid == wanted:
+                latest = rowid
+                yield fields
+            stride = max(1, min(stride, rowid - wanted))
+        wanted += stride
 
 
 def _refuse_newer(path: Path, version: int) -> None:

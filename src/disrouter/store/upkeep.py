@@ -24,13 +24,8 @@ class Holding:
 def contents(store: Store) -> Iterator[Holding]:
     for model, count, size in store.replies.sizes():
         yield Holding("replies", model, count, size)
-    for folder in sorted(store.root.glob("adapters/*")):
-        try:
-            manifest = open_adapter(folder)[1]
-            kind, model = f"adapter ({manifest.method})", manifest.model
-        except DisrouterError:
-            kind, model = "adapter (unreadable)", ""
-        yield Holding(kind, model, 1, sum(_sizes(folder)), folder)
+    adapters = map(_adapter, sorted(store.root.glob("adapters/*")))
+    yield from sorted(adapters, key=lambda holding: (holding.model, holding.kind))
     for name in FOLDERS:
         if sizes := _sizes(store.root / name):
             yield Holding(name, "", len(sizes), sum(sizes), store.root / name)
@@ -52,6 +47,15 @@ def prune(store: Store, what: str, model: str | None) -> int:
     for path in doomed:
         remove(path)
     return before - sum(_sizes(store.root))
+
+
+def _adapter(folder: Path) -> Holding:
+    try:
+        manifest = open_adapter(folder)[1]
+        kind, model = f"adapter ({manifest.method})", manifest.model
+    except DisrouterError:
+        kind, model = "adapter (unreadable)", ""
+    return Holding(kind, model, 1, sum(_sizes(folder)), folder)
 
 
 def _sizes(folder: Path) -> list[int]:
