@@ -3,6 +3,7 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from dataclasses import replace
 
 import openai
 import pandas as pd
@@ -10,8 +11,13 @@ import pytest
 from harness import dead_port, serving
 
 from disrouter import Cascade
+from disrouter.agents import prompts
+from disrouter.benchmarks.synthetic import TASKS, generate
+from disrouter.config import Member
+from disrouter.engines.server import ServerEngine
 from disrouter.errors import InputError
 from disrouter.live.serve import create_app
+from disrouter.types import Prompt, Query, Request
 
 QUESTIONS = [f"Box 900: which digit is {word}?" for word in ("red", "goat", "iron", "oak")]
 
@@ -182,8 +188,37 @@ def test_a_successor_that_is_down_is_named(finished):
                 chat(address, QUESTIONS[1])
 
 
-def test_a_pools_last_member_may_be_another_cascade(finished, url):
-    member = f"+pool.members.next={{model:disrouter,cost:0.9,server:'{url}'}}"
-    job = finished.run(member, "pool.use=[small,next]", "routers=[disrouter_sft]", "alpha=0.5")
-    decisions = pd.read_parquet(job.folder / "decisions.parquet")
-    assert ((decisions["model"] == "small") == decisions["gold"].isin(["1", "2"])).all()
+def test_a_served_last_member_scores_as_it_does_in_process(finished):
+    with serving(create_app(load(finished, member="large"))) as address:
+        served = f"+pool.members.large.server='{address}'"
+        job = finished.run(served, "routers=[disrouter_sft]", "alpha=0.5")
+        with pytest.raises(SystemExit, match="answers with prompt=direct, not cot"):
+            finished.run(served, "pool.use=[large]", "routers=[largest]", "prompt=cot")
+    wanted = [("router", "==", "disrouter_sft"), ("alpha", "==", 0.5)]
+    ours, theirs = (
+        pd.read_parquet(j.folder / "decisions.parquet", filters=wanted)
+        for j in (job, finished.first)
+    )
+    assert "large" in set(ours["model"])
+    pd.testing.assert_frame_equal(ours, theirs)
+
+
+@pytest.mark.parametrize("style", ["cot", "direct"])
+def test_a_pools_prompt_is_unwrapped_into_its_query(style):
+    awkward = Query(
+        "", "", "Pick:\nOptions:\n(A) no", "choice", (), ("(B) x", "y\nz"), "Question: 1"
+    )
+    for query in [awkward, *(generate(task)[0][0] for task in TASKS)]:
+        bare = replace(query, id="", benchmark="", golds=())
+        assert prompts.unwrapped(prompts.answering(query, style).text) == (bare, style)
+    assert prompts.unwrapped("Why?\n\nGive only the answer, as a number.") is None
+
+
+def test_an_empty_reply_from_a_served_cascade_is_an_answer(finished):
+    cascade = load(finished, member="large")
+    codec = cascade.members["large"].model.local.codec
+    codec.decode = lambda tokens: ""  # As when a model writes only special tokens.
+    with serving(create_app(cascade)) as address:
+        member = Member(model="disrouter", cost=0.9, server={"url": address, "retries": 0})
+        (batch,) = ServerEngine("next", member).generate([Request(Prompt(QUESTIONS[0]), 4)])
+    assert batch[0].text == ""

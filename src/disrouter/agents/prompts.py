@@ -1,12 +1,15 @@
 """Every word that a model is shown."""
 
+import re
 from dataclasses import dataclass, replace
+from itertools import product
+from typing import get_args
 
 from disrouter.grading import LETTERS
 from disrouter.grading.markers import REJECTION
-from disrouter.types import Probe, Prompt, PromptStyle, Query
+from disrouter.types import Kind, Probe, Prompt, PromptStyle, Query
 
-_WANTED = {
+_WANTED: dict[Kind, str] = {
     "choice": "the letter of the right option",
     "number": "a number",
     "span": "a short phrase or a number",
@@ -46,15 +49,31 @@ def question_text(query: Query) -> str:
 
 
 def answering(query: Query, style: PromptStyle) -> Prompt:
-    wanted = _WANTED[query.kind]
-    instruction = (
-        f"Give only the answer, as {wanted}."
-        if style == "direct"
-        else f'End with "Answer:" and {wanted}. Let\'s think step by step.'
-    )
+    instruction = _instruction(query.kind, style)
     # Asked for a bare number, small models still start on the working and run into the token limit.
     lead = "The answer:" if style == "direct" and query.kind == "number" else ""
     return Prompt(f"Question: {question_text(query)}\n\n{instruction}", query.context, lead)
+
+
+def unwrapped(text: str) -> tuple[Query, PromptStyle] | None:
+    """Undoes `answering`, for a prompt that another pool sends. None if `text` is not one."""
+    for kind, style in product(_WANTED, get_args(PromptStyle)):
+        if text.endswith(ending := f"\n\n{_instruction(kind, style)}"):
+            passage, _, question = f"\n\n{text[: -len(ending)]}".rpartition("\n\nQuestion: ")
+            options = []
+            if kind == "choice":
+                question, _, listed = question.rpartition("\nOptions:\n(A) ")
+                options = re.split(r"\n\([B-Z]\) ", listed)
+            query = Query("", "", question, kind, (), tuple(options), passage[2:])
+            if answering(query, style).text == text:
+                return query, style
+    return None
+
+
+def _instruction(kind: Kind, style: PromptStyle) -> str:
+    if style == "direct":
+        return f"Give only the answer, as {_WANTED[kind]}."
+    return f'End with "Answer:" and {_WANTED[kind]}. Let\'s think step by step.'
 
 
 def in_scenario(

@@ -141,7 +141,9 @@ class ServerEngine:
             try:
                 response = self._create(body, optional, model=model, messages=messages, **options)
                 choice = (getattr(response, "choices", None) or [None])[0]
-                if choice and choice.message and (choice.message.content or "").strip():
+                text = choice and choice.message and choice.message.content
+                # From a `disrouter serve`, an empty reply is what its model wrote.
+                if (text or "").strip() or hasattr(response, "disrouter"):
                     usage = response.usage
                     counts = (usage.prompt_tokens, usage.completion_tokens) if usage else (0, 0)
                     return choice, counts

@@ -15,6 +15,7 @@ from fastapi.responses import JSONResponse, Response, StreamingResponse
 from pydantic import BaseModel, Field, ValidationError
 from starlette.exceptions import HTTPException
 
+from disrouter.agents.prompts import unwrapped
 from disrouter.config import Alpha, Count
 from disrouter.errors import InputError, ServerError
 from disrouter.live.answer import Answer
@@ -65,12 +66,24 @@ class _Chat(BaseModel):
         *earlier, last = self.messages
         if last.role != "user":
             raise InputError("The last message must be the user's question.")
+        question, choices, kind = last.text, self.choices, self.kind
+        passages = [*(message.text for message in earlier), self.context]
+        # A pool that has us as a member sends its whole prompt, which must not be wrapped twice.
+        if not (choices or kind) and (sent := unwrapped(question)):
+            query, style = sent
+            if style != cascade.blueprint.prompt:
+                raise InputError(
+                    f"This cascade answers with prompt={cascade.blueprint.prompt}, not {style}. "
+                    "Run with that, or serve another run."
+                )
+            question, choices, kind = query.question, list(query.choices), query.kind
+            passages.append(query.context)
         return cascade.ask(
-            last.text,
+            question,
             self.alpha,
-            choices=self.choices,
-            context="\n\n".join([*(message.text for message in earlier), self.context]),
-            kind=self.kind,
+            choices=choices,
+            context="\n\n".join(passages),
+            kind=kind,
             max_new_tokens=self.max_completion_tokens or self.max_tokens,
             on_text=on_text,
         )
