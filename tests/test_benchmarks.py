@@ -218,6 +218,41 @@ def test_an_ambiguous_file_is_refused_with_the_reason(tmp_path, text, reason):
         load(f"data.file={path}")
 
 
+@pytest.mark.parametrize(
+    ("line", "reason"),
+    [
+        ('{"question": "Why?", "answer": "x", "Answer": "y"}', "two keys mean 'answer'"),
+        ('{"question": "Why \\ud83d?", "answer": "x"}', "a .* is half of a character"),
+        ('{"question": "Why?", "answer": NaN, "choices": NaN}', "the answer is empty"),
+        ('{"question": "Why?", "answer": "x"', "not a JSON object"),
+        ('{"question": "Why?", "answer": {"text": "x"}}', "expected text"),
+    ],
+)
+def test_a_faulty_json_line_is_refused_by_its_row(tmp_path, line, reason):
+    whole = json.dumps({"question": "Why \N{GOAT}?", "answer": "x"})
+    (path := tmp_path / "mine.jsonl").write_text(f"{whole}\n\n{line}\n")
+    with pytest.raises(InputError, match=f"row 3: {reason}"):
+        load(f"data.file={path}")
+
+
+def test_signs_count_in_a_file_whose_answers_hold_them(tmp_path):
+    replies = {
+        "C++": ("c++.", "C"),
+        "C": ("C", "C#"),
+        "O-": ("o-", "O+"),
+        "x + 1": ("x+1", "x-1"),
+        "the U.S.": ("US", "USSR"),
+        "1,200.5 kg": ("1200.5 kg", "12005 kg"),
+    }
+    path = tmp_path / "mine.csv"
+    pd.DataFrame({"question": "Which?", "answer": list(replies), "split": "test"}).to_csv(path)
+    graded = {
+        query.golds[0]: [grade(reply, query)[1] for reply in replies[query.golds[0]]]
+        for query in load(f"data.file={path}").evaluation
+    }
+    assert graded == {gold: [True, False] for gold in replies}
+
+
 def test_a_file_without_splits_is_split_by_seed_and_can_join_the_benchmarks(tmp_path, mirror):
     (path := tmp_path / "my questions.csv").write_text(
         "question,answer\n" + "".join(f"Why {n}?,{n}\n" for n in range(200))

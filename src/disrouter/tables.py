@@ -2,9 +2,11 @@
 
 import csv
 import json
+import re
 from collections.abc import Collection
 from itertools import islice, product
 from pathlib import Path
+from statistics import mode
 from typing import Any
 
 import pandas as pd
@@ -15,6 +17,7 @@ from disrouter.errors import InputError, first_line
 
 _SEPARATORS = ",;\t"
 _HEADER_WITHIN_LINES = 10
+_HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
@@ -109,7 +112,10 @@ def _read_csv(path: Path, known: set[str]) -> pd.DataFrame:
 
 
 def _read_json_lines(path: Path, known: set[str]) -> pd.DataFrame:
-    decoder = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=str)
+    # Python writes a missing value from pandas as a bare NaN.
+    decoder = json.JSONDecoder(
+        parse_float=str, parse_int=str, parse_constant=lambda word: None if word == "NaN" else word
+    )
     numbers, records = [], []
     with path.open(encoding="utf-8-sig") as file:
         for number, line in enumerate(file, 1):
@@ -121,8 +127,17 @@ def _read_json_lines(path: Path, known: set[str]) -> pd.DataFrame:
                 raise InputError(
                     f"{path}, row {number}: not a JSON object. Write one object on each line."
                 ) from error
+            named = [(n, value) for key, value in fields if (n := _column_name(key)) in known]
+            if len(record := dict(named)) < len(named):
+                name = mode(name for name, _ in named)
+                raise InputError(f"{path}, row {number}: two keys mean {name!r}. Remove one.")
+            if "\\u" in line and _HALF_A_CHARACTER.search(json.dumps(record, ensure_ascii=False)):
+                raise InputError(
+                    f"{path}, row {number}: a \\u escape is half of a character, as where an emoji "
+                    "was cut. Remove it."
+                )
             numbers.append(number)
-            records.append({n: value for key, value in fields if (n := _column_name(key)) in known})
+            records.append(record)
     return pd.DataFrame(records, index=numbers)
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 Kind = Literal["choice", "number", "span"]
-Normaliser = Literal["drop", "squad"]
+Normaliser = Literal["drop", "squad", "signs"]
 PromptStyle = Literal["cot", "direct"]
 Formula = Literal["paper", "blend"]
 Method = Literal["sft", "rl", "calibrated"]

@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from disrouter.benchmarks.splits import SPLIT_NAMES, place, topic
 from disrouter.errors import InputError
 from disrouter.grading import LETTERS
 from disrouter.grading.numbers import NUMBER
+from disrouter.grading.spans import has_sign
 from disrouter.tables import read_table
 from disrouter.types import MOST_CHARACTERS, Kind, Query
 
@@ -39,6 +41,10 @@ def read_questions(path: Path, name: str, seed: int) -> dict[str, list[Query]]:
         raise InputError(
             f"{path} has no rows to evaluate. Add rows, or give some the split 'test'."
         )
+    # Once one answer is C++, another that is C must not match it either.
+    spans = (query for rows in splits.values() for query in rows if query.kind == "span")
+    if any(has_sign(gold) for query in spans for gold in query.golds):
+        return {n: [replace(q, normaliser="signs") for q in rows] for n, rows in splits.items()}
     return splits
 
 

@@ -1,4 +1,4 @@
-"""Span answers, compared under SQuAD's or DROP's normalisation."""
+"""Span answers, compared under SQuAD's or DROP's normalisation, or one that keeps signs."""
 
 import re
 import string
@@ -10,6 +10,9 @@ from disrouter.types import Normaliser
 
 _ARTICLES = re.compile(r"\b(a|an|the)\b")
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
+_SIGN = re.compile(r"[+#^=<>*]|(?<!\w)-\w|\w-(?!\w)")
+_NO_MEANING = re.compile(r"^(?:the|an?) (?=\w)|[,'’]|\.(?!\d)")
+_WORD_OR_SIGN = re.compile(r"\d+(?:\.\d+)?|\w+|[-+#^=<>*/]")
 # A full stop after an initial or a short title, as in "St. Louis", ends no sentence.
 _SENTENCE_END = re.compile(r"(?<!\b[A-Z])(?<!\b[A-Z][a-z])(?<!\bMrs)(?<!\bvs)\.\s+(?=[A-Z])")
 _NUMBER_WITH_UNIT = re.compile(
@@ -25,8 +28,15 @@ def extract_span(response: str) -> str | None:
     return span if span and not is_rejection(span) else None
 
 
+def has_sign(gold: str) -> bool:
+    """Whether dropping punctuation would lose its meaning, as with C++, O- or x+1."""
+    return _SIGN.search(gold) is not None
+
+
 def normalise(text: str, normaliser: Normaliser) -> list[str]:
-    """The tokens that the benchmark's official scorer compares."""
+    """The tokens to compare; for a benchmark, those of its official scorer."""
+    if normaliser == "signs":
+        return _WORD_OR_SIGN.findall(_NO_MEANING.sub("", text.lower()))
     if normaliser == "squad":
         return _ARTICLES.sub(" ", text.lower().translate(_NO_PUNCTUATION)).split()
     tokens = []
