@@ -102,3 +102,19 @@ def test_an_unreachable_tracking_server_is_named_without_its_password(workspace,
         with pytest.raises(SystemExit, match=r"Cannot use MLflow.*Start the server") as stopped:
             workspace.run("routers=[smallest]")
     assert "hunter2" not in str(stopped.value)
+
+
+def test_a_cluster_without_its_extra_names_the_extra(workspace):
+    # An empty package hides any launcher that is installed.
+    script = (
+        "import sys, types\n"
+        "sys.modules['hydra_plugins'] = types.ModuleType('hydra_plugins')\n"
+        "sys.modules['hydra_plugins'].__path__ = []\n"
+        "from disrouter.cli import main\n"
+        "main(['run', '-m', 'cluster=slurm'])"
+    )
+    result = subprocess.run(
+        [sys.executable, "-c", script], cwd=workspace.root, capture_output=True, text=True
+    )
+    assert result.returncode == 1
+    assert "needs an extra: pip install '.[submitit]'" in result.stderr

@@ -44,7 +44,7 @@ def serve(options: Namespace) -> None:
     if not key and options.host not in ("127.0.0.1", "localhost", "::1"):
         log.warning("Anyone who can reach this address can use it. Set DISROUTER_API_KEY.")
     port = listener.getsockname()[1]
-    print(f"Serving {', '.join(cascade.members)} at http://{options.host}:{port}/v1", flush=True)
+    print(f"Serving {', '.join(cascade.members)} at {_url(options.host, port)}/v1", flush=True)
     config = uvicorn.Config(create_app(cascade, key, options.queue), log_level="warning")
     uvicorn.Server(config).run([listener])
 
@@ -80,7 +80,7 @@ def ui(options: Namespace) -> None:
         return
     _listen(options).close()
     Connection(uri)
-    print(f"MLflow for {without_secrets(uri)} at http://{options.host}:{options.port}", flush=True)
+    print(f"MLflow for {without_secrets(uri)} at {_url(options.host, options.port)}", flush=True)
     address = [f"--host={options.host}", f"--port={options.port}"]
     command = [sys.executable, "-m", "mlflow", "ui", *address, "--workers=1"]
     settings = {"MLFLOW_BACKEND_STORE_URI": uri, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
@@ -128,6 +128,10 @@ def _cascade(options: Namespace, **placement: Any) -> "Cascade":
     if options.alpha is not None:
         cascade.alpha = options.alpha
     return cascade
+
+
+def _url(host: str, port: int) -> str:
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 def _listen(options: Namespace) -> socket.socket:

@@ -1,11 +1,12 @@
 """A job as a parent run, with a child run for each router and α."""
 
+import json
 import platform
 import subprocess
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, distribution, version
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -190,4 +191,8 @@ def _provenance() -> dict[str, str]:
                 command, cwd=root, capture_output=True, text=True, check=True
             )
             tags["mlflow.source.git.commit"] = described.stdout.strip()
+    else:
+        with suppress(PackageNotFoundError, KeyError):  # pip records the commit of a git URL.
+            origin = json.loads(distribution("disrouter").read_text("direct_url.json") or "{}")
+            tags["mlflow.source.git.commit"] = origin["vcs_info"]["commit_id"]
     return tags
