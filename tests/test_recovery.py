@@ -96,8 +96,12 @@ def test_a_full_disk_gives_a_short_error_and_finished_work_survives(workspace):
 
     workspace.run("pool.use=[large]", "routers=[smallest]", "alpha=0.5")
     kept = replies(workspace)
+    (workspace.root / "outputs/full").mkdir()
+    (workspace.root / "outputs/full/disrouter.log").write_bytes(bytes(200_000))
     process = workspace.spawn(
-        *workspace.arguments("run", *QUICK), stderr=subprocess.PIPE, preexec_fn=limit_file_size
+        *workspace.arguments("run", *QUICK, "launch=full"),
+        stderr=subprocess.PIPE,
+        preexec_fn=limit_file_size,
     )
     log = process.communicate()[1]
     assert (process.returncode, "Traceback" in log) == (1, False)

@@ -1,5 +1,6 @@
 """Hands `run`, `train` and `replay` to Hydra."""
 
+import logging
 import os
 import re
 import sys
@@ -43,6 +44,7 @@ def launch(verb: str, arguments: Sequence[str]) -> None:
     if not any(override.startswith("launch=") for override in overrides):
         overrides.append(f"launch={time.strftime('%Y-%m-%d_%H-%M-%S')}_{uuid.uuid4().hex[:4]}")
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Makes Hydra raise, so that we can print briefly.
+    logging.raiseExceptions = False  # On a full disk, each log line would print a traceback.
     sys.argv = [f"disrouter {verb}", *overrides, *flags]
     task = partial(job, verb)
     task.__module__, task.__name__ = __name__, verb  # type: ignore[attr-defined]
