@@ -1,5 +1,7 @@
 """The live cascade and its server, on the tiny pool's run."""
 
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -84,6 +86,24 @@ def test_a_child_run_brings_its_router_and_alpha(finished):
     assert (cascade.router, cascade.alpha) == ("disrouter_rl", 0.8)
     with pytest.raises(InputError, match="There is no run 'nope'"):
         load(finished, run_id="nope")
+
+
+def test_a_program_that_still_holds_a_cascade_exits(finished):
+    program = (
+        "import sys; from disrouter import Cascade; run, uri, question = sys.argv[1:]\n"
+        "cascade = Cascade.from_run(run, tracking_uri=uri, store_dir='live')\n"
+        "print(cascade.ask(question, 0.2, kind='number').text)"
+    )
+    ended = subprocess.run(
+        [sys.executable, "-c", program, finished.first.run_id, finished.uri, QUESTIONS[1]],
+        cwd=finished.root,
+        capture_output=True,
+        text=True,
+        timeout=120,
+        check=True,
+    )
+    assert ended.stdout == "3\n"
+    assert "Traceback" not in ended.stderr
 
 
 def test_ask_shows_who_passed_and_who_answered(finished, capsys):

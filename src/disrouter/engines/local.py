@@ -138,16 +138,28 @@ class LocalEngine:
         """Attaches a stored adapter, or a fresh one for a LoRA config, and yields the wrapper."""
         from disrouter.engines.lora import attached
 
-        with attached(self.model, source) as wrapper:
-            if not isinstance(self.network, EncoderDecoder):
+        try:
+            with attached(self.model, source) as wrapper:
+                self._check_encoder()
                 yield wrapper
-                return
+        finally:
+            self._check_encoder()
+
+    def attach(self, adapter: Adapter) -> Any:
+        """Attaches an adapter for the engine's lifetime, and returns the wrapper.
+
+        An `adapted` left open would unload as Python exits, where PEFT's progress bar hangs.
+        """
+        from disrouter.engines.lora import attach
+
+        wrapper = attach(self.model, adapter)
+        self._check_encoder()
+        return wrapper
+
+    def _check_encoder(self) -> None:
+        if isinstance(self.network, EncoderDecoder):
             encoder = self.model.get_encoder()
             self.network.encoder_adapted = any("lora_" in n for n, _ in encoder.named_parameters())
-            try:
-                yield wrapper
-            finally:
-                self.network.encoder_adapted = False
 
     def shrink_passes(self) -> None:
         """Halves the tokens in one pass of training, whose gradients then accumulate over more."""

@@ -44,9 +44,8 @@ def new_config(model: Any, rank: int, decoder_alone: bool, head: bool = False) -
     )
 
 
-@contextmanager
-def attached(model: Any, source: Adapter | LoraConfig) -> Iterator[Any]:
-    """Adapts `model` in place, with a stored or a fresh adapter, and yields its PEFT wrapper."""
+def attach(model: Any, source: Adapter | LoraConfig) -> Any:
+    """Adapts `model` in place, with a stored or a fresh adapter, and returns its PEFT wrapper."""
     config: Any = source
     if isinstance(source, Adapter):
         config = PeftConfig.from_peft_type(**json.loads((source.path / CONFIG).read_bytes()))
@@ -64,10 +63,23 @@ def attached(model: Any, source: Adapter | LoraConfig) -> Iterator[Any]:
     try:
         if isinstance(source, Adapter):
             _load_weights(wrapper, source)
-        yield wrapper.eval()
+    except BaseException:
+        _detach(wrapper)
+        raise
+    return wrapper.eval()
+
+
+@contextmanager
+def attached(model: Any, source: Adapter | LoraConfig) -> Iterator[Any]:
+    wrapper = attach(model, source)
+    try:
+        yield wrapper
     finally:
-        wrapper.unload()
-        vars(model).pop("peft_config", None)
+        _detach(wrapper)
+
+
+def _detach(wrapper: Any) -> None:
+    vars(wrapper.unload()).pop("peft_config", None)
 
 
 def _load_weights(wrapper: Any, adapter: Adapter) -> None:

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from disrouter.agents.model import StoredModel
@@ -14,7 +14,7 @@ class LiveMember:
 
     def __init__(self, model: StoredModel, adapter: Adapter | None) -> None:
         self.model, self.adapter = model, adapter
-        self._lock, self._attachment = threading.RLock(), ExitStack()
+        self._lock = threading.RLock()
         self._wrapper: Any = None
 
     def load(self) -> None:
@@ -23,7 +23,7 @@ class LiveMember:
         with self._lock:
             engine = self.model.local
             if self.adapter and self._wrapper is None:
-                self._wrapper = self._attachment.enter_context(engine.adapted(self.adapter))
+                self._wrapper = engine.attach(self.adapter)
 
     def confidence(self, probe: Probe) -> float:
         if self.model.member.server:
