@@ -1,3 +1,4 @@
+import json
 import re
 from pathlib import Path
 
@@ -68,13 +69,15 @@ def test_the_report_is_self_contained_and_keeps_text_as_text(finished, tmp_path)
         tmp_path,
         recorded(),
         "-m",
-        "alpha=0.2,0.8",
+        "alpha=0.8,0.2",
         "routers=[disrouter_calibrated,best_single,largest]",
     )
     finished.command("report", f"out={tmp_path}")
     page = (tmp_path / "report.html").read_text()
     assert page.count("<script") == page.count("</script>") == 1
     assert "<img src=x" not in page
+    (queries,) = json.loads(re.search(r"const examples = (.*);", page)[1]).values()
+    assert [route[0] for route in queries[0]["routes"]] == [0.2] * 3 + [0.8] * 3
     assert all(source.startswith("data:") for source in re.findall(r'(?:src|href)="([^"]*)', page))
     assert re.search(
         r"\| disrouter_calibrated \| \*\*0\.890\*\* \(.*\) ▲ \| \*\*0\.560\*\*",

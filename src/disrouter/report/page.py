@@ -101,4 +101,6 @@ def _examples(setting: Setting) -> list[dict[str, Any]]:
                 query["responses"].index(response),
             ]
         )
+    for query in queries.values():  # A cluster's jobs start in any order.
+        query["routes"].sort(key=lambda route: route[0])
     return list(queries.values())
