@@ -83,6 +83,9 @@ method: calibrated
 table: null
 costs: null
 
+# For `disrouter mirror`.
+dir: null
+
 # Names the output folder and tags the runs. The command line makes it unique.
 launch: ${now:%Y-%m-%d_%H-%M-%S}
 

@@ -14,6 +14,8 @@ _HYDRA_VERBS = {
     "run": "train what is missing, route the benchmarks and log to MLflow; -m sweeps",
     "train": "make one new self-aware agent: model=ID_OR_FOLDER [method=sft|rl|calibrated]",
     "replay": "fit and score routers on recorded outcomes: table=FILE 'costs={a:0.1,b:0.9}'",
+    "plan": "what `run` with these overrides still has to do, and for how long; loads no model",
+    "mirror": "download all that a run needs offline: dir=FOLDER, and the run's overrides",
 }
 
 

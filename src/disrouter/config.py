@@ -200,6 +200,8 @@ class Settings(Section):
     # For `replay`.
     table: Location | None
     costs: dict[Annotated[str, BeforeValidator(str)], Cost] | None
+    # For `mirror`.
+    dir: Location | None = None
 
     @model_validator(mode="after")
     def _names_exist(self) -> Self:

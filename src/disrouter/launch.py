@@ -1,4 +1,4 @@
-"""Hands `run`, `train` and `replay` to Hydra."""
+"""Hands `run`, `train`, `replay`, `plan` and `mirror` to Hydra."""
 
 import logging
 import os
@@ -27,7 +27,11 @@ from disrouter.progress import log
 
 _PACKAGED = Path(__file__).parent / "conf"
 CONF_DIR = _PACKAGED if _PACKAGED.is_dir() else Path(__file__).parents[2] / "conf"
-_OWN_KEYS = {"train": ("model", "revision", "server"), "replay": ("table", "costs")}
+_OWN_KEYS = {
+    "train": ("model", "revision", "server"),
+    "replay": ("table", "costs"),
+    "mirror": ("dir",),
+}
 
 
 def launch(verb: str, arguments: Sequence[str]) -> None:
@@ -60,6 +64,11 @@ def job(verb: str, config: DictConfig) -> float | None:
     for owner, keys in _OWN_KEYS.items():
         if misplaced := [key for key in keys if owner != verb and getattr(settings, key)]:
             raise InputError(f"{misplaced[0]} has no effect on `{verb}`. Use `disrouter {owner}`.")
+    if verb == "mirror":
+        from disrouter.mirror import mirror
+
+        mirror(settings)
+        return None
     from disrouter.pipeline import Pipeline
 
     current = HydraConfig.get()
