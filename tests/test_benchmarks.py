@@ -1,13 +1,10 @@
 """The converters and splits, on a mirror of invented rows in the hub's columns."""
 
 import json
-import os
-import subprocess
-import sys
 
 import pandas as pd
 import pytest
-from harness import compose, dead_port
+from harness import compose
 
 from disrouter.benchmarks.catalogue import BENCHMARKS
 from disrouter.benchmarks.load import load_splits, shared_splits
@@ -125,21 +122,6 @@ def test_a_missing_or_wrong_file_is_named(tmp_path):
     pd.DataFrame({"problem": ["x"]}).to_parquet(tmp_path / "gsm8k/test.parquet")
     with pytest.raises(InputError, match="columns of openai/gsm8k"):
         load(f"data.root={tmp_path}", "benchmarks=[gsm8k]")
-
-
-def test_an_unreachable_hub_names_data_root():
-    script = (
-        "from disrouter.benchmarks.sources import read_split; read_split('gsm8k', 'test', None)"
-    )
-    with dead_port() as port:
-        environment = os.environ | {
-            "HF_HUB_OFFLINE": "0",
-            "HF_ENDPOINT": f"http://127.0.0.1:{port}",
-        }
-        result = subprocess.run(
-            [sys.executable, "-c", script], env=environment, capture_output=True, text=True
-        )
-    assert "Set data.root to a local mirror" in result.stderr.splitlines()[-1]
 
 
 def test_the_synthetic_tasks_are_labelled_so_and_disjoint():

@@ -25,11 +25,16 @@ def check_names(names: Sequence[str]) -> None:
             )
 
 
-def load_splits(names: Sequence[str] | None, data: Data) -> Splits:
+def chosen_names(names: Sequence[str] | None, data: Data) -> Sequence[str]:
     """`names=None` means the ten benchmarks or, if there is one, the user's file alone."""
     if names is None:
-        names = [] if data.file else list(BENCHMARKS)
+        return [] if data.file else list(BENCHMARKS)
     check_names(names)
+    return names
+
+
+def load_splits(names: Sequence[str] | None, data: Data) -> Splits:
+    names = chosen_names(names, data)
     splits = Splits(synthetic=any(name in synthetic.TASKS for name in names))
     if data.file:
         name = re.sub(r"\W+", "_", data.file.stem)
