@@ -1,6 +1,7 @@
 """What a model is, found without downloading or loading its weights."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -10,6 +11,12 @@ from disrouter.errors import InputError, first_line
 from disrouter.hashing import digest_files
 
 _FILES_THAT_MATTER = (".safetensors", ".json", ".model", ".txt", ".jinja")
+_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_SMALL_FILES = (
+    *("config.json", "generation_config.json", "chat_template.*"),
+    *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "tekken.json"),
+    *("vocab.json", "vocab.txt", "merges.txt", "*.model", "*.spm"),
+)
 
 
 @dataclass(frozen=True)
@@ -51,20 +58,58 @@ def identify(model: str, revision: str | None = None) -> ModelIdentity:
 
 @cache
 def _on_hub(model: str, revision: str | None) -> ModelIdentity:
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    import huggingface_hub as hub
+    from huggingface_hub.errors import HfHubHTTPError
 
-    try:
+    from disrouter.benchmarks.sources import hub_errors
+
+    with hub_errors(
+        f"Model {model!r} is not a folder and cannot be fetched from the Hugging Face hub",
+        "Check its name, revision and your connection; `disrouter mirror` readies an offline run.",
+    ):
         # The cached commit comes first, so that a push to the hub cannot change a sweep midway.
-        cached = try_to_load_from_cache(model, "config.json", revision=revision)
+        cached = hub.try_to_load_from_cache(model, "config.json", revision=revision)
         if not isinstance(cached, str):
-            cached = hf_hub_download(model, "config.json", revision=revision)
-    except Exception as error:  # The hub's client raises errors from several unrelated families.
-        raise InputError(
-            f"Model {model!r} is not a folder and cannot be fetched from the Hugging Face hub "
-            f"({first_line(error)}). Check its name, revision and your connection."
-        ) from error
+            # The download retries at length, which is worth it only if the hub answers at all.
+            with suppress(HfHubHTTPError):
+                hub.get_hf_file_metadata(hub.hf_hub_url(model, "config.json", revision=revision))
+            cached = hub.hf_hub_download(model, "config.json", revision=revision)
     path = Path(cached)
     return ModelIdentity(model, path.parent.name, json.loads(path.read_bytes()))
+
+
+def download(identity: ModelIdentity) -> None:
+    """Puts in the hub's cache the files that loading reads, at the identity's commit."""
+    if identity.is_folder:
+        return
+    from huggingface_hub import snapshot_download
+
+    from disrouter.benchmarks.sources import hub_errors
+
+    def fetch(names: list[str]) -> Path:
+        with hub_errors(
+            f"Cannot download {identity.name} from the Hugging Face hub",
+            "Check your connection and access, then run the same command; finished files are kept.",
+        ):
+            return Path(
+                snapshot_download(
+                    identity.name,
+                    revision=identity.revision,
+                    allow_patterns=names,
+                    ignore_patterns="*/*",  # Folders hold other formats of the same model.
+                )
+            )
+
+    folder = fetch([_WEIGHTS, _INDEX, *_SMALL_FILES])
+    weights = [_WEIGHTS]
+    if not (folder / _WEIGHTS).is_file() and (folder / _INDEX).is_file():
+        weights = sorted(set(json.loads((folder / _INDEX).read_bytes())["weight_map"].values()))
+        fetch(weights)
+    if missing := [name for name in weights if not (folder / name).is_file()]:
+        raise InputError(
+            f"{identity.name} has no {missing[0]} (pickled weights are never loaded). Choose a "
+            "model or a revision that has safetensors weights."
+        )
 
 
 def count_parameters(identity: ModelIdentity) -> int:

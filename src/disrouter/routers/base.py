@@ -119,6 +119,10 @@ class Router(ABC):
     def route(self, queries: Observed, weights: Weights) -> Routes | np.ndarray:
         """Full routes, or simply the index of the one model to call for each query."""
 
+    def pretrained_models(self) -> list[str]:
+        """The pretrained models that the router itself loads, for `disrouter mirror` to fetch."""
+        return []
+
     def describe(self, weights: Weights) -> dict[str, str]:
         """What the router chose at these weights, for its MLflow run."""
         return {}

@@ -21,6 +21,9 @@ class Forc(LearnedRouter):
     def __post_init__(self) -> None:
         self.scorer.check()
 
+    def pretrained_models(self) -> list[str]:
+        return [self.scorer.model]
+
     def route(self, queries: Observed, weights: Weights) -> Routes:
         tuning, _ = self._predictor.score(questions(self.calibration))
         price = tuned_price(weights.accuracy * tuning, self.calibration, weights)

@@ -29,6 +29,9 @@ class FrugalGpt(LearnedRouter):
     def __post_init__(self) -> None:
         self.scorer.check()
 
+    def pretrained_models(self) -> list[str]:
+        return [self.scorer.model]
+
     def route(self, queries: Observed, weights: Weights) -> Routes:
         return self._best(weights).route(self._scores(queries))
 

@@ -30,6 +30,9 @@ class GraphRouter(LearnedRouter):
     def __post_init__(self) -> None:
         identify(self.encoder)
 
+    def pretrained_models(self) -> list[str]:
+        return [self.encoder]
+
     def route(self, queries: Observed, weights: Weights) -> Routes:
         rows = [
             [questions(split), split.benchmarks.tolist(), split.correct.tolist()]

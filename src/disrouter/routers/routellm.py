@@ -29,6 +29,9 @@ class RouteLlm(LearnedRouter):
     def __post_init__(self) -> None:
         identify(self.encoder)
 
+    def pretrained_models(self) -> list[str]:
+        return [self.encoder]
+
     def route(self, queries: Observed, weights: Weights) -> Routes | np.ndarray:
         if len(queries.models) == 1:
             return np.zeros(len(queries), dtype=int)
