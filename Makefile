@@ -4,7 +4,7 @@ READY := .venv/.installed
 PIP := $(BIN)/pip install --quiet -c constraints.txt
 export MLFLOW_DISABLE_TELEMETRY := true
 
-.PHONY: help install demo run sweep ui lint test test-slow browser-check wheel-check bench gpu-check
+.PHONY: help install demo run sweep ui lint test test-slow browser-check wheel-check bench gpu-check method-check
 
 help: ## List the targets. ARGS= passes overrides or options.
 	@awk -F':.*## ' '/^[a-z-]+:.*## /{printf "%-14s %s\n", $$1, $$2}' Makefile
@@ -55,5 +55,8 @@ bench: .venv/.extra-bench ## Time the engine beside its peers, then sweeps and l
 	$(BIN)/python bench/speed.py $(ARGS)
 	$(BIN)/python bench/scale.py $(ARGS)
 
-gpu-check: $(READY) ## Label, train and route Qwen2.5-shaped models on the device at hand
+gpu-check: $(READY) ## Time the engine on Qwen2.5 shapes, then run the whole recipe on a tiny pool
 	$(BIN)/python bench/gpu_check.py $(ARGS)
+
+method-check: $(READY) ## Check what the paper predicts, on a tiny pool trained from scratch
+	$(BIN)/python bench/method_check.py $(ARGS)

@@ -1,20 +1,24 @@
-"""Labels, trains and routes Qwen2.5-shaped models with random weights on the device at hand.
+"""Times the engine on Qwen2.5-shaped models with random weights, on the device at hand.
 
-It needs no network, and of the project's packages only torch, transformers, peft, pandas, pydantic,
-rich and scikit-learn. Random weights say nothing about accuracy: this checks that the code runs,
-and how fast.
+It needs no network. Random weights say nothing about accuracy: this checks that the code runs, and
+how fast. It ends with one seed of method_check.py, whose models do know something.
 """
 
 import argparse
+import gc
 import resource
 import sys
 import time
 from contextlib import contextmanager
+from functools import cached_property, partial
 from pathlib import Path
+from random import Random
 from tempfile import TemporaryDirectory
+from unittest.mock import patch
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "src"))
 
+import method_check
 import numpy as np
 import torch
 from plain import SAMPLES, TEMPERATURE, in_order, plain_samples, rendered
@@ -24,20 +28,22 @@ from transformers import AutoModelForCausalLM
 from disrouter import config
 from disrouter.agents import prompts
 from disrouter.agents.agent import Agent
+from disrouter.benchmarks.load import load_splits
 from disrouter.benchmarks.synthetic import generate
-from disrouter.engines import hardware
+from disrouter.engines import hardware, local
+from disrouter.engines.draft import Draft
 from disrouter.engines.identity import ModelIdentity
+from disrouter.engines.llama import Llama
 from disrouter.engines.local import LocalEngine, load_pretrained
+from disrouter.launch import compose
 from disrouter.routers import Signal
 from disrouter.routers.chain import Chain, at_least
 from disrouter.training.fit import fit_adapter
 from disrouter.training.labels import Label
-from disrouter.types import Adapter, Request
+from disrouter.types import Adapter, Finish, Request
 
-# experiment=paper: rows at the default sizes, and assumed mean lengths in tokens.
-TRAIN_ROWS, CALIBRATION_ROWS, EVALUATION_ROWS = 10_400, 2_100, 58_800
-PROMPT_TOKENS, REPLY_TOKENS = 230, 200
-POOL_BILLIONS = [0.494, 1.54, 3.09, 7.62, 14.77]
+# Tokens a second that the 0.5B shape should write on an H200, as "greedy replies" below.
+TARGET = 25_000
 
 
 def main():
@@ -48,31 +54,50 @@ def main():
     parser.add_argument("--shapes", nargs="+", choices=list(QWEN), default=default)
     parser.add_argument("--rows", type=int, default=64 if device == "cuda" else 8)
     parser.add_argument("--new-tokens", type=int, default=128 if device == "cuda" else 16)
+    parser.add_argument("--replies", type=int, default=1000 if device == "cuda" else 8)
+    parser.add_argument("--mirror", help="take the replies' prompts from the ten benchmarks here")
     options = parser.parse_args()
 
     queries = long_queries(options.rows)
     words = ["Yes", "No", "I don't know", "Reasoning:", "Answer:"] * 50
-    tokenizer = build_tokenizer([prompts.answering(q, "cot").text for q in queries] + words)
+    asked = [prompts.answering(q, "cot") for q in many_queries(options.replies, options.mirror)]
+    # With a vocabulary this large, prompts are about as long as under a real tokenizer.
+    tokenizer = build_tokenizer([prompt.text for prompt in asked] + words, size=32_000)
     name = torch.cuda.get_device_name() if device == "cuda" else "CPU"
     print(f"{name}, {dtype}, torch {torch.__version__}")
     check_agreement(tokenizer, queries, device)
-    rates = {}
     for shape in options.shapes:
         engine = LocalEngine(build_qwen(shape, tokenizer, device, dtype), tokenizer)
-        billions = engine.model.num_parameters() / 1e9
-        print(f"\n{shape}: {billions * 1e3:,.1f}M parameters, {engine.batch_tokens} tokens a batch")
-        rates[billions] = measure(engine, queries, options.new_tokens)
+        millions = engine.model.num_parameters() / 1e6
+        print(f"\n{shape}: {millions:,.1f}M parameters, {engine.batch_tokens} tokens in the cache")
+        measure_replies(engine, asked)
+        measure(engine, queries, options.new_tokens)
+        if not isinstance(engine.network, Llama):
+            sys.exit("The engine left its fast path; the warning above says why.")
         del engine
+        gc.collect()
         hardware.release_memory()
-    if options.shapes != ["tiny"]:
-        print(f"\nexperiment=paper would take roughly {estimate_hours(rates):.0f} hours here.")
+    if "0.5b" in options.shapes:
+        print(f"\nThe target for 0.5b's greedy replies is {TARGET:,} tokens/s on an H200.")
+    with TemporaryDirectory() as folder:
+        method_check.main(["--folder", folder, "--seeds", "0", *["--brief"] * (device == "cpu")])
 
 
-def long_queries(count):
-    """Passages of one to eight paragraphs, so that lengths vary as the benchmarks' do."""
+def many_queries(count, mirror):
+    if mirror is None:
+        return long_queries(count, most_paragraphs=16)
+    settings = compose([f"data.root={mirror}", f"data.eval_size={-(-count // 10)}"])
+    return load_splits(None, settings.data).evaluation[:count]
+
+
+def long_queries(count, most_paragraphs=8):
+    """Passages of one or more paragraphs, so that lengths vary as the benchmarks' do."""
     rows = generate("synthetic_passages")[0]
     return [
-        type(row)(**vars(row) | {"context": " ".join(r.context for r in rows[i : i + 1 + i % 8])})
+        type(row)(
+            **vars(row)
+            | {"context": " ".join(r.context for r in rows[i : i + 1 + i % most_paragraphs])}
+        )
         for i, row in enumerate(rows[:count])
     ]
 
@@ -100,25 +125,45 @@ def check_agreement(tokenizer, queries, device):
         sys.exit("This device disagrees with the CPU in fp32.")
 
 
+@contextmanager
+def stopwatch(device, stage):
+    """Yields a list to which the stage adds its counts of tokens."""
+    on_gpu = device.type == "cuda"
+    if on_gpu:
+        torch.cuda.reset_peak_memory_stats()
+    counts, started = [], time.perf_counter()
+    yield counts
+    if on_gpu:
+        torch.cuda.synchronize()
+    rate = sum(counts) / (time.perf_counter() - started)
+    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    peak = torch.cuda.max_memory_allocated() if on_gpu else resident
+    print(f"  {stage:22}{rate:10,.0f} tokens/s   peak {peak / 1e9:5.1f} GB", flush=True)
+
+
+class Planted(Draft):
+    """Random weights never finish, so a reply's length is drawn: about 190 tokens on average."""
+
+    @cached_property
+    def length(self):
+        drawn = Random(self.request.prompt.text).lognormvariate(5.1, 0.55)
+        return min(self.request.max_new_tokens, max(8, int(drawn)))
+
+    def _ending(self, token):
+        super()._ending(token)  # Its cost is part of the engine's.
+        return Finish.END if len(self.tokens) >= self.length else None
+
+
+def measure_replies(engine, asked):
+    requests = [Request(prompt, 512) for prompt in asked]
+    for stage in ("capturing the graphs", "greedy replies"):
+        with patch.object(local, "Draft", Planted), stopwatch(engine.model.device, stage) as counts:
+            counts += [reply.new_tokens for reply in in_order(engine.generate(requests))]
+
+
 def measure(engine, queries, limit):
-    rates = {}
-
-    @contextmanager
-    def timed(stage):
-        on_gpu = engine.model.device.type == "cuda"
-        if on_gpu:
-            torch.cuda.reset_peak_memory_stats()
-        counts, started = [], time.perf_counter()
-        yield counts
-        if on_gpu:
-            torch.cuda.synchronize()
-        rates[stage] = sum(counts) / (time.perf_counter() - started)
-        resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        peak = torch.cuda.max_memory_allocated() if on_gpu else resident
-        print(f"  {stage:22}{rates[stage]:10,.0f} tokens/s   peak {peak / 1e9:5.1f} GB", flush=True)
-
+    timed = partial(stopwatch, engine.model.device)
     asked = [prompts.answering(query, "cot") for query in queries]
-    in_order(engine.generate([Request(asked[0], 4)]))  # Warms the kernels.
     with timed("labelling") as counts:
         requests = [Request(p, limit, TEMPERATURE, 0, n) for p in asked for n in range(SAMPLES)]
         counts += [reply.new_tokens for reply in in_order(engine.generate(requests))]
@@ -152,7 +197,6 @@ def measure(engine, queries, limit):
         ]
         counts += [reply.new_tokens for reply in in_order(engine.generate(kept))]
     print(f"  The agent answered {len(kept)} of {len(queries)} queries and passed the rest on.")
-    return rates
 
 
 def training_settings(rows, limit):
@@ -164,30 +208,10 @@ def training_settings(rows, limit):
         generation=config.Generation(max_new_tokens=limit, direct_max_new_tokens=limit),
         lora=config.Lora(rank=8, layers="all"),
         sft=config.Sft(examples=2 * rows, **schedule),
-        rl=config.Rl(examples=min(rows, 32), rollouts=4, kl=0.02, **schedule),
+        rl=config.Rl(examples=min(rows, 32), rollouts=None, kl=0.02, **schedule),
         calibrated=config.Calibrated(epochs=2, **schedule),
         training=config.Training(checkpoint_every=4, gradient_checkpointing=None),
     )
-
-
-def estimate_hours(rates):
-    """Each stage's time per token is taken as linear in model size, through the measured shapes."""
-    rows, whole = TRAIN_ROWS + CALIBRATION_ROWS + EVALUATION_ROWS, PROMPT_TOKENS + REPLY_TOKENS
-    last = {"labelling": rows * REPLY_TOKENS}
-    agent = {
-        "labelling": (rows + SAMPLES * TRAIN_ROWS + 6 * EVALUATION_ROWS) * REPLY_TOKENS,
-        "verdicts": (9 * EVALUATION_ROWS + 2 * CALIBRATION_ROWS) * PROMPT_TOKENS,
-        "training, sft": 10_000 * whole,
-        "training, rl": 4 * 10_000 * whole,
-        "training, calibrated": 2 * TRAIN_ROWS * PROMPT_TOKENS,
-    }
-    seconds = 0.0
-    for billions in POOL_BILLIONS:
-        for stage, tokens in (last if billions == POOL_BILLIONS[-1] else agent).items():
-            points = [(size, 1 / measured[stage]) for size, measured in rates.items()]
-            points += [(0.0, 0.0)] * (len(points) == 1)
-            seconds += tokens * np.polyval(np.polyfit(*zip(*points, strict=True), 1), billions)
-    return seconds / 3600
 
 
 if __name__ == "__main__":

@@ -12,18 +12,21 @@ CHAT_TEMPLATE = (
 # Width, feed-forward width, layers, heads, key-value heads, vocabulary, tied embeddings.
 QWEN = {
     "tiny": (64, 128, 2, 4, 2, None, False),
+    "steps-small": (48, 128, 2, 3, 3, None, False),
+    "steps-middle": (64, 192, 3, 4, 2, None, False),
+    "steps-large": (128, 384, 3, 4, 2, None, False),
     "0.5b": (896, 4864, 24, 14, 2, 151_936, True),
     "7b": (3584, 18_944, 28, 28, 4, 152_064, False),
 }
 
 
-def build_tokenizer(texts, chat=True):
+def build_tokenizer(texts, chat=True, size=800):
     """Byte-level BPE whose pad token is its end token, as in SmolLM2."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
-        vocab_size=800,
+        vocab_size=size,
         special_tokens=["<|im_start|>", END],
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,

@@ -26,6 +26,7 @@ data:
   train_size: 1500
   calibration_size: 300
   eval_size: null
+  forced_size: 200
 
 generation:
   max_new_tokens: 512
@@ -44,7 +45,7 @@ rl:
   examples: 10000
   batch_size: 16
   learning_rate: 2e-5
-  rollouts: 4
+  rollouts: null  # both verdicts, weighted by their probabilities
   kl: 0.02
 calibrated:
   epochs: 2

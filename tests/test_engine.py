@@ -10,14 +10,14 @@ import torch
 import transformers
 import world
 from plain import in_order
+from safetensors.torch import load_file, save_file
 from shapes import build_qwen
 
 from disrouter.engines import lora
 from disrouter.engines.batching import by_length
 from disrouter.engines.codec import Tokens
-from disrouter.engines.decoding import decode
+from disrouter.engines.identity import identify
 from disrouter.engines.local import LocalEngine
-from disrouter.engines.stopping import finish_of
 from disrouter.errors import InputError
 from disrouter.types import Adapter, Finish, Probe, Prompt, Request
 
@@ -122,7 +122,8 @@ def test_samples_follow_the_models_distribution_and_share_one_pass_over_the_prom
         lambda _, ids: passes.append(ids[0].numel())
     )
     drawn = in_order(engine.sample([Request(PROMPTS[0], 1, 0.5, 0, n) for n in range(2000)]))
-    assert passes == [len(engine.codec.encode(PROMPTS[0]))]
+    # Each sample reads only the last token for itself.
+    assert sum(passes) < 2000 + 12 * len(engine.codec.encode(PROMPTS[0]))
     expected = (reference(**plain_inputs(engine, PROMPTS[0])).logits[0, -1] / 0.5).softmax(0)
     counts = Counter(tokens[0] for _, tokens, _ in drawn)
     for token in expected.topk(3).indices.tolist():
@@ -158,36 +159,6 @@ def test_replies_and_verdicts_do_not_depend_on_the_size_of_a_pass(pair):
     )
 
 
-def test_the_token_loop_stops_where_a_check_after_every_token_would():
-    codec, rng = build("qwen2")[0].codec, Random(0)
-    parts = ["I", " don't", " do not", " know", " KNOW", "Answer:", " 12", "\n", "**", " so", "é"]
-    texts = ["".join(rng.choices(parts, k=8)) for _ in range(200)]
-    texts += [
-        f"{start} {text}" for start in ("I don’t know", "**I DO NOT KNOW") for text in texts[:5]
-    ]
-    scripts = [codec.target(text) for text in texts]
-
-    class Scripted:
-        rows, written = torch.arange(len(scripts)), 0
-
-        @property
-        def logits(self):
-            tokens = torch.tensor([scripts[row][self.written] for row in self.rows])
-            return torch.nn.functional.one_hot(tokens).float()
-
-        def keep(self, rows):
-            self.rows = self.rows[rows]
-
-        def step(self, tokens):
-            self.written += 1
-
-    results = decode(Scripted(), [Request(PROMPTS[0], 99)] * len(scripts), codec)
-    for script, (tokens, _) in zip(scripts, results, strict=True):
-        starts = [list(script[:end]) for end in range(1, len(script) + 1)]
-        assert tokens == next((s for s in starts if finish_of(codec.decode(s), s)), starts[-1])
-    assert {finish for _, finish in results} == {Finish.ANSWER, Finish.REJECTION, Finish.END}
-
-
 def test_generation_stops_at_any_of_the_models_end_tokens():
     engine, reference = build("qwen2")
     ((_, tokens, finish),) = in_order(engine.sample([Request(PROMPTS[0], 8)]))
@@ -197,25 +168,6 @@ def test_generation_stops_at_any_of_the_models_end_tokens():
         LocalEngine(reference, world.tokenizer()).sample([Request(PROMPTS[0], 8)])
     )
     assert (stopped, finish) == (tokens[:3], Finish.END)
-
-
-@pytest.mark.parametrize(
-    ("text", "tokens", "finish"),
-    [
-        ("First this.\n\nThen that.\n\n", [], None),
-        ("So.\nAnswer: 1", [], None),
-        ("So.\nAnswer: 12\n", [], Finish.ANSWER),
-        ("**Answer:**\n", [], None),
-        ("Answer:\nAnswer: D\n", [], Finish.ANSWER),
-        ("I don't know", [], Finish.REJECTION),
-        ("At first I don't know, but", [], None),
-        ("", [9, *list(range(12)) * 3], Finish.LOOP),
-        ("", [*range(50, 70), *list(range(12)) * 2], None),
-        ("", [*range(50, 90), *[0] * 12], None),
-    ],
-)
-def test_when_a_reply_is_complete(text, tokens, finish):
-    assert finish_of(text, tokens) == finish
 
 
 def test_a_long_prompt_loses_passage_and_never_question():
@@ -256,17 +208,46 @@ def test_batches_respect_the_budget_and_hold_everything_once():
     assert batches == [[5], [1], [4, 3], [2, 6, 0]]
 
 
-def test_running_out_of_memory_shrinks_the_batch_and_loses_nothing():
-    engine, _ = build("qwen2")
+@pytest.mark.parametrize("family", ["qwen2", "windowed"])
+def test_running_out_of_memory_shrinks_the_batch_and_loses_nothing(family):
+    engine, _ = build(family)
     requests = [Request(prompt, 4) for prompt in PROMPTS]
-    expected = in_order(engine.generate(requests))
+    expected, roomy = in_order(engine.generate(requests)), engine.batch_tokens
 
-    def small_device(_, args, kwargs):
-        if len(kwargs["input_ids"]) > 2:
+    def small_device(_, states):
+        if len(states[0]) > 2:
             raise torch.OutOfMemoryError
 
-    engine.model.register_forward_pre_hook(small_device, with_kwargs=True)
+    engine.model.lm_head.register_forward_pre_hook(small_device)
     assert in_order(engine.generate(requests)) == expected
+    assert engine.batch_tokens < roomy
+
+
+DAMAGE = {
+    "missing, such as lm_head": lambda w: {k: v for k, v in w.items() if "lm_head" not in k},
+    "missing, such as model.layers.1": lambda w: {k: v for k, v in w.items() if ".1." not in k},
+    "unused, such as wrapped": lambda w: {f"wrapped.{k}": v for k, v in w.items()},
+    "1 of the wrong shape": lambda w: w | {"model.norm.weight": torch.ones(3)},
+}
+
+
+@pytest.mark.parametrize("said", DAMAGE)
+def test_a_checkpoint_that_would_be_filled_at_random_is_refused(tmp_path, said):
+    world.save(build("qwen2")[1], world.tokenizer(), tmp_path)
+    save_file(DAMAGE[said](load_file(path := tmp_path / "model.safetensors")), tmp_path / "new")
+    (tmp_path / "new").replace(path)
+    with pytest.raises(InputError, match=said):
+        LocalEngine.load(identify(str(tmp_path)), "cpu", "float32")
+
+
+def test_tied_weights_are_not_missing_and_a_spare_tensor_is_named(tmp_path, caplog):
+    world.save(build("llama")[1], world.tokenizer(), tmp_path)
+    weights = load_file(path := tmp_path / "model.safetensors")
+    assert "lm_head.weight" not in weights
+    save_file(weights | {"value_head.weight": torch.ones(2)}, tmp_path / "new")
+    (tmp_path / "new").replace(path)
+    LocalEngine.load(identify(str(tmp_path)), "cpu", "float32")
+    assert "1 unused, such as value_head.weight" in caplog.text
 
 
 def save_random_adapter(engine, folder, decoder_alone=False):

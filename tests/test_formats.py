@@ -4,6 +4,8 @@ A folder under formats/ is never rewritten. A new format version adds a folder b
 """
 
 import shutil
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 import pandas as pd
@@ -24,7 +26,26 @@ def kept(request, workspace):
 def test_an_old_store_gives_its_old_results_with_no_new_work(kept):
     (job,) = kept.jobs("run", "-m", *(kept.root / "overrides.txt").read_text().split())
     assert (work_of(job)["model_calls"], work_of(job)["adapters_trained"]) == (0, 0)
-    pd.testing.assert_frame_equal(job.table("results"), pd.read_csv(kept.root / "job/results.csv"))
+    new, old = job.table("results"), pd.read_csv(kept.root / "job/results.csv")
+    # Format 1 did not count the verdict of a decoder-only agent that went on to answer.
+    corrected = old["router"] == "disrouter_sft"
+    assert (new["spend"] >= old["spend"])[corrected].all()
+    new.loc[corrected, "spend"] = old.loc[corrected, "spend"]
+    pd.testing.assert_frame_equal(new, old)
+
+
+def test_a_reply_that_the_first_stop_rule_ended_at_an_answer_line_is_written_again(kept):
+    with closing(sqlite3.connect(kept.root / "store/replies.sqlite")) as db, db:
+        changed = db.execute(
+            "UPDATE replies SET value = json_set(value, '$.finish', 'answer', '$.text', 'cut') "
+            "WHERE json_extract(value, '$.finish') IS NOT NULL"
+        ).rowcount
+    overrides = (kept.root / "overrides.txt").read_text().split()
+    (job,) = kept.jobs("run", "-m", *overrides)
+    assert (work_of(job)["model_calls"], work_of(job)["adapters_trained"]) == (changed, 0)
+    assert list(job.table("results")["utility"]) == pytest.approx(
+        list(pd.read_csv(kept.root / "job/results.csv")["utility"])
+    )
 
 
 def test_an_old_job_still_reports_and_its_cascade_still_loads(kept):

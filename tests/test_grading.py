@@ -116,8 +116,24 @@ def test_each_benchmark_has_its_own_normalisation():
     assert not contains("A comparison", "paris", "squad")
 
 
-def test_reasoning_loses_its_own_answer_line():
-    assert reasoning_of("Add them.\n\nThat is 5. So the answer is 5.") == "Add them. That is 5."
+@pytest.mark.parametrize(
+    ("response", "reasoning"),
+    [
+        ("Add them.\n\nThat is 5. So the answer is 5.", "Add them. That is 5."),
+        ("Nails rust.\n**Final Answer:** C", "Nails rust."),
+        ("The answer is C. Iron rusts in water.", "The answer is C. Iron rusts in water."),
+        (
+            "To find the right answer: try each.\nC fits.\nAnswer: C",
+            "To find the right answer: try each. C fits.",
+        ),
+        ("Since 2+3=5, the answer is 5.", "Since 2+3=5, the answer is 5."),
+        ("Answer: Let me think.\nIron rusts.\nAnswer: C", "Let me think. Iron rusts."),
+        ("Reasoning: Iron rusts.\nAnswer: C", "Iron rusts."),
+        ("Answer: C", ""),
+    ],
+)
+def test_reasoning_loses_only_its_closing_answer_line(response, reasoning):
+    assert reasoning_of(response) == reasoning
 
 
 def test_the_published_recipe_defaults_to_the_blend():

@@ -8,10 +8,17 @@ import shutil
 import pandas as pd
 import pytest
 import world
-from harness import work_of
+from harness import compose, work_of
 from peft import AutoPeftModelForCausalLM
 
 from disrouter import is_correct
+from disrouter.agents import prompts
+from disrouter.agents.agent import Agent
+from disrouter.agents.model import StoredModel
+from disrouter.agents.work import Work
+from disrouter.config import Member
+from disrouter.store import Store
+from disrouter.store.adapters import open_adapter
 
 AGENTS = ["disrouter_sft", "disrouter_rl", "disrouter_calibrated"]
 CALIBRATED = "routers=[disrouter_calibrated,best_single]"
@@ -101,6 +108,36 @@ def test_spend_counts_the_rejections(finished):
     assert spend["disrouter_sft"] > 1.5
 
 
+def test_spend_counts_a_verdict_beside_its_answer_unless_they_share_an_encoder_pass(finished):
+    settings = compose("prompt=direct", "generation.direct_max_new_tokens=6")
+    store, queries = Store(finished.root / "store"), world.questions(40, start=144)
+    agents = {
+        open_adapter(f)[1].model: open_adapter(f)[0]
+        for f in store.root.glob("adapters/*")
+        if open_adapter(f)[1].method == "sft" and open_adapter(f)[1].settings["training_rows"] == 96
+    }
+    spent, waiting = 0, queries
+    for name in world.COSTS:
+        member = Member(model=str(finished.models[name]), cost=0.1)
+        model, last = StoredModel(name, member, settings.engine, store, Work()), name == "large"
+        adapter = agents.get(member.model)
+        agent = Agent("direct", 6, name == "small", adapter, prompts.SCENARIOS[1])
+        verdicts = [] if last else model.judge("", list(map(agent.probe, waiting)), adapter)
+        passed = [q for q, v in zip(waiting, verdicts, strict=False) if v.probability < 0.5]
+        replies = model.generate(
+            "", [agent.request(q) for q in waiting if q not in passed], adapter
+        )
+        paid = [v for v in verdicts if v.probability < 0.5 or name != "small"]
+        tokens = sum(v.prompt_tokens + 1 for v in paid) + sum(
+            r.prompt_tokens + r.new_tokens for r in replies
+        )
+        spent, waiting = spent + tokens * model.parameters, passed
+    alone = model.generate("", list(map(agent.request, queries)))
+    largest = sum(r.prompt_tokens + r.new_tokens for r in alone) * model.parameters
+    results = finished.first.table("results").set_index(["router", "alpha", "scope"])
+    assert results.loc[("disrouter_sft", 0.5, "all"), "spend"] == pytest.approx(spent / largest)
+
+
 def test_training_gives_knowledge_that_the_untrained_control_lacks(finished):
     table = (
         finished.first.table("self_assessment")
@@ -154,7 +191,13 @@ def test_mlflow_has_a_parent_with_a_child_for_each_router_and_alpha(finished):
 def test_rl_curves_are_logged_for_each_scenario(finished):
     run = finished.runs("params.method = 'rl'")[0]
     for scenario in ("performance_first", "balance", "cost_first"):
-        for curve in ("reward", "kl", "answer_rate"):
+        for curve in (
+            "reward",
+            "reward_always_answering",
+            "reward_always_rejecting",
+            "kl",
+            "answer_rate",
+        ):
             assert (
                 len(finished.mlflow.get_metric_history(run.info.run_id, f"{scenario}/{curve}")) > 1
             )

@@ -82,7 +82,7 @@ def test_an_interruption_keeps_the_finished_batches(opened):
         if model.work.model_calls == 4:
             raise KeyboardInterrupt
 
-    model.local.model.register_forward_pre_hook(interrupt)
+    model.local.model.lm_head.register_forward_pre_hook(interrupt)
     with pytest.raises(KeyboardInterrupt):
         model.generate("test", requests)
     resumed = opened()

@@ -1,22 +1,29 @@
 from collections import Counter
+from dataclasses import replace
 from random import Random
 
+import numpy as np
 import pytest
 import torch
 import world
 from harness import compose
 from plain import in_order
 from safetensors.torch import load_file
+from scipy.special import expit
+from sklearn.linear_model import LogisticRegression
 
 from disrouter.agents import prompts
 from disrouter.agents.agent import Agent
 from disrouter.engines.identity import identify
 from disrouter.engines.local import LocalEngine
 from disrouter.errors import InputError
+from disrouter.grading import grade
+from disrouter.training.calibrated import fit_readout
 from disrouter.training.fit import fit_adapter
 from disrouter.training.labels import Label, balanced
 from disrouter.training.loop import reply_log_probs
-from disrouter.training.rl import leave_one_out, local_reward
+from disrouter.training.rl import leave_one_out, local_reward, reward_surrogate
+from disrouter.training.trainer import trivial_lead
 from disrouter.types import Adapter, Query
 
 BRIEF = ("prompt=direct", "generation.direct_max_new_tokens=6")
@@ -65,6 +72,75 @@ def test_rewards_and_advantages():
     ]
     assert rewards == pytest.approx([1, 0, 0.8])
     assert leave_one_out(torch.tensor([rewards])).tolist() == [pytest.approx([0.6, -0.9, 0.3])]
+
+
+def test_the_exact_and_the_sampled_policy_gradient_both_climb_the_expected_reward():
+    margins = torch.tensor([-1.0, 0.0, 2.0], requires_grad=True)
+    gains, p = torch.tensor([0.5, -0.7, 0.1]), margins.detach().sigmoid()
+    draws = torch.rand(3, 100_000, generator=torch.Generator().manual_seed(0))
+    for given in (None, draws):
+        (slope,) = torch.autograd.grad(reward_surrogate(margins, gains, given).sum(), margins)
+        assert slope.tolist() == pytest.approx((p * (1 - p) * gains).tolist(), rel=0.03)
+
+
+@pytest.mark.parametrize("rollouts", ["null", "8"])
+def test_rl_values_the_greedy_answer_and_not_a_sampled_one(models, tmp_path, rollouts):
+    engine, queries = load(models, "large"), world.questions(64)
+    known = [query for query in queries if query.benchmark != "tree"]
+    # The right digit is the likeliest, but has only 40%: below every threshold.
+    wavering = [
+        Label(
+            q,
+            float(n % 2),
+            (f"Answer: {q.golds[0]}",) * 4 + ("Answer: 7", "Answer: 8", "Answer: 9") * 2,
+        )
+        for q in known
+        for n in range(2)
+    ]
+    sizes = ("sft.examples=1280", "sft.batch_size=32", "sft.learning_rate=5e-3")
+    start, _ = fit(engine, "sft", wavering, tmp_path / "sft", *sizes)
+    agent = Agent("direct", 6, False, start, prompts.SCENARIOS[1])
+    sampled = in_order(
+        engine.generate([replace(agent.request(q), temperature=1) for q in known], start)
+    )
+    assert np.mean([grade(r.text, q)[1] for r, q in zip(sampled, known, strict=True)]) < 0.6
+
+    sizes = ("rl.examples=320", "rl.learning_rate=2e-3", f"rl.rollouts={rollouts}")
+    _, history = fit(engine, "rl", wavering, tmp_path / "rl", *sizes, start=start)
+    assert history[-1]["answer_rate"] == 1
+    assert history[-1]["reward"] == history[-1]["reward_always_answering"] > 0.9
+    assert history[-1]["cost_first/reward_always_rejecting"] == pytest.approx(0.2**0.5)
+
+
+def test_an_agent_that_a_fixed_verdict_beats_is_noticed():
+    step = {"reward": 0.6, "reward_always_answering": 0.5, "reward_always_rejecting": 0.7}
+    assert trivial_lead([step] * 10) == pytest.approx(0.1)
+    assert trivial_lead([step] * 8 + [step | {"reward": 0.75}] * 2) == 0
+    assert trivial_lead([{"loss": 1.0}]) == 0
+
+
+@pytest.mark.parametrize(("rows", "signal"), [(40, 0.0), (300, 0.5), (600, 3.0)])
+def test_the_readout_equals_scikit_learns_cross_validated_regression(rows, signal):
+    rng = np.random.default_rng(0)
+    states = rng.normal(size=(rows, 24)) @ rng.normal(size=(24, 24)) + 20 * rng.normal(size=24)
+    p = rng.binomial(4, expit(signal * (states[:, 0] - states[:, 0].mean()) / 5)) / 4
+    scaled = states / (states.std(0) + 1e-3 * np.abs(states).mean())
+
+    def margins(fitted, inverse_penalty):
+        model = LogisticRegression(
+            C=inverse_penalty, fit_intercept=False, solver="newton-cholesky", tol=1e-9
+        )
+        weights = np.concatenate([p[fitted], 1 - p[fitted]])
+        model.fit(np.tile(scaled[fitted], (2, 1)), np.repeat([1, 0], fitted.sum()), weights)
+        return model.decision_function(scaled)
+
+    def held_out_loss(inverse_penalty):
+        folds = np.arange(rows) % 5
+        held = sum(margins(folds != k, inverse_penalty) * (folds == k) for k in range(5))
+        return (np.logaddexp(0, held) - p * held).sum()
+
+    best = min((3e-4, 1e-3, 3e-3, 1e-2, 1e-1, 1.0), key=held_out_loss)
+    assert states @ fit_readout(states, p) == pytest.approx(margins(p >= 0, best), abs=0.01)
 
 
 @pytest.mark.parametrize("name", ["small", "middle"])
@@ -137,7 +213,6 @@ def test_rl_moves_the_policy_to_answer_exactly_above_the_threshold(models, tmp_p
         "rl.examples=7200",
         "rl.batch_size=120",
         "rl.learning_rate=3e-3",
-        "rl.rollouts=8",
         "rl.kl=0.03",
         start=start,
     )

@@ -104,7 +104,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
         "what",
         "what to prune (default: states, a cache)",
         default="states",
-        choices=["states", "fits", "checkpoints"],
+        choices=["states", "graded", "fits", "checkpoints"],
     )
     option([store], "model", "prune this model's replies and adapters instead")
     return parser.parse_args(

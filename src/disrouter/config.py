@@ -106,6 +106,7 @@ class Data(Section):
     train_size: Count | None
     calibration_size: Count | None
     eval_size: Count | None
+    forced_size: Count | None = None
 
 
 class Generation(Section):
@@ -137,7 +138,7 @@ class Sft(Schedule):
 
 class Rl(Schedule):
     examples: Count
-    rollouts: Annotated[int, Field(ge=2, strict=True)]
+    rollouts: Annotated[int, Field(ge=2, strict=True)] | None
     kl: Cost
 
 

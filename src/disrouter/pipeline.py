@@ -1,4 +1,4 @@
-"""The three kinds of job, each as its stages in order."""
+"""The kinds of job, each as its stages in order."""
 
 import json
 import shlex
@@ -27,11 +27,14 @@ from disrouter.evaluation.scores import Scores
 from disrouter.evaluation.self_assessment import assessment_tables
 from disrouter.live.blueprint import write_blueprint
 from disrouter.metrics.scopes import Scopes
+from disrouter.planning.plan import summarise
+from disrouter.planning.rehearsal import Pending, Rehearsal, RehearsedModel, RehearsedTrainer
 from disrouter.progress import log
 from disrouter.report import terminal
 from disrouter.report.job import Job, by_setting
 from disrouter.routers import Context, Router
 from disrouter.routers.registry import build_routers
+from disrouter.routers.self_routing import Rl, Sft
 from disrouter.store import Store
 from disrouter.tables import write_csv
 from disrouter.tracking.connection import Connection
@@ -77,6 +80,29 @@ class Pipeline:
                 self.registry,
             )
             return self._evaluate(routers, evidence, run)
+
+    def plan(self) -> None:
+        """Says what `run` still has to do."""
+        settings, pending = self.settings, Pending()
+        needs = _needs(build_routers(settings))
+        splits = self._load(needs)
+        trainers = [
+            self._trainer(name, member, splits, needs, pending)
+            for name, member in settings.pool.chosen.items()
+        ]
+        for trainer in trainers:
+            Rehearsal(trainer).run(needs, last=trainer is trainers[-1])
+        plan = summarise(pending, [trainer.model for trainer in trainers], settings)
+        (path := self.folder / "plan.json").write_text(json.dumps(plan, indent=2))
+        terminal.show_plan(plan, settings.pool.label)
+        if plan["model_calls"] and settings.engine.device != "cuda":
+            try:
+                self._check_memory(settings.pool.chosen)
+            except InputError as error:
+                log.warning(
+                    "`run` would be refused: %s To plan for a GPU, add engine.device=cuda.", error
+                )
+        print(f"\nWrote {path}")
 
     def replay(self) -> float:
         settings = self.settings
@@ -143,7 +169,15 @@ class Pipeline:
         log.info("%d training, %d calibration and %d evaluation rows", *sizes)
         return splits
 
-    def _trainer(self, name: str, member: Member, splits: Splits, needs: set[str]) -> Trainer:
+    def _trainer(
+        self,
+        name: str,
+        member: Member,
+        splits: Splits,
+        needs: set[str],
+        pending: Pending | None = None,
+    ) -> Trainer:
+        """With `pending`, one that only notes its work there."""
         settings = self.settings
         if member.adapter and member.adapter.startswith("models:/"):
             member = member.model_copy(
@@ -151,8 +185,10 @@ class Pipeline:
             )
         reused = name != list(settings.pool.chosen)[-1] and bool(needs & set(METHOD_FOR_NEED))
         keep_states = settings.store.encoder_states and settings.lora.layers == "decoder" and reused
-        model = StoredModel(name, member, settings.engine, self.store, self.work, keep_states)
-        return Trainer(model, splits, settings, self.registry)
+        parts = name, member, settings.engine, self.store, self.work, keep_states
+        if pending:
+            return RehearsedTrainer(RehearsedModel(pending, *parts), splits, settings)
+        return Trainer(StoredModel(*parts), splits, settings, self.registry)
 
     def _evaluate(self, routers: Mapping[str, Router], evidence: Evidence, run: JobRun) -> float:
         settings, pool = self.settings, evidence.evaluation
@@ -200,7 +236,11 @@ class Pipeline:
 
 
 def _needs(routers: Mapping[str, Router]) -> set[str]:
-    return {need for router in routers.values() for need in router.needs}
+    needs = {need for router in routers.values() for need in router.needs}
+    # Another router may take an agent's answer where the agent itself would reject.
+    if any(r.needs & {"sft", "rl"} and type(r) not in (Sft, Rl) for r in routers.values()):
+        needs.add("every_answer")
+    return needs
 
 
 def _how_to_add(trainer: Trainer, uri: str, folder: Path) -> str:

@@ -44,13 +44,18 @@ class Prompt:
 
 @dataclass(frozen=True)
 class Request:
-    """One reply to generate. `seed` and `sample` fix the draw when `temperature` is above 0."""
+    """One reply to generate. `seed` and `sample` fix the draw when `temperature` is above 0.
+
+    `kind` and `choices` repeat what the prompt asks for, so that a line can be read as its answer.
+    """
 
     prompt: Prompt
     max_new_tokens: int
     temperature: float = 0.0
     seed: int = 0
     sample: int = 0
+    kind: Kind | None = None
+    choices: tuple[str, ...] = ()
 
 
 class Finish(StrEnum):

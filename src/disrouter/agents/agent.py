@@ -36,6 +36,8 @@ class Agent:
 
     def request(self, query: Query) -> Request:
         if self.scenario is None or self.adapter is None:
-            return Request(prompts.answering(query, self.style), self.max_new_tokens)
-        prompt = prompts.in_scenario(query, self.style, self.scenario, self.encoder_decoder)
-        return Request(prompts.forced_to_answer(prompt, self.style), self.max_new_tokens)
+            prompt = prompts.answering(query, self.style)
+        else:
+            asked = prompts.in_scenario(query, self.style, self.scenario, self.encoder_decoder)
+            prompt = prompts.forced_to_answer(asked, self.style)
+        return prompts.request(prompt, query, self.max_new_tokens)

@@ -1,13 +1,14 @@
 """Refuses a pool that cannot fit, before anything is downloaded."""
 
 from collections.abc import Mapping
+from functools import partial
 
 from disrouter.config import EngineSettings, Member
 from disrouter.engines import hardware
 from disrouter.engines.identity import count_parameters, identify
 from disrouter.errors import InputError
 
-_BYTES_PER_PARAMETER = {"float32": 4, "bfloat16": 2}
+BYTES_PER_PARAMETER = {"float32": 4, "bfloat16": 2}
 _WORKING_BYTES = 1.5e9
 # Each preset with the size of its largest model, largest first.
 _PRESETS = (
@@ -17,6 +18,10 @@ _PRESETS = (
 )
 
 
+def needed_bytes(parameters: float, dtype: str) -> float:
+    return parameters * BYTES_PER_PARAMETER[dtype] + _WORKING_BYTES
+
+
 def check_fits(
     members: Mapping[str, Member], settings: EngineSettings, together: bool = False
 ) -> None:
@@ -24,10 +29,7 @@ def check_fits(
     device = hardware.resolve_device(settings.device)
     dtype = hardware.resolve_dtype(settings.dtype, device)
     available = hardware.memory_bytes(device)
-
-    def needed(parameters: float) -> float:
-        return parameters * _BYTES_PER_PARAMETER[dtype] + _WORKING_BYTES
-
+    needed = partial(needed_bytes, dtype=dtype)
     sizes = {
         name: member.parameters or count_parameters(identify(member.model, member.revision))
         for name, member in members.items()

@@ -7,7 +7,7 @@ from typing import get_args
 
 from disrouter.grading import LETTERS
 from disrouter.grading.markers import REJECTION
-from disrouter.types import Kind, Probe, Prompt, PromptStyle, Query
+from disrouter.types import Kind, Probe, Prompt, PromptStyle, Query, Request
 
 _WANTED: dict[Kind, str] = {
     "choice": "the letter of the right option",
@@ -16,6 +16,8 @@ _WANTED: dict[Kind, str] = {
 }
 # A trained agent's answers all start alike, so its first token is its verdict.
 OPENERS = {"cot": "Reasoning:", "direct": "Answer:"}
+# It answers where the opener, against the rejection, is at least this likely.
+ANSWERS_FROM = 0.5
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,11 @@ def answering(query: Query, style: PromptStyle) -> Prompt:
     # Asked for a bare number, small models still start on the working and run into the token limit.
     lead = "The answer:" if style == "direct" and query.kind == "number" else ""
     return Prompt(f"Question: {question_text(query)}\n\n{instruction}", query.context, lead)
+
+
+def request(prompt: Prompt, query: Query, limit: int) -> Request:
+    """A greedy reply to a prompt that puts `query`."""
+    return Request(prompt, limit, kind=query.kind, choices=query.choices)
 
 
 def unwrapped(text: str) -> tuple[Query, PromptStyle] | None:

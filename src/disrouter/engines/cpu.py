@@ -16,8 +16,10 @@ def tune(model: Any) -> None:
     stepping = model.get_decoder() if model.config.is_encoder_decoder else model
     layers = {layer: name for name, layer in stepping.named_modules()}
     for layer, name in (layers | {model.get_output_embeddings(): ""}).items():
-        if isinstance(layer, torch.nn.Linear) and not READS_THE_PROMPT.search(name):
-            # Stored by column, a weight is multiplied by 4 to 40 rows up to twice as fast.
+        single = isinstance(layer, torch.nn.Linear) and layer.weight.dtype == torch.float32
+        if single and not READS_THE_PROMPT.search(name):
+            # Stored by column, a weight is multiplied by 4 to 40 rows up to twice as fast in fp32,
+            # but more slowly in bf16.
             layer.weight.data = layer.weight.data.t().contiguous().t()
     for module in model.modules():
         if type(module).__name__ in _RMS_NORMS:

@@ -36,12 +36,6 @@ class DecoderOnly:
 
     def start(self, prompts: Sequence[Tokens], owners: Sequence[int]) -> "_Decoding":
         """Reads each prompt once. Row i of the decoding continues prompt `owners[i]`."""
-        rows = [prompts[owner].followed_by() for owner in owners]
-        cache, logits = self.read(prompts, owners)
-        return _Decoding(self, cache, pad(rows, self.model.device, left=True)[1], logits)
-
-    def read(self, prompts: Sequence[Tokens], owners: Sequence[int]) -> tuple[Cache, torch.Tensor]:
-        """The cache, padded on the left, and the next logits of each owner's prompt."""
         device = self.model.device
         rows = [p.followed_by() for p in prompts]
         passes, order, logits = [], [], []
@@ -51,7 +45,9 @@ class DecoderOnly:
             ids, batch_mask = pad([rows[index] for index in batch], device, left=True)
             logits.append(self.forward(ids, batch_mask, passes[-1], 1)[:, 0])
         source = torch.tensor(order).argsort()[list(owners)]
-        return _merge(passes, source, max(map(len, rows))), torch.cat(logits)[source]
+        cache = _merge(passes, source, max(map(len, rows)))
+        mask = pad([rows[owner] for owner in owners], device, left=True)[1]
+        return _Decoding(self, cache, mask, torch.cat(logits)[source])
 
     def forward(
         self, ids: torch.Tensor, mask: torch.Tensor, cache: Cache | None, kept: int

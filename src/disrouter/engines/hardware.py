@@ -8,8 +8,10 @@ import psutil
 
 from disrouter.errors import InputError
 
-_CPU_BATCH_BYTES = 1 << 30
+CPU_BATCH_BYTES = 1 << 30
 _GPU_BATCH_SHARE = 0.4
+_MOST_GPU_TOKENS = 1_400_000
+_ONE_CARD_SHARE = 0.8
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
@@ -43,7 +45,7 @@ def memory_bytes(device: str) -> int:
 
 
 def batch_tokens(model: Any) -> int:
-    """How many tokens, prompts and replies together, one batch may hold."""
+    """How many tokens, prompts and replies together, may be in the cache at once."""
     config = model.config
     heads = config.num_attention_heads
     head_width = getattr(config, "head_dim", None) or config.hidden_size // heads
@@ -51,10 +53,25 @@ def batch_tokens(model: Any) -> int:
     per_token = 2 * config.num_hidden_layers * cached_heads * head_width * model.dtype.itemsize
     if model.device.type == "cpu":
         # Fixed, so that a resumed run forms the same batches.
-        return int(min(_CPU_BATCH_BYTES // per_token, 32_768))
+        return int(min(CPU_BATCH_BYTES // per_token, 32_768))
     cards = {parameter.device for parameter in model.parameters() if parameter.is_cuda}
     free = min(_cuda().mem_get_info(card)[0] for card in cards) * len(cards)
-    return int(min(_GPU_BATCH_SHARE * free // per_token, 524_288))
+    return int(min(_GPU_BATCH_SHARE * free // per_token, _MOST_GPU_TOKENS))
+
+
+def placement(weight_bytes: float, device: str) -> str | None:
+    """One card where that leaves room to work, since a CUDA graph cannot span several."""
+    if device != "cuda":
+        return None
+    return "cuda" if weight_bytes < _ONE_CARD_SHARE * _cuda().mem_get_info()[0] else "auto"
+
+
+def device_name(device: str) -> str:
+    if device == "cuda":
+        return str(_cuda().get_device_name()) if _cuda().is_available() else "a GPU"
+    import torch
+
+    return f"{platform.machine()} CPU, threads: {torch.get_num_threads()}"
 
 
 def pass_tokens(device: str) -> int:

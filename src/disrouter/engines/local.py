@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import transformers
@@ -14,10 +14,12 @@ from disrouter.engines.batching import by_length
 from disrouter.engines.codec import Codec, Tokens
 from disrouter.engines.decoder_only import DecoderOnly
 from disrouter.engines.decoding import decode
+from disrouter.engines.draft import Draft
 from disrouter.engines.encoder_decoder import EncoderDecoder
 from disrouter.engines.identity import ModelIdentity
 from disrouter.engines.llama import Llama
-from disrouter.errors import InputError, first_line
+from disrouter.engines.loading import load_pretrained
+from disrouter.errors import InputError
 from disrouter.progress import log
 from disrouter.types import Adapter, Finish, Probe, Reply, Request, Verdict
 
@@ -43,14 +45,21 @@ class LocalEngine:
         self.batch_tokens = batch_tokens or hardware.batch_tokens(model)
         if model.device.type == "cpu":
             cpu.tune(model)
+        else:
+            # cuDNN's attention plans anew for each length, and every step has a new one.
+            torch.backends.cuda.enable_cudnn_sdp(False)
         if model.config.model_type == "t5":
             t5.streamline(model)
         pass_tokens = hardware.pass_tokens(model.device.type)
-        self.network: EncoderDecoder | DecoderOnly = (
-            EncoderDecoder(model, pass_tokens, states_dir)
-            if model.config.is_encoder_decoder
-            else (Llama if Llama.suits(model.config) else DecoderOnly)(model, pass_tokens)
-        )
+        self.network: EncoderDecoder | DecoderOnly
+        if model.config.is_encoder_decoder:
+            self.network = EncoderDecoder(model, pass_tokens, states_dir)
+        elif obstacle := Llama.obstacle(model):
+            self._take_general_path(obstacle, pass_tokens)
+        else:
+            self.network = Llama(model, pass_tokens)
+        self._checked = False
+        self._check_fast_path()
 
     @classmethod
     def load(
@@ -65,23 +74,19 @@ class LocalEngine:
     ) -> Iterator[dict[int, Reply]]:
         with self.adapted(adapter) if adapter else nullcontext():
             for batch in self.sample(requests):
-                yield {
-                    index: Reply(
-                        self.codec.decode([*prompt.lead, *tokens])[
-                            self._lead_length(prompt) :
-                        ].strip(),
-                        finish,
-                        len(prompt),
-                        len(tokens),
-                        prompt.shortened,
-                    )
-                    for index, (prompt, tokens, finish) in batch.items()
-                }
+                yield {index: self.reply(*written) for index, written in batch.items()}
+
+    def reply(self, prompt: Tokens, tokens: list[int], finish: Finish) -> Reply:
+        # Decoded with the lead, since a token's text can depend on what comes before it.
+        lead = self.codec.decode(list(prompt.lead))
+        text = self.codec.decode([*prompt.lead, *tokens])[len(lead) :]
+        return Reply(text.strip(), finish, len(prompt), len(tokens), prompt.shortened)
 
     def sample(
         self, requests: Sequence[Request]
     ) -> Iterator[dict[int, tuple[Tokens, list[int], Finish]]]:
         """`generate` in tokens, under whatever adapter is attached."""
+        self._check_fast_path()
         askers: dict[Any, list[int]] = defaultdict(list)
         for index, request in enumerate(requests):
             askers[request.prompt, request.max_new_tokens].append(index)
@@ -91,20 +96,24 @@ class LocalEngine:
 
         def run(batch: list[int]) -> dict[int, tuple[Tokens, list[int], Finish]]:
             rows = [(slot, index) for slot, item in enumerate(batch) for index in groups[item]]
-            decoding = self.network.start([prompts[i] for i in batch], [slot for slot, _ in rows])
-            written = decode(
-                decoding, [requests[index] for _, index in rows], self.codec, self.on_text
-            )
-            return {
-                index: (prompts[batch[slot]], *result)
-                for (slot, index), result in zip(rows, written, strict=True)
+            drafts = {
+                index: Draft(requests[index], prompts[batch[slot]], self.codec, self.on_text)
+                for slot, index in rows
             }
+            network, writing = self.network, list(drafts.values())
+            if isinstance(network, Llama):
+                network.loop.write(writing, self.batch_tokens, network.pass_tokens)
+            else:
+                owners = [slot for slot, _ in rows]
+                decode(network.start([prompts[i] for i in batch], owners), writing)
+            return {i: (d.prompt, d.tokens, cast(Finish, d.finish)) for i, d in drafts.items()}
 
+        refills = self.network.pace.refills if isinstance(self.network, Llama) else 1
         # An encoder-decoder's rows step together from the end of their leads.
         leads = [len(p.lead) if self.codec.encoder_decoder else 0 for p in prompts]
         for lead in sorted(set(leads)):
             items = [item for item in range(len(prompts)) if leads[item] == lead]
-            yield from self._in_batches(items, lengths, [len(g) for g in groups], run)
+            yield from self._in_batches(items, lengths, [len(g) for g in groups], run, refills)
 
     def judge(
         self, probes: Sequence[Probe], adapter: Adapter | None = None
@@ -140,10 +149,10 @@ class LocalEngine:
 
         try:
             with attached(self.model, source) as wrapper:
-                self._check_encoder()
+                self._adapter_changed()
                 yield wrapper
         finally:
-            self._check_encoder()
+            self._adapter_changed()
 
     def attach(self, adapter: Adapter) -> Any:
         """Attaches an adapter for the engine's lifetime, and returns the wrapper.
@@ -153,13 +162,28 @@ class LocalEngine:
         from disrouter.engines.lora import attach
 
         wrapper = attach(self.model, adapter)
-        self._check_encoder()
+        self._adapter_changed()
         return wrapper
 
-    def _check_encoder(self) -> None:
+    def _adapter_changed(self) -> None:
         if isinstance(self.network, EncoderDecoder):
             encoder = self.model.get_encoder()
             self.network.encoder_adapted = any("lora_" in n for n, _ in encoder.named_parameters())
+        elif isinstance(self.network, Llama):
+            self.network.release()
+            # A graph with an adapter's layers in it is another graph.
+            self._checked = self.network.pace.capture is None
+
+    def _check_fast_path(self) -> None:
+        if isinstance(self.network, Llama) and not self._checked:
+            self._checked = True
+            if fault := self.network.fault(self.codec):
+                self._take_general_path(fault, self.network.pass_tokens)
+
+    def _take_general_path(self, reason: str, pass_tokens: int) -> None:
+        name = self.model.name_or_path or "The model"
+        log.warning("%s takes the general path, which is slower: %s.", name, reason)
+        self.network = DecoderOnly(self.model, pass_tokens)
 
     def shrink_passes(self) -> None:
         """Halves the tokens in one pass of training, whose gradients then accumulate over more."""
@@ -172,21 +196,22 @@ class LocalEngine:
         torch.cuda.empty_cache()
         log.warning("Out of memory; going on with %d tokens a pass", self.network.training_tokens)
 
-    def _lead_length(self, prompt: Tokens) -> int:
-        return len(self.codec.decode(list(prompt.lead)))
-
     def _in_batches(
         self,
         items: list[int],
         lengths: Sequence[int],
         rows: Sequence[int],
         run: Callable[[list[int]], Result],
+        refills: int = 1,
     ) -> Iterator[Result]:
-        """Runs the items, and halves the budget whenever the device runs out of memory."""
+        """Runs the items, and halves the budget whenever the device runs out of memory.
+
+        A batch is stored whole, so a resumed run forms the batches that an unbroken one would.
+        """
         while items:
             floor = self.batch_tokens // _MOST_ROWS[self.model.device.type]
             widths = [max(lengths[item], floor) for item in items]
-            plan = by_length(widths, self.batch_tokens, [rows[item] for item in items])
+            plan = by_length(widths, self.batch_tokens * refills, [rows[item] for item in items])
             batches = [[items[position] for position in batch] for batch in plan]
             items = []
             for done, batch in enumerate(batches):
@@ -205,28 +230,7 @@ class LocalEngine:
             if items:
                 self.batch_tokens //= 2
                 self.network.pass_tokens = min(self.network.pass_tokens, self.batch_tokens)
+                if isinstance(self.network, Llama):
+                    self.network.release()
                 torch.cuda.empty_cache()
                 log.warning("Out of memory; going on with %d tokens a batch", self.batch_tokens)
-
-
-def load_pretrained(kind: Any, identity: ModelIdentity, device: str, dtype: str) -> tuple[Any, Any]:
-    """A model and its tokenizer, from safetensors only, spread over all the cards there are."""
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            identity.name, **identity.load_arguments
-        )
-        model = kind.from_pretrained(
-            identity.name,
-            dtype=getattr(torch, dtype),
-            use_safetensors=True,
-            device_map="auto" if device == "cuda" else None,
-            **identity.load_arguments,
-        )
-    except (OSError, ValueError) as error:
-        raise InputError(
-            f"Cannot load {identity.name} ({first_line(error)}). It needs safetensors weights, a "
-            "tokenizer, and an architecture that transformers knows."
-        ) from error
-    return model, tokenizer

@@ -69,9 +69,10 @@ class ServerEngine:
                 temperature=request.temperature,
                 seed=derive_seed(request.prompt, request.seed, request.sample) % 2**31,
             )
-            text = through_answer_line(choice.message.content)
+            text = through_answer_line(choice.message.content, request.kind, request.choices)
             ending = Finish.LENGTH if choice.finish_reason == "length" else Finish.END
-            return Reply(text.strip(), finish_of(text, ()) or ending, *usage)
+            finish = finish_of(text, (), request.kind, request.choices)
+            return Reply(text.strip(), finish or ending, *usage)
 
         return self._concurrently(call, requests)
 

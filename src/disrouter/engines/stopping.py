@@ -1,49 +1,89 @@
-"""When a reply is complete."""
+"""When a reply is complete.
+
+Stopping early only saves tokens, while stopping too early loses the answer. So a doubtful line
+never ends a reply.
+"""
 
 import re
 from collections.abc import Sequence
 
-from disrouter.grading import is_rejection
-from disrouter.grading.markers import REJECTION
-from disrouter.types import Finish
+from disrouter.grading import extract_answer, is_rejection
+from disrouter.grading.markers import ANSWER_LABEL, is_thinking
+from disrouter.grading.numbers import NUMBER
+from disrouter.types import Finish, Kind, Reply
 
 # Part of every reply's key: raise it when a change here would end a reply elsewhere.
-STOP_RULE = 1
+STOP_RULE = 2
 
 _ANSWER_LINE = re.compile(
-    r"^[ \t*#]*(?:final )?answer\**:[ \t*]*[^\n]*[^\s*:][ \t*]*\n", re.IGNORECASE | re.MULTILINE
+    rf"{ANSWER_LABEL.pattern}(?P<stated>[^\n]*[^\s*:])[ \t*]*\n", re.IGNORECASE | re.MULTILINE
 )
+_UNFINISHED = re.compile(
+    r"^\W*(?:let(?:['’]s| me| us)|(?:I|we)(?:['’]\w+| \w+)|first,|step \d|to \w+ (?:th\w+|how|what)"
+    r"|here(?:['’]s| is| are)|see below|hmm|okay|wait)(?!\w)"
+    r"|^[<\[][^\d]{2,}[>\]]\W*$|\\begin\{|(?:[?,=…]|\.\.\.)$",
+    re.IGNORECASE,
+)
+_MOST_OPENING_WORDS = 4
 _LOOP_COPIES = 3
 _LOOP_TOKENS = 36
 _LONGEST_PERIOD = 64
+# In any loop, this many tokens at the end are a repeat.
+_REPEATED_TOKENS = _LOOP_TOKENS - _LOOP_TOKENS // _LOOP_COPIES
 
 
-def finish_of(text: str, tokens: Sequence[int]) -> Finish | None:
+def finish_of(
+    text: str, tokens: Sequence[int], kind: Kind | None = None, choices: Sequence[str] = ()
+) -> Finish | None:
     if is_rejection(text):
         return Finish.REJECTION
-    if _ANSWER_LINE.search(text):
+    if answer_line_end(text, kind, choices):
         return Finish.ANSWER
-    return Finish.LOOP if _loops(tokens) else None
+    return Finish.LOOP if loops("".join(map(chr, tokens))) else None
 
 
-def may_complete(piece: str) -> bool:
-    """Whether a token could be the one that ends an answer line or a rejection."""
-    return "\n" in piece or REJECTION[-1] in piece.lower()
-
-
-def through_answer_line(text: str) -> str:
+def through_answer_line(text: str, kind: Kind | None = None, choices: Sequence[str] = ()) -> str:
     """What would have been written had generation stopped at the answer line."""
-    line = _ANSWER_LINE.search(text)
-    return text[: line.end()] if line else text
+    return text[: answer_line_end(text, kind, choices)]
 
 
-def _loops(tokens: Sequence[int]) -> bool:
-    """Whether the reply ends in three or more copies of one phrase, 36 tokens or more in all."""
-    if len(tokens) < _LOOP_TOKENS:
+def answer_line_end(text: str, kind: Kind | None, choices: Sequence[str]) -> int | None:
+    """The end of the first line that holds a readable answer, outside any reasoning block."""
+    for line in _ANSWER_LINE.finditer(text):
+        before, stated = text[: line.start()], line["stated"].strip(" \t*")
+        if is_thinking(before, text[line.end() :]) or _is_unfinished(stated):
+            continue
+        # Many replies open with the label and then reason.
+        if not before.strip() and len(stated.split()) > _MOST_OPENING_WORDS:
+            continue
+        if kind == "number" and len(NUMBER.findall(stated)) > 1:
+            continue
+        if extract_answer(line.group(), kind or "span", choices) is not None:
+            return line.end()
+    return None
+
+
+def loops(trail: str) -> bool:
+    """Whether a reply ends in three or more copies of one phrase, 36 tokens or more in all.
+
+    `trail` has a character for each token, since searching a string is fast.
+    """
+    if trail.find(trail[-_REPEATED_TOKENS:], -_REPEATED_TOKENS - _LONGEST_PERIOD, -1) < 0:
         return False
-    for period in range(1, min(_LONGEST_PERIOD, len(tokens) // _LOOP_COPIES) + 1):
-        if tokens[-1] == tokens[-1 - period]:
-            span = max(_LOOP_COPIES * period, _LOOP_TOKENS)
-            if tokens[period - span :] == tokens[-span:-period]:
-                return True
+    for period in range(1, min(_LONGEST_PERIOD, len(trail) // _LOOP_COPIES) + 1):
+        span = max(_LOOP_COPIES * period, _LOOP_TOKENS)
+        if span <= len(trail) and trail[period - span :] == trail[-span:-period]:
+            return True
     return False
+
+
+def outlasts_rule_one(reply: Reply) -> bool:
+    """Rule 1 stopped at every answer line, so only a reply that met none is the same today."""
+    return reply.finish != Finish.ANSWER
+
+
+def _is_unfinished(stated: str) -> bool:
+    """Whether the line leads in to an answer, stands in for one, or leaves its markup open."""
+    opened = sum(map(stated.count, "([{")) > sum(map(stated.count, ")]}"))
+    fenced = stated.count("$$") % 2 or stated.count("```") % 2
+    return bool(opened or fenced or _UNFINISHED.search(stated))

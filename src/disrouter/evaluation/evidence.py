@@ -35,13 +35,17 @@ class Answers:
 
 @dataclass(frozen=True)
 class SelfAssessment:
-    """One agent's confidence on each evaluation query, beside whether it was right."""
+    """One agent's confidence on each evaluation query, beside whether it was right.
+
+    With `checked`, `correct` is known only on those rows, a sample, and where the agent answers.
+    """
 
     model: str
     agent: str
     confidence: np.ndarray
     correct: np.ndarray
     base_correct: np.ndarray
+    checked: np.ndarray | None = None
 
 
 @dataclass

@@ -1,14 +1,18 @@
-"""Records one member's answers and verdicts on every row, whether or not a query would reach it."""
+"""Records one member's base answers and verdicts on every row, reached by a query or not.
 
-from collections.abc import Collection, Sequence
+A trained agent's answer is written only where it would answer, and on a sample of the rest.
+"""
+
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
 
 from disrouter.agents import prompts
 from disrouter.agents.agent import Agent
-from disrouter.agents.prompts import Scenario
+from disrouter.agents.prompts import ANSWERS_FROM, Scenario
 from disrouter.evaluation.evidence import SelfAssessment
 from disrouter.grading import grade
 from disrouter.grading.spans import contains, same_span, token_f1
@@ -55,49 +59,61 @@ class Recorder:
             for split in dict.fromkeys(
                 [*sorted({"train", "calibration"} & set(needs)), self.scored]
             ):
-                self._answer(split, "base", self._agent())
+                self._answer(split, "base", {"base": self._agent()})
             for method in methods:
-                self._agent_of(method)
+                self._agent_of(method, "every_answer" in needs)
             if methods and self.settings.control:
-                self._judge(
-                    self.scored,
-                    "control",
-                    [prompts.asked_if_able(q) for q in self._rows(self.scored)],
-                )
+                self._judge(self.scored, "control", {"control": prompts.asked_if_able})
                 self._assess("control", "control", "base")
             if "self_check" in needs and not last:
                 self._check_own_answers()
         self.record.calls = work.model_calls + work.stored_calls - before
         return self.record
 
-    def _agent_of(self, method: Method) -> None:
+    def _agent_of(self, method: Method, every_answer: bool) -> None:
         adapter, layers = None, None
         if self.trainer.offers(method):
             adapter, manifest = self.trainer.adapter(method)
             self.record.adapters[method], layers = adapter, manifest.layers
+        # Only a frozen encoder's pass is kept from a verdict for its answer.
+        shared = self.model.identity.encoder_decoder and layers == "decoder"
         if method == "calibrated":
-            agent = self._agent(adapter)
-            shared = agent.encoder_decoder and layers == "decoder"
+            probe = self._agent(adapter).probe
             for split in dict.fromkeys(["calibration", self.scored]):
-                self._judge(
-                    split, "confidence", list(map(agent.probe, self._rows(split))), adapter, shared
-                )
+                self._judge(split, "confidence", {"confidence": probe}, adapter, shared)
             self._assess("calibrated", "confidence", "base")
             return
-        for scenario in prompts.SCENARIOS:
-            agent, source = self._agent(adapter, scenario), f"{method}/{scenario.slug}"
-            # The verdict is the first token of the reply, so an answer includes it.
-            probes = list(map(agent.probe, self._rows(self.scored)))
-            self._judge(self.scored, source, probes, adapter, shared=adapter is not None)
-            self._answer(self.scored, source, agent)
-            self._assess(source, source, source)
+        # The scenarios go together, since their prompts differ only at the end.
+        agents = {f"{method}/{s.slug}": self._agent(adapter, s) for s in prompts.SCENARIOS}
+        probes = {source: agent.probe for source, agent in agents.items()}
+        self._judge(self.scored, method, probes, adapter, shared)
+        # An untrained agent's answers are the base model's, which are there already.
+        checked = self._sample | (adapter is None)
+        wanted = {
+            source: (self.record.verdicts[self.scored, source].values >= ANSWERS_FROM)
+            | (checked | every_answer)
+            for source in agents
+        }
+        self._answer(self.scored, method, agents, wanted)
+        for source in agents:
+            self._assess(source, source, source, checked)
+
+    @cached_property
+    def _sample(self) -> np.ndarray:
+        """The rows where an agent is made to answer. A benchmark's rows are in random order."""
+        benchmarks = pd.Series([query.benchmark for query in self._rows(self.scored)])
+        places = benchmarks.groupby(benchmarks).cumcount().to_numpy()
+        return np.asarray(places < (self.settings.data.forced_size or len(places)))
 
     def _check_own_answers(self) -> None:
         for split in ("calibration", self.scored):
-            answers = self.record.answers[split, "base"]["answer"].fillna("")
-            self._judge(
-                split, "self_check", list(map(prompts.self_check, self._rows(split), answers))
-            )
+            answers = self.record.answers[split, "base"]["answer"].fillna("").tolist()
+            given = dict(zip(self._rows(split), answers, strict=True))
+
+            def probe(query: Query, given: Mapping[Query, str] = given) -> Probe:
+                return prompts.self_check(query, given[query])
+
+            self._judge(split, "self_check", {"self_check": probe}, reads=answers)
 
     def _agent(self, adapter: Adapter | None = None, scenario: Scenario | None = None) -> Agent:
         style = self.settings.prompt
@@ -107,39 +123,78 @@ class Recorder:
     def _rows(self, split: str) -> list[Query]:
         return list(getattr(self.trainer.splits, split))
 
-    def _answer(self, split: str, source: str, agent: Agent) -> None:
-        queries = self._rows(split)
-        replies = self.model.generate(
-            f"{source} answers on {split} rows",
-            list(map(agent.request, queries)),
-            agent.answering_adapter,
-        )
-        rows = [_graded(q, r, self.model.parameters) for q, r in zip(queries, replies, strict=True)]
-        frame = pd.DataFrame(rows, columns=list(_ANSWER_COLUMNS))
-        self.record.answers[split, source] = frame.astype(_ANSWER_COLUMNS)
+    def _specimens(self, split: str, asking: Mapping[str, Callable[[Query], object]]) -> object:
+        """Stands for all the calls on a split: its fingerprint, and the calls on a few rows."""
+        rows = {query.benchmark: query for query in self._rows(split)}.values()
+        calls = {name: list(map(ask, rows)) for name, ask in asking.items()}
+        return self.trainer.splits.fingerprints[split], calls
+
+    def _answer(
+        self,
+        split: str,
+        stage: str,
+        agents: Mapping[str, Agent],
+        wanted: Mapping[str, np.ndarray] | None = None,
+    ) -> None:
+        """A row that is not wanted stays empty."""
+        queries, adapter = self._rows(split), next(iter(agents.values())).answering_adapter
+        places = {
+            source: np.flatnonzero(wanted[source]) if wanted else np.arange(len(queries))
+            for source in agents
+        }
+
+        def build() -> pd.DataFrame:
+            pairs = [(agents[s], queries[i]) for s in agents for i in places[s].tolist()]
+            requests = [agent.request(query) for agent, query in pairs]
+            replies = self.model.generate(f"{stage} answers on {split} rows", requests, adapter)
+            rows = [
+                _graded(query, reply, self.model.parameters)
+                for (_, query), reply in zip(pairs, replies, strict=True)
+            ]
+            return pd.DataFrame(rows, columns=list(_ANSWER_COLUMNS)).astype(_ANSWER_COLUMNS)
+
+        calls = self._specimens(split, {source: agent.request for source, agent in agents.items()})
+        rows = [own.tolist() for own in places.values()]
+        table = self.model.graded(["answers", calls, adapter and adapter.digest, rows], build)
+        start = 0
+        for source, own in places.items():
+            frame, start = table[start : start + len(own)].set_axis(own), start + len(own)
+            self.record.answers[split, source] = frame.reindex(range(len(queries)))
 
     def _judge(
         self,
         split: str,
-        signal: str,
-        probes: Sequence[Probe],
+        stage: str,
+        probes: Mapping[str, Callable[[Query], Probe]],
         adapter: Adapter | None = None,
         shared: bool = False,
+        reads: object = None,
     ) -> None:
-        verdicts = self.model.judge(f"{signal} verdicts on {split} rows", probes, adapter)
-        self.record.verdicts[split, signal] = Verdicts(
-            np.array([verdict.probability for verdict in verdicts]),
-            np.array([verdict.prompt_tokens + 1.0 for verdict in verdicts]) * self.model.parameters,
-            shared,
-        )
+        """`reads` is whatever the probes depend on besides their queries."""
 
-    def _assess(self, agent: str, signal: str, source: str) -> None:
+        def build() -> pd.DataFrame:
+            calls = [probe(query) for query in self._rows(split) for probe in probes.values()]
+            verdicts = self.model.judge(f"{stage} verdicts on {split} rows", calls, adapter)
+            rows = [(verdict.probability, verdict.prompt_tokens + 1) for verdict in verdicts]
+            return pd.DataFrame(rows, columns=["probability", "tokens"], dtype=float)
+
+        parts = ["verdicts", self._specimens(split, probes), adapter and adapter.digest, reads]
+        table = self.model.graded(parts, build)
+        for place, signal in enumerate(probes):
+            values, tokens = table[place :: len(probes)].to_numpy().T
+            compute = tokens * self.model.parameters
+            self.record.verdicts[split, signal] = Verdicts(values, compute, shared)
+
+    def _assess(
+        self, agent: str, signal: str, source: str, checked: np.ndarray | None = None
+    ) -> None:
         own, base = (
-            self.record.answers[self.scored, s]["correct"].to_numpy() for s in (source, "base")
+            self.record.answers[self.scored, s]["correct"].eq(True).to_numpy()
+            for s in (source, "base")
         )
         confidence = self.record.verdicts[self.scored, signal].values
         self.record.assessments.append(
-            SelfAssessment(self.model.name, agent, confidence, own, base)
+            SelfAssessment(self.model.name, agent, confidence, own, base, checked)
         )
 
 

@@ -80,5 +80,10 @@ class Routing:
         if (routes.charged[np.arange(len(rows)), model] < 1).any():
             raise InputError(f"{name}.route must charge in full for the model that answers.")
         correct = self.evidence.answers[routes.source].chosen("correct", model)
+        if np.isnan(correct).any():
+            raise InputError(
+                f"{name}.route chose an answer that its agent did not write. Add "
+                f"{routes.source.partition('/')[0]!r} to the router's `needs`."
+            )
         cost = routes.charged @ rows.costs
         return Routed(name, alpha, routes, correct, cost, weights.utility(correct, cost))

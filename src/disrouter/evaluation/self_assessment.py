@@ -17,7 +17,7 @@ def assessment_tables(agents: Sequence[SelfAssessment], scopes: Scopes) -> dict[
     bins = [
         (agent.model, agent.agent, *row)
         for agent in agents
-        for row in reliability(agent.confidence, agent.correct)
+        for row in reliability(agent.confidence[_checked(agent)], agent.correct[_checked(agent)])
     ]
     return {
         "self_assessment": pd.DataFrame([row for agent in agents for row in _rows(agent, scopes)]),
@@ -27,15 +27,22 @@ def assessment_tables(agents: Sequence[SelfAssessment], scopes: Scopes) -> dict[
     }
 
 
+def _checked(agent: SelfAssessment) -> np.ndarray:
+    return np.ones(len(agent.correct), dtype=bool) if agent.checked is None else agent.checked
+
+
 def _rows(agent: SelfAssessment, scopes: Scopes) -> Iterator[dict[str, Any]]:
     """A group's rows are pooled; `auroc_within` is the mean of its benchmarks' own AUROCs."""
+    checked = _checked(agent)
     each = {
-        scope: assess(agent.confidence[rows], agent.correct[rows])
+        scope: assess(agent.confidence[rows], agent.correct[rows], checked[rows])
         for scope, rows in scopes.rows.items()
     }
     for scope, rows in scopes.rows.items():
         within = [each[name]["auroc"] for name in scopes.groups.get(scope, [scope])]
         defined = [value for value in within if not np.isnan(value)]
+        sample = rows[checked[rows]]
+        change = agent.correct[sample].mean() - agent.base_correct[sample].mean()
         yield {
             "model": agent.model,
             "agent": agent.agent,
@@ -43,5 +50,6 @@ def _rows(agent: SelfAssessment, scopes: Scopes) -> Iterator[dict[str, Any]]:
             "n": len(rows),
             **each[scope],
             "auroc_within": np.mean(defined) if defined else np.nan,
-            "forced_accuracy_change": agent.correct[rows].mean() - agent.base_correct[rows].mean(),
+            "forced_accuracy_change": change,
+            "n_forced": len(sample),
         }

@@ -16,6 +16,11 @@ _MARKER = re.compile(
     r"(?:[ \t]*[:=]|\s+(?:is|would be|will be|must be|should be)\b(?!\s+not\b)[ \t]*:?)",
     re.IGNORECASE,
 )
+ANSWER_LABEL = re.compile(r"^[ \t*#]*(?:final )?answer\**:[ \t*]*", re.IGNORECASE | re.MULTILINE)
+_BLOCK_TAG = re.compile(r"[<\[](/?)(?:think|thinking|thought|reasoning)[>\]]", re.IGNORECASE)
+_SENTENCE_START = re.compile(r"(?<=\w\w[.!?])\s+|(?<=[\d)][.!?])\s+|\n\s*")
+# A closing sentence with no more words than this, around its marker, only states the answer.
+_BARE_WORDS = 4
 _BOXED = re.compile(r"\s*\{((?:[^{}]|\{[^{}]*\})*)\}")
 _TEXT_COMMAND = re.compile(r"\\(?:text|textbf|mathrm|mathbf)\s*\{([^{}]*)\}")
 
@@ -50,10 +55,34 @@ def first_line(text: str) -> str:
     return line.replace("**", "").strip()
 
 
+def is_thinking(before: str, after: str = "") -> bool:
+    """Whether the place between two texts is in a reasoning block, which a prompt may open."""
+    earlier, later = _BLOCK_TAG.findall(before), _BLOCK_TAG.findall(after)
+    return earlier[-1:] == [""] or later[:1] == ["/"]
+
+
+def opened_block(prompt: str) -> str:
+    """The tag with which a prompt ends, if it starts the reply's reasoning block."""
+    last = "".join(prompt.split()[-1:])
+    return f"{last}\n" if _BLOCK_TAG.findall(last)[-1:] == [""] else ""
+
+
 def reasoning_of(response: str) -> str:
-    """The whole sentences before the first stated answer, on one line."""
-    marker = _MARKER.search(response)
-    if marker is None:
-        return " ".join(response.split())
-    before = re.match(r".*(?:[.!?]\s|\n)", response[: marker.start()], re.DOTALL)
-    return " ".join(before.group().split()) if before else ""
+    """All of a response, on one line, but for closing sentences that only state the answer.
+
+    Reasoning may follow an answer, or share its sentence, so nothing else is cut.
+    """
+    sentences = _SENTENCE_START.split(response.strip())
+    while sentences and _only_states(sentences[-1]):
+        sentences.pop()
+    # A line that began with the label would end the trained agent's reply there.
+    text = " ".join(" ".join(sentences).split()).removeprefix("Reasoning:")
+    while label := ANSWER_LABEL.match(text):
+        text = text[label.end() :]
+    return text.strip()
+
+
+def _only_states(sentence: str) -> bool:
+    before, *stated = _MARKER.split(sentence)
+    brief = all(len(part.split()) <= _BARE_WORDS for part in (before, *stated))
+    return bool(stated) and brief and not re.search(r"\d", before)

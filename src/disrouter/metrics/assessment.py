@@ -21,8 +21,16 @@ def reliability(confidence: np.ndarray, correct: np.ndarray) -> list[tuple[float
     return [(confidence[rows].mean(), correct[rows].mean(), int(rows.sum())) for rows in groups]
 
 
-def assess(confidence: np.ndarray, correct: np.ndarray) -> dict[str, float]:
-    """The agent counts as answering where its confidence is at least one half."""
+def assess(
+    confidence: np.ndarray, correct: np.ndarray, checked: np.ndarray | slice = slice(None)
+) -> dict[str, float]:
+    """The agent counts as answering where its confidence is at least one half.
+
+    Whatever depends on the answers that it would not give is measured on the `checked` rows alone.
+    """
+    given = correct[confidence >= 0.5]
+    answer_rate = len(given) / len(correct)
+    confidence, correct = confidence[checked], correct[checked]
     answers = confidence >= 0.5
     hits, either = (answers & correct).sum(), answers.sum() + correct.sum()
     gaps = [abs(said - was) * size for said, was, size in reliability(confidence, correct)]
@@ -30,7 +38,7 @@ def assess(confidence: np.ndarray, correct: np.ndarray) -> dict[str, float]:
         "auroc": auroc(confidence, correct),
         "f1": 2 * hits / either if either else np.nan,
         "calibration_error": sum(gaps) / len(correct),
-        "answer_rate": answers.mean(),
-        "accuracy_when_answering": hits / answers.sum() if answers.any() else np.nan,
+        "answer_rate": answer_rate,
+        "accuracy_when_answering": given.mean() if len(given) else np.nan,
         "forced_accuracy": correct.mean(),
     }

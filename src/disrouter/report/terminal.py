@@ -1,6 +1,7 @@
 """The tables that a job prints."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import pandas as pd
 from rich import box
@@ -96,3 +97,35 @@ def show_assessment(table: pd.DataFrame, title: str = "Self-assessment") -> None
             [row["model"], row["agent"], *(number(row[c]) for c in _ASSESSMENT)] for row in rows
         ]
         show(title, ["model", "agent", *_ASSESSMENT.values()], cells, labels=2)
+
+
+def show_plan(plan: Mapping[str, Any], pool: str) -> None:
+    if not plan["stages"]:
+        print(f"\n{pool}: every reply and adapter is in the store, so no pool model will load.")
+        return
+    rows = [
+        [
+            stage["member"],
+            f"training ({stage['kind']})" if stage["adapters"] else stage["kind"],
+            f"{stage['calls']:,}" if stage["calls"] else "",
+            f"{stage['tokens']:,.0f}",
+            _duration(stage["seconds"]),
+            "this store" if stage["timed"] else "reference",
+        ]
+        for stage in plan["stages"]
+    ]
+    headers = ["member", "work", "calls", "tokens", "time", "rate from"]
+    show(f"{pool} on {plan['device']}", headers, rows, labels=2)
+    bound = "at most " if plan["model_calls_is_bound"] else ""
+    print(
+        f"\nLeft to do: {bound}{plan['model_calls']:,} model calls and {plan['adapters']} "
+        f"trainings.\nEstimated: {plan['tokens']:,} tokens, {plan['memory_gb']:.1f} GB of memory, "
+        f"{plan['disk_gb']:.2f} GB of disk and {_duration(plan['seconds'])}, not counting "
+        "loading, the baselines' fits or scoring."
+    )
+
+
+def _duration(seconds: float) -> str:
+    if seconds >= 5400:
+        return f"{seconds / 3600:,.1f} h"
+    return f"{seconds / 60:.0f} min" if seconds >= 90 else f"{seconds:.0f} s"

@@ -23,7 +23,7 @@ def embed(texts: Sequence[str], encoder: str, context: Context) -> tuple[np.ndar
 
         from disrouter.engines import hardware
         from disrouter.engines.batching import by_length, pad
-        from disrouter.engines.local import load_pretrained
+        from disrouter.engines.loading import load_pretrained
 
         device = hardware.resolve_device(context.device)
         model, tokenizer = load_pretrained(AutoModel, identity, device, "float32")

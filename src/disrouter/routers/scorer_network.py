@@ -11,7 +11,7 @@ from transformers import AutoModel
 from disrouter.engines import hardware
 from disrouter.engines.batching import by_length, pad
 from disrouter.engines.identity import identify
-from disrouter.engines.local import load_pretrained
+from disrouter.engines.loading import load_pretrained
 from disrouter.engines.states import Ids, encoded
 from disrouter.hashing import digest
 from disrouter.progress import log, progress

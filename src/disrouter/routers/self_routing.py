@@ -8,7 +8,7 @@ import numpy as np
 from pydantic.dataclasses import dataclass
 from scipy.special import expit, logit
 
-from disrouter.agents.prompts import nearest_scenario
+from disrouter.agents.prompts import ANSWERS_FROM, nearest_scenario
 from disrouter.config import STRICT, Positive
 from disrouter.metrics.utility import Weights
 from disrouter.routers.base import Observed, Router, Routes
@@ -35,7 +35,7 @@ class _PaperRouter(SelfRouter):
 
     def chain(self, weights: Weights) -> Chain:
         last = len(self.calibration.models) - 1
-        return Chain(tuple((index, at_least(0.5)) for index in range(last)), last)
+        return Chain(tuple((index, at_least(ANSWERS_FROM)) for index in range(last)), last)
 
     def route(self, queries: Observed, weights: Weights) -> Routes:
         source = f"{self.method}/{nearest_scenario(weights.cost).slug}"

@@ -11,7 +11,9 @@ from safetensors.numpy import load, save
 
 from disrouter.progress import log
 from disrouter.store.files import atomic
+from disrouter.store.graded import Graded
 from disrouter.store.replies import Replies
+from disrouter.store.timings import Timings
 
 REPLIES = "replies.sqlite"
 FITS_VERSION = 1
@@ -23,6 +25,8 @@ class Store:
         self.root = root.resolve()
         (self.root / "locks").mkdir(parents=True, exist_ok=True)
         self.replies = Replies(self.root / REPLIES)
+        self.graded = Graded(self.root / "graded" / "v1")
+        self.timings = Timings(self.root / "timings" / "v1.jsonl")
 
     def adapter_dir(self, key: str) -> Path:
         return self.root / "adapters" / key

@@ -9,7 +9,7 @@ from disrouter.store.adapters import open_adapter
 from disrouter.store.files import PARTIAL_PREFIX, remove
 from disrouter.store.store import Store
 
-FOLDERS = ("states", "fits", "checkpoints")
+FOLDERS = ("states", "graded", "fits", "checkpoints")
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,7 @@ def prune(store: Store, what: str, model: str | None) -> int:
                 f"The store holds nothing of {model!r}. `disrouter store` lists its models."
             )
         doomed = [holding.path for holding in held if holding.path]
+        doomed.append(store.graded.folder(model))
         store.replies.delete(model)
     for path in doomed:
         remove(path)

@@ -12,7 +12,6 @@ from random import Random
 
 import numpy as np
 import torch
-from sklearn.linear_model import LogisticRegression
 from torch.nn.functional import binary_cross_entropy_with_logits as log_loss
 
 from disrouter.agents import prompts
@@ -22,9 +21,7 @@ from disrouter.engines.local import LocalEngine
 from disrouter.progress import progress
 from disrouter.training.labels import Label
 from disrouter.training.loop import Metrics, Objective, micro_batches, recomputing
-
-_INVERSE_PENALTIES = (3e-4, 1e-3, 3e-3, 1e-2, 1e-1, 1.0)
-_FOLDS = 5
+from disrouter.training.readout import solve_readout
 
 
 def objective(engine: LocalEngine, labels: Sequence[Label], settings: Settings) -> Objective:
@@ -40,7 +37,8 @@ def objective(engine: LocalEngine, labels: Sequence[Label], settings: Settings) 
         lengths = [len(inputs[example]) for example in batch]
         tokens, total = sum(lengths), 0.0
         if index == 0:
-            direction = fit_readout(_final_states(engine, inputs), np.array([x.p for x in labels]))
+            soft = torch.tensor([label.p for label in labels], dtype=torch.float64)
+            direction = solve_readout(_final_states(engine, inputs), soft)
             _set_readout(head, direction, *codec.sides(probes[0]))
             tokens += sum(map(len, inputs))
         for positions in micro_batches(engine, lengths):
@@ -60,36 +58,16 @@ def objective(engine: LocalEngine, labels: Sequence[Label], settings: Settings) 
 
 
 def fit_readout(states: np.ndarray, p: np.ndarray) -> np.ndarray:
-    """The vector whose product with a state is the log-odds of p. Its penalty is cross-validated.
-
-    An output head has no bias. The states' large common mean does that job.
-    """
-    spread = states.std(0) + 1e-3 * np.abs(states).mean()
-    scaled = states / spread
-
-    def fit(rows: np.ndarray, inverse_penalty: float) -> np.ndarray:
-        # A soft label is one right and one wrong example, weighted.
-        model = LogisticRegression(C=inverse_penalty, fit_intercept=False, solver="newton-cg")
-        sides, weights = np.repeat([1, 0], rows.sum()), np.concatenate([p[rows], 1 - p[rows]])
-        smoothed = weights + 1e-6
-        return np.asarray(model.fit(np.tile(scaled[rows], (2, 1)), sides, smoothed).coef_[0])
-
-    def held_out_loss(inverse_penalty: float) -> float:
-        fold, margins = np.arange(len(p)) % _FOLDS, np.zeros(len(p))
-        for held in np.unique(fold):
-            margins[fold == held] = scaled[fold == held] @ fit(fold != held, inverse_penalty)
-        return float((np.logaddexp(0, margins) - p * margins).sum())
-
-    best = min(_INVERSE_PENALTIES, key=held_out_loss) if len(p) > 1 else _INVERSE_PENALTIES[0]
-    return np.asarray(fit(np.ones(len(p), dtype=bool), best) / spread)
+    """`solve_readout` for arrays."""
+    return solve_readout(torch.as_tensor(states), torch.as_tensor(p)).numpy()
 
 
 @torch.no_grad()
-def _final_states(engine: LocalEngine, inputs: Sequence[Tokens]) -> np.ndarray:
+def _final_states(engine: LocalEngine, inputs: Sequence[Tokens]) -> torch.Tensor:
     """What enters the output head after each prompt."""
     head, seen, order = engine.model.get_output_embeddings(), [], []
     hook = head.register_forward_hook(
-        lambda _, given, __: seen.append(given[0].flatten(0, -2).double().cpu())
+        lambda _, given, __: seen.append(given[0].flatten(0, -2).clone())
     )
     with hook, progress("fitting the readout", len(inputs)) as advance:
         for lead in {tokens.lead for tokens in inputs}:
@@ -98,16 +76,16 @@ def _final_states(engine: LocalEngine, inputs: Sequence[Tokens]) -> np.ndarray:
                 order += [alike[position] for position in positions]
                 engine.network.logits([inputs[alike[i]] for i in positions], [()] * len(positions))
                 advance(len(positions))
-    return np.asarray(torch.cat(seen).numpy()[np.argsort(order)])
+    return torch.cat(seen)[torch.tensor(order).argsort()]
 
 
 @torch.no_grad()
-def _set_readout(head: torch.nn.Module, direction: np.ndarray, yes: int, no: int) -> None:
+def _set_readout(head: torch.nn.Module, direction: torch.Tensor, yes: int, no: int) -> None:
     """Makes the head's LoRA turn logit(yes) − logit(no) into the product with `direction`."""
     weights = dict(head.named_parameters())
     down, up, base = (
         weights[name]
         for name in ("lora_A.default.weight", "lora_B.default.weight", "base_layer.weight")
     )
-    down[0] = down.new_tensor(direction) - (base[yes].float() - base[no].float())
+    down[0] = direction.to(down) - (base[yes].float() - base[no].float())
     up[yes, 0] = 1 / head.scaling["default"]  # type: ignore[index]

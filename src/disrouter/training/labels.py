@@ -1,8 +1,10 @@
 """How often a model answers each training query rightly, and the examples drawn from that."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from random import Random
+
+import pandas as pd
 
 from disrouter.agents import prompts
 from disrouter.agents.model import StoredModel
@@ -10,7 +12,7 @@ from disrouter.config import Settings
 from disrouter.grading import grade
 from disrouter.grading.markers import reasoning_of
 from disrouter.progress import log
-from disrouter.types import Query, Request
+from disrouter.types import PromptStyle, Query, Reply
 
 # Balancing a class rarer than this would only repeat a handful of examples.
 RAREST_BALANCED_SHARE = 0.05
@@ -31,27 +33,37 @@ class Label:
 def label(model: StoredModel, queries: Sequence[Query], settings: Settings) -> list[Label]:
     count, style = settings.labels.samples, settings.prompt
     limit, heat = settings.generation.limit(style), settings.labels.temperature
-    requests = [
-        Request(prompt, limit, heat, settings.seed, sample)
-        for prompt in (prompts.answering(query, style) for query in queries)
-        for sample in range(count)
-    ]
-    replies = model.generate("labelling", requests)
-    samples = [replies[start : start + count] for start in range(0, len(replies), count)]
-    if model.member.server and count > 1 and all(len({r.text for r in s}) == 1 for s in samples):
+    greedy = [prompts.request(prompts.answering(query, style), query, limit) for query in queries]
+
+    def build() -> pd.DataFrame:
+        requests = [
+            replace(request, temperature=heat, seed=settings.seed, sample=sample)
+            for request in greedy
+            for sample in range(count)
+        ]
+        replies = model.generate("labelling", requests)
+        samples = [replies[start : start + count] for start in range(0, len(replies), count)]
+        rows = [_summary(query, own, style) for query, own in zip(queries, samples, strict=True)]
+        return pd.DataFrame(rows, columns=["p", "targets", "alike"])
+
+    table = model.graded(["labels", queries, greedy, count, heat, settings.seed], build)
+    if model.member.server and count > 1 and table["alike"].all():
         log.warning(
             "%s gave one reply to all of each query's samples, so its labels are all 0 or 1. "
             "Check that its server follows `temperature`.",
             model.name,
         )
-    labels = []
-    for query, own in zip(queries, samples, strict=True):
-        graded = [(reply, *grade(reply.text, query)) for reply in own]
-        right = [(reply, answer) for reply, answer, correct in graded if correct]
-        whole = [(reply, answer) for reply, answer in right if not reply.cut] or right
-        targets = [prompts.target(reasoning_of(r.text), str(answer), style) for r, answer in whole]
-        labels.append(Label(query, len(right) / count, tuple(targets)))
-    return labels
+    return list(map(Label, queries, table["p"].tolist(), map(tuple, table["targets"])))
+
+
+def _summary(
+    query: Query, samples: Sequence[Reply], style: PromptStyle
+) -> tuple[float, list[str], bool]:
+    graded = [(reply, *grade(reply.text, query)) for reply in samples]
+    right = [(reply, answer) for reply, answer, correct in graded if correct]
+    whole = [(reply, answer) for reply, answer in right if not reply.cut] or right
+    targets = [prompts.target(reasoning_of(r.text), str(answer), style) for r, answer in whole]
+    return len(right) / len(samples), targets, len({reply.text for reply in samples}) == 1
 
 
 def warn_if_lopsided(name: str, labels: Sequence[Label]) -> None:

@@ -1,13 +1,17 @@
 """The paper's reinforcement stage: reward 1 if right, 0 if wrong, (1 − α)^γ for a rejection.
 
-Ours: policy gradient with a leave-one-out baseline, and a KL penalty towards the SFT policy.
-Advantages are not divided by their deviation, since that would move the threshold p > (1 − α)^γ.
+Ours: only the verdict is explored. An answer is valued as it will be given, greedily; sampled
+answers are right less often, which would teach an agent to reject too much. With two verdicts and
+both rewards known, the policy gradient needs no sampling. A KL penalty towards the SFT policy, on
+every token, keeps the answers as they were. Advantages are not divided by their deviation, since
+that would move the threshold p > (1 − α)^γ.
 """
 
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from random import Random
 
 import torch
@@ -18,11 +22,8 @@ from disrouter.engines.local import LocalEngine
 from disrouter.grading import grade, is_rejection
 from disrouter.hashing import derive_seed
 from disrouter.training.labels import Label, balanced
-from disrouter.training.loop import Metrics, Objective, micro_batches, recomputing, reply_log_probs
-from disrouter.types import Query, Request
-
-# The gradient is unbiased only for draws from the policy itself.
-_ON_POLICY = 1.0
+from disrouter.training.loop import Metrics, Objective, micro_batches, recomputing
+from disrouter.types import Query
 
 
 def local_reward(response: str, query: Query, alpha: float, gamma: float) -> float:
@@ -35,65 +36,82 @@ def leave_one_out(returns: torch.Tensor) -> torch.Tensor:
     return returns - (returns.sum(-1, keepdim=True) - returns) / (count - 1)
 
 
+def reward_surrogate(
+    margins: torch.Tensor, gains: torch.Tensor, draws: torch.Tensor | None
+) -> torch.Tensor:
+    """For each example, a value whose gradient is that of the expected reward.
+
+    `margins` are the log-odds of answering, and `gains` what answering earns beyond rejecting.
+    With `draws`, examples × rollouts, the gradient is estimated from sampled verdicts.
+    """
+    if draws is None:
+        return margins.sigmoid() * gains
+    answers = draws < margins.detach().sigmoid()[:, None]
+    log_probs = torch.nn.functional.logsigmoid(torch.where(answers, 1, -1) * margins[:, None])
+    return (leave_one_out(answers * gains[:, None]) * log_probs).mean(1)
+
+
+def divergence(logits: torch.Tensor, reference: torch.Tensor) -> torch.Tensor:
+    """KL(π ‖ π_ref) at each position."""
+    own = logits.log_softmax(-1)
+    return (own.exp() * (own - reference.log_softmax(-1))).sum(-1)
+
+
 def objective(engine: LocalEngine, labels: Sequence[Label], settings: Settings) -> Objective:
-    codec, size, group = engine.codec, settings.rl.batch_size, settings.rl.rollouts
+    codec, style, size = engine.codec, settings.prompt, settings.rl.batch_size
     examples = balanced(labels, settings.rl.examples, Random(derive_seed("rl", settings.seed)))
     weights = [weight for weight in engine.model.parameters() if weight.requires_grad]
     sft_weights = [weight.detach().clone() for weight in weights]
-    limit = settings.generation.limit(settings.prompt)
+    limit, opener = settings.generation.limit(style), codec.plain(prompts.OPENERS[style])
 
     def step(index: int) -> Metrics:
-        batch = [pair for pair in examples[index * size : (index + 1) * size] for _ in range(group)]
+        batch = examples[index * size : (index + 1) * size]
+        queries, scenarios = [label.query for label, _ in batch], [s for _, s in batch]
+        asked = [prompts.in_scenario(x.query, style, s, codec.encoder_decoder) for x, s in batch]
         requests = [
-            Request(
-                prompts.in_scenario(label.query, settings.prompt, scenario, codec.encoder_decoder),
-                limit,
-                _ON_POLICY,
-                derive_seed(settings.seed, index),
-                sample,
-            )
-            for sample, (label, scenario) in enumerate(batch)
+            prompts.request(prompts.forced_to_answer(prompt, style), query, limit)
+            for prompt, query in zip(asked, queries, strict=True)
         ]
-        sampled = {row: result for done in engine.sample(requests) for row, result in done.items()}
-        rollouts = [(sampled[row][0], tuple(sampled[row][1])) for row in range(len(batch))]
-        texts = [codec.decode(list(reply)) for _, reply in rollouts]
-        rewards = torch.tensor(
-            [
-                local_reward(text, label.query, scenario.alpha, settings.gamma)
-                for text, (label, scenario) in zip(texts, batch, strict=True)
-            ]
-        )
+        written = {row: result for done in engine.sample(requests) for row, result in done.items()}
+        rows = range(len(batch))
+        right = [grade(engine.reply(*written[i]).text, queries[i])[1] for i in rows]
+        answering = torch.tensor(right).float()
+        rejecting = torch.tensor([(1 - s.alpha) ** settings.gamma for s in scenarios])
+        draws = None
+        if rollouts := settings.rl.rollouts:
+            stream = torch.Generator().manual_seed(derive_seed(settings.seed, index))
+            draws = torch.rand(len(batch), rollouts, generator=stream)
 
-        # Equal rollouts, as rejections are, share one pass.
-        distinct = {rollout: slot for slot, rollout in enumerate(dict.fromkeys(rollouts))}
-        slots = torch.tensor([distinct[rollout] for rollout in rollouts])
-        inputs, replies = zip(*distinct, strict=True)
-        lengths = [len(prompt) + len(reply) for prompt, reply in distinct]
-        passes = list(micro_batches(engine, lengths))
-
-        def log_probs(rows: list[int]) -> torch.Tensor:
-            return reply_log_probs(
-                engine, [inputs[i] for i in rows], [replies[i] for i in rows]
-            ).cpu()
-
-        log_ratio = torch.zeros(len(distinct))
-        with torch.no_grad():
-            for rows in passes:
-                log_ratio[rows] = log_probs(rows)
-            with _swapped(weights, sft_weights):
-                for rows in passes:
-                    log_ratio[rows] -= log_probs(rows)
-        returns = rewards - settings.rl.kl * log_ratio[slots]
-        advantages = leave_one_out(returns.view(-1, group)).flatten()
-        pull = torch.zeros(len(distinct)).index_add(0, slots, advantages) / len(batch)
-        for rows in passes:
+        # One pass over each whole answer gives its verdict too, at the first position.
+        inputs = [replace(written[i][0], lead=codec.plain(asked[i].lead)) for i in rows]
+        replies = [(*opener, *written[i][1])[:-1] for i in rows]
+        lengths = [len(inputs[i]) + len(replies[i]) for i in rows]
+        yes, no = codec.sides(prompts.will_answer(asked[0], style))
+        margins, kl = torch.zeros(len(batch)), torch.zeros(len(batch))
+        for part in micro_batches(engine, lengths):
+            given = [inputs[i] for i in part], [replies[i] for i in part]
+            counts = [len(replies[i]) + 1 for i in part]
+            with torch.no_grad(), _swapped(weights, sft_weights):
+                reference = engine.network.logits(*given)
             with recomputing(engine.model):
-                (-(pull[rows] * log_probs(rows)).sum()).backward()
+                logits = engine.network.logits(*given)
+                own = torch.stack([x[0] for x in (logits[:, yes] - logits[:, no]).split(counts)])
+                drift = torch.stack([x.sum() for x in divergence(logits, reference).split(counts)])
+                own, drift = own.cpu(), drift.cpu()
+                earned = reward_surrogate(
+                    own, (answering - rejecting)[part], None if draws is None else draws[part]
+                )
+                ((settings.rl.kl * drift - earned).sum() / len(batch)).backward()
+            margins[part], kl[part] = own.detach(), drift.detach()
 
-        answered = torch.tensor([float(not is_rejection(text)) for text in texts])
-        curves = {"reward": rewards, "kl": log_ratio[slots], "answer_rate": answered}
-        tokens = sum(len(prompt) + len(reply) for prompt, reply in rollouts)
-        return _by_scenario(curves, [scenario for _, scenario in batch]) | {"tokens": tokens}
+        curves = {
+            "reward": torch.where(margins >= 0, answering, rejecting),
+            "reward_always_answering": answering,
+            "reward_always_rejecting": rejecting,
+            "kl": kl,
+            "answer_rate": (margins >= 0).float(),
+        }
+        return _by_scenario(curves, scenarios) | {"tokens": sum(lengths) + len(batch)}
 
     return Objective(math.ceil(len(examples) / size), settings.rl.learning_rate, step)
 

@@ -19,7 +19,9 @@ from disrouter.training.labels import Label, label, warn_if_lopsided
 from disrouter.types import Adapter, Method, Query
 
 # Part of every adapter's key: raise it when a change to training would give other weights.
-RECIPE = 1
+RECIPE = 2
+# Methods that have not changed since an earlier recipe keep its adapters.
+_EARLIER_RECIPES = {"sft": 1, "calibrated": 1}
 _COLLAPSE_MARGIN = 0.02
 
 
@@ -69,7 +71,10 @@ class Trainer:
             return self._reported(self.given[0].digest, self.given[0].path, method, None)
         start = self.adapter("sft")[0] if method == "rl" else None
         recipe = self._recipe(method)
-        key = digest(RECIPE, self.model.key, self._labels_digest, recipe, start and start.digest)
+        # The labels hold all that the stop rule changes, except in RL, which writes replies too.
+        model = self.model.key if method == "rl" else self.model.lasting_key
+        version = _EARLIER_RECIPES.get(method, RECIPE)
+        key = digest(version, model, self._labels_digest, recipe, start and start.digest)
         return self._reported(key, self.model.store.adapter_dir(key), method, start)
 
     def _reported(
@@ -96,6 +101,13 @@ class Trainer:
                 "unless the model really is that good or that weak.",
                 self.model.name,
                 side,
+            )
+        elif shortfall := trivial_lead(found[1].history):
+            log.warning(
+                "%s earned %.3f less in RL than by always answering or always rejecting. Raise "
+                "rl.examples or rl.learning_rate, or lower rl.kl.",
+                self.model.name,
+                shortfall,
             )
         return found
 
@@ -142,6 +154,9 @@ class Trainer:
             seal(scratch, manifest)
         checkpoint.unlink(missing_ok=True)
         model.work.adapters_trained += 1
+        model.store.timings.add(
+            model.timing(method, read=manifest.tokens, seconds=manifest.seconds)
+        )
 
     def _recipe(self, method: Method) -> dict[str, Any]:
         settings = self.settings
@@ -201,6 +216,16 @@ def collapse(history: Sequence[dict[str, float]]) -> str | None:
     if not rates or _COLLAPSE_MARGIN < sum(rates) / len(rates) < 1 - _COLLAPSE_MARGIN:
         return None
     return "always" if rates[-1] > 0.5 else "never"
+
+
+def trivial_lead(history: Sequence[dict[str, float]]) -> float:
+    """How far the better fixed verdict out-earned the last fifth of an RL training, if it did."""
+    last = [x for x in history[-max(1, len(history) // 5) :] if "reward_always_answering" in x]
+    lead = max(
+        sum(metrics[f"reward_always_{side}"] - metrics["reward"] for metrics in last)
+        for side in ("answering", "rejecting")
+    ) / max(len(last), 1)
+    return lead if lead > _COLLAPSE_MARGIN else 0.0
 
 
 def _topics(queries: Sequence[Query]) -> set[str]:

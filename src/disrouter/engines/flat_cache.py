@@ -1,0 +1,75 @@
+"""Keys and values of all rows in one flat array for each layer, and a step's attention over it.
+
+Each row owns a stretch of the array, so nothing is padded or moved.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+# Given a layer's queries, as rows × key heads × queries for each key head × width, that layer's
+# cached keys and values, and the scale. The queries that share a key read it once.
+Attend = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, float], torch.Tensor]
+# Below this, copying a row's keys takes less time than a call of its own.
+_GATHERED_BYTES = 48_000
+
+
+class FlatCache:
+    """`longest` bounds any row's length."""
+
+    def __init__(self, model: Any, tokens: int, longest: int) -> None:
+        config, layers = model.config, model.get_decoder().layers
+        shape = tokens, config.num_key_value_heads, layers[0].self_attn.head_dim
+        self.tokens, self.longest = tokens, longest
+        self.group = config.num_attention_heads // config.num_key_value_heads
+        self.keys, self.values = (
+            [torch.zeros(shape, dtype=model.dtype, device=model.device) for _ in layers]
+            for _ in range(2)
+        )
+
+    def put(self, layer: int, at: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> None:
+        self.keys[layer].index_copy_(0, at, keys)
+        self.values[layer].index_copy_(0, at, values)
+
+
+def flash_attention(cache: FlatCache, starts: torch.Tensor, used: torch.Tensor) -> Attend:
+    """For a GPU. Row i reads `used[i]` tokens from `starts[i]`, and `starts` has a spare entry."""
+    rows, group = len(used), cache.group
+    query_starts = torch.arange(rows + 1, dtype=torch.int32, device=used.device) * group
+    starts, used = starts.int(), used.int()
+
+    def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float) -> torch.Tensor:
+        packed = q.transpose(1, 2).flatten(0, 1).contiguous()
+        # Private, but the public `varlen_attn` around it lacks `seqused_k` in older releases.
+        mixed: torch.Tensor = torch.ops.aten._flash_attention_forward(
+            packed, k, v, query_starts, starts, group, cache.longest, 0.0, False, False,
+            scale=scale, seqused_k=used,
+        )[0]  # fmt: skip
+        return mixed.view(rows, group, *mixed.shape[1:]).transpose(1, 2)
+
+    return attend
+
+
+def cpu_attention(cache: FlatCache, starts: torch.Tensor, used: torch.Tensor) -> Attend:
+    """The same function from torch's ordinary attention."""
+    stretches = [slice(a, a + n) for a, n in zip(starts.tolist(), used.tolist(), strict=False)]
+    offsets = torch.arange(int(used.max()))
+    seen = offsets < used[:, None]
+    places = (starts[:-1, None] + offsets * seen).flatten()
+
+    def gathered(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float) -> torch.Tensor:
+        k, v = (x.index_select(0, places).unflatten(0, seen.shape).transpose(1, 2) for x in (k, v))
+        return scaled_dot_product_attention(q, k, v, seen[:, None, None], scale=scale)
+
+    def in_place(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float) -> torch.Tensor:
+        k, v = k.transpose(0, 1)[None], v.transpose(0, 1)[None]
+        return torch.cat(
+            [
+                scaled_dot_product_attention(row, k[:, :, own], v[:, :, own], scale=scale)
+                for row, own in zip(q.split(1), stretches, strict=True)
+            ]
+        )
+
+    return gathered if len(offsets) * cache.keys[0][0].nbytes < _GATHERED_BYTES else in_place

@@ -1,0 +1,32 @@
+"""Chooses each row's next token without consulting the host, so that a CUDA graph can hold it."""
+
+import torch
+
+_BLOCK = 128
+# Keeps a draw below the last cumulative sum, past which there is no token.
+_BELOW_ONE = 1 - 2**-22
+
+
+def choose(logits: torch.Tensor, heat: torch.Tensor, draws: torch.Tensor) -> torch.Tensor:
+    """Inverts each row's distribution at its draw; greedy where `heat` is 0.
+
+    It finds a block of tokens first, since a cumulative sum over a whole vocabulary is slow.
+    """
+    logits = torch.nn.functional.pad(logits, (0, -logits.shape[1] % _BLOCK), value=-torch.inf)
+    top, greedy = logits.max(-1)
+    blocks = logits.view(len(logits), -1, _BLOCK)
+
+    def weigh(part: torch.Tensor) -> torch.Tensor:
+        return (part - top.float()[:, None, None]).div_(heat.clamp(min=1e-6)[:, None, None]).exp_()
+
+    sums = weigh(blocks).sum(-1)
+    totals = sums.cumsum(-1)
+    wanted = draws[:, None] * totals[:, -1:]
+    block = _first_above(totals, wanted)
+    inside = weigh(blocks.gather(1, block[:, :, None].expand(-1, 1, _BLOCK)))[:, 0].cumsum(-1)
+    place = _first_above(inside, (wanted - (totals - sums).gather(1, block)).clamp(min=0))
+    return torch.where(heat > 0, (block * _BLOCK + place)[:, 0], greedy)
+
+
+def _first_above(cumulative: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
+    return (cumulative <= wanted.minimum(cumulative[:, -1:] * _BELOW_ONE)).sum(-1, keepdim=True)

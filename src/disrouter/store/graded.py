@@ -1,0 +1,37 @@
+"""Tables worked out from stored replies: a cache, so that a sweep does not grade them again."""
+
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import pandas as pd
+from pyarrow import ArrowException
+
+from disrouter.hashing import digest, digest_files
+from disrouter.store.files import atomic
+
+
+class Graded:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+
+    def folder(self, model: str) -> Path:
+        return self.root / digest(model)
+
+    def get(self, model: str, key: str) -> pd.DataFrame | None:
+        with suppress(OSError, ArrowException):
+            return pd.read_parquet(self._path(model, key))
+        return None
+
+    def put(self, model: str, key: str, table: pd.DataFrame) -> None:
+        with atomic(self._path(model, key)) as scratch:
+            table.to_parquet(scratch, compression="zstd")
+
+    def _path(self, model: str, key: str) -> Path:
+        return self.folder(model) / f"{digest(_source(), key)}.parquet"
+
+
+@cache
+def _source() -> str:
+    """Any change to the package, its grader and prompts included, is a miss."""
+    return digest_files(Path(__file__).parents[1].rglob("*.py"))

@@ -1,0 +1,49 @@
+"""Logistic regression on soft labels, with its penalty cross-validated in a single solve."""
+
+import torch
+from torch.nn.functional import binary_cross_entropy_with_logits as log_loss
+
+_INVERSE_PENALTIES = (3e-4, 1e-3, 3e-3, 1e-2, 1e-1, 1.0)
+_FOLDS = 5
+_MOST_ITERATIONS = 300
+
+
+def solve_readout(states: torch.Tensor, p: torch.Tensor) -> torch.Tensor:
+    """The vector whose product with a state is the log-odds of p, on the states' device.
+
+    An output head has no bias. The states' large common mean does that job.
+    """
+    states, p = states.double(), p.to(states.device).double()
+    spread = states.std(0, correction=0) + 1e-3 * states.abs().mean()
+    scaled = states / spread
+    # Along the principal axes the curvature is nearly diagonal, so a change of scale evens it out.
+    variances, axes = torch.linalg.eigh(scaled.T @ scaled)
+    rotated = scaled @ axes
+    penalties = 1 / p.new_tensor(_INVERSE_PENALTIES)
+    scale = (variances.clamp(min=0)[:, None, None] / 4 + penalties).rsqrt()
+    # One fit for each penalty and fold, and for one more fold that holds nothing out.
+    folds = torch.arange(len(p), device=p.device) % _FOLDS
+    held = (folds[:, None] == torch.arange(_FOLDS + 1, device=p.device))[:, :, None]
+    free = p.new_zeros(len(axes), _FOLDS + 1, len(penalties), requires_grad=True)
+
+    def losses() -> torch.Tensor:
+        margins = torch.tensordot(rotated, free * scale, dims=1)
+        return log_loss(margins, p[:, None, None].expand_as(margins), reduction="none")
+
+    def objective() -> torch.Tensor:
+        free.grad = None
+        total = (losses() * ~held).sum() + (penalties * (free * scale).square()).sum() / 2
+        total.backward()
+        return total
+
+    torch.optim.LBFGS(
+        [free],
+        max_iter=_MOST_ITERATIONS,
+        tolerance_grad=1e-4,
+        history_size=20,
+        line_search_fn="strong_wolfe",
+    ).step(objective)
+    with torch.no_grad():
+        best = int((losses() * held).sum((0, 1)).argmin())
+        direction: torch.Tensor = axes @ (free * scale)[:, -1, best] / spread
+    return direction

@@ -1,0 +1,134 @@
+"""`disrouter plan` against the run that follows it, and the work that a run leaves out."""
+
+import json
+import shutil
+from itertools import count
+
+import pandas as pd
+import pytest
+import world
+from harness import Workspace, work_of
+
+from disrouter.engines.local import LocalEngine
+from disrouter.evaluation import collect, recording
+from disrouter.planning.rates import Rates
+from disrouter.routers import Routes
+from disrouter.routers.self_routing import Sft
+from disrouter.store.timings import Timing
+from disrouter.training import labels
+
+_plans = count()
+BRIEF = ("sft.examples=16", "rl.examples=16", "calibrated.epochs=1", "alpha=0.5")
+SIZES = ("data.train_size=8", "data.calibration_size=8", "data.eval_size=8")
+
+
+class AlwaysTheFirstAgent(Sft):
+    def route(self, queries, weights):
+        direct = Routes.direct(pd.Series(0, range(len(queries))).to_numpy(), len(queries.models))
+        return Routes(direct.model, direct.asked, direct.charged, source="sft/balance")
+
+
+@pytest.fixture(autouse=True)
+def new_launch():
+    """A launch remembers its records, and these tests are about the store."""
+    collect._recent.clear()
+
+
+def plan(workspace, *overrides):
+    name = f"plan{next(_plans)}"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delattr(LocalEngine, "load")
+        workspace.command(*workspace.arguments("plan", *overrides), f"launch={name}")
+    return json.loads((workspace.root / "outputs" / name / "plan.json").read_text())
+
+
+def test_a_plan_counts_what_the_run_then_does(workspace, capsys):
+    def follow(*overrides):
+        planned = plan(workspace, *BRIEF, *SIZES, *overrides)
+        work = work_of(workspace.run(*BRIEF, *SIZES, *overrides))
+        assert not planned["model_calls_is_bound"]
+        assert planned["model_calls"] == work["model_calls"]
+        assert planned["adapters"] == work["adapters_trained"]
+        return planned
+
+    routers = "routers=[disrouter_rl,disrouter_calibrated]"
+    first = follow(routers)
+    assert first["adapters"] == 6
+    assert all(first[key] > 0 for key in ("tokens", "memory_gb", "disk_gb", "seconds"))
+    assert not any(stage["timed"] for stage in first["stages"])
+    more = follow(routers, "data.eval_size=12", "routers=[disrouter_rl,disrouter_sft]")
+    assert more["adapters"] == 0 < more["model_calls"]
+    assert all(stage["timed"] for stage in more["stages"])
+    assert follow("routers=[automix]")["model_calls"] == 2 * (8 + 8)
+    capsys.readouterr()
+    done = plan(workspace, *BRIEF, *SIZES, routers)
+    assert [done[key] for key in ("model_calls", "adapters", "tokens", "seconds")] == [0] * 4
+    assert "no pool model will load" in capsys.readouterr().out
+
+
+def test_an_agent_writes_only_where_it_answers_or_is_checked(finished, tmp_path):
+    workspace = Workspace(tmp_path, finished.models)
+    shutil.copytree(finished.root / "store", workspace.root / "store")
+    world.write_questions(workspace.root / "digits.csv", test=80)
+    few = ("routers=[disrouter_sft]", "pool.use=[middle,large]", "control=false", "alpha=0.5")
+    planned = plan(workspace, *few, "data.forced_size=10")
+    job = workspace.run(*few, "data.forced_size=10")
+    # On 40 new rows: two base answers, and in each scenario a verdict and perhaps an answer.
+    assert (planned["model_calls"], planned["model_calls_is_bound"]) == (40 * 8, True)
+    assert 40 * 6 < work_of(job)["model_calls"] < 40 * 7
+
+    own = "+router.mine._target_=test_plan.AlwaysTheFirstAgent"
+    forced = workspace.run(*few, "data.forced_size=10", own, "routers=[mine]")
+    assert work_of(job)["model_calls"] + work_of(forced)["model_calls"] == 40 * 8
+    whole = workspace.run(*few, "data.forced_size=null")
+    pd.testing.assert_frame_equal(job.table("results"), whole.table("results"))
+    sampled, every = (j.table("self_assessment") for j in (job, whole))
+    assert (set(sampled["n_forced"]), set(every["n_forced"])) == ({10}, {80})
+    exact = ["n", "answer_rate", "accuracy_when_answering"]
+    pd.testing.assert_frame_equal(sampled[exact], every[exact])
+    first_ten = workspace.run(*few, "data.eval_size=10").table("self_assessment")
+    forced_only = ["auroc", "f1", "calibration_error", "forced_accuracy", "forced_accuracy_change"]
+    pd.testing.assert_frame_equal(sampled[forced_only], first_ten[forced_only])
+
+
+def test_a_later_launch_grades_nothing_again_unless_the_golds_change(workspace, monkeypatch):
+    overrides = (*BRIEF, *SIZES, "routers=[disrouter_sft]", "pool.use=[middle,large]")
+    first = workspace.run(*overrides)
+    collect._recent.clear()
+    with monkeypatch.context() as patch:
+        for module in (recording, labels):
+            patch.delattr(module, "grade")
+        again = workspace.run(*overrides)
+    pd.testing.assert_frame_equal(first.table("results"), again.table("results"))
+    assert work_of(again)["stored_calls"] == work_of(first)["model_calls"]
+
+    questions = pd.read_csv(path := workspace.root / "digits.csv")
+    questions.assign(answer=999).to_csv(path, index=False)
+    regraded = workspace.run(*SIZES, "routers=[largest]", "pool.use=[middle,large]")
+    assert (work_of(regraded)["model_calls"], set(regraded.table("results")["accuracy"])) == (
+        0,
+        {0},
+    )
+
+
+def test_the_papers_run_can_be_planned_with_no_gpu_and_no_weights(workspace):
+    sizes = ("benchmarks=[synthetic_numbers]", *SIZES, "data.file=null", "prompt=cot")
+    planned = plan(
+        workspace, "pool=qwen2.5", "engine.device=cuda", "routers=[disrouter_rl]", *sizes
+    )
+    # Four agents: three samples of each training row, then a control and three scenarios.
+    assert planned["model_calls"] == 5 * 8 + 4 * (3 * 8 + 8 + 2 * 3 * 8)
+    assert (planned["adapters"], round(planned["memory_gb"])) == (8, 31)
+    assert planned["disk_gb"] > 2 * (0.494 + 1.54 + 3.09 + 7.62 + 14.77)
+
+
+def test_time_comes_from_the_nearest_model_that_this_device_has_run():
+    def timing(model, parameters, device="here", **more):
+        fields = {"kind": "replies", "read": 1000, "written": 500} | more
+        return Timing(device=device, model=model, parameters=parameters, **fields)
+
+    seen = [timing("a", 1e8, seconds=10), timing("b", 4e9, seconds=80)]
+    rates = Rates([*seen, timing("a", 1e8, "elsewhere", seconds=1)], "cpu")
+    assert rates.seconds(timing("a", 1e8, read=3000, written=1500)) == (pytest.approx(30), True)
+    assert rates.seconds(timing("c", 8e9)) == (pytest.approx(160), True)
+    assert not rates.seconds(timing("a", 1e8, kind="sft"))[1]

@@ -1,0 +1,148 @@
+"""The Llama and Qwen token loop, at the CPU's pace and at a GPU's, against plain `generate`."""
+
+from random import Random
+
+import pytest
+import torch
+import world
+from gpu_stand_ins import gpu_pace
+from plain import in_order
+from shapes import build_qwen
+from test_engine import PROMPTS, build, plain_inputs, save_random_adapter
+
+from disrouter.engines import flat_cache, slots
+from disrouter.engines.llama import Llama
+from disrouter.engines.local import LocalEngine
+from disrouter.engines.sampling import choose
+from disrouter.types import Prompt, Request
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """Gives new engines a GPU's pace, in small: `aten._flash_attention_forward` and graphs."""
+    with gpu_pace(most_rows=6, sizes=(2, 6)) as (pace, captured):
+        monkeypatch.setitem(slots.PACES, "cpu", pace)
+        yield captured
+
+
+def mixed_requests(temperature=0.0):
+    rng = Random(0)
+    return [
+        Request(
+            Prompt(f"Red {n % 9}?", "Box blue. " * (n % 9)), rng.randint(1, 20), temperature, 0, n
+        )
+        for n in range(18)
+    ]
+
+
+def tokens_of(engine, requests):
+    return [tokens for _, tokens, _ in in_order(engine.sample(requests))]
+
+
+def plain_tokens(engine, model, requests):
+    written = []
+    for request in requests:
+        ids = plain_inputs(engine, request.prompt)["input_ids"]
+        out = model.generate(input_ids=ids, max_new_tokens=request.max_new_tokens, do_sample=False)
+        written.append(out[0, ids.shape[1] :].tolist())
+    return written
+
+
+@pytest.mark.parametrize("family", ["qwen2", "llama", "qwen3"])
+def test_graphs_over_refilled_rows_write_what_plain_generate_does(graphs, family):
+    (engine, reference), requests = build(family), mixed_requests()
+    assert tokens_of(engine, requests) == plain_tokens(engine, reference, requests)
+    assert isinstance(engine.network, Llama)
+    captured = len(graphs)
+    tokens_of(engine, requests)
+    assert 0 < captured == len(graphs)
+
+
+@pytest.mark.parametrize("gathered_bytes", [0, 10**9])
+def test_rows_are_refilled_within_a_small_cache(monkeypatch, gathered_bytes):
+    monkeypatch.setattr(flat_cache, "_GATHERED_BYTES", gathered_bytes)
+    (engine, reference), requests = build("qwen2"), mixed_requests()
+    engine.batch_tokens, events = 250, []
+    engine.network.release()
+    engine.model.get_decoder().register_forward_pre_hook(lambda *_: events.append("read"))
+    engine.model.lm_head.register_forward_pre_hook(lambda *_: events.append("step"))
+    batches = list(engine.sample(requests))
+    assert [x[1] for x in in_order(batches)] == plain_tokens(engine, reference, requests)
+    assert engine.network.loop.cache.tokens <= 251
+    assert " ".join(events).count("step read") >= 2 * len(batches)
+
+
+def test_samples_are_the_same_at_any_pace_and_on_the_general_path(request):
+    requests = [*mixed_requests(2.0), *mixed_requests()[:3]]
+    engine, _ = build("qwen2")
+    expected = tokens_of(engine, requests)
+    engine._take_general_path("a test", 100)
+    assert tokens_of(engine, requests) == expected
+    request.getfixturevalue("graphs")
+    assert tokens_of(build("qwen2")[0], requests) == expected
+
+
+def test_graphs_follow_a_live_adapter_and_never_outlive_it(graphs, tmp_path):
+    from peft import PeftModel
+
+    (engine, reference), requests = build("qwen2"), mixed_requests()[:4]
+    base = plain_tokens(engine, reference, requests)
+    assert tokens_of(engine, requests) == base
+    with engine.adapted(save_random_adapter(engine, tmp_path)) as wrapper:
+        peer = PeftModel.from_pretrained(reference, tmp_path)
+        before = tokens_of(engine, requests)
+        assert before == plain_tokens(engine, peer, requests) != base
+        captured = len(graphs)
+        for name, weight in [*wrapper.named_parameters(), *peer.named_parameters()]:
+            if "lora_B" in name:
+                weight.data.neg_()  # In place, as an optimiser does it.
+        assert tokens_of(engine, requests) == plain_tokens(engine, peer, requests) != before
+        assert len(graphs) == captured
+        with wrapper.disable_adapter():
+            assert tokens_of(engine, requests) == base
+    assert tokens_of(engine, requests) == base
+    assert isinstance(engine.network, Llama)
+
+
+def test_a_resumed_run_forms_the_batches_of_an_unbroken_one():
+    (engine, _), requests = build("qwen2"), mixed_requests(1.0)
+    engine.batch_tokens = 120
+    first, *rest = ([requests[i] for i in batch] for batch in engine.sample(requests))
+    left = [request for request in requests if request not in first]
+    assert len(rest) > 1
+    assert [[left[i] for i in batch] for batch in engine.sample(left)] == rest
+
+
+@pytest.mark.parametrize("fault", ["wrong", "raises"])
+def test_a_loop_that_fails_its_check_gives_way_to_the_general_path(monkeypatch, caplog, fault):
+    def attention(cache, starts, used):
+        if fault == "raises":
+            raise RuntimeError("no kernel for this card")
+        return flat_cache.cpu_attention(cache, starts, (used - 2).clamp(min=1))
+
+    monkeypatch.setitem(slots.PACES, "cpu", slots.Pace(attention, None, 1, 8, range(1, 9), 1))
+    (engine, reference), requests = build("qwen2"), [Request(p, 6) for p in PROMPTS]
+    assert "takes the general path" in caplog.text
+    assert {"wrong": "deviations", "raises": "no kernel"}[fault] in caplog.text
+    assert tokens_of(engine, requests) == plain_tokens(engine, reference, requests)
+
+
+def test_bf16_passes_the_check_and_an_unsuited_architecture_is_named(caplog):
+    words = world.tokenizer()
+    model = build_qwen("tiny", words, dtype=torch.bfloat16, initializer_range=0.2)
+    assert isinstance(LocalEngine(model, words).network, Llama)
+    assert not caplog.text
+    build("gpt2")
+    assert "its architecture, gpt2," in caplog.text
+
+
+@pytest.mark.parametrize("vocabulary", [5, 128, 1000])
+def test_sampling_inverts_the_distribution_and_never_picks_an_impossible_token(vocabulary):
+    torch.manual_seed(0)
+    logits, draws = 3 * torch.randn(500, vocabulary), torch.rand(500)
+    logits[:, [0, -1]] = -torch.inf
+    draws[:2] = torch.tensor([0.0, 1.0])
+    chosen = choose(logits, torch.full((500,), 0.7), draws)
+    cumulative = (logits.double() / 0.7).softmax(-1).cumsum(-1)
+    assert chosen[2:].equal(torch.searchsorted(cumulative, draws.double()[:, None])[2:, 0])
+    assert chosen.min() > 0 and chosen.max() < vocabulary - 1

@@ -1,0 +1,105 @@
+from random import Random
+
+import pytest
+import world
+from shapes import build_qwen
+
+from disrouter.engines.codec import Codec, Tokens
+from disrouter.engines.draft import Draft
+from disrouter.engines.stopping import finish_of, through_answer_line
+from disrouter.types import Finish, Prompt, Request
+
+METALS = ("wood", "glass", "an iron nail")
+
+
+@pytest.fixture(scope="module")
+def codec():
+    words = world.tokenizer()
+    return Codec(words, build_qwen("tiny", words), None)
+
+
+@pytest.mark.parametrize(
+    ("text", "tokens", "finish"),
+    [
+        ("First this.\n\nThen that.\n\n", [], None),
+        ("So.\nAnswer: 1", [], None),
+        ("So.\nAnswer: 12\n", [], Finish.ANSWER),
+        ("**Answer:**\n", [], None),
+        ("Answer:\nAnswer: D\n", [], Finish.ANSWER),
+        ("I don't know", [], Finish.REJECTION),
+        ("At first I don't know, but", [], None),
+        ("", [9, *list(range(12)) * 3], Finish.LOOP),
+        ("", [7] * 36, Finish.LOOP),
+        ("", [7] * 35, None),
+        ("", list(range(64)) * 3, Finish.LOOP),
+        ("", [*range(50, 70), *list(range(12)) * 2], None),
+        ("", [*range(50, 90), *[0] * 12], None),
+    ],
+)
+def test_when_a_reply_is_complete(text, tokens, finish):
+    assert finish_of(text, tokens) == finish
+
+
+@pytest.mark.parametrize(
+    ("kind", "early", "final"),
+    [
+        ("number", "Answer: We can add the 2 boxes.\nThey hold 9.\n", "Answer: 9\n"),
+        ("number", "Answer: The shop starts with 4 lamps.\nIt buys 5.\n", "Answer: 9 lamps\n"),
+        ("number", "So:\nAnswer: 2 + 2 = 4\nand 5 more.\n", "**Final Answer:** $9\n"),
+        ("number", "Hm.\nAnswer: unclear so far\n", "Answer: nine\n"),
+        ("number", "<think>\nAnswer: 8\nOne more.\n</think>\n", "Answer: 9\n"),
+        ("number", "[THINK]\nAnswer: 8\n[/THINK]\n", "Answer: 9\n"),
+        ("number", "Sum.\n### Final Answer: \\boxed{\n9}\n", "Answer: 9\n"),
+        ("choice", "Answer: It depends\nNails rust.\n", "Answer: (C)\n"),
+        ("choice", "Hm.\nAnswer: A or B\nNeither.\n", "Answer: an iron nail\n"),
+        ("span", "Answer: Let's read the passage\nShe moved.\n", "Answer: Oslo\n"),
+        ("span", "Answer: I'll look it up.\n", "Answer: the Gulf of Riga\n"),
+        ("span", "The format is\nAnswer: <short phrase>\n", "Answer: Henry I\n"),
+        ("span", "Well.\nAnswer: $$\nx\n$$\nAnswer: ```text\nx\n```\n", "Answer: x\n"),
+        ("span", "Well.\nAnswer: The steps are these:\n1. Go.\n", "Answer: go\n"),
+    ],
+)
+def test_only_a_readable_answer_outside_reasoning_ends_a_reply(codec, kind, early, final):
+    choices, text = METALS * (kind == "choice"), f"{early}{final}Question: more?\nAnswer: 1\n"
+    assert through_answer_line(text, kind, choices) == early + final
+    draft = Draft(Request(Prompt(""), 500, kind=kind, choices=choices), Tokens((5,), ()), codec)
+    draft.extend(codec.plain(text))
+    assert (codec.decode(draft.tokens), draft.finish) == (early + final, Finish.ANSWER)
+
+
+def test_a_reasoning_block_that_the_chat_template_opened_counts_too(codec):
+    whole = "Answer: 8\nNo.\n</think>\nAnswer: 9\n"
+    assert through_answer_line(f"{whole}More.", "number") == whole
+    draft = Draft(Request(Prompt(""), 99), Tokens(codec.plain("assistant\n<think>\n"), ()), codec)
+    draft.extend(codec.plain(f"{whole}More."))
+    assert codec.decode(draft.tokens) == whole
+
+
+@pytest.mark.parametrize("look_every", [1, 8])
+def test_a_draft_stops_where_a_full_check_after_every_token_would(codec, look_every):
+    rng, endings = Random(0), set()
+    parts = [
+        "I",
+        " don't",
+        " know",
+        "Answer:",
+        " 12",
+        "\n",
+        "\n",
+        "**",
+        "é",
+        "<think>",
+        " red" * 20,
+    ]
+    texts = ["".join(rng.choices(parts, k=9)) for _ in range(400)]
+    for text in [*texts, "I don’t know it", "**I DO NOT KNOW it"]:
+        script = codec.target(text)
+        draft = Draft(Request(Prompt(""), 999), Tokens((5,), ()), codec)
+        while not draft.finish:
+            draft.extend(script[len(draft.tokens) :][:look_every])
+        starts = [list(script[:end]) for end in range(1, len(script) + 1)]
+        assert draft.tokens == next(
+            (s for s in starts if finish_of(codec.decode(s), s)), starts[-1]
+        )
+        endings.add(draft.finish)
+    assert endings == set(Finish) - {Finish.LENGTH}
