@@ -17,17 +17,21 @@ _GATHERED_BYTES = 48_000
 
 
 class FlatCache:
-    """`longest` bounds any row's length."""
+    """Tokens × heads × width, stored `by_head` for a CPU. `longest` bounds any row's length."""
 
-    def __init__(self, model: Any, tokens: int, longest: int) -> None:
+    def __init__(self, model: Any, tokens: int, longest: int, by_head: bool) -> None:
         config, layers = model.config, model.get_decoder().layers
-        shape = tokens, config.num_key_value_heads, layers[0].self_attn.head_dim
+        heads, width = config.num_key_value_heads, layers[0].self_attn.head_dim
         self.tokens, self.longest = tokens, longest
-        self.group = config.num_attention_heads // config.num_key_value_heads
-        self.keys, self.values = (
-            [torch.zeros(shape, dtype=model.dtype, device=model.device) for _ in layers]
-            for _ in range(2)
-        )
+        self.group = config.num_attention_heads // heads
+
+        def array() -> torch.Tensor:
+            zeros = torch.zeros(tokens * heads, width, dtype=model.dtype, device=model.device)
+            if by_head:
+                return zeros.view(heads, tokens, width).transpose(0, 1)
+            return zeros.view(tokens, heads, width)
+
+        self.keys, self.values = [array() for _ in layers], [array() for _ in layers]
 
     def put(self, layer: int, at: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> None:
         self.keys[layer].index_copy_(0, at, keys)
@@ -60,16 +64,19 @@ def cpu_attention(cache: FlatCache, starts: torch.Tensor, used: torch.Tensor) ->
     places = (starts[:-1, None] + offsets * seen).flatten()
 
     def gathered(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float) -> torch.Tensor:
-        k, v = (x.index_select(0, places).unflatten(0, seen.shape).transpose(1, 2) for x in (k, v))
+        k, v = (x.transpose(0, 1).index_select(1, places).unflatten(1, seen.shape) for x in (k, v))
+        k, v = k.transpose(0, 1), v.transpose(0, 1)
         return scaled_dot_product_attention(q, k, v, seen[:, None, None], scale=scale)
 
     def in_place(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float) -> torch.Tensor:
         k, v = k.transpose(0, 1)[None], v.transpose(0, 1)[None]
-        return torch.cat(
-            [
-                scaled_dot_product_attention(row, k[:, :, own], v[:, :, own], scale=scale)
-                for row, own in zip(q.split(1), stretches, strict=True)
-            ]
-        )
+        # For so few queries, the fp32 kernel is up to five times as fast as the bf16 one.
+        mixed = [
+            scaled_dot_product_attention(
+                row, k[:, :, own].float(), v[:, :, own].float(), scale=scale
+            )
+            for row, own in zip(q.float().split(1), stretches, strict=True)
+        ]
+        return torch.cat(mixed).to(q.dtype)
 
     return gathered if len(offsets) * cache.keys[0][0].nbytes < _GATHERED_BYTES else in_place

@@ -108,7 +108,8 @@ class SlotLoop:
             self._pool = torch.cuda.graph_pool_handle() if self._turn.is_cuda else None
             # Growing loses the graphs, so leave room for a larger batch.
             size = max(tokens, min(2 * tokens, most)) + spare
-            self.cache = FlatCache(self.model, size, max(longest, _LEAST_LONGEST))
+            by_head = self.pace.attention is cpu_attention
+            self.cache = FlatCache(self.model, size, max(longest, _LEAST_LONGEST), by_head)
         return self.cache
 
     def _admit(
