@@ -83,21 +83,16 @@ def test_the_exact_and_the_sampled_policy_gradient_both_climb_the_expected_rewar
         assert slope.tolist() == pytest.approx((p * (1 - p) * gains).tolist(), rel=0.03)
 
 
-@pytest.mark.parametrize("rollouts", ["null", "8"])
-def test_rl_values_the_greedy_answer_and_not_a_sampled_one(models, tmp_path, rollouts):
+def test_rl_values_the_greedy_answer_and_not_a_sampled_one(models, tmp_path):
     engine, queries = load(models, "large"), world.questions(64)
     known = [query for query in queries if query.benchmark != "tree"]
-    # The right digit is the likeliest, but has only 40%: below every threshold.
+    # The right digit is by far the likeliest, but has only 36%: below every threshold.
     wavering = [
-        Label(
-            q,
-            float(n % 2),
-            (f"Answer: {q.golds[0]}",) * 4 + ("Answer: 7", "Answer: 8", "Answer: 9") * 2,
-        )
-        for q in known
-        for n in range(2)
+        Label(query, p, tuple(f"Answer: {digit}" for digit in [*query.golds * 4, *range(10)]))
+        for query in known
+        for p in (0.0, 1.0)
     ]
-    sizes = ("sft.examples=1280", "sft.batch_size=32", "sft.learning_rate=5e-3")
+    sizes = ("sft.examples=1920", "sft.batch_size=32", "sft.learning_rate=5e-3")
     start, _ = fit(engine, "sft", wavering, tmp_path / "sft", *sizes)
     agent = Agent("direct", 6, False, start, prompts.SCENARIOS[1])
     sampled = in_order(
@@ -105,11 +100,13 @@ def test_rl_values_the_greedy_answer_and_not_a_sampled_one(models, tmp_path, rol
     )
     assert np.mean([grade(r.text, q)[1] for r, q in zip(sampled, known, strict=True)]) < 0.6
 
-    sizes = ("rl.examples=320", "rl.learning_rate=2e-3", f"rl.rollouts={rollouts}")
-    _, history = fit(engine, "rl", wavering, tmp_path / "rl", *sizes, start=start)
-    assert history[-1]["answer_rate"] == 1
-    assert history[-1]["reward"] == history[-1]["reward_always_answering"] > 0.9
-    assert history[-1]["cost_first/reward_always_rejecting"] == pytest.approx(0.2**0.5)
+    for rollouts in ("null", "8"):
+        sizes = ("rl.examples=320", "rl.learning_rate=2e-3", f"rl.rollouts={rollouts}")
+        _, history = fit(engine, "rl", wavering, tmp_path / rollouts, *sizes, start=start)
+        last = history[-1]
+        assert history[0]["answer_rate"] < last["answer_rate"] == 1
+        assert last["reward"] == last["reward_always_answering"] > 0.8
+        assert last["cost_first/reward_always_rejecting"] == pytest.approx(0.2**0.5)
 
 
 def test_an_agent_that_a_fixed_verdict_beats_is_noticed():

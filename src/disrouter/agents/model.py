@@ -207,7 +207,8 @@ class StoredModel:
         # Long prompts go first, so a count of calls would overstate the time left.
         sizes = [len(call.prompt.text) + 200 for call in calls]
         batches = compute(calls)  # Loads the model, which is not timed.
-        started, read, written = time.monotonic(), {}, 0
+        started, written = time.monotonic(), 0
+        read: dict[str, int] = {}
         with progress(stage, sum(sizes)) as advance:
             for batch in batches:
                 values = {keys[index]: vars(result) for index, result in batch.items()}

@@ -4,7 +4,6 @@ A split from the hub is saved in a mirror's layout inside the `datasets` cache a
 so that both give the same queries, and a push to the hub cannot change a sweep midway.
 """
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -18,6 +17,7 @@ import pyarrow.parquet as pq
 from disrouter.benchmarks.catalogue import BENCHMARKS, Benchmark
 from disrouter.errors import InputError, first_line
 from disrouter.hashing import digest_files
+from disrouter.hub import hub_errors
 from disrouter.progress import log
 from disrouter.types import Query
 
@@ -46,37 +46,6 @@ def save_benchmark(name: str, folder: Path, root: Path | None) -> None:
                 with _writing(target) as scratch:
                     scratch.write_bytes(source.read_bytes())
         read_split(name, split, folder)
-
-
-@contextmanager
-def hub_errors(problem: str, fix: str) -> Iterator[None]:
-    """Explains a failure of the hub or the network. Any other error is not theirs, and passes."""
-    from huggingface_hub import errors
-
-    try:
-        yield
-    except (OSError, errors.HTTPError, errors.HFValidationError) as error:
-        # This machine's errors, such as a full disk, have a number, which Xet puts in the text.
-        numbered = getattr(error, "errno", None) or "(os error " in str(error)
-        if numbered and not isinstance(error, ConnectionError | TimeoutError | errors.HTTPError):
-            raise
-        raise InputError(f"{problem} ({_reason(error)}). {fix}") from None
-
-
-def _reason(error: BaseException) -> str:
-    from huggingface_hub import constants, errors
-
-    if constants.HF_HUB_OFFLINE and isinstance(error, OSError):
-        return "it is not in the cache, and HF_HUB_OFFLINE is set"
-    if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
-        error = error.__cause__
-    if isinstance(error, errors.HfHubHTTPError):
-        status, headers = error.response.status_code, error.response.headers
-        return f"the hub answered {status} {headers.get('X-Error-Code', '')}".strip()
-    if "Bearer " in str(error):  # The client quotes a header that it cannot send.
-        return "your token holds a character that cannot be sent; check HF_TOKEN"
-    text = re.sub(r"(?<=://)\S*@", "", first_line(error))
-    return f"no answer from the hub: {text}" if isinstance(error, errors.HTTPError) else text
 
 
 def _stem(name: str, config: str, split: str) -> str:

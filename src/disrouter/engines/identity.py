@@ -9,6 +9,7 @@ from typing import Any
 
 from disrouter.errors import InputError, first_line
 from disrouter.hashing import digest_files
+from disrouter.hub import hub_errors
 
 _FILES_THAT_MATTER = (".safetensors", ".json", ".model", ".txt", ".jinja")
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -61,8 +62,6 @@ def _on_hub(model: str, revision: str | None) -> ModelIdentity:
     import huggingface_hub as hub
     from huggingface_hub.errors import HfHubHTTPError
 
-    from disrouter.benchmarks.sources import hub_errors
-
     with hub_errors(
         f"Model {model!r} is not a folder and cannot be fetched from the Hugging Face hub",
         "Check its name, revision and your connection; `disrouter mirror` readies an offline run.",
@@ -83,8 +82,6 @@ def download(identity: ModelIdentity) -> None:
     if identity.is_folder:
         return
     from huggingface_hub import snapshot_download
-
-    from disrouter.benchmarks.sources import hub_errors
 
     def fetch(names: list[str]) -> Path:
         with hub_errors(

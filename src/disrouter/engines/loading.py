@@ -22,16 +22,14 @@ def load_pretrained(kind: Any, identity: ModelIdentity, device: str, dtype: str)
     name, arguments, precision = identity.name, identity.load_arguments, getattr(torch, dtype)
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, **arguments)
-        weight_bytes = 0
-        if device == "cuda":
-            with torch.device("meta"):
-                empty = kind.from_config(transformers.AutoConfig.from_pretrained(name, **arguments))
-            weight_bytes = empty.num_parameters() * precision.itemsize
+        config = transformers.AutoConfig.from_pretrained(name, **arguments)
+        with torch.device("meta"):
+            size = kind.from_config(config, trust_remote_code=False).num_parameters()
         model, found = kind.from_pretrained(
             name,
             dtype=precision,
             use_safetensors=True,
-            device_map=hardware.placement(weight_bytes, device),
+            device_map=hardware.placement(size * precision.itemsize, device),
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # So that they are reported, and refused below.
             **arguments,
@@ -39,7 +37,8 @@ def load_pretrained(kind: Any, identity: ModelIdentity, device: str, dtype: str)
     except (OSError, ValueError, SafetensorError) as error:
         raise InputError(
             f"Cannot load {name} ({first_line(error)}). It needs safetensors weights, a "
-            "tokenizer, and an architecture that transformers knows."
+            "tokenizer, and an architecture that transformers knows; a hub model also needs a "
+            "connection, or `disrouter mirror` beforehand."
         ) from error
     _check_whole(name, found, has_head=model.can_generate())
     return model, tokenizer

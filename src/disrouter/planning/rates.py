@@ -12,7 +12,7 @@ _REPLY_TOKENS = 190
 # billion parameters. docs/scaling.md gives their sources.
 _REFERENCE = {"cpu": ((0.0, 0.02), (0.0, 0.08)), "cuda": ((4e-6, 1e-5), (2.2e-5, 2e-5))}
 # A trained token, in tokens read. RL also writes its answers, in small batches.
-_TRAINING = {
+_TRAINING: dict[str, dict[str, float]] = {
     "cpu": {"sft": 2.5, "calibrated": 2.0, "rl": 6.0},
     "cuda": {"sft": 10, "calibrated": 10, "rl": 40},
 }

@@ -32,7 +32,9 @@ def solve_readout(states: torch.Tensor, p: torch.Tensor) -> torch.Tensor:
 
     def objective() -> torch.Tensor:
         free.grad = None
-        total = (losses() * ~held).sum() + (penalties * (free * scale).square()).sum() / 2
+        total: torch.Tensor = (losses() * ~held).sum() + (
+            penalties * (free * scale).square()
+        ).sum() / 2
         total.backward()
         return total
 

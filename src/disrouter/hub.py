@@ -1,0 +1,38 @@
+"""Tells the Hugging Face hub's failures from ours and from this machine's."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from disrouter.errors import InputError, first_line
+
+
+@contextmanager
+def hub_errors(problem: str, fix: str) -> Iterator[None]:
+    """Explains a failure of the hub or the network. Any other error is not theirs, and passes."""
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except (OSError, errors.HTTPError, errors.HFValidationError) as error:
+        # This machine's errors, such as a full disk, have a number, which Xet puts in the text.
+        numbered = getattr(error, "errno", None) or "(os error " in str(error)
+        if numbered and not isinstance(error, ConnectionError | TimeoutError | errors.HTTPError):
+            raise
+        raise InputError(f"{problem} ({_reason(error)}). {fix}") from None
+
+
+def _reason(error: BaseException) -> str:
+    from huggingface_hub import constants, errors
+
+    if constants.HF_HUB_OFFLINE and isinstance(error, OSError):
+        return "it is not in the cache, and HF_HUB_OFFLINE is set"
+    if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
+        error = error.__cause__
+    if isinstance(error, errors.HfHubHTTPError):
+        status, headers = error.response.status_code, error.response.headers
+        return f"the hub answered {status} {headers.get('X-Error-Code', '')}".strip()
+    if "Bearer " in str(error):  # The client quotes a header that it cannot send.
+        return "your token holds a character that cannot be sent; check HF_TOKEN"
+    text = re.sub(r"(?<=://)\S*@", "", first_line(error))
+    return f"no answer from the hub: {text}" if isinstance(error, errors.HTTPError) else text
