@@ -23,7 +23,8 @@ from disrouter.engines.codec import Codec
 from disrouter.grading.markers import REJECTION
 from disrouter.types import Query
 
-OPERATIONS = [f"+{n}" for n in range(1, 10)] + [f"*{n}" for n in range(2, 10)]
+SUMS = [f"+{n}" for n in range(1, 10)]
+OPERATIONS = SUMS + [f"*{n}" for n in range(2, 10)]
 MOST_STEPS = 5
 _BATCH = 48
 
@@ -35,12 +36,17 @@ def apply(digit, operation):
 
 @dataclass(frozen=True)
 class Pupil:
-    """`misconceived` is the share of wrong entries in its tables of sums and of products."""
+    """`misconceived` is the share of wrong entries in its tables of sums and of products.
+
+    `declines` is how often it rejects in each scenario, whatever the problem. That teaches it to
+    read the scenario, as a real chat model can. It runs against α, so no rise is inherited.
+    """
 
     shape: str
     cost: float
     misconceived: tuple[float, float]
     slips: float
+    declines: tuple[float, float, float] = (0.1, 0.25, 0.4)
 
     @cached_property
     def table(self):
@@ -63,14 +69,14 @@ class Pupil:
 
 
 POOL = {
-    "small": Pupil("steps-small", 0.1, (0.1, 0.45), 0.2),
-    "middle": Pupil("steps-middle", 0.3, (0.03, 0.25), 0.15),
-    "large": Pupil("steps-large", 0.9, (0.0, 0.0), 0.0),
+    "small": Pupil("steps-small", 0.1, (0.05, 0.45), 0.35),
+    "middle": Pupil("steps-middle", 0.3, (0.0, 0.2), 0.35),
+    "large": Pupil("steps-large", 0.9, (0.0, 0.0), 0.0, (0.2, 0.2, 0.2)),
 }
 
 
-def draw(rng):
-    return rng.randrange(10), rng.sample(OPERATIONS, rng.randint(1, MOST_STEPS))
+def draw(rng, operations=OPERATIONS):
+    return rng.randrange(10), rng.sample(operations, rng.randint(1, MOST_STEPS))
 
 
 def query_of(digit, operations, number):
@@ -83,9 +89,13 @@ def query_of(digit, operations, number):
 
 
 def write_questions(path, train, calibration, test):
-    rng = Random("questions")
+    """A quarter of the problems are drawn from the sums alone."""
+    rng = Random("problems")
     splits = ["test"] * test + ["calibration"] * calibration + ["train"] * train
-    queries = [query_of(*draw(rng), number) for number in rng.sample(range(10**5), len(splits))]
+    queries = [
+        query_of(*draw(rng, OPERATIONS if number % 4 else SUMS), number)
+        for number in rng.sample(range(10**5), len(splits))
+    ]
     with path.open("w", newline="") as file:
         rows = [(q.question, q.golds[0], split) for q, split in zip(queries, splits, strict=True)]
         csv.writer(file).writerows([("question", "answer", "split"), *rows])
@@ -116,8 +126,9 @@ def lesson(pupil, rng):
         return prompts.asked_if_able(query).prompt, rng.choice(["Yes", "No"])
     if form < 0.55:
         return prompts.answering(query, "cot"), worked
-    prompt = prompts.in_scenario(query, "cot", rng.choice(prompts.SCENARIOS), False)
-    return prompt, REJECTION if rng.random() < 0.2 else worked
+    scenario, declines = rng.choice(list(zip(prompts.SCENARIOS, pupil.declines, strict=True)))
+    prompt = prompts.in_scenario(query, "cot", scenario, False)
+    return prompt, REJECTION if rng.random() < declines else worked
 
 
 def teach(pupil, folder, steps, device):

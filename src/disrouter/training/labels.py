@@ -1,5 +1,6 @@
 """How often a model answers each training query rightly, and the examples drawn from that."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from random import Random
@@ -93,6 +94,16 @@ def balanced(
         return _draw(pairs, size, rng)
     drawn = _draw(answers, size // 2, rng) + _draw(rejections, size - size // 2, rng)
     return rng.sample(drawn, size)
+
+
+def natural_weights(
+    labels: Sequence[Label], drawn: Sequence[tuple[Label, prompts.Scenario]]
+) -> list[float]:
+    """For each drawn example, what restores answers and rejections to their shares in `labels`."""
+    natural = Counter(label.rejects(s) for label in labels for s in prompts.SCENARIOS)
+    sides = [label.rejects(scenario) for label, scenario in drawn]
+    counts = Counter(sides)
+    return [natural[side] / natural.total() * len(sides) / counts[side] for side in sides]
 
 
 def _draw(

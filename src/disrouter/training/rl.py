@@ -3,8 +3,8 @@
 Ours: only the verdict is explored. An answer is valued as it will be given, greedily; sampled
 answers are right less often, which would teach an agent to reject too much. With two verdicts and
 both rewards known, the policy gradient needs no sampling. A KL penalty towards the SFT policy, on
-every token, keeps the answers as they were. Advantages are not divided by their deviation, since
-that would move the threshold p > (1 − α)^γ.
+every token, keeps the answers as they were. Two things would move the threshold p > (1 − α)^γ:
+dividing advantages by their deviation, which is not done, and balancing, which weights undo.
 """
 
 import math
@@ -21,7 +21,7 @@ from disrouter.config import Settings
 from disrouter.engines.local import LocalEngine
 from disrouter.grading import grade, is_rejection
 from disrouter.hashing import derive_seed
-from disrouter.training.labels import Label, balanced
+from disrouter.training.labels import Label, balanced, natural_weights
 from disrouter.training.loop import Metrics, Objective, micro_batches, recomputing
 from disrouter.types import Query
 
@@ -60,6 +60,7 @@ def divergence(logits: torch.Tensor, reference: torch.Tensor) -> torch.Tensor:
 def objective(engine: LocalEngine, labels: Sequence[Label], settings: Settings) -> Objective:
     codec, style, size = engine.codec, settings.prompt, settings.rl.batch_size
     examples = balanced(labels, settings.rl.examples, Random(derive_seed("rl", settings.seed)))
+    importance = torch.tensor(natural_weights(labels, examples)).split(size)
     weights = [weight for weight in engine.model.parameters() if weight.requires_grad]
     sft_weights = [weight.detach().clone() for weight in weights]
     limit, opener = settings.generation.limit(style), codec.plain(prompts.OPENERS[style])
@@ -101,7 +102,9 @@ def objective(engine: LocalEngine, labels: Sequence[Label], settings: Settings) 
                 earned = reward_surrogate(
                     own, (answering - rejecting)[part], None if draws is None else draws[part]
                 )
-                ((settings.rl.kl * drift - earned).sum() / len(batch)).backward()
+                (
+                    importance[index][part] @ (settings.rl.kl * drift - earned) / len(batch)
+                ).backward()
             margins[part], kl[part] = own.detach(), drift.detach()
 
         curves = {
@@ -111,19 +114,23 @@ def objective(engine: LocalEngine, labels: Sequence[Label], settings: Settings) 
             "kl": kl,
             "answer_rate": (margins >= 0).float(),
         }
-        return _by_scenario(curves, scenarios) | {"tokens": sum(lengths) + len(batch)}
+        return _by_scenario(curves, importance[index], scenarios) | {
+            "tokens": sum(lengths) + len(batch)
+        }
 
     return Objective(math.ceil(len(examples) / size), settings.rl.learning_rate, step)
 
 
-def _by_scenario(curves: dict[str, torch.Tensor], scenarios: Sequence[prompts.Scenario]) -> Metrics:
+def _by_scenario(
+    curves: dict[str, torch.Tensor], importance: torch.Tensor, scenarios: Sequence[prompts.Scenario]
+) -> Metrics:
     rows = defaultdict(list)
     for row, scenario in enumerate(scenarios):
-        rows[scenario.slug].append(row)
-    overall = {name: values.mean().item() for name, values in curves.items()}
-    return overall | {
-        f"{slug}/{name}": values[chosen].mean().item()
-        for slug, chosen in rows.items()
+        rows[""].append(row)
+        rows[f"{scenario.slug}/"].append(row)
+    return {
+        f"{prefix}{name}": float((values * importance)[chosen].sum() / importance[chosen].sum())
+        for prefix, chosen in rows.items()
         for name, values in curves.items()
     }
 
