@@ -18,10 +18,10 @@ from disrouter.engines.identity import identify
 from disrouter.engines.local import LocalEngine
 from disrouter.errors import InputError
 from disrouter.grading import grade
-from disrouter.training.calibrated import fit_readout
 from disrouter.training.fit import fit_adapter
 from disrouter.training.labels import Label, balanced, natural_weights
 from disrouter.training.loop import reply_log_probs
+from disrouter.training.readout import fit_readout
 from disrouter.training.rl import leave_one_out, local_reward, reward_surrogate
 from disrouter.training.trainer import trivial_lead
 from disrouter.types import Adapter, Query
@@ -146,7 +146,7 @@ def test_the_readout_equals_scikit_learns_cross_validated_regression(rows, signa
         return (np.logaddexp(0, held) - p * held).sum()
 
     best = min((3e-4, 1e-3, 3e-3, 1e-2, 1e-1, 1.0), key=held_out_loss)
-    assert states @ fit_readout(states, p) == pytest.approx(margins(p >= 0, best), abs=0.01)
+    assert states @ fit_readout(states, p).numpy() == pytest.approx(margins(p >= 0, best), abs=0.01)
 
 
 @pytest.mark.parametrize("name", ["small", "middle"])

@@ -21,7 +21,7 @@ from disrouter.engines.local import LocalEngine
 from disrouter.progress import progress
 from disrouter.training.labels import Label
 from disrouter.training.loop import Metrics, Objective, micro_batches, recomputing
-from disrouter.training.readout import solve_readout
+from disrouter.training.readout import fit_readout
 
 
 def objective(engine: LocalEngine, labels: Sequence[Label], settings: Settings) -> Objective:
@@ -37,8 +37,7 @@ def objective(engine: LocalEngine, labels: Sequence[Label], settings: Settings) 
         lengths = [len(inputs[example]) for example in batch]
         tokens, total = sum(lengths), 0.0
         if index == 0:
-            soft = torch.tensor([label.p for label in labels], dtype=torch.float64)
-            direction = solve_readout(_final_states(engine, inputs), soft)
+            direction = fit_readout(_final_states(engine, inputs), np.array([x.p for x in labels]))
             _set_readout(head, direction, *codec.sides(probes[0]))
             tokens += sum(map(len, inputs))
         for positions in micro_batches(engine, lengths):
@@ -55,11 +54,6 @@ def objective(engine: LocalEngine, labels: Sequence[Label], settings: Settings) 
         return {"loss": total, "tokens": tokens}
 
     return Objective(math.ceil(len(order) / size), schedule.learning_rate, step)
-
-
-def fit_readout(states: np.ndarray, p: np.ndarray) -> np.ndarray:
-    """`solve_readout` for arrays."""
-    return solve_readout(torch.as_tensor(states), torch.as_tensor(p)).numpy()
 
 
 @torch.no_grad()

@@ -1,5 +1,6 @@
 """Logistic regression on soft labels, with its penalty cross-validated in a single solve."""
 
+import numpy as np
 import torch
 from torch.nn.functional import binary_cross_entropy_with_logits as log_loss
 
@@ -8,12 +9,13 @@ _FOLDS = 5
 _MOST_ITERATIONS = 300
 
 
-def solve_readout(states: torch.Tensor, p: torch.Tensor) -> torch.Tensor:
+def fit_readout(states: torch.Tensor | np.ndarray, p: torch.Tensor | np.ndarray) -> torch.Tensor:
     """The vector whose product with a state is the log-odds of p, on the states' device.
 
     An output head has no bias. The states' large common mean does that job.
     """
-    states, p = states.double(), p.to(states.device).double()
+    states = torch.as_tensor(states).double()
+    p = torch.as_tensor(p).to(states)
     spread = states.std(0, correction=0) + 1e-3 * states.abs().mean()
     scaled = states / spread
     # Along the principal axes the curvature is nearly diagonal, so a change of scale evens it out.

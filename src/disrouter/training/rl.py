@@ -20,6 +20,7 @@ from disrouter.agents import prompts
 from disrouter.config import Settings
 from disrouter.engines.local import LocalEngine
 from disrouter.grading import grade, is_rejection
+from disrouter.grading.markers import REJECTION
 from disrouter.hashing import derive_seed
 from disrouter.training.labels import Label, balanced, natural_weights
 from disrouter.training.loop import Metrics, Objective, micro_batches, recomputing
@@ -77,7 +78,9 @@ def objective(engine: LocalEngine, labels: Sequence[Label], settings: Settings) 
         rows = range(len(batch))
         right = [grade(engine.reply(*written[i]).text, queries[i])[1] for i in rows]
         answering = torch.tensor(right).float()
-        rejecting = torch.tensor([(1 - s.alpha) ** settings.gamma for s in scenarios])
+        rejecting = torch.tensor(
+            [local_reward(REJECTION, x.query, s.alpha, settings.gamma) for x, s in batch]
+        )
         draws = None
         if rollouts := settings.rl.rollouts:
             stream = torch.Generator().manual_seed(derive_seed(settings.seed, index))
