@@ -12,6 +12,7 @@ from disrouter.types import Finish, Request
 
 # A rejection opens its reply, so it is whole within this many tokens.
 _REJECTION_TOKENS = 32
+_REJECTION_END = REJECTION.split()[-1]
 _PROMPT_TAIL = 8
 
 
@@ -28,7 +29,7 @@ class Draft:
         self.request, self.prompt, self.codec, self.on_text = request, prompt, codec, on_text
         self.tokens: list[int] = []
         self.finish: Finish | None = None
-        self._trail, self._line_start = "", 0
+        self._trail = self._line = ""
         # One random stream per request, so that neither batching nor resuming changes a sample.
         self._stream = None
         if request.temperature:
@@ -52,22 +53,23 @@ class Draft:
     def _ending(self, token: int) -> Finish | None:
         if token in self.codec.end_tokens:
             return Finish.END
-        # Decoding a whole reply for each token would take longer than a GPU takes to write it.
+        # Decoding the reply at each token would take longer than a GPU's step. The pieces of its
+        # last line, though not its exact text, tell when that is worth it.
         piece, count = self.codec.piece(token), len(self.tokens)
-        may_reject = count <= _REJECTION_TOKENS and REJECTION[-1] in piece.lower()
+        self._line += piece.lower()
+        may_reject = count <= _REJECTION_TOKENS and _REJECTION_END in self._line
         if may_reject and is_rejection(self.codec.decode(self.tokens)):
             return Finish.REJECTION
-        if "\n" in piece and self._ended_an_answer_line():
-            return Finish.ANSWER
+        if "\n" in piece:
+            ended, _, self._line = self._line.rpartition("\n")
+            if "answer" in ended and self._has_an_answer_line():
+                return Finish.ANSWER
         if loops(self._trail):
             return Finish.LOOP
         return Finish.LENGTH if count >= self.request.max_new_tokens else None
 
-    def _ended_an_answer_line(self) -> bool:
+    def _has_an_answer_line(self) -> bool:
         decode, request = self.codec.decode, self.request
-        line, self._line_start = decode(self.tokens[self._line_start :]), len(self.tokens) - 1
-        if "answer" not in line.lower():
-            return False
         # Some chat templates open the reasoning block themselves.
         opening = opened_block(decode(list(self.prompt.followed_by()[-_PROMPT_TAIL:])))
         text = opening + decode(self.tokens)
