@@ -14,7 +14,7 @@ QWEN = {
     "tiny": (64, 128, 2, 4, 2, None, False),
     "steps-small": (48, 128, 2, 3, 3, None, False),
     "steps-middle": (64, 192, 3, 4, 2, None, False),
-    "steps-large": (128, 384, 3, 4, 2, None, False),
+    "steps-large": (256, 640, 3, 4, 2, None, False),
     "0.5b": (896, 4864, 24, 14, 2, 151_936, True),
     "7b": (3584, 18_944, 28, 28, 4, 152_064, False),
 }

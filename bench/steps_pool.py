@@ -47,6 +47,7 @@ class Pupil:
     misconceived: tuple[float, float]
     slips: float
     declines: tuple[float, float, float] = (0.1, 0.25, 0.4)
+    steps: int = 2000
 
     @cached_property
     def table(self):
@@ -71,7 +72,7 @@ class Pupil:
 POOL = {
     "small": Pupil("steps-small", 0.1, (0.05, 0.45), 0.35),
     "middle": Pupil("steps-middle", 0.3, (0.0, 0.2), 0.35),
-    "large": Pupil("steps-large", 0.9, (0.0, 0.0), 0.0, (0.2, 0.2, 0.2)),
+    "large": Pupil("steps-large", 0.9, (0.0, 0.0), 0.0, steps=500),
 }
 
 

@@ -6,7 +6,7 @@ defaults:
 
 routers: [disrouter_calibrated, disrouter_rl, disrouter_sft, oracle, best_single, smallest, largest, random]
 control: false
-data: {train_size: 10, calibration_size: 8, eval_size: 15, forced_size: 2}
+data: {train_size: 10, calibration_size: 8, eval_size: 10, forced_size: 2}
 generation: {max_new_tokens: 192}
 engine: {max_prompt_tokens: 448, batch_tokens: 24576}
 labels: {samples: 4}
