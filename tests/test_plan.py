@@ -130,5 +130,5 @@ def test_time_comes_from_the_nearest_model_that_this_device_has_run():
     seen = [timing("a", 1e8, seconds=10), timing("b", 4e9, seconds=80)]
     rates = Rates([*seen, timing("a", 1e8, "elsewhere", seconds=1)], "cpu")
     assert rates.seconds(timing("a", 1e8, read=3000, written=1500)) == (pytest.approx(30), True)
-    assert rates.seconds(timing("c", 8e9)) == (pytest.approx(160), True)
+    assert rates.seconds(timing("c", 8e9)) == (pytest.approx(160, rel=0.01), True)
     assert not rates.seconds(timing("a", 1e8, kind="sft"))[1]

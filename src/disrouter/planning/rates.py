@@ -10,7 +10,7 @@ _TEMPLATE_TOKENS = 30
 _REPLY_TOKENS = 190
 # Seconds for a token that is read, and one that is written: a fixed part, and a part for each
 # billion parameters. docs/scaling.md gives their sources.
-_REFERENCE = {"cpu": ((0.0, 0.02), (0.0, 0.08)), "cuda": ((4e-6, 1e-5), (2.2e-5, 2e-5))}
+_REFERENCE = {"cpu": ((3e-5, 0.02), (2e-4, 0.08)), "cuda": ((4e-6, 1e-5), (2.2e-5, 2e-5))}
 # A trained token, in tokens read. RL also writes its answers, in small batches.
 _TRAINING: dict[str, dict[str, float]] = {
     "cpu": {"sft": 2.5, "calibrated": 2.0, "rl": 6.0},
