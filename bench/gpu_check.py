@@ -156,7 +156,7 @@ class Planted(Draft):
 
 def measure_replies(engine, asked):
     requests = [Request(prompt, 512) for prompt in asked]
-    for stage in ("capturing the graphs", "greedy replies"):
+    for stage in ("warming up", "greedy replies"):
         with patch.object(local, "Draft", Planted), stopwatch(engine.model.device, stage) as counts:
             counts += [reply.new_tokens for reply in in_order(engine.generate(requests))]
 

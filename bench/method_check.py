@@ -60,7 +60,9 @@ def main(arguments=None):
         overrides = [*RECIPE, *BRIEF * options.brief, *options.overrides]
         jobs = [run(seed, overrides) for seed in options.seeds]
         learned = report(jobs)
-    if not (learned or options.brief):
+    if options.brief:
+        print("It ran. These models were barely trained, so the figures above mean nothing.")
+    elif not learned:
         sys.exit("Training failed: the agents ignore α, or their answers changed.")
 
 
