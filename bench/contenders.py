@@ -12,11 +12,12 @@ from lm_eval.models.huggingface import HFLM
 from plain import SAMPLES, TEMPERATURE, in_order, plain_samples, rendered
 from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 
-from disrouter.agents import prompts
+from disrouter.agents.calibrated import confidence_probe
 from disrouter.engines import hardware
-from disrouter.engines.codec import Codec
+from disrouter.engines.hf.codec import Codec
+from disrouter.engines.hf.model import LoadedModel, load_pretrained
 from disrouter.engines.identity import identify
-from disrouter.engines.local import LocalEngine, load_pretrained
+from disrouter.tasks import prompts
 from disrouter.types import Request
 
 # What a reply that runs on into a new question would write; lm-eval adds the end token itself.
@@ -51,7 +52,7 @@ def timed(work):
 
 
 def our_answers(name, queries, limit):
-    engine = LocalEngine(*load(name))
+    engine = LoadedModel(*load(name))
     requests = [Request(prompts.answering(query, "cot"), limit) for query in queries]
     return timed(lambda: in_order(engine.generate(requests)))
 
@@ -82,7 +83,7 @@ def lm_eval_answers(name, queries, limit, batch_size):
 
 def our_samples(name, queries, limit):
     """The result is the number of tokens written."""
-    engine = LocalEngine(*load(name))
+    engine = LoadedModel(*load(name))
     requests = [
         Request(prompts.answering(query, "cot"), limit, TEMPERATURE, 0, sample)
         for query in queries
@@ -100,7 +101,7 @@ def generate_samples(name, queries, limit, batch_size):
 
 def verdicts_and_products(name, queries, rounds):
     """Pairs of runs. Both rates are taken warm, as in a long job, and close together in time."""
-    engine = LocalEngine(*load(name))
+    engine = LoadedModel(*load(name))
     pairs = []
     for _ in range(rounds):
         our_verdicts(engine, queries[: len(queries) // 4])  # Also clears the last encoder pass.
@@ -109,8 +110,8 @@ def verdicts_and_products(name, queries, rounds):
 
 
 def our_verdicts(engine, queries):
-    probes = [prompts.confidence(query, "cot", engine.codec.encoder_decoder) for query in queries]
-    return in_order(engine.judge(probes))
+    probes = [confidence_probe(query, "cot", engine.codec.encoder_decoder) for query in queries]
+    return in_order(engine.verdicts(probes))
 
 
 def verdict_operations(name, queries):
@@ -121,14 +122,14 @@ def verdict_operations(name, queries):
     @torch.no_grad()
     def one_by_one():
         for query in queries:
-            tokens = codec.encode(prompts.confidence(query, "cot", codec.encoder_decoder).prompt)
+            tokens = codec.encode(confidence_probe(query, "cot", codec.encoder_decoder).prompt)
             if codec.encoder_decoder:
                 lead = torch.tensor([(0, *tokens.lead)], device=model.device)
                 model(torch.tensor([tokens.prompt], device=model.device), decoder_input_ids=lead)
             else:
                 model(torch.tensor([tokens.prompt], device=model.device), logits_to_keep=1)
 
-    plain, engine = operations(one_by_one), LocalEngine(model, tokenizer)
+    plain, engine = operations(one_by_one), LoadedModel(model, tokenizer)
     return plain, operations(lambda: our_verdicts(engine, queries))
 
 

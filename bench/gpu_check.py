@@ -26,18 +26,21 @@ from shapes import QWEN, build_qwen, build_tokenizer
 from transformers import AutoModelForCausalLM
 
 from disrouter import config
-from disrouter.agents import prompts
-from disrouter.agents.agent import Agent
-from disrouter.benchmarks.load import load_splits
-from disrouter.benchmarks.synthetic import generate
-from disrouter.engines import hardware, local
-from disrouter.engines.draft import Draft
+from disrouter.agents import Seat
+from disrouter.agents.calibrated import CalibratedAgent, asked_if_able
+from disrouter.agents.paper import RlAgent, SftAgent
+from disrouter.cli.launch import compose
+from disrouter.engines import hardware
+from disrouter.engines.hf import model as loaded
+from disrouter.engines.hf.draft import Draft
+from disrouter.engines.hf.llama import Llama
+from disrouter.engines.hf.model import LoadedModel, load_pretrained
 from disrouter.engines.identity import ModelIdentity
-from disrouter.engines.llama import Llama
-from disrouter.engines.local import LocalEngine, load_pretrained
-from disrouter.launch import compose
 from disrouter.routers import Signal
 from disrouter.routers.chain import Chain, at_least
+from disrouter.tasks import prompts
+from disrouter.tasks.load import load_splits
+from disrouter.tasks.synthetic import generate
 from disrouter.training.fit import fit_adapter
 from disrouter.training.labels import Label
 from disrouter.types import Adapter, Finish, Request
@@ -67,7 +70,7 @@ def main():
     print(f"{name}, {dtype}, torch {torch.__version__}")
     check_agreement(tokenizer, queries, device)
     for shape in options.shapes:
-        engine = LocalEngine(build_qwen(shape, tokenizer, device, dtype), tokenizer)
+        engine = LoadedModel(build_qwen(shape, tokenizer, device, dtype), tokenizer)
         millions = engine.model.num_parameters() / 1e6
         print(f"\n{shape}: {millions:,.1f}M parameters, {engine.batch_tokens} tokens in the cache")
         measure_replies(engine, asked)
@@ -112,7 +115,7 @@ def check_agreement(tokenizer, queries, device):
             tokenizer.save_pretrained(folder)
             identity = ModelIdentity(folder, "", {}, is_folder=True)
             model, _ = load_pretrained(AutoModelForCausalLM, identity, place, precision)
-        engine = LocalEngine(model, tokenizer)
+        engine = LoadedModel(model, tokenizer)
         groups = [requests[start : start + size] for start in range(0, len(requests), size)]
         return np.array([reply.text for g in groups for reply in in_order(engine.generate(g))])
 
@@ -157,7 +160,10 @@ class Planted(Draft):
 def measure_replies(engine, asked):
     requests = [Request(prompt, 512) for prompt in asked]
     for stage in ("warming up", "greedy replies"):
-        with patch.object(local, "Draft", Planted), stopwatch(engine.model.device, stage) as counts:
+        with (
+            patch.object(loaded, "Draft", Planted),
+            stopwatch(engine.model.device, stage) as counts,
+        ):
             counts += [reply.new_tokens for reply in in_order(engine.generate(requests))]
 
 
@@ -176,24 +182,28 @@ def measure(engine, queries, limit):
     target = prompts.target(queries[0].context, "Paris", "cot")
     labels = [Label(query, index % 3 / 2, (target,)) for index, query in enumerate(queries)]
     with TemporaryDirectory() as scratch:
-        adapters = {}
-        for method in ("sft", "rl", "calibrated"):
-            folder, start = Path(scratch, method), adapters["sft"] if method == "rl" else None
+        adapters, seat = {}, Seat("cot", limit, False)
+        agents = {"sft": SftAgent(), "rl": RlAgent(), "calibrated": CalibratedAgent()}
+        for method, agent in agents.items():
+            folder, start = Path(scratch, method), adapters.get(agent.starts_from)
             with timed(f"training, {method}") as counts:
                 settings = training_settings(len(queries), limit)
+                objective = partial(agent.objective, engine, seat, labels, settings)
                 checkpoint = Path(scratch, f"{method}.checkpoint")
-                history = fit_adapter(engine, method, labels, settings, folder, checkpoint, start)
+                history = fit_adapter(
+                    engine, objective, settings, folder, checkpoint, start, head=agent.adapts_head
+                )
                 counts += [step["tokens"] for step in history]
             adapters[method] = Adapter(folder, method)
-        agent = Agent("cot", limit, False, adapters["calibrated"])
         with timed("verdicts") as counts:
-            verdicts = in_order(engine.judge(list(map(agent.probe, queries)), agent.adapter))
+            probes = list(map(asked_if_able, queries))
+            verdicts = in_order(engine.verdicts(probes, adapters["calibrated"]))
             counts += [verdict.prompt_tokens for verdict in verdicts]
     confidence = np.array([[verdict.probability, np.nan] for verdict in verdicts])
     routes = Chain(((0, at_least(np.median(confidence[:, 0]))),), 1).route(Signal(confidence))
     with timed("cascade's answers") as counts:
         kept = [
-            agent.request(q) for q, model in zip(queries, routes.model, strict=True) if model == 0
+            seat.request(q) for q, model in zip(queries, routes.model, strict=True) if model == 0
         ]
         counts += [reply.new_tokens for reply in in_order(engine.generate(kept))]
     print(f"  The agent answered {len(kept)} of {len(queries)} queries and passed the rest on.")
@@ -207,9 +217,9 @@ def training_settings(rows, limit):
         prompt="cot",
         generation=config.Generation(max_new_tokens=limit, direct_max_new_tokens=limit),
         lora=config.Lora(rank=8, layers="all"),
-        sft=config.Sft(examples=2 * rows, **schedule),
-        rl=config.Rl(examples=min(rows, 32), rollouts=None, kl=0.02, **schedule),
-        calibrated=config.Calibrated(epochs=2, **schedule),
+        sft=config.SftSettings(examples=2 * rows, **schedule),
+        rl=config.RlSettings(examples=min(rows, 32), rollouts=None, kl=0.02, **schedule),
+        calibrated=config.CalibratedSettings(epochs=2, **schedule),
         training=config.Training(checkpoint_every=4, gradient_checkpointing=None),
     )
 

@@ -16,10 +16,10 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "src"))
 import pandas as pd
 from steps_pool import POOL, teach, write_questions
 
-from disrouter.agents.prompts import SCENARIOS
+from disrouter.agents.paper import SCENARIOS
 from disrouter.cli import main as disrouter
 from disrouter.engines import hardware
-from disrouter.store.files import atomic
+from disrouter.files import atomic
 
 AGENTS = ["disrouter_sft", "disrouter_rl", "disrouter_calibrated"]
 GAMMA = 0.5

@@ -1,6 +1,6 @@
 """Labelling as plain transformers does it, and what the benchmarks share. Needs no extra."""
 
-from disrouter.agents import prompts
+from disrouter.tasks import prompts
 
 SAMPLES, TEMPERATURE = 10, 0.7
 

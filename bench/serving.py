@@ -16,9 +16,9 @@ import openai
 import pandas as pd
 from commands import DISROUTER
 
-from disrouter.benchmarks.load import load_splits
-from disrouter.launch import compose
+from disrouter.cli.launch import compose
 from disrouter.report.job import Job
+from disrouter.tasks.load import load_splits
 
 CLIENTS = 32
 

@@ -17,10 +17,10 @@ from statistics import median
 
 import contenders
 
-from disrouter.benchmarks import synthetic
-from disrouter.benchmarks.load import load_splits
+from disrouter.cli.launch import compose
 from disrouter.errors import DisrouterError
-from disrouter.launch import compose
+from disrouter.tasks import synthetic
+from disrouter.tasks.load import load_splits
 from disrouter.types import Finish
 
 MODELS = ["google/flan-t5-base", "HuggingFaceTB/SmolLM2-135M-Instruct"]

@@ -17,10 +17,13 @@ import torch
 from shapes import build_qwen, build_tokenizer
 from transformers import AutoTokenizer
 
-from disrouter.agents import prompts
-from disrouter.engines.batching import pad
-from disrouter.engines.codec import Codec
+from disrouter.agents import Seat
+from disrouter.agents.calibrated import asked_if_able
+from disrouter.agents.paper import SCENARIOS, in_scenario
+from disrouter.engines.hf.batching import pad
+from disrouter.engines.hf.codec import Codec
 from disrouter.grading.markers import REJECTION
+from disrouter.tasks import prompts
 from disrouter.types import Query
 
 SUMS = [f"+{n}" for n in range(1, 10)]
@@ -105,8 +108,8 @@ def write_questions(path, train, calibration, test):
 def tokenizer():
     """The fixed instructions are a token each, which makes the prompts a third as long."""
     query = query_of(0, ["+1"], 0)
-    asked = [prompts.in_scenario(query, "cot", s, False) for s in prompts.SCENARIOS]
-    asked.append(prompts.asked_if_able(query).prompt)
+    asked = [in_scenario(Seat("cot", 0, False, scenario=s), query) for s in SCENARIOS]
+    asked.append(asked_if_able(query).prompt)
     instructions = {line for prompt in asked for line in prompt.body.splitlines()[2:]}
     words = "user\nassistant\nQuestion: No. Start", "Reasoning:", "Answer:", "Yes", "No", REJECTION
     built = build_tokenizer([*words] * 9)
@@ -124,11 +127,11 @@ def lesson(pupil, rng):
     )
     form = rng.random()
     if form < 0.05:
-        return prompts.asked_if_able(query).prompt, rng.choice(["Yes", "No"])
+        return asked_if_able(query).prompt, rng.choice(["Yes", "No"])
     if form < 0.55:
         return prompts.answering(query, "cot"), worked
-    scenario, declines = rng.choice(list(zip(prompts.SCENARIOS, pupil.declines, strict=True)))
-    prompt = prompts.in_scenario(query, "cot", scenario, False)
+    scenario, declines = rng.choice(list(zip(SCENARIOS, pupil.declines, strict=True)))
+    prompt = in_scenario(Seat("cot", 0, False, scenario=scenario), query)
     return prompt, REJECTION if rng.random() < declines else worked
 
 

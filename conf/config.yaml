@@ -15,9 +15,12 @@ routers: [disrouter_calibrated, disrouter_rl, disrouter_sft, routellm, frugalgpt
           graphrouter, oracle, best_single, smallest, largest, random]
 rule: fitted
 gamma: 0.5
-benchmarks: null  # the ten; with data.file, none
+benchmarks: null  # the ten; with data.file or tasks of your own, those alone
 seed: 0
 control: true
+
+task: {}  # your own benchmarks, and changes to the built-in ones
+agent: {}  # your own kinds, beside calibrated, sft, rl and self_check
 
 data:
   root: null
@@ -79,6 +82,7 @@ model: null
 revision: null
 server: null
 method: calibrated
+chat_template_kwargs: null
 
 # For `disrouter replay`.
 table: null
@@ -99,4 +103,4 @@ hydra:
     dir: multirun/${launch}
   callbacks:
     sweep:
-      _target_: disrouter.launch.Sweep
+      _target_: disrouter.cli.launch.Sweep

@@ -1,4 +1,4 @@
-# What each name in `routers` builds.
+# What each name in `routers` builds. Any other kind of agent is there too, as disrouter_NAME.
 router:
   disrouter_calibrated:
     _target_: disrouter.routers.self_routing.Calibrated
@@ -9,20 +9,20 @@ router:
   disrouter_sft:
     _target_: disrouter.routers.self_routing.Sft
   routellm:
-    _target_: disrouter.routers.routellm.RouteLlm
+    _target_: disrouter.routers.baselines.routellm.RouteLlm
     encoder: sentence-transformers/all-MiniLM-L6-v2
     width: 128
   frugalgpt:
-    _target_: disrouter.routers.frugalgpt.FrugalGpt
+    _target_: disrouter.routers.baselines.frugalgpt.FrugalGpt
     scorer: ${scorer}
   automix:
-    _target_: disrouter.routers.automix.AutoMix
+    _target_: disrouter.routers.baselines.automix.AutoMix
     bins: 5
   forc:
-    _target_: disrouter.routers.forc.Forc
+    _target_: disrouter.routers.baselines.forc.Forc
     scorer: ${scorer}
   graphrouter:
-    _target_: disrouter.routers.graphrouter.GraphRouter
+    _target_: disrouter.routers.baselines.graphrouter.GraphRouter
     encoder: sentence-transformers/all-MiniLM-L6-v2
     width: 32
     epochs: 300

@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from disrouter.engines.slots import PACES
+from disrouter.engines.hf.slots import PACES
 
 _ASK_THE_HOST = ("_local_scalar_dense", "nonzero", "lift_fresh", "masked_select")
 

@@ -19,8 +19,7 @@ import world
 import yaml
 from mlflow import MlflowClient
 
-from disrouter import launch
-from disrouter.cli import main
+from disrouter.cli import launch, main
 from disrouter.report.job import find_jobs
 
 _launches = count()

@@ -6,11 +6,11 @@ import pandas as pd
 import pytest
 from harness import compose
 
-from disrouter.benchmarks.catalogue import BENCHMARKS
-from disrouter.benchmarks.load import load_splits, shared_splits
-from disrouter.benchmarks.splits import topic
 from disrouter.errors import InputError
 from disrouter.grading import grade
+from disrouter.tasks.catalogue import BENCHMARKS
+from disrouter.tasks.load import load_splits, shared_splits
+from disrouter.tasks.splits import topic
 
 OPTIONS = ["red", "None", "blue", "N/A"]
 
@@ -73,7 +73,7 @@ def mirror(tmp_path_factory):
 
 def load(*overrides):
     settings = compose(*overrides)
-    return load_splits(settings.benchmarks, settings.data)
+    return load_splits(settings.benchmarks, settings.data, settings.task, settings.prompt)
 
 
 def test_every_converter_keeps_the_right_answer(mirror):
@@ -180,14 +180,14 @@ def test_a_users_file_reads_alike_however_it_was_saved(tmp_path, form):
             "question,answer,choices\nq,1,\n\nWhich?,A,B|A",
             "row 4: the answer 'A' could be option A or B",
         ),
-        ("question,answer,choices\nWhich?,2,red|blue", "row 2: the answer '2' is no option"),
+        ("question,answer,choices\nWhich?,3,red|blue", "row 2: the answer '3' is no option"),
         ('question,answer,choices\nWhich?,red,"red, blue"', "row 2: cannot read 2 to 26 options"),
         ("question;answer\nHalf?;0,5", "row 2: the answer '0,5' may be a decimal"),
         ("question,answer\nEggs?,1,200", "Expected 2 fields in line 2"),
         ("question,answer\nWhy?,", "row 2: the answer is empty"),
         ("question,answer,split\nWhy?,x,later", "row 2: the split is 'later'"),
         ("question,answer,Answer\nWhy?,x,y", "two 'answer' columns"),
-        ("prompt,answer\nWhy?,x", "no 'question' column"),
+        ("riddle,answer\nWhy?,x", "no 'question' column"),
         ("question,answer\n", "no rows"),
         (f"question,answer\n{'x' * 100_001},y", "over 100,000 characters"),
         ("question,answer\nCafé?,x".encode("latin-1"), "not UTF-8"),

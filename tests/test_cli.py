@@ -7,8 +7,8 @@ import sys
 import pytest
 from harness import compose, dead_port
 
+from disrouter.cli.launch import CONF_DIR
 from disrouter.engines import hardware
-from disrouter.launch import CONF_DIR
 
 
 def test_import_and_help_load_neither_torch_nor_mlflow():
@@ -69,6 +69,17 @@ def test_a_new_member_takes_its_place_by_cost_and_a_subset_keeps_its_costs():
         ("router.automix.bins=0", "router.automix.bins=0"),
         ("+router.mine._target_=no.Such routers=[mine]", "Cannot build router.mine"),
         ("benchmarks=[gsm9k]", "'gsm9k' is unknown"),
+        (
+            "+agent.mine._target_=pathlib.Path routers=[disrouter_mine]",
+            "subclass of disrouter.agents.Agent",
+        ),
+        ("+agent.base._target_=a.B", "'base' has a meaning of its own"),
+        ("+task.mine.kind=span", "task.mine has no rows"),
+        ("+task.gsm8k.file=q.csv", "task.gsm8k is built in"),
+        ("+task.digits.grader=no.such", "Cannot use the grader no.such"),
+        ("+pool.members.large.chat_template_kwargs.thinks=true", "does not read 'thinks'"),
+        ("+pool.members.a={model:b,cost:0.1,cost:0.2}", "names 'cost' twice"),
+        ("data.file=données(1).csv", "needs quotes"),
         ("model=a/b", "Use `disrouter train`"),
         ("+pool.members.small.adapter=nowhere", "not an adapter made by"),
         ("tracking.uri=./mlruns", "Write sqlite:///"),

@@ -13,11 +13,11 @@ from plain import in_order
 from safetensors.torch import load_file, save_file
 from shapes import build_qwen
 
-from disrouter.engines import lora
-from disrouter.engines.batching import by_length
-from disrouter.engines.codec import Tokens
+from disrouter.engines.hf import lora
+from disrouter.engines.hf.batching import by_length
+from disrouter.engines.hf.codec import Tokens
+from disrouter.engines.hf.model import LoadedModel
 from disrouter.engines.identity import identify
-from disrouter.engines.local import LocalEngine
 from disrouter.errors import InputError
 from disrouter.types import Adapter, Finish, Probe, Prompt, Request
 
@@ -61,7 +61,7 @@ def build(family):
             **ids,
         )
         model = transformers.BartForConditionalGeneration(config)
-    return LocalEngine(copy.deepcopy(model), words), model.eval()
+    return LoadedModel(copy.deepcopy(model), words), model.eval()
 
 
 @pytest.fixture(params=["qwen2", "llama", "qwen3", "windowed", "t5", "gpt2", "bart"])
@@ -100,7 +100,7 @@ def test_verdicts_equal_a_plain_forward_pass(pair):
         Probe(replace(prompt, lead="Answer:" * (n % 2)), "Yes", "No")
         for n, prompt in enumerate(PROMPTS)
     ]
-    for probe, verdict in zip(probes, in_order(engine.judge(probes)), strict=True):
+    for probe, verdict in zip(probes, in_order(engine.verdicts(probes)), strict=True):
         logits = reference(**plain_inputs(engine, probe.prompt)).logits[0, -1]
         expected = logits[list(engine.codec.sides(probe))].softmax(0)[0].item()
         assert verdict.probability == pytest.approx(expected, abs=2e-3)
@@ -151,10 +151,10 @@ def test_replies_and_verdicts_do_not_depend_on_the_size_of_a_pass(pair):
     engine, _ = pair
     requests = [Request(prompt, 5, 1.0, 0, n) for prompt in PROMPTS for n in range(2)]
     probes = [Probe(prompt, "Yes", "No") for prompt in PROMPTS]
-    replies, verdicts = in_order(engine.generate(requests)), in_order(engine.judge(probes))
+    replies, verdicts = in_order(engine.generate(requests)), in_order(engine.verdicts(probes))
     engine.network.pass_tokens = 40
     assert in_order(engine.generate(requests[::-1])) == replies[::-1]
-    assert [v.probability for v in in_order(engine.judge(probes))] == pytest.approx(
+    assert [v.probability for v in in_order(engine.verdicts(probes))] == pytest.approx(
         [v.probability for v in verdicts], abs=2e-3
     )
 
@@ -165,14 +165,14 @@ def test_generation_stops_at_any_of_the_models_end_tokens():
     assert finish == Finish.LENGTH
     reference.generation_config.eos_token_id = [1, tokens[2]]
     ((_, stopped, finish),) = in_order(
-        LocalEngine(reference, world.tokenizer()).sample([Request(PROMPTS[0], 8)])
+        LoadedModel(reference, world.tokenizer()).sample([Request(PROMPTS[0], 8)])
     )
     assert (stopped, finish) == (tokens[:3], Finish.END)
 
 
 def test_a_long_prompt_loses_passage_and_never_question():
     words = world.tokenizer()
-    codec = LocalEngine(build_qwen("tiny", words, max_position_embeddings=80), words).codec
+    codec = LoadedModel(build_qwen("tiny", words, max_position_embeddings=80), words).codec
     tokens = codec.encode(Prompt("Which digit is red?", "Box é blue. " * 200), new_tokens=20)
     assert tokens.shortened
     assert 50 <= len(tokens) <= 60
@@ -185,7 +185,7 @@ def test_a_long_prompt_loses_passage_and_never_question():
 def test_t5_takes_a_question_past_its_trained_length_but_not_one_that_would_exhaust_memory():
     words = world.tokenizer(chat=False)
     words.model_max_length = 512
-    codec = LocalEngine(world.build_t5(len(words)), words).codec
+    codec = LoadedModel(world.build_t5(len(words)), words).codec
     assert len(codec.encode(Prompt("red " * 600))) > 512
     assert len(codec.encode(Prompt("Why?", "red " * 20_000))) <= 512
     with pytest.raises(InputError, match=r"4,096 positions.*Move its long text to `context`\.$"):
@@ -237,7 +237,7 @@ def test_a_checkpoint_that_would_be_filled_at_random_is_refused(tmp_path, said):
     save_file(DAMAGE[said](load_file(path := tmp_path / "model.safetensors")), tmp_path / "new")
     (tmp_path / "new").replace(path)
     with pytest.raises(InputError, match=said):
-        LocalEngine.load(identify(str(tmp_path)), "cpu", "float32")
+        LoadedModel.load(identify(str(tmp_path)), "cpu", "float32")
 
 
 def test_tied_weights_are_not_missing_and_a_spare_tensor_is_named(tmp_path, caplog):
@@ -246,7 +246,7 @@ def test_tied_weights_are_not_missing_and_a_spare_tensor_is_named(tmp_path, capl
     assert "lm_head.weight" not in weights
     save_file(weights | {"value_head.weight": torch.ones(2)}, tmp_path / "new")
     (tmp_path / "new").replace(path)
-    LocalEngine.load(identify(str(tmp_path)), "cpu", "float32")
+    LoadedModel.load(identify(str(tmp_path)), "cpu", "float32")
     assert "1 unused, such as value_head.weight" in caplog.text
 
 
@@ -282,10 +282,10 @@ def test_an_adapter_for_another_model_is_an_error(tmp_path):
     probes = [Probe(PROMPTS[0], "Yes", "No")]
     adapter = save_random_adapter(qwen, tmp_path)
     with pytest.raises(InputError, match="matches no module"):
-        in_order(t5.judge(probes, adapter))
-    wider = LocalEngine(build_qwen("tiny", world.tokenizer(), head_dim=32), world.tokenizer())
+        in_order(t5.verdicts(probes, adapter))
+    wider = LoadedModel(build_qwen("tiny", world.tokenizer(), head_dim=32), world.tokenizer())
     with pytest.raises(InputError, match="do not fit"):
-        in_order(wider.judge(probes, adapter))
+        in_order(wider.verdicts(probes, adapter))
 
 
 @pytest.mark.parametrize(("shape", "billions"), [("0.5b", 0.49), ("7b", 7.62)])

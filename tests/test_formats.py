@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 from harness import work_of
 
-from disrouter.live.blueprint import Blueprint
+from disrouter.evaluation.blueprint import Blueprint
 
 VERSIONS = sorted((Path(__file__).parent / "formats").iterdir())
 

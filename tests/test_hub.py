@@ -16,8 +16,8 @@ from mock_hub import LAYOUTS, Hub
 from test_benchmarks import hub_row
 from transformers import AutoModelForCausalLM
 
-from disrouter.benchmarks import sources
 from disrouter.engines.identity import identify
+from disrouter.tasks.catalogue import read_split
 
 TOKEN = "hf_" + "secret" * 6
 # The config and splits that a run reads, by their folder in a mirror.
@@ -52,7 +52,7 @@ sys.addaudithook(guard)
 COMMAND = "from disrouter.cli import main; main()"
 READ = """
 import dataclasses, json
-from disrouter.benchmarks.sources import read_split
+from disrouter.tasks.catalogue import read_split
 from disrouter.engines.identity import download, identify
 from disrouter.errors import InputError
 results = []
@@ -123,7 +123,7 @@ def test_the_hub_gives_a_mirrors_queries_online_and_then_offline(hub, fresh, tmp
     for path, source in FILES.items():
         (root / path).parent.mkdir(parents=True, exist_ok=True)
         pq.write_table(rows(*source), root / path)
-    mirrored = [list(map(asdict, sources.read_split(*split, root))) for split in SPLITS]
+    mirrored = [list(map(asdict, read_split(*split, root))) for split in SPLITS]
     expected = json.loads(json.dumps(mirrored))
     last = expected[SPLITS.index(("arc", "test"))][-1]
     assert last["id"] == "arc/ARC-Challenge/test/15"
@@ -135,6 +135,23 @@ def test_the_hub_gives_a_mirrors_queries_online_and_then_offline(hub, fresh, tmp
     hub.requests = 0
     assert json.loads(fresh(READ, json.dumps(SPLITS), HF_HUB_OFFLINE="1")) == expected
     assert hub.requests == 0
+
+
+def test_a_users_hub_task_loads_and_is_mirrored_for_use_offline(hub, fresh, workspace, tmp_path):
+    task = "{hub:allenai/ai2_arc,subset:ARC-Easy,splits:{train:train,test:validation}}"
+    own = (f"+task.science={task}", "data.file=null", "pool.use=[large]", "routers=[largest]")
+    hub.push("datasets/lab/quiz", {"test.csv": b"prompt,A,B,label\nWhich?,None,tin,A\n"})
+    own += ("+task.quiz={hub:lab/quiz,domain:out}", "alpha=0.5")
+    fresh(COMMAND, *workspace.arguments("mirror", "dir=copy", *own))
+    hub.requests = 0
+    offline = {"HF_HOME": str(tmp_path / "node"), "HF_HUB_OFFLINE": "1"}
+    fresh(COMMAND, *workspace.arguments("run", "data.root=copy", "launch=x", *own), **offline)
+    outcomes = pd.read_parquet(tmp_path / "outputs/x/outcomes.parquet").query("split == 'test'")
+    assert outcomes.groupby(["benchmark", "gold"]).size().to_dict() == {
+        ("quiz", "A"): 1,
+        ("science", "C"): 16,
+    }
+    assert "(A) None" in outcomes["question"].iloc[0] and hub.requests == 0
 
 
 def test_each_failure_is_told_as_what_it_is(hub, fresh, tmp_path):
@@ -151,7 +168,7 @@ def test_each_failure_is_told_as_what_it_is(hub, fresh, tmp_path):
         ("hellaswag", "validation"): "not as disrouter expects it (Dataset scripts are no longer",
         ("race_high", "test"): "not as disrouter expects it (BuilderConfig 'high' not found",
         ("mmlu", "test"): "cais/mmlu (all, test) is not as disrouter expects it (Parquet",
-        ("gsm8k", "dev"): "(it has no such split)",
+        ("gsm8k", "dev"): "(it has no such split, only train, test)",
         ("lab/absent", None): "(the hub answered 401 RepoNotFound)",
         ("lab/tiny", "v9"): "(the hub answered 404 RevisionNotFound)",
         ("lab/tiny", None): "lab/tiny has no model.safetensors",
@@ -187,7 +204,7 @@ def test_an_error_that_is_not_the_hubs_is_not_blamed_on_it(error, monkeypatch, t
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path)
     monkeypatch.setattr("datasets.load_dataset_builder", fail)
     monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", fail)
-    for call in (lambda: sources.read_split("gsm8k", "test", None), lambda: identify("lab/tiny")):
+    for call in (lambda: read_split("gsm8k", "test", None), lambda: identify("lab/tiny")):
         with pytest.raises(type(error)) as caught:
             call()
         assert caught.value is error

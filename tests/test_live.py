@@ -13,12 +13,12 @@ import pytest
 from harness import dead_port, serving
 
 from disrouter import Cascade
-from disrouter.agents import prompts
-from disrouter.benchmarks.synthetic import TASKS, generate
 from disrouter.config import Member
 from disrouter.engines.server import ServerEngine
 from disrouter.errors import InputError
 from disrouter.live.serve import create_app
+from disrouter.tasks import prompts
+from disrouter.tasks.synthetic import TASKS, generate
 from disrouter.types import Prompt, Query, Request
 
 QUESTIONS = [f"Box 900: which digit is {word}?" for word in ("red", "goat", "iron", "oak")]

@@ -12,11 +12,11 @@ from harness import compose, work_of
 from peft import AutoPeftModelForCausalLM
 
 from disrouter import is_correct
-from disrouter.agents import prompts
-from disrouter.agents.agent import Agent
-from disrouter.agents.model import StoredModel
-from disrouter.agents.work import Work
+from disrouter.agents import Seat
+from disrouter.agents.paper import SCENARIOS, SftAgent
 from disrouter.config import Member
+from disrouter.engines.stored import StoredModel
+from disrouter.engines.work import Work
 from disrouter.store import Store
 from disrouter.store.adapters import open_adapter
 
@@ -121,19 +121,19 @@ def test_spend_counts_a_verdict_beside_its_answer_unless_they_share_an_encoder_p
         member = Member(model=str(finished.models[name]), cost=0.1)
         model, last = StoredModel(name, member, settings.engine, store, Work()), name == "large"
         adapter = agents.get(member.model)
-        agent = Agent("direct", 6, name == "small", adapter, prompts.SCENARIOS[1])
-        verdicts = [] if last else model.judge("", list(map(agent.probe, waiting)), adapter)
+        agent, seat = SftAgent(), Seat("direct", 6, name == "small", adapter, SCENARIOS[1])
+        probes = [] if last else [agent.calls(seat, query, None)[0] for query in waiting]
+        verdicts = model.verdicts("", probes, adapter)
         passed = [q for q, v in zip(waiting, verdicts, strict=False) if v.probability < 0.5]
-        replies = model.generate(
-            "", [agent.request(q) for q in waiting if q not in passed], adapter
-        )
+        requests = [agent.request(seat, q) for q in waiting if q not in passed]
+        replies = model.generate("", requests, adapter)
         paid = [v for v in verdicts if v.probability < 0.5 or name != "small"]
         tokens = sum(v.prompt_tokens + 1 for v in paid) + sum(
             r.prompt_tokens + r.new_tokens for r in replies
         )
-        spent, waiting = spent + tokens * model.parameters, passed
-    alone = model.generate("", list(map(agent.request, queries)))
-    largest = sum(r.prompt_tokens + r.new_tokens for r in alone) * model.parameters
+        spent, waiting = spent + tokens * model.engine.parameters, passed
+    alone = model.generate("", list(map(seat.request, queries)))
+    largest = sum(r.prompt_tokens + r.new_tokens for r in alone) * model.engine.parameters
     results = finished.first.table("results").set_index(["router", "alpha", "scope"])
     assert results.loc[("disrouter_sft", 0.5, "all"), "spend"] == pytest.approx(spent / largest)
 
@@ -147,11 +147,25 @@ def test_training_gives_knowledge_that_the_untrained_control_lacks(finished):
     for model in ("small", "middle"):
         assert table.loc[(model, "calibrated"), "auroc"] > 0.98
         assert table.loc[(model, "calibrated"), "calibration_error"] < 0.1
-        assert table.loc[(model, "calibrated"), "forced_accuracy_change"] == 0
         assert (
             table.loc[(model, "control"), "calibration_error"] > 0.15
             or table.loc[(model, "control"), "auroc"] < 0.98
         )
+
+
+def test_a_change_in_forced_accuracy_is_reported_only_where_answers_can_change(finished):
+    table = finished.first.table("self_assessment").query("scope == 'all'")
+    measured = table.loc[table["forced_accuracy_change"].notna(), "agent"]
+    assert {agent.partition("/")[0] for agent in measured} == {"sft", "rl"}
+
+
+def test_rl_alone_teaches_an_agent_that_sft_left_answering_everything_to_reject(finished):
+    few = ("pool.use=[middle,large]", "routers=[disrouter_sft,disrouter_rl]", "alpha=0.2")
+    idle_sft = ("sft.examples=16", "sft.learning_rate=1e-6")
+    rows = decisions_of(finished.run(*few, *idle_sft, "rl.examples=320", "rl.learning_rate=3e-3"))
+    unknown = rows[~rows["topic"].isin(world.KNOWS["middle"])]
+    answered = (unknown["model"] == "middle").groupby(unknown["router"]).mean()
+    assert answered["disrouter_rl"] < 0.1 and answered["disrouter_sft"] > 0.5
 
 
 def test_mlflow_has_a_parent_with_a_child_for_each_router_and_alpha(finished):

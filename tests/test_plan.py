@@ -9,8 +9,8 @@ import pytest
 import world
 from harness import Workspace, work_of
 
-from disrouter.engines.local import LocalEngine
-from disrouter.evaluation import collect, recording
+from disrouter.engines.hf.model import LoadedModel
+from disrouter.evaluation import collect, collector
 from disrouter.planning.rates import Rates
 from disrouter.routers import Routes
 from disrouter.routers.self_routing import Sft
@@ -37,7 +37,7 @@ def new_launch():
 def plan(workspace, *overrides):
     name = f"plan{next(_plans)}"
     with pytest.MonkeyPatch.context() as patch:
-        patch.delattr(LocalEngine, "load")
+        patch.delattr(LoadedModel, "load")
         workspace.command(*workspace.arguments("plan", *overrides), f"launch={name}")
     return json.loads((workspace.root / "outputs" / name / "plan.json").read_text())
 
@@ -96,7 +96,7 @@ def test_a_later_launch_grades_nothing_again_unless_the_golds_change(workspace, 
     first = workspace.run(*overrides)
     collect._recent.clear()
     with monkeypatch.context() as patch:
-        for module in (recording, labels):
+        for module in (collector, labels):
             patch.delattr(module, "grade")
         again = workspace.run(*overrides)
     pd.testing.assert_frame_equal(first.table("results"), again.table("results"))

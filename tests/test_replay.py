@@ -1,3 +1,4 @@
+import contextlib
 import json
 import re
 from pathlib import Path
@@ -6,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from disrouter.evaluation.replay import Recording
+from disrouter.evaluation.replay_table import ReplayTable
 from disrouter.tables import write_csv
 
 COSTS = "costs={weak:0.1,big-1.5:0.9}"
@@ -87,7 +88,7 @@ def test_the_report_is_self_contained_and_keeps_text_as_text(finished, tmp_path)
 
 
 def test_the_router_in_the_docs_runs_from_outside_the_package(finished, tmp_path, monkeypatch):
-    manual = (Path(__file__).parents[1] / "docs/architecture.md").read_text()
+    manual = (Path(__file__).parents[1] / "docs/extending.md").read_text()
     (tmp_path / "by_length.py").write_text(
         re.search(r"```python\n(# by_length.py.*?)```", manual, re.DOTALL)[1]
     )
@@ -119,7 +120,7 @@ def test_every_format_gives_the_same_evidence(tmp_path):
         .replace("null", "-Infinity")
     )
     for name in ("t.parquet", "t.csv", "t.jsonl"):
-        evidence = Recording(tmp_path / name, {"big-1.5": 0.9, "weak": 0.1}).evidence(
+        evidence = ReplayTable(tmp_path / name, {"big-1.5": 0.9, "weak": 0.1}).evidence(
             0, {"confidence"}
         )
         order = evidence.query_ids.argsort()
@@ -132,7 +133,7 @@ def test_every_format_gives_the_same_evidence(tmp_path):
 
 def test_a_table_with_nothing_to_fit_on_is_split_and_says_so(tmp_path, caplog):
     recorded(100).assign(split="test").to_parquet(tmp_path / "t.parquet")
-    recording = Recording(tmp_path / "t.parquet", {"weak": 0.1})
+    recording = ReplayTable(tmp_path / "t.parquet", {"weak": 0.1})
     first, second = (recording.evidence(seed, set()) for seed in (0, 1))
     assert (len(first.train), len(first.evaluation)) == (30, 70)
     assert not set(first.train.questions) & set(first.evaluation.questions)
@@ -186,3 +187,27 @@ def test_exported_text_is_never_a_formula(tmp_path):
         "'@x,0.0",
         "ok,1.0",
     ]
+
+
+def test_a_setting_that_replay_ignores_is_named_and_not_logged(finished, tmp_path, capsys):
+    ignored = ("data.eval_size=10", "prompt=direct", "-m", "alpha=0.5", "routers=[oracle]")
+    (job,) = replay(finished, tmp_path, recorded(40), *ignored)
+    warned = re.findall(r"(\S+) has no effect on `replay`", capsys.readouterr().err)
+    assert warned == ["data.eval_size", "prompt"]
+    params = finished.mlflow.get_run(job.run_id).data.params
+    assert "config.data.seed" in params and "config.data.eval_size" not in params
+
+
+@pytest.mark.parametrize("name", ["results (1).csv", "结果,é=1.csv", 'a"${b}.csv'])
+def test_a_file_name_needs_no_quotes_for_hydra(finished, name):
+    recorded(40).to_csv(finished.root / name, index=False)
+    (job,) = finished.jobs("replay", "-m", f"table={name}", COSTS, "alpha=0.5", "routers=[oracle]")
+    assert job.facts["pool"].startswith(name.removesuffix(".csv"))
+
+
+def test_help_lists_only_the_verbs_own_keys(workspace, capsys):
+    for verb, own, other in (("replay", "costs:", "eval_size:"), ("run", "eval_size:", "costs:")):
+        with contextlib.suppress(SystemExit):
+            workspace.command(verb, "--help")
+        printed = capsys.readouterr().out
+        assert own in printed and other not in printed

@@ -7,13 +7,13 @@ import pandas as pd
 import pytest
 import world
 
-from disrouter.routers import Context, Labelled, Signal, Weights
-from disrouter.routers.automix import AutoMix
+from disrouter.routers import Context, Outcomes, Signal, Weights
+from disrouter.routers.baselines.automix import AutoMix
+from disrouter.routers.baselines.forc import Forc
+from disrouter.routers.baselines.frugalgpt import FrugalGpt
+from disrouter.routers.baselines.graphrouter import GraphRouter
+from disrouter.routers.baselines.routellm import RouteLlm
 from disrouter.routers.chain import Chain, at_least
-from disrouter.routers.forc import Forc
-from disrouter.routers.frugalgpt import FrugalGpt
-from disrouter.routers.graphrouter import GraphRouter
-from disrouter.routers.routellm import RouteLlm
 from disrouter.routers.self_routing import Calibrated
 from disrouter.routers.simple import BestSingle, Oracle, Uniform
 from disrouter.store import Store
@@ -30,7 +30,7 @@ def simulated(seed, count=4000, charge=0.0, skills=(-0.7, 0.3, 1.5), name="confi
     """A shared difficulty, each model's own luck, and a confidence that is the true probability."""
     rng = np.random.default_rng(seed)
     p = 1 / (1 + np.exp(rng.normal(size=(count, 1)) + rng.normal(size=(count, 3)) - skills))
-    return Labelled(
+    return Outcomes(
         tuple(world.COSTS),
         COSTS,
         pd.Series(["a"] * count),
@@ -130,7 +130,7 @@ def digits(count, start):
     queries = world.questions(count, start)
     correct = np.array([[q.benchmark in known for known in world.KNOWS.values()] for q in queries])
     responses = np.where(correct, [[q.golds[0]] for q in queries], "0")
-    return Labelled(
+    return Outcomes(
         tuple(world.COSTS),
         COSTS,
         pd.Series(["digits"] * count),

@@ -14,14 +14,15 @@ from harness import compose, dead_port, program_serving, serving, work_of
 from plain import in_order
 
 from disrouter import types
-from disrouter.agents import prompts
-from disrouter.agents.model import StoredModel
-from disrouter.agents.work import Work
-from disrouter.benchmarks.synthetic import generate
+from disrouter.agents.calibrated import asked_if_able
 from disrouter.config import Member
 from disrouter.engines import server
+from disrouter.engines.stored import StoredModel
+from disrouter.engines.work import Work
 from disrouter.errors import ServerError
 from disrouter.store import Store
+from disrouter.tasks import prompts
+from disrouter.tasks.synthetic import generate
 from disrouter.training.labels import label
 
 REQUESTS = [types.Request(types.Prompt(query.question), 8) for query in world.questions(8)]
@@ -138,7 +139,7 @@ def test_a_verdict_comes_from_logprobs_or_else_from_the_text(
         for word in ("red", "oak")
     ]
     assert [
-        v.probability for v in served(upstream.url, tmp_path).judge("test", probes)
+        v.probability for v in served(upstream.url, tmp_path).verdicts("test", probes)
     ] == pytest.approx(expected)
 
 
@@ -191,7 +192,7 @@ def test_a_real_inference_server_answers_as_the_same_model_does_in_process(tmp_p
         )
         assert far.generate("test", greedy) == near.generate("test", greedy)
         assert len({reply.text for reply in far.generate("test", drawn)}) > 1
-        probes = [prompts.asked_if_able(query) for query in queries]
-        assert [v.probability >= 0.5 for v in far.judge("test", probes)] == [
-            v.probability >= 0.5 for v in near.judge("test", probes)
+        probes = [asked_if_able(query) for query in queries]
+        assert [v.probability >= 0.5 for v in far.verdicts("test", probes)] == [
+            v.probability >= 0.5 for v in near.verdicts("test", probes)
         ]

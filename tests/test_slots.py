@@ -10,10 +10,10 @@ from plain import in_order
 from shapes import build_qwen
 from test_engine import PROMPTS, build, plain_inputs, save_random_adapter
 
-from disrouter.engines import flat_cache, slots
-from disrouter.engines.llama import Llama
-from disrouter.engines.local import LocalEngine
-from disrouter.engines.sampling import choose
+from disrouter.engines.hf import flat_cache, slots
+from disrouter.engines.hf.llama import Llama
+from disrouter.engines.hf.model import PATHS, LoadedModel
+from disrouter.engines.hf.sampling import choose
 from disrouter.types import Prompt, Request
 
 
@@ -72,12 +72,13 @@ def test_rows_are_refilled_within_a_small_cache(monkeypatch, gathered_bytes):
     assert " ".join(events).count("step read") >= 2 * len(batches)
 
 
-def test_samples_are_the_same_at_any_pace_and_on_the_general_path(request):
+def test_samples_are_the_same_at_any_pace_and_on_every_path(request):
     requests = [*mixed_requests(2.0), *mixed_requests()[:3]]
     engine, _ = build("qwen2")
     expected = tokens_of(engine, requests)
-    engine._take_general_path("a test", 100)
-    assert tokens_of(engine, requests) == expected
+    for path in PATHS[1:]:
+        engine.network = path(engine.model, 100)
+        assert tokens_of(engine, requests) == expected
     request.getfixturevalue("graphs")
     assert tokens_of(build("qwen2")[0], requests) == expected
 
@@ -114,7 +115,7 @@ def test_a_resumed_run_forms_the_batches_of_an_unbroken_one():
 
 
 @pytest.mark.parametrize("fault", ["wrong", "raises"])
-def test_a_loop_that_fails_its_check_gives_way_to_the_general_path(monkeypatch, caplog, fault):
+def test_a_loop_that_fails_its_check_gives_way_to_the_next(monkeypatch, caplog, fault):
     def attention(cache, starts, used):
         if fault == "raises":
             raise RuntimeError("no kernel for this card")
@@ -122,7 +123,7 @@ def test_a_loop_that_fails_its_check_gives_way_to_the_general_path(monkeypatch, 
 
     monkeypatch.setitem(slots.PACES, "cpu", slots.Pace(attention, None, 1, 8, range(1, 9), 1))
     (engine, reference), requests = build("qwen2"), [Request(p, 6) for p in PROMPTS]
-    assert "takes the general path" in caplog.text
+    assert "takes a slower path, the padded loop" in caplog.text
     assert {"wrong": "deviations", "raises": "no kernel"}[fault] in caplog.text
     assert tokens_of(engine, requests) == plain_tokens(engine, reference, requests)
 
@@ -130,7 +131,7 @@ def test_a_loop_that_fails_its_check_gives_way_to_the_general_path(monkeypatch, 
 def test_bf16_passes_the_check_and_an_unsuited_architecture_is_named(caplog):
     words = world.tokenizer()
     model = build_qwen("tiny", words, dtype=torch.bfloat16, initializer_range=0.2)
-    assert isinstance(LocalEngine(model, words).network, Llama)
+    assert isinstance(LoadedModel(model, words).network, Llama)
     assert not caplog.text
     build("gpt2")
     assert "its architecture, gpt2," in caplog.text

@@ -4,8 +4,8 @@ import pytest
 import world
 from shapes import build_qwen
 
-from disrouter.engines.codec import Codec, Tokens
-from disrouter.engines.draft import Draft
+from disrouter.engines.hf.codec import Codec, Tokens
+from disrouter.engines.hf.draft import Draft
 from disrouter.engines.stopping import finish_of, through_answer_line
 from disrouter.types import Finish, Prompt, Request
 

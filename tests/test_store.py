@@ -6,11 +6,11 @@ import pytest
 from harness import compose
 from test_engine import save_random_adapter
 
-from disrouter.agents import model as model_module
-from disrouter.agents.model import StoredModel
-from disrouter.agents.work import Work
 from disrouter.cli import main
 from disrouter.config import Member
+from disrouter.engines import stored
+from disrouter.engines.stored import StoredModel
+from disrouter.engines.work import Work
 from disrouter.errors import StoreError
 from disrouter.store import Store
 from disrouter.types import Prompt, Request
@@ -68,7 +68,7 @@ def test_anything_that_could_change_a_reply_is_a_miss(opened, models, tmp_path, 
     shutil.copy(models["large"] / "model.safetensors", moved)
     (moved / "notes.txt").write_text("Another revision.")
     assert calls(opened(moved)) == 1
-    monkeypatch.setattr(model_module, "STOP_RULE", 99)
+    monkeypatch.setattr(stored, "STOP_RULE", 99)
     assert calls(opened()) == 1
 
 

@@ -12,25 +12,27 @@ from safetensors.torch import load_file
 from scipy.special import expit
 from sklearn.linear_model import LogisticRegression
 
-from disrouter.agents import prompts
-from disrouter.agents.agent import Agent
+from disrouter.agents import Seat
+from disrouter.agents.build import build_agent
+from disrouter.agents.calibrated import CalibratedAgent
+from disrouter.agents.paper import SCENARIOS, RlAgent, SftAgent, balanced, natural_weights
+from disrouter.engines.hf.model import LoadedModel
 from disrouter.engines.identity import identify
-from disrouter.engines.local import LocalEngine
 from disrouter.errors import InputError
 from disrouter.grading import grade
+from disrouter.tasks import prompts
 from disrouter.training.fit import fit_adapter
-from disrouter.training.labels import Label, balanced, natural_weights
+from disrouter.training.labels import Label
 from disrouter.training.loop import reply_log_probs
 from disrouter.training.readout import fit_readout
-from disrouter.training.rl import leave_one_out, local_reward, reward_surrogate
-from disrouter.training.trainer import trivial_lead
+from disrouter.training.reinforcement import leave_one_out, reward_surrogate
 from disrouter.types import Adapter, Query
 
 BRIEF = ("prompt=direct", "generation.direct_max_new_tokens=6")
 
 
 def load(models, name):
-    return LocalEngine.load(identify(str(models[name])), "cpu", "float32")
+    return LoadedModel.load(identify(str(models[name])), "cpu", "float32")
 
 
 def labels_with(shares):
@@ -40,16 +42,25 @@ def labels_with(shares):
 
 def fit(engine, method, labels, folder, *overrides, **options):
     settings = compose(*BRIEF, *overrides)
+    agent, seat = (
+        build_agent(method, settings.agent),
+        Seat.of(settings, engine.codec.encoder_decoder),
+    )
     history = fit_adapter(
-        engine, method, labels, settings, folder, folder.with_suffix(".checkpoint"), **options
+        engine,
+        lambda: agent.objective(engine, seat, labels, settings),
+        settings,
+        folder,
+        folder.with_suffix(".checkpoint"),
+        head=agent.adapts_head,
+        **options,
     )
     return Adapter(folder, folder.name), history
 
 
 def test_a_query_is_rejected_exactly_below_one_minus_alpha():
     rejected = [
-        [label.rejects(s) for s in prompts.SCENARIOS]
-        for label in labels_with([0.1, 0.2, 0.5, 0.7, 0.8])
+        [label.rejects(s) for s in SCENARIOS] for label in labels_with([0.1, 0.2, 0.5, 0.7, 0.8])
     ]
     assert [sum(row) for row in rejected] == [3, 2, 1, 1, 0]
 
@@ -74,13 +85,8 @@ def test_a_very_rare_class_is_not_blown_up():
     assert sum(not label.rejects(scenario) for label, scenario in drawn) == 6
 
 
-def test_rewards_and_advantages():
-    (query,) = world.questions(1)
-    rewards = [
-        local_reward(text, query, 0.36, 0.5) for text in ("Answer: 1", "Answer: 2", "I don't know")
-    ]
-    assert rewards == pytest.approx([1, 0, 0.8])
-    assert leave_one_out(torch.tensor([rewards])).tolist() == [pytest.approx([0.6, -0.9, 0.3])]
+def test_an_advantage_is_the_lead_over_the_other_rollouts():
+    assert leave_one_out(torch.tensor([[1, 0, 0.8]])).tolist() == [pytest.approx([0.6, -0.9, 0.3])]
 
 
 def test_the_exact_and_the_sampled_policy_gradient_both_climb_the_expected_reward():
@@ -103,9 +109,9 @@ def test_rl_values_the_greedy_answer_and_not_a_sampled_one(models, tmp_path):
     ]
     sizes = ("sft.examples=1920", "sft.batch_size=32", "sft.learning_rate=5e-3")
     start, _ = fit(engine, "sft", wavering, tmp_path / "sft", *sizes)
-    agent = Agent("direct", 6, False, start, prompts.SCENARIOS[1])
+    seat = Seat("direct", 6, False, start, SCENARIOS[1])
     sampled = in_order(
-        engine.generate([replace(agent.request(q), temperature=1) for q in known], start)
+        engine.generate([replace(SftAgent().request(seat, q), temperature=1) for q in known], start)
     )
     assert np.mean([grade(r.text, q)[1] for r, q in zip(sampled, known, strict=True)]) < 0.6
 
@@ -120,9 +126,9 @@ def test_rl_values_the_greedy_answer_and_not_a_sampled_one(models, tmp_path):
 
 def test_an_agent_that_a_fixed_verdict_beats_is_noticed():
     step = {"reward": 0.6, "reward_always_answering": 0.5, "reward_always_rejecting": 0.7}
-    assert trivial_lead([step] * 10) == pytest.approx(0.1)
-    assert trivial_lead([step] * 8 + [step | {"reward": 0.75}] * 2) == 0
-    assert trivial_lead([{"loss": 1.0}]) == 0
+    step["answer_rate"] = 0.5
+    assert RlAgent().review([step] * 10).startswith("earned 0.100 less")
+    assert RlAgent().review([step] * 8 + [step | {"reward": 0.75}] * 2) is None
 
 
 @pytest.mark.parametrize(("rows", "signal"), [(40, 0.0), (300, 0.5), (600, 3.0)])
@@ -179,9 +185,10 @@ def test_the_calibrated_agent_learns_soft_labels(models, tmp_path):
         "calibrated.learning_rate=3e-4",
     )
     unseen = world.questions(16, start=200)
-    verdicts = in_order(
-        engine.judge(list(map(Agent("direct", 6, False, adapter).probe, unseen)), adapter)
-    )
+    probes = [
+        CalibratedAgent().calls(Seat("direct", 6, False, adapter), q, None)[0] for q in unseen
+    ]
+    verdicts = in_order(engine.verdicts(probes, adapter))
     assert [v.probability for v in verdicts] == pytest.approx(
         [shares[q.benchmark] for q in unseen], abs=0.1
     )
@@ -225,14 +232,14 @@ def test_rl_moves_the_policy_to_answer_exactly_above_the_threshold(models, tmp_p
 
     def answering(adapter):
         probes = [
-            Agent("direct", 6, False, adapter, s).probe(label.query)
+            SftAgent().calls(Seat("direct", 6, False, adapter, s), label.query, None)[0]
             for label in labels[::10]
-            for s in prompts.SCENARIOS
+            for s in SCENARIOS
         ]
-        return [verdict.probability for verdict in in_order(engine.judge(probes, adapter))]
+        return [verdict.probability for verdict in in_order(engine.verdicts(probes, adapter))]
 
     assert all(0.3 < chance < 0.7 for chance in answering(start))
-    expected = [p > (1 - s.alpha) ** 0.5 for _, p in competence.values() for s in prompts.SCENARIOS]
+    expected = [p > (1 - s.alpha) ** 0.5 for _, p in competence.values() for s in SCENARIOS]
     assert [chance > 0.5 for chance in answering(tuned)] == expected
 
 

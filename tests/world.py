@@ -17,9 +17,12 @@ from transformers import (
     T5ForConditionalGeneration,
 )
 
-from disrouter.agents import prompts
-from disrouter.engines.batching import pad
-from disrouter.engines.codec import Codec
+from disrouter.agents import Seat
+from disrouter.agents.calibrated import asked_if_able
+from disrouter.agents.paper import SCENARIOS, in_scenario
+from disrouter.engines.hf.batching import pad
+from disrouter.engines.hf.codec import Codec
+from disrouter.tasks import prompts
 from disrouter.types import Query
 
 TOPICS = {
@@ -60,10 +63,8 @@ def write_questions(path, train=96, calibration=48, test=40):
 
 
 def all_prompts(query, encoder_decoder):
-    scenarios = [
-        prompts.in_scenario(query, "direct", s, encoder_decoder) for s in prompts.SCENARIOS
-    ]
-    return [prompts.answering(query, "direct"), *scenarios, prompts.asked_if_able(query).prompt]
+    scenarios = [in_scenario(Seat("direct", 6, encoder_decoder, None, s), query) for s in SCENARIOS]
+    return [prompts.answering(query, "direct"), *scenarios, asked_if_able(query).prompt]
 
 
 def tokenizer(chat=True):

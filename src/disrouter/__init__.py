@@ -3,12 +3,14 @@
 from importlib import import_module
 from typing import Any
 
+from disrouter import moved  # noqa: F401
+
 __version__ = "0.1.0"
 __all__ = ["Cascade", "compute_metrics", "extract_answer", "is_correct"]
 
 _HOMES = {
     "Cascade": "disrouter.live.cascade",
-    "compute_metrics": "disrouter.metrics.recipe",
+    "compute_metrics": "disrouter.grading.recipe",
     "extract_answer": "disrouter.grading",
     "is_correct": "disrouter.grading",
 }

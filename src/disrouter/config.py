@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 from urllib.parse import urlsplit
 
 from pydantic import (
@@ -18,7 +18,7 @@ from pydantic import (
 )
 
 from disrouter.errors import InputError
-from disrouter.types import Formula, Method, PromptStyle
+from disrouter.types import GROUPS, Formula, Kind, PromptStyle
 
 Count = Annotated[int, Field(gt=0, strict=True)]
 Seed = Annotated[int, Field(ge=0, lt=2**32, strict=True)]
@@ -30,6 +30,17 @@ Alpha = Annotated[float, Field(ge=0, le=1, strict=True), AfterValidator(lambda a
 Name = Annotated[str, StringConstraints(pattern=r"^\w[\w.-]*$")]
 Location = Annotated[Path, AfterValidator(Path.expanduser)]
 STRICT = ConfigDict(extra="forbid")
+PACKAGED_AGENTS = {
+    "calibrated": {"_target_": "disrouter.agents.calibrated.CalibratedAgent"},
+    "sft": {"_target_": "disrouter.agents.paper.SftAgent"},
+    "rl": {"_target_": "disrouter.agents.paper.RlAgent"},
+    "self_check": {"_target_": "disrouter.agents.self_check.SelfCheckAgent"},
+}
+# An agent's name stands beside these in `needs`, the tables and the store's timings.
+_NOT_AGENTS = {
+    *("train", "calibration", "questions", "responses", "confidence"),
+    *("base", "control", "recorded", "replies", "verdicts"),
+}
 
 
 def _distinct(values: list[Any]) -> list[Any]:
@@ -46,6 +57,7 @@ def _listed(value: Any) -> Any:
 
 Names = Annotated[list[Name], BeforeValidator(_listed), AfterValidator(_distinct)]
 Alphas = Annotated[list[Alpha], BeforeValidator(_listed), AfterValidator(_distinct)]
+Agents = Annotated[dict[Name, dict[str, Any]], AfterValidator(lambda own: PACKAGED_AGENTS | own)]
 
 
 class Section(BaseModel):
@@ -81,6 +93,7 @@ class Member(Section):
     adapter: str | None = None
     server: Server | None = None
     parameters: Positive | None = None
+    chat_template_kwargs: dict[str, Any] = {}
 
 
 class Pool(Section):
@@ -109,6 +122,51 @@ class Data(Section):
     forced_size: Count | None = None
 
 
+Split = Literal["train", "calibration", "test"]
+Role = Literal["question", "answer", "choices", "context", "split", "id", "benchmark"]
+Text = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) is int else value)]
+
+
+def _by_split(value: Any) -> Any:
+    """A file, a list of files, or either under each split's name."""
+    return value if isinstance(value, dict) else {"any": value}
+
+
+def _by_style(value: Any) -> Any:
+    return value if isinstance(value, dict) else dict.fromkeys(get_args(PromptStyle), value)
+
+
+class TaskSettings(Section):
+    file: Annotated[
+        dict[Split | Literal["any"], Annotated[list[Location], BeforeValidator(_listed)]],
+        BeforeValidator(_by_split),
+    ] = {}
+    hub: Annotated[str, StringConstraints(pattern=r"^\w[\w.-]*(/\w[\w.-]*)?$")] | None = None
+    subset: Text | None = None
+    revision: Text | None = None
+    splits: dict[Split, Text] = {}
+    columns: dict[Role, Annotated[list[Text], BeforeValidator(_listed)] | None] = {}
+    answer_as: Literal["text", "index0", "index1"] | None = None
+    kind: Kind | None = None
+    instruction: Annotated[dict[PromptStyle, str], BeforeValidator(_by_style)] = {}
+    system: str = ""
+    grader: str = ""
+    domain: Literal["in", "out"] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_unset(cls, value: Any) -> Any:
+        return {k: v for k, v in value.items() if v is not None} if type(value) is dict else value
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        if self.file and self.hub:
+            raise ValueError("give `file` or `hub`, not both")
+        if not self.hub and (stray := self.model_fields_set & {"subset", "revision", "splits"}):
+            raise ValueError(f"`{min(stray)}` goes with `hub`. Remove it")
+        return self
+
+
 class Generation(Section):
     max_new_tokens: Count
     direct_max_new_tokens: Count
@@ -117,7 +175,7 @@ class Generation(Section):
         return self.direct_max_new_tokens if style == "direct" else self.max_new_tokens
 
 
-class Labels(Section):
+class LabelSettings(Section):
     samples: Count
     temperature: Positive
 
@@ -132,17 +190,17 @@ class Schedule(Section):
     batch_size: Count
 
 
-class Sft(Schedule):
+class SftSettings(Schedule):
     examples: Count
 
 
-class Rl(Schedule):
+class RlSettings(Schedule):
     examples: Count
     rollouts: Annotated[int, Field(ge=2, strict=True)] | None
     kl: Cost
 
 
-class Calibrated(Schedule):
+class CalibratedSettings(Schedule):
     epochs: Count
 
 
@@ -180,11 +238,11 @@ class Settings(Section):
     seed: Seed
     data: Data
     generation: Generation
-    labels: Labels
+    labels: LabelSettings
     lora: Lora
-    sft: Sft
-    rl: Rl
-    calibrated: Calibrated
+    sft: SftSettings
+    rl: RlSettings
+    calibrated: CalibratedSettings
     training: Training
     control: bool
     engine: EngineSettings
@@ -192,12 +250,15 @@ class Settings(Section):
     tracking: Tracking
     scorer: dict[str, Any]
     router: dict[Name, dict[str, Any]]
+    agent: Agents = PACKAGED_AGENTS
+    task: dict[Name, TaskSettings] = {}
     launch: str
     # For `train`.
     model: str | None
     revision: str | None
     server: Server | None
-    method: Method
+    method: str
+    chat_template_kwargs: dict[str, Any] | None = None
     # For `replay`.
     table: Location | None
     costs: dict[Annotated[str, BeforeValidator(str)], Cost] | None
@@ -209,9 +270,22 @@ class Settings(Section):
         members = self.costs or self.pool.members
         if unknown := [name for name in self.pool.use or [] if name not in members]:
             raise ValueError(f"pool.use names {unknown[0]!r}; choose from {', '.join(members)}")
-        if unknown := [name for name in self.routers if name not in self.router]:
-            raise ValueError(f"routers names {unknown[0]!r}; choose from {', '.join(self.router)}")
+        routers = dict.fromkeys([*self.router, *(f"disrouter_{name}" for name in self.agent)])
+        if unknown := [name for name in self.routers if name not in routers]:
+            raise ValueError(f"routers names {unknown[0]!r}; choose from {', '.join(routers)}")
+        if self.method not in self.agent:
+            raise ValueError(f"method names {self.method!r}; choose from {', '.join(self.agent)}")
+        if taken := (_NOT_AGENTS & set(self.agent)) | (set(GROUPS) & set(self.task)):
+            raise ValueError(f"{min(taken)!r} has a meaning of its own here. Choose another name")
         return self
+
+    def router_spec(self, name: str) -> dict[str, Any]:
+        """`router.NAME`, over the cascade that each kind of agent has as `disrouter_NAME`."""
+        given, method = self.router.get(name, {}), name.removeprefix("disrouter_")
+        if "_target_" in given or method not in self.agent:
+            return given
+        cascade = {"_target_": "disrouter.routers.self_routing.SelfRouter", "method": method}
+        return cascade | {"rule": self.rule, "gamma": self.gamma} | given
 
 
 def validate(values: Mapping[str, Any]) -> Settings:

@@ -2,17 +2,22 @@
 
 import hashlib
 import json
+import sys
 from collections.abc import Iterable
 from dataclasses import is_dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+_OURS = {"disrouter", *sys.stdlib_module_names}
+
 
 def _fields(value: Any) -> dict[str, Any]:
     if not is_dataclass(value):
         raise TypeError(f"cannot digest a {type(value).__name__}")
-    return vars(value)
+    # A field that a later release added leaves the digests of stored work as they were.
+    added = getattr(value, "DIGESTED_IF_SET", ())
+    return {name: held for name, held in vars(value).items() if held or name not in added}
 
 
 def digest(*parts: Any) -> str:
@@ -28,6 +33,14 @@ def derive_seed(*parts: Any) -> int:
 def digest_files(paths: Iterable[Path]) -> str:
     stats = [(path, path.stat()) for path in sorted(paths)]
     return digest([(p.name, _digest_file(p, s.st_size, s.st_mtime_ns)) for p, s in stats])
+
+
+def digest_source(kind: type) -> str:
+    """A digest of the files outside this package that define a class; empty if there are none."""
+    modules = {base.__module__ for base in kind.__mro__}
+    foreign = {name for name in modules if name.partition(".")[0] not in _OURS}
+    paths = {getattr(sys.modules[name], "__file__", None) for name in foreign} - {None}
+    return digest_files(Path(str(path)) for path in paths) if paths else ""
 
 
 @cache

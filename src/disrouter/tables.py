@@ -3,18 +3,22 @@
 import csv
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from functools import cache
 from itertools import islice, product
 from pathlib import Path
 from statistics import mode
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from disrouter.errors import InputError, first_line
+from disrouter.progress import log
 
+Wanted = Callable[[str], bool]
 _SEPARATORS = ",;\t"
 _HEADER_WITHIN_LINES = 10
 _HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
@@ -24,7 +28,20 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 def read_table(
     path: Path, required: Collection[str], optional: Collection[str], most_bytes: int
 ) -> pd.DataFrame:
-    """The known columns, without empty rows, indexed by the row number that an editor shows.
+    """The known columns, without empty rows."""
+    known = {*required, *optional}
+    table, header = read_columns(path, known.__contains__, most_bytes)
+    if missing := [name for name in required if name not in table]:
+        raise InputError(
+            f"{path} has no {missing[0]!r} column. Its header must name {', '.join(required)}."
+        )
+    if unused := [name for name in header if name and name not in known]:
+        log.info("%s: these columns are not used: %s", path, ", ".join(unused))
+    return without_empty_rows(table, path)
+
+
+def read_columns(path: Path, wanted: Wanted, most_bytes: int) -> tuple[pd.DataFrame, list[str]]:
+    """The wanted columns, indexed by the row number that an editor shows, and all columns' names.
 
     Text files keep every value as the text that was written: `007` and `NA` stay as they are.
     """
@@ -35,25 +52,23 @@ def read_table(
     reader = _READERS.get(path.suffix.lower())
     if reader is None:
         raise InputError(f"Cannot read {path.name}. Save it as .csv, .tsv, .jsonl or .parquet.")
-    known = {*required, *optional}
     try:
-        table = reader(path, known)
+        table, header = reader(path, cache(lambda name: wanted(column_name(name))))
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8 ('CSV UTF-8').") from error
     except (pd.errors.ParserError, pd.errors.EmptyDataError, pa.ArrowException, csv.Error) as error:
         raise InputError(
             f"Cannot read {path} ({first_line(error)}). Check that the file is whole, starts with "
-            "its header, and quotes values that hold the separator."
+            "its header, and quotes values that hold the separator or start with a quote."
         ) from error
-    table.columns = pd.Index([_column_name(name) for name in table.columns])
-    if missing := [name for name in required if name not in table]:
-        raise InputError(
-            f"{path} has no {missing[0]!r} column. Its header must name {', '.join(required)}."
-        )
-    table = table.loc[:, table.columns.isin(known)]
+    table.columns = pd.Index([column_name(name) for name in table.columns])
     if table.columns.has_duplicates:
         name = table.columns[table.columns.duplicated()][0]
         raise InputError(f"{path} has two {name!r} columns. Remove one.")
+    return table, list(dict.fromkeys(map(column_name, header)))
+
+
+def without_empty_rows(table: pd.DataFrame, path: Path) -> pd.DataFrame:
     empty = pd.Series(True, index=table.index)
     for name in table:
         if empty.any():
@@ -81,18 +96,18 @@ def write_csv(table: pd.DataFrame, path: Path) -> None:
     )
 
 
-def _column_name(header: Any) -> str:
+def column_name(header: Any) -> str:
     return "_".join(str(header).lower().split())
 
 
-def _read_csv(path: Path, known: set[str]) -> pd.DataFrame:
+def _read_csv(path: Path, wanted: Wanted) -> tuple[pd.DataFrame, list[str]]:
     with path.open(encoding="utf-8-sig", newline="") as file:
         lines = list(islice(file, _HEADER_WITHIN_LINES)) or [""]
 
     def recognised(reading: tuple[int, str]) -> int:
         line, separator = lines[reading[0]][:10_000], reading[1]
         names = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-        return len(known & set(map(_column_name, names)))
+        return sum(map(wanted, set(names)))
 
     # The header is the first line that names most columns; a title may stand above it.
     skipped, separator = max(product(range(len(lines)), _SEPARATORS), key=recognised)
@@ -108,15 +123,38 @@ def _read_csv(path: Path, known: set[str]) -> pd.DataFrame:
         skipinitialspace=True,
     )
     table.index += skipped + 1
-    return table.iloc[1:].set_axis(list(table.iloc[0]), axis="columns")
+    header, table = list(table.iloc[0]), table.iloc[1:]
+    _refuse_merged_rows(table, path, separator, spaced=f"{separator} " in lines[skipped])
+    kept = [wanted(name) for name in header]
+    return table.set_axis(header, axis="columns").loc[:, kept], header
 
 
-def _read_json_lines(path: Path, known: set[str]) -> pd.DataFrame:
+def _refuse_merged_rows(table: pd.DataFrame, path: Path, separator: str, spaced: bool) -> None:
+    """A cell that starts with a stray quote takes in the lines below, up to the next quote.
+
+    That is told from a cell of several lines by each line being a whole row. In prose, a space
+    follows a comma.
+    """
+    divider = re.compile(separator if spaced or separator == "\t" else f"{separator}(?! )")
+    broken = np.any([table[name].str.contains("\n", regex=False) for name in table], axis=0)
+    for number, *row in table[broken].fillna("").itertuples():
+        lines = "\0".join(divider.sub("\0", cell) for cell in row).splitlines()
+        *counts, last = [line.count("\0") + 1 for line in lines if line.strip()]
+        if set(counts) == {len(row)} and last >= len(row):
+            raise InputError(
+                f"{path}, row {number}: a cell that starts with a quote runs over {len(counts)} "
+                'more rows. To keep a quote as text, write "5"" wide" for 5" wide. If the cell '
+                "does hold those lines, save the file as JSON Lines."
+            )
+
+
+def _read_json_lines(path: Path, wanted: Wanted) -> tuple[pd.DataFrame, list[str]]:
     # Python writes a missing value from pandas as a bare NaN.
     decoder = json.JSONDecoder(
         parse_float=str, parse_int=str, parse_constant=lambda word: None if word == "NaN" else word
     )
     numbers, records = [], []
+    header: dict[str, Any] = {}
     with path.open(encoding="utf-8-sig") as file:
         for number, line in enumerate(file, 1):
             if not line.strip():
@@ -127,7 +165,8 @@ def _read_json_lines(path: Path, known: set[str]) -> pd.DataFrame:
                 raise InputError(
                     f"{path}, row {number}: not a JSON object. Write one object on each line."
                 ) from error
-            named = [(n, value) for key, value in fields if (n := _column_name(key)) in known]
+            header.update(fields)
+            named = [(column_name(key), value) for key, value in fields if wanted(key)]
             if len(record := dict(named)) < len(named):
                 name = mode(name for name, _ in named)
                 raise InputError(f"{path}, row {number}: two keys mean {name!r}. Remove one.")
@@ -138,16 +177,16 @@ def _read_json_lines(path: Path, known: set[str]) -> pd.DataFrame:
                 )
             numbers.append(number)
             records.append(record)
-    return pd.DataFrame(records, index=numbers)
+    return pd.DataFrame(records, index=numbers), list(header)
 
 
-def _read_parquet(path: Path, known: set[str]) -> pd.DataFrame:
-    wanted = [name for name in pq.read_schema(path).names if _column_name(name) in known]
-    table: pd.DataFrame = pq.read_table(path, columns=wanted).to_pandas(
+def _read_parquet(path: Path, wanted: Wanted) -> tuple[pd.DataFrame, list[str]]:
+    header = pq.read_schema(path).names
+    table: pd.DataFrame = pq.read_table(path, columns=[*filter(wanted, header)]).to_pandas(
         ignore_metadata=True, integer_object_nulls=True
     )
     table.index += 1
-    return table
+    return table, [name for name in header if not name.startswith("__index_level_")]
 
 
 _READERS = {

@@ -1,15 +1,15 @@
 """The domain types that every layer shares."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
-from typing import Literal
+from typing import ClassVar, Literal
 
 Kind = Literal["choice", "number", "span"]
 Normaliser = Literal["drop", "squad", "signs"]
 PromptStyle = Literal["cot", "direct"]
 Formula = Literal["paper", "blend"]
-Method = Literal["sft", "rl", "calibrated"]
 
 # The longest question, with its passage and options, that any entry point takes.
 MOST_CHARACTERS = 100_000
@@ -19,6 +19,8 @@ GROUPS = ("in_domain", "out_of_domain", "all")
 
 @dataclass(frozen=True)
 class Query:
+    """One question. `instruction`, `system` and `grader` are its task's, where that sets them."""
+
     id: str
     benchmark: str
     question: str
@@ -27,6 +29,13 @@ class Query:
     choices: tuple[str, ...] = ()
     context: str = ""
     normaliser: Normaliser = "drop"
+    instruction: str = ""
+    system: str = ""
+    grader: str = ""
+    # Whether other questions have these words and other options, as "Which is true?" may.
+    shares_stem: bool = False
+
+    DIGESTED_IF_SET: ClassVar = ("instruction", "system", "grader", "shares_stem")
 
 
 @dataclass(frozen=True)
@@ -36,10 +45,18 @@ class Prompt:
     body: str
     passage: str = ""
     lead: str = ""
+    system: str = ""
+
+    DIGESTED_IF_SET: ClassVar = ("system",)
 
     @property
     def text(self) -> str:
         return f"{self.passage}\n\n{self.body}" if self.passage else self.body
+
+    @property
+    def messages(self) -> list[dict[str, str]]:
+        system = [{"role": "system", "content": self.system}] if self.system else []
+        return [*system, {"role": "user", "content": self.text}]
 
 
 @dataclass(frozen=True)
@@ -93,6 +110,24 @@ class Verdict:
     probability: float
     prompt_tokens: int
     shortened: bool = False
+
+
+@dataclass(frozen=True)
+class Scenario:
+    """A value of α that an agent is told of in its prompt."""
+
+    name: str
+    alpha: float
+    advice: str
+
+    @property
+    def slug(self) -> str:
+        return self.name.lower().replace(" ", "_")
+
+
+OnText = Callable[[str], None]
+Call = Request | Probe
+Result = Reply | Verdict
 
 
 @dataclass(frozen=True)

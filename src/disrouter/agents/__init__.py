@@ -1,1 +1,6 @@
-"""Pool members as agents: their prompts, their stored replies and their verdicts."""
+"""Kinds of agent: how a pool member comes to know its limits, and how it tells them."""
+
+from disrouter.agents.base import Agent, Seat
+from disrouter.types import Scenario
+
+__all__ = ["Agent", "Scenario", "Seat"]

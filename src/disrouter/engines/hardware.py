@@ -4,6 +4,7 @@ import ctypes
 import platform
 from typing import Any
 
+import numpy as np
 import psutil
 
 from disrouter.errors import InputError
@@ -12,7 +13,6 @@ CPU_BATCH_BYTES = 1 << 30
 _GPU_BATCH_SHARE = 0.4
 _MOST_GPU_TOKENS = 1_400_000
 _ONE_CARD_SHARE = 0.8
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def _cuda() -> Any:
@@ -46,11 +46,13 @@ def memory_bytes(device: str) -> int:
 
 def batch_tokens(model: Any) -> int:
     """How many tokens, prompts and replies together, may be in the cache at once."""
-    config = model.config
-    heads = config.num_attention_heads
-    head_width = getattr(config, "head_dim", None) or config.hidden_size // heads
+    config = model.config.get_text_config()
+    # A model with no attention is sized as if it had one head.
+    heads = getattr(config, "num_attention_heads", None) or 1
+    head_width = getattr(config, "head_dim", None) or getattr(config, "hidden_size", 4096) // heads
     cached_heads = getattr(config, "num_key_value_heads", None) or heads
-    per_token = 2 * config.num_hidden_layers * cached_heads * head_width * model.dtype.itemsize
+    layers = getattr(config, "num_hidden_layers", 32)
+    per_token = 2 * layers * np.max(cached_heads) * head_width * model.dtype.itemsize
     if model.device.type == "cpu":
         # Fixed, so that a resumed run forms the same batches.
         return int(min(CPU_BATCH_BYTES // per_token, 32_768))
@@ -77,14 +79,6 @@ def device_name(device: str) -> str:
 def pass_tokens(device: str) -> int:
     """How many prompt tokens one forward pass reads."""
     return 1_536 if device == "cpu" else 16_384
-
-
-def keep_freed_memory() -> None:
-    """Has glibc reuse large blocks. By default each activation is mapped and faulted in anew."""
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_THRESHOLD, 64 << 20)
-        libc.mallopt(_M_TRIM_THRESHOLD, 256 << 20)
 
 
 def release_memory() -> None:

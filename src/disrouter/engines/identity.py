@@ -109,6 +109,15 @@ def download(identity: ModelIdentity) -> None:
         )
 
 
+def is_downloaded(identity: ModelIdentity) -> bool:
+    from huggingface_hub import try_to_load_from_cache
+
+    return identity.is_folder or any(
+        isinstance(try_to_load_from_cache(identity.name, name, revision=identity.revision), str)
+        for name in (_WEIGHTS, _INDEX)
+    )
+
+
 def count_parameters(identity: ModelIdentity) -> int:
     return _count(identity.name, identity.revision, identity.load_arguments["revision"])
 

@@ -11,11 +11,13 @@ from typing import Any, TypeVar
 import openai
 
 from disrouter.config import Member, Server
+from disrouter.engines.base import Engine
+from disrouter.engines.identity import ModelIdentity
 from disrouter.engines.stopping import finish_of, through_answer_line
 from disrouter.errors import ServerError, first_line
 from disrouter.grading import is_rejection
-from disrouter.hashing import derive_seed
-from disrouter.types import Adapter, Finish, Probe, Prompt, Reply, Request, Verdict
+from disrouter.hashing import derive_seed, digest
+from disrouter.types import Adapter, Finish, OnText, Probe, Prompt, Reply, Request, Verdict
 
 Call = TypeVar("Call")
 Result = TypeVar("Result")
@@ -45,17 +47,37 @@ def reason(error: Exception, client: openai.OpenAI) -> str:
     return first_line(Exception(text))
 
 
-class ServerEngine:
+class ServerEngine(Engine):
+    device, dtype = "cuda", "served"
+
     def __init__(self, name: str, member: Member) -> None:
         if member.server is None:
             raise ValueError(f"{name} has no server")
         self.name, self.model, self.server = name, member.model, member.server
+        self.identity, self.member = ModelIdentity(member.model, member.revision or "", {}), member
+        self.key_parts = (member.server.url.rstrip("/"),)
+        self.template = {k: v for k, v in member.chat_template_kwargs.items() if v is not None}
         self.client = connect(member.server)
         self._refused: set[str] = set()
         self._loaded: set[str] = set()
 
+    @property
+    def parameters(self) -> float:
+        return self.member.parameters or math.nan
+
+    @property
+    def precision(self) -> str:
+        return "served"
+
+    @property
+    def place(self) -> str:
+        return digest(self.server.url)
+
     def generate(
-        self, requests: Sequence[Request], adapter: Adapter | None = None
+        self,
+        requests: Sequence[Request],
+        adapter: Adapter | None = None,
+        on_text: OnText | None = None,
     ) -> Iterator[dict[int, Reply]]:
         model = self._serving(adapter)
 
@@ -76,7 +98,7 @@ class ServerEngine:
 
         return self._concurrently(call, requests)
 
-    def judge(
+    def verdicts(
         self, probes: Sequence[Probe], adapter: Adapter | None = None
     ) -> Iterator[dict[int, Verdict]]:
         model = self._serving(adapter)
@@ -131,12 +153,12 @@ class ServerEngine:
         optional: dict[str, Any],
         **options: Any,
     ) -> tuple[Any, tuple[int, int]]:
-        messages: list[Any] = [{"role": "user", "content": prompt.text}]
-        body = {}
+        messages = prompt.messages
+        body: dict[str, Any] = {"chat_template_kwargs": self.template} if self.template else {}
         if prompt.lead and model != self.model:
             # Only vLLM serves adapters, and it can continue a reply that has been started.
             messages.append({"role": "assistant", "content": prompt.lead})
-            body = {"continue_final_message": True, "add_generation_prompt": False}
+            body |= {"continue_final_message": True, "add_generation_prompt": False}
         for attempt in range(self.server.retries + 1):
             wait = FIRST_WAIT_SECONDS * 2**attempt * random.uniform(1, 1.5)
             try:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from disrouter.grading import extract_answer, is_rejection
 from disrouter.grading.markers import ANSWER_LABEL, is_thinking
 from disrouter.grading.numbers import NUMBER
-from disrouter.types import Finish, Kind, Reply
+from disrouter.types import Finish, Kind
 
 # Part of every reply's key: raise it when a change here would end a reply elsewhere.
 STOP_RULE = 2
@@ -77,9 +77,9 @@ def loops(trail: str) -> bool:
     return False
 
 
-def outlasts_rule_one(reply: Reply) -> bool:
+def outlasts_rule_one(finish: Finish) -> bool:
     """Rule 1 stopped at every answer line, so only a reply that met none is the same today."""
-    return reply.finish != Finish.ANSWER
+    return finish != Finish.ANSWER
 
 
 def _is_unfinished(stated: str) -> bool:

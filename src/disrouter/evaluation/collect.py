@@ -1,96 +1,66 @@
-"""Gathers a pool's records into evidence, with one model in memory at a time."""
+"""Gathers what a pool's members say into evidence, with one model in memory at a time."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
-from disrouter.agents.prompts import SCENARIOS, question_text
-from disrouter.benchmarks.splits import Splits
+from disrouter.agents.trainer import Trainer
 from disrouter.config import Settings
-from disrouter.errors import InputError
+from disrouter.evaluation.collector import Collector, MemberEvidence
 from disrouter.evaluation.evidence import Answers, Evidence
-from disrouter.evaluation.recording import Record, Recorder, Verdicts
 from disrouter.hashing import digest
 from disrouter.progress import log
-from disrouter.routers import Labelled, Signal
-from disrouter.training.trainer import Trainer
+from disrouter.routers import Outcomes, Signal
+from disrouter.routers.build import Needs
+from disrouter.tasks.prompts import question_text
+from disrouter.tasks.splits import Splits
 from disrouter.types import Query
 
-# AutoMix pays for the answer and for the check.
-_CHARGES = {"self_check": 2.0}
-# A record does not depend on these, so the jobs of one launch can share it.
+# A member's evidence does not depend on these, so the jobs of one launch can share it.
 _ROUTING_ONLY = {"alpha", "utility", "pool", "routers", "router", "rule", "scorer"}
-_recent: dict[str, Record] = {}
+_recent: dict[str, MemberEvidence] = {}
 _MOST_RECENT = 16
 
 
-def check_rows(splits: Splits, needs: Collection[str]) -> None:
-    trains = {"train", "confidence", "sft", "rl"} & set(needs)
-    if (trains and not splits.train) or ("calibration" in needs and not splits.calibration):
-        raise InputError(
-            f"There are {len(splits.train)} training and {len(splits.calibration)} "
-            "calibration rows, "
-            "and the routers need some to fit on. Add an in-domain benchmark or more rows, or use "
-            "'routers=[oracle,smallest,largest,random]'."
-        )
-
-
-def record_pool(trainers: Sequence[Trainer], needs: Collection[str]) -> list[Record]:
-    records = []
-    fingerprints = trainers[0].splits.fingerprints
+def collect_pool(trainers: Sequence[Trainer], needs: Needs) -> list[MemberEvidence]:
+    members = []
+    settings = trainers[0].settings.model_dump(mode="json", exclude=_ROUTING_ONLY)
+    wanted = needs.splits, [agent.name for agent in needs.agents], needs.every_answer
     for trainer in trainers:
         model, last = trainer.model, trainer is trainers[-1]
-        settings = trainer.settings.model_dump(mode="json", exclude=_ROUTING_ONLY)
-        key = digest(
-            model.name,
-            model.key,
-            model.member.model_dump(),
-            settings,
-            fingerprints,
-            sorted(needs),
-            last,
-        )
+        member = model.name, model.key, model.member.model_dump(), last
+        key = digest(member, settings, trainer.splits.fingerprints, wanted)
         if key in _recent:
             model.work.stored_calls += _recent[key].calls
         else:
             if len(_recent) >= _MOST_RECENT:
                 del _recent[next(iter(_recent))]
             try:
-                _recent[key] = Recorder(trainer).run(needs, last)
+                _recent[key] = Collector(trainer, needs).run(last)
             finally:
-                model.unload()
-        records.append(_recent[key])
+                model.engine.unload()
+        members.append(_recent[key])
         if shortened := _recent[key].answers["evaluation", "base"]["shortened"].sum():
             log.info("%s: %d evaluation passages were shortened to fit", model.name, shortened)
-    return records
+    return members
 
 
-def assemble(records: Sequence[Record], splits: Splits, settings: Settings) -> Evidence:
-    sources = {
-        source for record in records for split, source in record.answers if split == "evaluation"
-    }
-    if len(records) == 1:
-        sources |= set(_paper_sources())
-    answers = {
-        source: Answers(
-            [
-                r.answers.get(("evaluation", source), r.answers["evaluation", "base"])
-                for r in records
-            ]
-        )
-        for source in sources
-    }
+def assemble(
+    members: Sequence[MemberEvidence], needs: Needs, splits: Splits, settings: Settings
+) -> Evidence:
+    sources = ["base", *_own_sources(needs)]
     return Evidence(
         pool=settings.pool.label,
-        train=_labelled(records, "train", splits.train, settings),
-        calibration=_labelled(records, "calibration", splits.calibration, settings),
-        evaluation=_labelled(records, "evaluation", splits.evaluation, settings),
+        train=_outcomes(members, needs, "train", splits.train, settings),
+        calibration=_outcomes(members, needs, "calibration", splits.calibration, settings),
+        evaluation=_outcomes(members, needs, "evaluation", splits.evaluation, settings),
         query_ids=pd.Series([query.id for query in splits.evaluation]),
-        answers=answers,
+        answers={name: Answers(_answers(members, "evaluation", name)) for name in sources},
         out_of_domain=splits.out_of_domain,
         facts=describe_data(splits, settings),
-        assessments=[assessment for record in records for assessment in record.assessments],
+        assessments=[assessment for member in members for assessment in member.assessments],
     )
 
 
@@ -105,15 +75,17 @@ def describe_data(splits: Splits, settings: Settings) -> dict[str, object]:
     }
 
 
-def outcomes(records: Sequence[Record], splits: Splits, settings: Settings) -> pd.DataFrame:
+def replay_table(
+    members: Sequence[MemberEvidence], splits: Splits, settings: Settings
+) -> pd.DataFrame:
     """The base models' outcomes, in the format that `disrouter replay` reads."""
     frames = []
-    for name, record in zip(settings.pool.chosen, records, strict=True):
+    for name, member in zip(settings.pool.chosen, members, strict=True):
         for split in ("train", "calibration", "evaluation"):
-            answers, queries = record.answers.get((split, "base")), getattr(splits, split)
+            answers, queries = member.answers.get((split, "base")), getattr(splits, split)
             if answers is None:
                 continue
-            verdicts = record.verdicts.get((split, "confidence"))
+            said = member.signals.get((split, "confidence"))
             frames.append(
                 pd.DataFrame(
                     {
@@ -127,7 +99,7 @@ def outcomes(records: Sequence[Record], splits: Splits, settings: Settings) -> p
                         "answer": answers["answer"],
                         "correct": answers["correct"].astype(int),
                     }
-                    | ({"confidence": verdicts.values} if verdicts else {})
+                    | ({"confidence": said.values} if said and not said.charge else {})
                 )
             )
     return pd.concat(frames, ignore_index=True)
@@ -138,36 +110,50 @@ def _text(query: Query) -> str:
     return f"{question_text(query)}\n\n{query.context}".strip()
 
 
-def _paper_sources() -> list[str]:
-    return [f"{method}/{scenario.slug}" for method in ("sft", "rl") for scenario in SCENARIOS]
+def _own_sources(needs: Needs) -> list[str]:
+    return [name for agent in needs.agents if agent.own_answers for name in agent.signals]
 
 
-def _labelled(
-    records: Sequence[Record], split: str, queries: Sequence[Query], settings: Settings
-) -> Labelled:
-    members = settings.pool.chosen
-    if (split, "base") not in records[0].answers:
-        queries = []
-    frames = [r.answers.get((split, "base"), r.answers["evaluation", "base"][:0]) for r in records]
-    silent = Verdicts(np.full(len(queries), np.nan), np.zeros(len(queries)), False)
+def _answers(members: Sequence[MemberEvidence], split: str, source: str) -> list[pd.DataFrame]:
+    """The last member gives its base answers. A split that was not collected has no rows."""
+    none = members[0].answers["evaluation", "base"][:0]
+    return [m.answers.get((split, source), m.answers.get((split, "base"), none)) for m in members]
+
+
+def _outcomes(
+    members: Sequence[MemberEvidence],
+    needs: Needs,
+    split: str,
+    queries: Sequence[Query],
+    settings: Settings,
+) -> Outcomes:
+    def correct(source: str) -> np.ndarray:
+        return np.stack([f["correct"].to_numpy() for f in _answers(members, split, source)], axis=1)
+
+    pool, frames = settings.pool.chosen, _answers(members, split, "base")
+    queries = queries[: len(frames[0])]
+    silent = Signal(np.full(len(queries), np.nan), compute=np.zeros(len(queries)))
     signals = {}
-    for name in ("confidence", "self_check", *_paper_sources()):
-        verdicts = [record.verdicts.get((split, name), silent) for record in records]
-        if all(verdict is not silent for verdict in verdicts[:-1]):
-            signals[name] = Signal(
-                np.stack([verdict.values for verdict in verdicts], axis=1),
-                _CHARGES.get(name, 0.0),
-                np.stack([verdict.compute for verdict in verdicts], axis=1),
-                np.array([verdict.shared for verdict in verdicts]),
+    for name in (name for agent in needs.agents for name in agent.signals):
+        each = [member.signals.get((split, name), silent) for member in members]
+        if all(own is not silent for own in each[:-1]):
+            signals[name] = replace(
+                each[0],
+                values=np.stack([own.values for own in each], axis=1),
+                compute=np.array([own.compute for own in each]).T,
+                shared=np.array([own.shared for own in each]),
             )
-    return Labelled(
-        models=tuple(members),
-        costs=np.array([member.cost for member in members.values()]),
+    return Outcomes(
+        models=tuple(pool),
+        costs=np.array([member.cost for member in pool.values()]),
         benchmarks=pd.Series([query.benchmark for query in queries], dtype="str"),
         questions=pd.Series(list(map(_text, queries)), dtype="str"),
-        responses=pd.DataFrame(
-            {name: f["response"] for name, f in zip(members, frames, strict=True)}
-        ),
+        responses=pd.DataFrame({n: f["response"] for n, f in zip(pool, frames, strict=True)}),
         signals=signals,
-        correct=np.stack([frame["correct"].to_numpy() for frame in frames], axis=1),
+        correct=correct("base"),
+        own_correct={
+            name: correct(name)
+            for name in _own_sources(needs)
+            if name in signals and split == "calibration"
+        },
     )

@@ -8,7 +8,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from disrouter.routers import Labelled
+from disrouter.routers import Outcomes
 
 
 @dataclass
@@ -38,24 +38,25 @@ class SelfAssessment:
     """One agent's confidence on each evaluation query, beside whether it was right.
 
     With `checked`, `correct` is known only on those rows, a sample, and where the agent answers.
+    `base_correct` is None where the answers are the base model's, so that nothing can have changed.
     """
 
     model: str
     agent: str
     confidence: np.ndarray
     correct: np.ndarray
-    base_correct: np.ndarray
+    base_correct: np.ndarray | None = None
     checked: np.ndarray | None = None
 
 
 @dataclass
 class Evidence:
     pool: str
-    train: Labelled
-    calibration: Labelled
-    evaluation: Labelled
+    train: Outcomes
+    calibration: Outcomes
+    evaluation: Outcomes
     query_ids: pd.Series
-    # Under "base", and under names such as "sft/balance" for the paper's agents.
+    # Under "base", and under the signal of each agent that writes its own, such as "sft/balance".
     answers: dict[str, Answers]
     out_of_domain: set[str]
     facts: dict[str, Any]

@@ -42,7 +42,9 @@ def _rows(agent: SelfAssessment, scopes: Scopes) -> Iterator[dict[str, Any]]:
         within = [each[name]["auroc"] for name in scopes.groups.get(scope, [scope])]
         defined = [value for value in within if not np.isnan(value)]
         sample = rows[checked[rows]]
-        change = agent.correct[sample].mean() - agent.base_correct[sample].mean()
+        change = np.nan
+        if agent.base_correct is not None:
+            change = agent.correct[sample].mean() - agent.base_correct[sample].mean()
         yield {
             "model": agent.model,
             "agent": agent.agent,

@@ -1,9 +1,11 @@
 """Reads the answer out of free text and decides whether it is right. Pure: no I/O, no torch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
+from inspect import signature
+from pkgutil import resolve_name
 
-from disrouter.errors import InputError
+from disrouter.errors import InputError, first_line
 from disrouter.grading.choices import LETTERS, extract_choice
 from disrouter.grading.markers import is_rejection
 from disrouter.grading.numbers import extract_number, same_number
@@ -40,7 +42,24 @@ def is_correct(
 @lru_cache(maxsize=1 << 16)
 def grade(response: str, query: Query) -> tuple[str | None, bool]:
     answer = extract_answer(response, query.kind, query.choices)
+    if query.grader:
+        right = own_grader(query.grader)(response, query)
+        if right not in (True, False):
+            raise InputError(f"{query.grader} returned {right!r} for {query.id}. Return a bool.")
+        return answer, bool(right)
     return answer, _matches(answer, query.golds, query.kind, query.choices, query.normaliser)
+
+
+def own_grader(name: str) -> Callable[[str, Query], object]:
+    try:
+        grader: Callable[[str, Query], object] = resolve_name(name)
+        signature(grader).bind("response", "query")
+    except (ImportError, AttributeError, ValueError, TypeError) as error:
+        raise InputError(
+            f"Cannot use the grader {name} ({first_line(error)}). Name a function of a response "
+            "and a query as MODULE.NAME, with its module installed or on PYTHONPATH."
+        ) from error
+    return grader
 
 
 def _matches(

@@ -7,18 +7,20 @@ from typing import get_args
 
 import numpy as np
 
-from disrouter.agents.agent import Agent
-from disrouter.agents.memory import check_fits
-from disrouter.agents.model import StoredModel
-from disrouter.agents.prompts import nearest_scenario
-from disrouter.agents.work import Work
+from disrouter.agents import Seat
+from disrouter.engines.memory import check_fits
+from disrouter.engines.stored import StoredModel
+from disrouter.engines.work import Work
 from disrouter.errors import InputError
+from disrouter.evaluation.blueprint import FILE, Blueprint, Wording
 from disrouter.grading import LETTERS, extract_answer
 from disrouter.live.answer import Answer
-from disrouter.live.blueprint import FILE, Blueprint
 from disrouter.live.member import LiveMember
 from disrouter.metrics.utility import Weights
-from disrouter.routers import Context
+from disrouter.progress import log
+from disrouter.routers import Context, Signal
+from disrouter.routers.build import build_router
+from disrouter.routers.self_routing import SelfRouter
 from disrouter.store import Store
 from disrouter.store.adapters import open_adapter
 from disrouter.tracking.connection import Connection
@@ -40,9 +42,14 @@ class Cascade:
         successor: str | None,
     ) -> None:
         self.blueprint, self.router, self.members, self.alpha = blueprint, router, members, alpha
-        self._rule = blueprint.routers[router].router()
+        self._rule = _rule_of(blueprint, router)
         rows = blueprint.calibration(list(blueprint.members).index(next(iter(members))))
         self._rule.fit(rows, rows, Context(store))
+        agent = self._rule.agent
+        if agent.source != blueprint.sources.get(agent.name, ""):
+            log.warning(
+                "The code of agent.%s has changed since the run; so may its routes.", agent.name
+            )
         self._successor = None
         if successor:
             from disrouter.live.successor import Successor
@@ -86,7 +93,7 @@ class Cascade:
             {name: blueprint.members[name] for name in here}, blueprint.engine, together=True
         )
         store, registry = Store(Path(store_dir)), Registry(connection, "")
-        members = {}
+        members, method = {}, _rule_of(blueprint, router).method
         for name in here:
             revision = blueprint.revisions[name]
             pinned = blueprint.members[name].model_copy(update={"revision": revision or None})
@@ -95,7 +102,7 @@ class Cascade:
                 raise InputError(
                     f"{pinned.model} has changed since the run. Restore it, or run again."
                 )
-            uri = blueprint.adapters[name].get(blueprint.routers[router].method)
+            uri = blueprint.adapters[name].get(method)
             members[name] = LiveMember(
                 model, open_adapter(registry.fetch(uri, store))[0] if uri else None
             )
@@ -123,38 +130,46 @@ class Cascade:
         kind: Kind | None = None,
         max_new_tokens: int | None = None,
         on_text: Callable[[str], None] | None = None,
+        task: str | None = None,
     ) -> Answer:
         """`kind` defaults to "choice" with `choices`, else "span". `alpha` defaults to the run's.
 
-        `on_text` is given the reply so far, as it is written.
+        `on_text` is given the reply so far, as it is written. `task` names the benchmark whose
+        instruction and system prompt to use; by default, those that all of the run's share.
         """
+        blueprint, agent = self.blueprint, self._rule.agent
         alpha = self.alpha if alpha is None else alpha
-        weights = Weights.of(self.blueprint.utility, alpha)
-        query = _query(question, choices, context, kind)
-        limit = min(max_new_tokens or self.blueprint.max_new_tokens, self.blueprint.max_new_tokens)
-        scenario = None if self._rule.method == "calibrated" else nearest_scenario(weights.cost)
-        chain = self._rule.chain(weights)
+        weights = Weights.of(blueprint.utility, alpha)
+        kind = kind or (None if choices else blueprint.kinds.get(task or ""))
+        query = replace(_query(question, choices, context, kind), **dict(self._wording(task)))
+        limit = min(max_new_tokens or blueprint.max_new_tokens, blueprint.max_new_tokens)
+        scenario, chain = agent.signals[agent.signal_at(weights.cost)], self._rule.chain(weights)
+        prepaid = Signal(np.empty(0), agent.charge, includes_answer=agent.reads_answer).prepaid
         confidences: dict[str, float] = {}
+        cost = 0.0
         for index, gate in (*chain.gates, (chain.final, None)):
             name = self._rule.calibration.models[index]
             if (member := self.members.get(name)) is None:
                 break
-            seq2seq = member.model.identity.encoder_decoder
-            # A member that ends the chain gives its base answer, as it did in the evaluation.
-            agent = Agent(
-                self.blueprint.prompt, limit, seq2seq, member.adapter if gate else None, scenario
-            )
+            seq2seq, price = member.model.identity.encoder_decoder, member.model.member.cost
+            style, longest, seed = blueprint.prompt, blueprint.max_new_tokens, blueprint.seed
+            seat = Seat(style, longest, seq2seq, member.adapter, scenario, seed)
+            short, last = replace(seat, max_new_tokens=limit), name == list(blueprint.members)[-1]
+            answering = (short.request(query), None) if last else agent.answer(short, query)
+            reply = member.reply(*answering, None) if gate and agent.reads_answer else None
             if gate:
-                confidences[name] = member.confidence(agent.probe(query))
+                calls = agent.checked_calls(seat, query, reply.text if reply else None)
+                confidences[name] = agent.checked_confidence(query, member.ask(calls))
+                cost += agent.charge * price
                 if not gate(np.array([confidences[name]]))[0]:
                     continue
-            reply = member.reply(agent.request(query), agent.answering_adapter is not None, on_text)
+            reply = reply or member.reply(*answering, on_text)
             return Answer(
                 text=reply.text,
                 answer=extract_answer(reply.text, query.kind, query.choices),
                 model=name,
                 path=list(dict.fromkeys([*confidences, name])),
-                cost=member.model.member.cost,
+                cost=cost + price * (1 - prepaid if gate else 1),
                 confidences=confidences,
                 alpha=alpha,
                 prompt_tokens=reply.prompt_tokens,
@@ -163,10 +178,24 @@ class Cascade:
             )
         if self._successor is None:
             raise RuntimeError("the chain left this process, which has no successor")
-        rest = self._successor.ask(query, alpha, limit)
-        return replace(
-            rest, path=[*confidences, *rest.path], confidences=confidences | rest.confidences
-        )
+        rest = self._successor.ask(query, alpha, limit, task)
+        path, confidences = [*confidences, *rest.path], confidences | rest.confidences
+        return replace(rest, path=path, cost=cost + rest.cost, confidences=confidences)
+
+    def _wording(self, task: str | None) -> Wording:
+        tasks = self.blueprint.tasks
+        if task is None:
+            return next(iter(shared)) if len(shared := set(tasks.values())) == 1 else Wording()
+        if task not in tasks:
+            raise InputError(f"The run has no task {task!r}. Choose from {', '.join(tasks)}.")
+        return tasks[task]
+
+
+def _rule_of(blueprint: Blueprint, name: str) -> SelfRouter:
+    router = build_router(name, blueprint.routers[name], blueprint.agents, stored=True)
+    if not isinstance(router, SelfRouter):
+        raise InputError(f"{name} is no longer a cascade of agents. Restore its class.")
+    return router
 
 
 def _query(question: str, choices: Sequence[str] | None, context: str, kind: Kind | None) -> Query:
@@ -178,6 +207,6 @@ def _query(question: str, choices: Sequence[str] | None, context: str, kind: Kin
     if isinstance(choices, str) or len(options) == 1 or len(options) > len(LETTERS):
         raise InputError(f"Give choices as a list of 2 to {len(LETTERS)} options.")
     kind = kind or ("choice" if options else "span")
-    if kind not in get_args(Kind) or (kind == "choice") != bool(options):
-        raise InputError("kind must be 'choice' with choices, and 'number' or 'span' without.")
+    if kind not in get_args(Kind) or (options and kind != "choice"):
+        raise InputError(f"kind must be one of {', '.join(get_args(Kind))}; with choices, choice.")
     return Query("", "", question.strip(), kind, (), options, context.strip())

@@ -1,49 +1,42 @@
 """A pool member that stays in memory and takes one question at a time."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from disrouter.agents.model import StoredModel
-from disrouter.types import Adapter, Probe, Reply, Request
+from disrouter.engines.stored import StoredModel
+from disrouter.types import Adapter, Call, OnText, Probe, Reply, Request, Result
 
 
 class LiveMember:
     """Questions are never batched, so an answer cannot depend on who else is asking."""
 
     def __init__(self, model: StoredModel, adapter: Adapter | None) -> None:
-        self.model, self.adapter = model, adapter
-        self._lock = threading.RLock()
-        self._wrapper: Any = None
+        self.model, self.engine, self.adapter = model, model.engine, adapter
+        self._turn: AbstractContextManager[Any] = nullcontext()
+        if self.engine.in_process:
+            self._turn = threading.RLock()
 
     def load(self) -> None:
-        if self.model.member.server:
-            return
-        with self._lock:
-            engine = self.model.local
-            if self.adapter and self._wrapper is None:
-                self._wrapper = engine.attach(self.adapter)
+        with self._turn:
+            self.engine.hold(self.adapter)
 
-    def confidence(self, probe: Probe) -> float:
-        if self.model.member.server:
-            return next(self.model.engine.judge([probe], self.adapter))[0].probability
-        with self._lock:
+    def ask(self, calls: Sequence[Call]) -> list[Result]:
+        """With the adapter on."""
+        requests = [call for call in calls if isinstance(call, Request)]
+        probes = [call for call in calls if isinstance(call, Probe)]
+        results: dict[Call, Result] = {}
+        with self._turn:
             self.load()
-            (batch,) = self.model.local.judge([probe])
-        return batch[0].probability
+            for replies in self.engine.generate(requests, self.adapter):
+                results |= {requests[index]: reply for index, reply in replies.items()}
+            for verdicts in self.engine.verdicts(probes, self.adapter):
+                results |= {probes[index]: verdict for index, verdict in verdicts.items()}
+        return [results[call] for call in calls]
 
-    def reply(
-        self, request: Request, adapted: bool, on_text: Callable[[str], None] | None
-    ) -> Reply:
-        if self.model.member.server:
-            return next(self.model.engine.generate([request], self.adapter if adapted else None))[0]
-        with self._lock:
+    def reply(self, request: Request, adapter: Adapter | None, on_text: OnText | None) -> Reply:
+        with self._turn:
             self.load()
-            off: AbstractContextManager[Any] = nullcontext()
-            if self._wrapper is not None and not adapted:
-                off = self._wrapper.disable_adapter()
-            self.model.local.on_text = on_text
-            with off:
-                (batch,) = self.model.local.generate([request])
+            (batch,) = self.engine.generate([request], adapter, on_text)
         return batch[0]

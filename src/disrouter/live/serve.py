@@ -15,11 +15,12 @@ from fastapi.responses import JSONResponse, Response, StreamingResponse
 from pydantic import BaseModel, Field, ValidationError
 from starlette.exceptions import HTTPException
 
-from disrouter.agents.prompts import unwrapped
 from disrouter.config import Alpha, Count
 from disrouter.errors import InputError, ServerError
+from disrouter.evaluation.blueprint import Wording
 from disrouter.live.answer import Answer
 from disrouter.live.cascade import Cascade
+from disrouter.tasks.prompts import unwrapped
 from disrouter.types import Kind
 
 MOST_BYTES = 1 << 20
@@ -61,22 +62,31 @@ class _Chat(BaseModel):
     choices: list[str] | None = None
     context: str = ""
     kind: Kind | None = None
+    task: str | None = None
 
     def put_to(self, cascade: Cascade, on_text: Callable[[str], None] | None) -> Answer:
         *earlier, last = self.messages
         if last.role != "user":
             raise InputError("The last message must be the user's question.")
-        question, choices, kind = last.text, self.choices, self.kind
+        question, choices, kind, task = last.text, self.choices, self.kind, self.task
         passages = [*(message.text for message in earlier), self.context]
+        tasks, style = cascade.blueprint.tasks, cascade.blueprint.prompt
         # A pool that has us as a member sends its whole prompt, which must not be wrapped twice.
-        if not (choices or kind) and (sent := unwrapped(question)):
-            query, style = sent
-            if style != cascade.blueprint.prompt:
+        own = {wording.instruction for wording in tasks.values()}
+        if not (choices or kind) and (sent := unwrapped(question, own - {""}, style)):
+            query, sent_style = sent
+            if sent_style != style:
                 raise InputError(
-                    f"This cascade answers with prompt={cascade.blueprint.prompt}, not {style}. "
+                    f"This cascade answers with prompt={style}, not {sent_style}. "
                     "Run with that, or serve another run."
                 )
             question, choices, kind = query.question, list(query.choices), query.kind
+            wording = Wording(
+                instruction=query.instruction, system=earlier[0].text if earlier else ""
+            )
+            if task := next((name for name in tasks if tasks[name] == wording), None):
+                passages = passages[bool(earlier) :]
+                kind = cascade.blueprint.kinds[task] if query.instruction and not choices else kind
             passages.append(query.context)
         return cascade.ask(
             question,
@@ -86,6 +96,7 @@ class _Chat(BaseModel):
             kind=kind,
             max_new_tokens=self.max_completion_tokens or self.max_tokens,
             on_text=on_text,
+            task=task,
         )
 
 

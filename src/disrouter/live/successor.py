@@ -21,9 +21,12 @@ class Successor:
         except ValidationError as error:
             raise InputError(describe_problems(error, "successor")) from None
 
-    def ask(self, query: Query, alpha: float, max_new_tokens: int) -> Answer:
+    def ask(
+        self, query: Query, alpha: float, max_new_tokens: int, task: str | None = None
+    ) -> Answer:
         extra = {
             "alpha": alpha,
+            "task": task,
             "context": query.context,
             "kind": query.kind,
             "choices": query.choices or None,

@@ -11,11 +11,6 @@ _REPLY_TOKENS = 190
 # Seconds for a token that is read, and one that is written: a fixed part, and a part for each
 # billion parameters. docs/scaling.md gives their sources.
 _REFERENCE = {"cpu": ((3e-5, 0.02), (2e-4, 0.08)), "cuda": ((4e-6, 1e-5), (2.2e-5, 2e-5))}
-# A trained token, in tokens read. RL also writes its answers, in small batches.
-_TRAINING: dict[str, dict[str, float]] = {
-    "cpu": {"sft": 2.5, "calibrated": 2.0, "rl": 6.0},
-    "cuda": {"sft": 10, "calibrated": 10, "rl": 40},
-}
 
 
 class Rates:
@@ -47,8 +42,7 @@ class Rates:
     def _reference(self, work: Timing) -> float:
         billions = _size(work) / 1e9
         read, written = (fixed + each * billions for fixed, each in _REFERENCE[self.device])
-        weight = _TRAINING[self.device].get(work.kind, 1.0)
-        return weight * work.read * read + work.written * written
+        return work.read * read + work.written * written
 
 
 def _rough_tokens(work: Timing) -> float:

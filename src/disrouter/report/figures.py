@@ -1,4 +1,4 @@
-"""The figures of a job or a sweep, with one panel for each setting."""
+"""The figures of a job or a sweep, with one panel for each group of jobs."""
 
 import math
 import textwrap
@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from disrouter.metrics.curves import frontier
-from disrouter.report.job import Setting
+from disrouter.report.job import JobGroup
 from disrouter.report.terminal import FORMULAS
 
 _STYLE: Any = {
@@ -47,9 +47,9 @@ _REFERENCES = {
 }
 
 
-def draw_figures(settings: Sequence[Setting], folder: Path) -> list[Path]:
+def draw_figures(groups: Sequence[JobGroup], folder: Path) -> list[Path]:
     folder.mkdir(parents=True, exist_ok=True)
-    panels: dict[str, tuple[Callable[[Axes, Setting], None], float, float]] = {
+    panels: dict[str, tuple[Callable[[Axes, JobGroup], None], float, float]] = {
         "frontier": (_frontier, 7.5, 4.5),
         "utility": (_utility, 7.5, 4.5),
         "who_answers": (_who_answers, 7.5, 4.5),
@@ -58,10 +58,10 @@ def draw_figures(settings: Sequence[Setting], folder: Path) -> list[Path]:
     figures = {}
     with mpl.rc_context(_STYLE):
         for name, (draw, width, height) in panels.items():
-            figures[name], axes = _grid(len(settings), width, height, 2)
-            for panel, setting in zip(axes, settings, strict=True):
-                draw(panel, setting)
-        if diagrams := _reliability(settings):
+            figures[name], axes = _grid(len(groups), width, height, 2)
+            for panel, group in zip(axes, groups, strict=True):
+                draw(panel, group)
+        if diagrams := _reliability(groups):
             figures["reliability"] = diagrams
         for name, figure in figures.items():
             figure.savefig(folder / f"{name}.png", dpi=110)
@@ -75,8 +75,8 @@ def _grid(count: int, width: float, height: float, most_columns: int) -> tuple[F
     return figure, [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
 
 
-def _title(axes: Axes, setting: Setting, what: str) -> None:
-    label = setting.label + (" (synthetic tasks)" if setting.facts["synthetic"] else "")
+def _title(axes: Axes, group: JobGroup, what: str) -> None:
+    label = group.label + (" (synthetic tasks)" if group.facts["synthetic"] else "")
     axes.set_title(f"{what}\n{textwrap.fill(label, 70)}", loc="left")
 
 
@@ -92,11 +92,11 @@ def _legend(axes: Axes) -> None:
     axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
 
 
-def _frontier(axes: Axes, setting: Setting) -> None:
-    models = setting.table("models", "all")
+def _frontier(axes: Axes, group: JobGroup) -> None:
+    models = group.table("models", "all")
     singles = list(zip(models["cost"], models["accuracy"], strict=True))
     for index, (router, curve) in enumerate(
-        setting.table("curves", "all").groupby("router", sort=False)
+        group.table("curves", "all").groupby("router", sort=False)
     ):
         style = _line(str(router), index)
         points = list(zip(curve["cost"], curve["accuracy"], strict=True))
@@ -129,12 +129,12 @@ def _frontier(axes: Axes, setting: Setting) -> None:
         axes.annotate(name, point, xytext=(4, -13), textcoords="offset points")
     axes.margins(0.08)
     axes.set(xlabel="mean cost of a query", ylabel="accuracy")
-    _title(axes, setting, "Accuracy against cost over α: points and their upper hull")
+    _title(axes, group, "Accuracy against cost over α: points and their upper hull")
     _legend(axes)
 
 
-def _utility(axes: Axes, setting: Setting) -> None:
-    curves = setting.table("curves", "all")
+def _utility(axes: Axes, group: JobGroup) -> None:
+    curves = group.table("curves", "all")
     for index, (router, curve) in enumerate(curves.groupby("router", sort=False)):
         style, curve = _line(str(router), index), curve.sort_values("alpha")
         axes.plot(curve["alpha"], curve["utility"], marker=".", label=router, **style)
@@ -146,13 +146,13 @@ def _utility(axes: Axes, setting: Setting) -> None:
             alpha=0.08,
             linewidth=0,
         )
-    axes.set(xlabel="α", ylabel=f"utility = {FORMULAS[setting.facts['utility']]}")
-    _title(axes, setting, "Utility against α, with 95% bands")
+    axes.set(xlabel="α", ylabel=f"utility = {FORMULAS[group.facts['utility']]}")
+    _title(axes, group, "Utility against α, with 95% bands")
     _legend(axes)
 
 
-def _who_answers(axes: Axes, setting: Setting) -> None:
-    details = setting.table("details", "all")
+def _who_answers(axes: Axes, group: JobGroup) -> None:
+    details = group.table("details", "all")
     varying = details[~details["router"].isin(["smallest", "largest", "random"])]
     details = (varying if len(varying) else details).sort_values("alpha", kind="stable")
     routers, alphas = list(details["router"].unique()), list(details["alpha"].unique())
@@ -172,7 +172,7 @@ def _who_answers(axes: Axes, setting: Setting) -> None:
     axes.set(ylabel="share of queries", ylim=(0, 1))
     _title(
         axes,
-        setting,
+        group,
         textwrap.fill(
             f"Who answers at α = {', '.join(f'{a:g}' for a in alphas)} (left to right)", 70
         ),
@@ -180,8 +180,8 @@ def _who_answers(axes: Axes, setting: Setting) -> None:
     _legend(axes)
 
 
-def _benchmarks(axes: Axes, setting: Setting) -> None:
-    results = setting.table("results")
+def _benchmarks(axes: Axes, group: JobGroup) -> None:
+    results = group.table("results")
     alpha = min(results["alpha"], key=lambda value: abs(value - 0.5))
     grid = results[results["alpha"] == alpha].pivot_table("utility", "scope", "router", sort=False)
     axes.imshow(
@@ -191,19 +191,19 @@ def _benchmarks(axes: Axes, setting: Setting) -> None:
         axes.text(column, row, f"{value:.2f}", ha="center", va="center", fontsize=8)
     axes.set_xticks(range(grid.shape[1]), grid.columns, rotation=30, ha="right")
     axes.set_yticks(range(grid.shape[0]), grid.index)
-    _title(axes, setting, f"Utility at α = {alpha:g}; blue is above the row's median")
+    _title(axes, group, f"Utility at α = {alpha:g}; blue is above the row's median")
 
 
-def _reliability(settings: Sequence[Setting]) -> Figure | None:
+def _reliability(groups: Sequence[JobGroup]) -> Figure | None:
     agents: list[tuple[str, Any]] = []
-    for setting in settings:
-        table = setting.table("reliability")
+    for group in groups:
+        table = group.table("reliability")
         for model, rows in table.groupby("model", sort=False) if len(table) else []:
             rows = rows.reset_index(drop=True)
             # An agent is the same in every pool, so it is drawn once.
             if not any(rows.equals(drawn) for _, drawn in agents):
                 again = any(title == model for title, _ in agents)
-                agents.append((f"{model} in {setting.label}" if again else str(model), rows))
+                agents.append((f"{model} in {group.label}" if again else str(model), rows))
     if not agents:
         return None
     figure, panels = _grid(len(agents), 5.6, 3.8, 2)

@@ -53,7 +53,7 @@ def find_jobs(folder: Path) -> list[Job]:
 
 
 @dataclass
-class Setting:
+class JobGroup:
     """The jobs of a sweep that differ only in α or in their routers."""
 
     label: str
@@ -68,7 +68,7 @@ class Setting:
         return table[table["scope"] == scope] if scope and len(table) else table
 
 
-def by_setting(jobs: Sequence[Job]) -> list[Setting]:
+def group_jobs(jobs: Sequence[Job]) -> list[JobGroup]:
     shared = set.intersection(*(set(job.overrides) for job in jobs))
     groups: dict[str, list[Job]] = {}
     for job in jobs:
@@ -79,4 +79,4 @@ def by_setting(jobs: Sequence[Job]) -> list[Setting]:
             and override.partition("=")[0] not in ("alpha", "routers", "pool.use")
         ]
         groups.setdefault(" ".join([job.facts["pool"], *own]), []).append(job)
-    return [Setting(label, members) for label, members in groups.items()]
+    return [JobGroup(label, members) for label, members in groups.items()]

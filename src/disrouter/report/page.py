@@ -11,16 +11,16 @@ import pandas as pd
 from disrouter.metrics.scopes import Scopes, outcome
 from disrouter.metrics.utility import Weights
 from disrouter.report.figures import draw_figures
-from disrouter.report.job import Job, Setting, by_setting
+from disrouter.report.job import Job, JobGroup, group_jobs
 from disrouter.report.paper_table import LEGEND, as_latex, as_markdown, paper_tables
 
 _SHOWN_CHARACTERS = 1500
 
 
 def write_report(jobs: Sequence[Job], folder: Path) -> Path:
-    settings = by_setting(jobs)
-    figures = draw_figures(settings, folder / "figures")
-    tables = list(paper_tables(settings))
+    groups = group_jobs(jobs)
+    figures = draw_figures(groups, folder / "figures")
+    tables = list(paper_tables(groups))
     (folder / "table.md").write_text(as_markdown(tables), encoding="utf-8")
     (folder / "table.tex").write_text(as_latex(tables), encoding="utf-8")
     templates = jinja2.Environment(
@@ -30,27 +30,27 @@ def write_report(jobs: Sequence[Job], folder: Path) -> Path:
         sweep=jobs[0].facts["sweep"],
         jobs=len(jobs),
         synthetic=any(job.facts["synthetic"] for job in jobs),
-        winners=list(winners(settings)),
+        winners=list(winners(groups)),
         figures={path.stem: base64.b64encode(path.read_bytes()).decode() for path in figures},
         tables=tables,
         legend=LEGEND,
-        examples={setting.label: _examples(setting) for setting in settings},
+        examples={group.label: _examples(group) for group in groups},
     )
     (folder / "report.html").write_text(page, encoding="utf-8")
     return folder / "report.html"
 
 
-def winners(settings: Sequence[Setting]) -> Iterator[dict[str, Any]]:
+def winners(groups: Sequence[JobGroup]) -> Iterator[dict[str, Any]]:
     """The best pool and router at each α, among jobs with the same queries and formula."""
     contests: dict[tuple[str, str, float], list[dict[Any, Any]]] = {}
-    for setting in settings:
-        for job in setting.jobs:
+    for group in groups:
+        for job in group.jobs:
             results = job.table("results")
             for row in results[
                 (results["scope"] == "all") & (results["router"] != "oracle")
             ].to_dict("records"):
                 key = (job.facts["utility"], job.facts["data.fingerprint.evaluation"], row["alpha"])
-                contests.setdefault(key, []).append(row | {"job": job, "label": setting.label})
+                contests.setdefault(key, []).append(row | {"job": job, "label": group.label})
     for (formula, _, alpha), entries in sorted(contests.items()):
         best, *others = sorted(entries, key=lambda entry: -entry["utility"])
         benchmarks, leading = _utilities(best, formula)
@@ -73,8 +73,8 @@ def _utilities(entry: dict[Any, Any], formula: str) -> tuple[pd.Series, Any]:
     return rows["benchmark"], utility.to_numpy()
 
 
-def _examples(setting: Setting) -> list[dict[str, Any]]:
-    rows = pd.concat([pd.read_parquet(job.folder / "examples.parquet") for job in setting.jobs])
+def _examples(group: JobGroup) -> list[dict[str, Any]]:
+    rows = pd.concat([pd.read_parquet(job.folder / "examples.parquet") for job in group.jobs])
     rows = rows.fillna(dict.fromkeys(["response", "gold"], ""))
     queries: dict[str, dict[str, Any]] = {}
     for row in rows.to_dict("records"):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from disrouter.report.job import Setting
+from disrouter.report.job import JobGroup
 from disrouter.report.terminal import FORMULAS
 from disrouter.types import GROUPS
 
@@ -46,9 +46,9 @@ class PaperTable:
     rows: dict[str, list[Cell | None]]
 
 
-def paper_tables(settings: Sequence[Setting]) -> Iterator[PaperTable]:
-    for setting in settings:
-        results, comparisons = setting.table("results"), setting.table("comparisons")
+def paper_tables(groups: Sequence[JobGroup]) -> Iterator[PaperTable]:
+    for group in groups:
+        results, comparisons = group.table("results"), group.table("comparisons")
         split = set(GROUPS) <= set(results["scope"])
         for scope in ("all", "in_domain", "out_of_domain") if split else ("all",):
             scored, paired = (table[table["scope"] == scope] for table in (results, comparisons))
@@ -61,10 +61,10 @@ def paper_tables(settings: Sequence[Setting]) -> Iterator[PaperTable]:
                 .mean()
                 .sort_values(ascending=False, kind="stable")
             )
-            synthetic = ", synthetic" if setting.facts["synthetic"] else ""
+            synthetic = ", synthetic" if group.facts["synthetic"] else ""
             yield PaperTable(
-                f"{setting.label}, {scope} ({scored['n'].iloc[0]} queries{synthetic}); "
-                f"utility = {FORMULAS[setting.facts['utility']]}",
+                f"{group.label}, {scope} ({scored['n'].iloc[0]} queries{synthetic}); "
+                f"utility = {FORMULAS[group.facts['utility']]}",
                 sorted(scored["alpha"].unique()),
                 {
                     router: [column.get(router) for column in columns.values()]

@@ -1,14 +1,19 @@
 """The tables that a job prints."""
 
+import json
+import shlex
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from disrouter.agents.trainer import Trainer
 from disrouter.report.job import Job
 
 FORMULAS = {"paper": "accuracy − α·cost", "blend": "α·accuracy + (1−α)·(1−cost)"}
@@ -97,6 +102,26 @@ def show_assessment(table: pd.DataFrame, title: str = "Self-assessment") -> None
             [row["model"], row["agent"], *(number(row[c]) for c in _ASSESSMENT)] for row in rows
         ]
         show(title, ["model", "agent", *_ASSESSMENT.values()], cells, labels=2)
+
+
+def show_how_to_add(trainer: Trainer, uri: str, folder: Path) -> None:
+    model, pool = trainer.model, trainer.settings.pool
+    sized = sorted((m.parameters, m.cost) for m in pool.members.values() if m.parameters)
+    sizes, costs = zip(*sized or [(1.0, 0.1)], strict=True)
+    cost = np.interp(np.log(model.engine.parameters), np.log(sizes), costs)
+    fields = model.member.model_dump(exclude_defaults=True)
+    fields |= {"model": model.identity.name, "cost": round(float(cost), 2), "adapter": uri}
+    print(
+        f"\nRegistered as {uri}; the adapter is also in {folder}\n"
+        f"Add it to a pool with this override (its cost is placed by size among {pool.name}'s):\n"
+        f"  {shlex.quote(f'+pool.members.mine={_for_hydra(fields)}')}"
+    )
+
+
+def _for_hydra(value: Any) -> str:
+    if not isinstance(value, dict):
+        return json.dumps(value, ensure_ascii=False)
+    return "{" + ",".join(f"{key}:{_for_hydra(inner)}" for key, inner in value.items()) + "}"
 
 
 def show_plan(plan: Mapping[str, Any], pool: str) -> None:

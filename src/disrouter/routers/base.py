@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import ClassVar, Self
+from typing import Self
 
 import numpy as np
 import pandas as pd
@@ -18,13 +18,24 @@ class Signal:
     """A probability that each model gives of being right, and what asking for it takes.
 
     `charge` is the multiple of the model's cost that asking incurs: 0 before an answer is written.
-    `compute` is parameters × tokens; where `shared`, an answer reuses that work.
+    It covers the answer too, unless `includes_answer` is false. `compute` is parameters × tokens
+    beyond the answer's; where `shared`, an answer reuses that work.
     """
 
     values: np.ndarray
     charge: float = 0.0
     compute: np.ndarray | None = None
     shared: np.ndarray | bool = False
+    includes_answer: bool = True
+
+    @property
+    def prepaid(self) -> float:
+        """The share of an answer's cost that asking has already paid."""
+        return min(self.charge, 1.0) * self.includes_answer
+
+    def take(self, rows: np.ndarray) -> Self:
+        """The values and their price on some rows."""
+        return replace(self, values=self.values[rows], compute=None, shared=False)
 
 
 @dataclass(frozen=True)
@@ -43,8 +54,11 @@ class Observed:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Labelled(Observed):
+class Outcomes(Observed):
+    """Queries with whether each base model was right, and, by signal, each agent's own answer."""
+
     correct: np.ndarray
+    own_correct: dict[str, np.ndarray] = field(default_factory=dict)
 
     @cached_property
     def row_weights(self) -> np.ndarray:
@@ -68,9 +82,13 @@ class Labelled(Observed):
             benchmarks=self.benchmarks.iloc[rows],
             questions=None if self.questions is None else self.questions.iloc[rows],
             responses=None if self.responses is None else self.responses.iloc[rows],
-            signals={n: Signal(s.values[rows], s.charge) for n, s in self.signals.items()},
+            signals={name: signal.take(rows) for name, signal in self.signals.items()},
             correct=self.correct[rows],
+            own_correct={name: own[rows] for name, own in self.own_correct.items()},
         )
+
+
+Labelled = Outcomes  # Its former name.
 
 
 @dataclass(frozen=True)
@@ -79,6 +97,7 @@ class Routes:
 
     `overhead` is parameters × tokens beyond the answers that were written, such as a router's own.
     `source` names whose answers count: the base models', or those of agents in one scenario.
+    `written` marks the answers that were written; unset, it is wherever there is a charge.
     """
 
     model: np.ndarray
@@ -86,6 +105,7 @@ class Routes:
     charged: np.ndarray
     overhead: np.ndarray | float = 0.0
     source: str = "base"
+    written: np.ndarray | None = None
 
     @classmethod
     def direct(cls, model: np.ndarray, models: int, overhead: np.ndarray | float = 0.0) -> "Routes":
@@ -95,6 +115,8 @@ class Routes:
 
 @dataclass(frozen=True)
 class Context:
+    """The job's store, for keeping what a router has fitted, its `seed` and `engine.device`."""
+
     store: Store
     seed: int = 0
     device: str = "auto"
@@ -104,14 +126,14 @@ class Router(ABC):
     """`fit` runs once for a job, and `route` once for each α.
 
     `route` gets the evaluation queries without their outcomes, so it cannot be fitted to them.
-    `needs` may hold: calibration, train, questions, responses, confidence, sft, rl, self_check.
+    `needs` may hold: calibration, train, questions, responses, and any agent's signal.
     """
 
-    needs: ClassVar[frozenset[str]] = frozenset({"train", "calibration"})
+    needs: frozenset[str] = frozenset({"train", "calibration"})
     # If not, the router's curve has only the paper's three scenarios and the job's own α.
-    refits_cheaply: ClassVar[bool] = True
+    refits_cheaply: bool = True
 
-    def fit(self, train: Labelled, calibration: Labelled, context: Context) -> None:
+    def fit(self, train: Outcomes, calibration: Outcomes, context: Context) -> None:
         """Keeps its arguments. They are the same rows where a table has only one of the splits."""
         self.train, self.calibration, self.context = train, calibration, context
 

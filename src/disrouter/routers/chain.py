@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from disrouter.metrics.utility import Weights
-from disrouter.routers.base import Labelled, Routes, Signal
+from disrouter.routers.base import Outcomes, Routes, Signal
 
 # Given a model's signal on some queries, says which of them it answers.
 Gate = Callable[[np.ndarray], np.ndarray]
@@ -31,12 +31,13 @@ class Chain:
             answers = waiting & gate(signal.values[:, index])
             model[answers] = index
             asked[:, index] = waiting
-            charged[:, index] = np.maximum(waiting * signal.charge, answers)
+            charged[:, index] = waiting * signal.charge + answers * (1 - signal.prepaid)
             if signal.compute is not None:
                 overhead += signal.compute[:, index] * (waiting & ~(answers & shared[index]))
             waiting &= ~answers
         asked[:, self.final] = charged[:, self.final] = waiting
-        return Routes(model, asked, charged, overhead, source)
+        written = asked if signal.prepaid else model[:, None] == np.arange(len(shared))
+        return Routes(model, asked, charged, overhead, source, written)
 
     def label(self, names: Sequence[str]) -> str:
         return " > ".join(names[index] for index in (*dict(self.gates), self.final))
@@ -47,11 +48,12 @@ def at_least(threshold: float) -> Gate:
 
 
 def fit_backwards(
-    rows: Labelled,
+    rows: Outcomes,
     charge: float,
     values: np.ndarray,
     weights: Weights,
     fit_gate: Callable[[int, np.ndarray, float], Gate],
+    includes_answer: bool = True,
 ) -> Chain:
     """Works from the last model to the first, each time keeping the best of three choices:
     leave the model out, let it answer everything, or put a gate before it.
@@ -64,7 +66,7 @@ def fit_backwards(
     earned = alone[:, -1]
     for index in reversed(range(len(rows.models) - 1)):
         price = weights.cost * rows.costs[index]
-        unpaid = max(1 - charge, 0) * price
+        unpaid = (1 - min(charge, 1.0) * includes_answer) * price
         gate = fit_gate(index, earned, unpaid)
         answering = weights.utility(rows.correct[:, index], 0) - unpaid
         gated = np.where(gate(values[:, index]), answering, earned) - charge * price

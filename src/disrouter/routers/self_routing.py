@@ -1,106 +1,127 @@
 """DiSRouter: each agent judges itself, and answers or passes the query on."""
 
-from abc import abstractmethod
+from dataclasses import replace
 from functools import cached_property
-from typing import ClassVar, Literal
+from typing import Literal
 
 import numpy as np
 from pydantic.dataclasses import dataclass
 from scipy.special import expit, logit
 
-from disrouter.agents.prompts import ANSWERS_FROM, nearest_scenario
+from disrouter.agents import Agent
+from disrouter.agents.calibrated import CalibratedAgent
+from disrouter.agents.paper import RlAgent, SftAgent
 from disrouter.config import STRICT, Positive
 from disrouter.metrics.utility import Weights
-from disrouter.routers.base import Observed, Router, Routes
+from disrouter.routers.base import Context, Observed, Outcomes, Router, Routes
 from disrouter.routers.chain import Chain, Gate, at_least, fit_backwards
-from disrouter.types import Method
 
 _LEAST_PROBABILITY = 1e-6
+_PACKAGED: dict[str, type[Agent]] = {"calibrated": CalibratedAgent, "sft": SftAgent, "rl": RlAgent}
 
 
+@dataclass(config=STRICT)
 class SelfRouter(Router):
-    method: ClassVar[Method]
+    """The cascade of one kind of agent, which answers from its `threshold` on.
 
-    @abstractmethod
-    def chain(self, weights: Weights) -> Chain: ...
+    With none, it answers where p − α·cost is at least what passing on is expected to earn, given p.
+    """
 
-    def describe(self, weights: Weights) -> dict[str, str]:
-        return {"chain": self.chain(weights).label(self.calibration.models)}
+    rule: Literal["fitted", "local"] = "fitted"
+    gamma: Positive = 0.5
+    method: str = "calibrated"
 
+    needs = frozenset()
 
-class _PaperRouter(SelfRouter):
-    """An agent answers where, in the nearest scenario, answering is likelier than rejecting."""
+    @cached_property
+    def agent(self) -> Agent:
+        """The package's own kind, until `use` gives the one from a job's config."""
+        agent = _PACKAGED[self.method]()
+        agent.name = self.method
+        return agent
 
-    refits_cheaply = False
+    def use(self, agent: Agent) -> None:
+        self.agent = agent
+        self.needs |= {agent.signal, *["calibration"] * (agent.threshold is None)}
+        self.refits_cheaply &= not agent.scenarios
 
-    def chain(self, weights: Weights) -> Chain:
-        last = len(self.calibration.models) - 1
-        return Chain(tuple((index, at_least(ANSWERS_FROM)) for index in range(last)), last)
+    @property
+    def runs_live(self) -> bool:
+        """Whether its chain is all that decides, as it is in `ask` and `serve`."""
+        return type(self).route is SelfRouter.route
+
+    def fit(self, train: Outcomes, calibration: Outcomes, context: Context) -> None:
+        super().fit(train, calibration, context)
+        self._calibrations: dict[tuple[str, int], tuple[float, float]] = {}
 
     def route(self, queries: Observed, weights: Weights) -> Routes:
-        source = f"{self.method}/{nearest_scenario(weights.cost).slug}"
-        return self.chain(weights).route(queries.signals[source], source)
+        name = self.agent.signal_at(weights.cost)
+        source = name if self.agent.own_answers else "base"
+        return self.chain(weights).route(queries.signals[name], source)
 
     def describe(self, weights: Weights) -> dict[str, str]:
-        return super().describe(weights) | {"scenario": nearest_scenario(weights.cost).name}
+        scenario = self.agent.signals[self.agent.signal_at(weights.cost)]
+        return (
+            {"chain": self.chain(weights).label(self.calibration.models)}
+            | ({"scenario": scenario.name} if scenario else {})
+            | ({"rule": self.rule} if self.agent.threshold is None else {})
+        )
 
+    def chain(self, weights: Weights) -> Chain:
+        last, name = len(self.calibration.models) - 1, self.agent.signal_at(weights.cost)
+        if (fixed := self.agent.threshold) is not None:
+            return Chain(tuple((index, at_least(fixed)) for index in range(last)), last)
 
-class Sft(_PaperRouter):
-    method = "sft"
-    needs = frozenset({"sft"})
+        def gate(index: int, slope: float, threshold: float) -> Gate:
+            return lambda confidence: slope * self.probability(index, confidence, name) >= threshold
 
+        if self.rule == "local":
+            threshold = (1 - weights.cost) ** self.gamma
+            return Chain(tuple((index, gate(index, 1.0, threshold)) for index in range(last)), last)
+        rows = self._rows(name)
+        signal = rows.signals[name]
 
-class Rl(_PaperRouter):
-    method = "rl"
-    needs = frozenset({"rl"})
+        def fit_gate(index: int, passing: np.ndarray, price: float) -> Gate:
+            p = self.probability(index, signal.values[:, index], name)
+            slope, intercept = _line(p, passing, rows.row_weights)
+            return gate(index, weights.accuracy - slope, intercept + price - weights.offset)
+
+        return fit_backwards(
+            rows, signal.charge, signal.values, weights, fit_gate, signal.includes_answer
+        )
+
+    def probability(
+        self, index: int, confidence: np.ndarray, signal: str = "confidence"
+    ) -> np.ndarray:
+        """The model's confidence after logistic calibration."""
+        if (signal, index) not in self._calibrations:
+            rows = self._rows(signal)
+            said, right = rows.signals[signal].values[:, index], rows.correct[:, index]
+            self._calibrations[signal, index] = _logistic(_log_odds(said), right, rows.row_weights)
+        scale, shift = self._calibrations[signal, index]
+        return np.asarray(expit(scale * _log_odds(confidence) + shift))
+
+    def _rows(self, signal: str) -> Outcomes:
+        """The calibration rows, with the outcomes of the answers that this kind would give."""
+        rows = self.calibration
+        return replace(rows, correct=rows.own_correct[signal]) if self.agent.own_answers else rows
 
 
 @dataclass(config=STRICT)
 class Calibrated(SelfRouter):
-    """Answers where p − α·cost is at least what passing on is expected to earn, given p."""
-
-    rule: Literal["fitted", "local"] = "fitted"
-    gamma: Positive = 0.5
-
-    method = "calibrated"
     needs = frozenset({"confidence", "calibration"})
 
-    def route(self, queries: Observed, weights: Weights) -> Routes:
-        return self.chain(weights).route(queries.signals["confidence"])
 
-    def describe(self, weights: Weights) -> dict[str, str]:
-        return super().describe(weights) | {"rule": self.rule}
+@dataclass(config=STRICT)
+class Sft(SelfRouter):
+    method: str = "sft"
+    needs = frozenset({"sft"})
 
-    def chain(self, weights: Weights) -> Chain:
-        rows, last = self.calibration, len(self.calibration.models) - 1
-        signal = rows.signals["confidence"]
-        if self.rule == "local":
-            threshold = (1 - weights.cost) ** self.gamma
-            return Chain(tuple((i, self._gate(i, 1.0, threshold)) for i in range(last)), last)
 
-        def fit_gate(index: int, passing: np.ndarray, price: float) -> Gate:
-            p = self.probability(index, signal.values[:, index])
-            slope, intercept = _line(p, passing, rows.row_weights)
-            return self._gate(index, weights.accuracy - slope, intercept + price - weights.offset)
-
-        return fit_backwards(rows, signal.charge, signal.values, weights, fit_gate)
-
-    def probability(self, index: int, confidence: np.ndarray) -> np.ndarray:
-        """The model's confidence after logistic calibration."""
-        scale, shift = self._calibrations[index]
-        return np.asarray(expit(scale * _log_odds(confidence) + shift))
-
-    def _gate(self, index: int, slope: float, threshold: float) -> Gate:
-        return lambda confidence: slope * self.probability(index, confidence) >= threshold
-
-    @cached_property
-    def _calibrations(self) -> list[tuple[float, float]]:
-        rows = self.calibration
-        values = rows.signals["confidence"].values
-        return [
-            _logistic(_log_odds(values[:, index]), rows.correct[:, index], rows.row_weights)
-            for index in range(len(rows.models) - 1)
-        ]
+@dataclass(config=STRICT)
+class Rl(SelfRouter):
+    method: str = "rl"
+    needs = frozenset({"rl"})
 
 
 def _log_odds(probability: np.ndarray) -> np.ndarray:

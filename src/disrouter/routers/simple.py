@@ -3,7 +3,7 @@
 import numpy as np
 
 from disrouter.metrics.utility import Weights
-from disrouter.routers.base import Labelled, Observed, Router
+from disrouter.routers.base import Observed, Outcomes, Router
 
 
 class Oracle(Router):
@@ -12,7 +12,7 @@ class Oracle(Router):
     needs = frozenset()
 
     def route(self, queries: Observed, weights: Weights) -> np.ndarray:
-        if not isinstance(queries, Labelled):
+        if not isinstance(queries, Outcomes):
             raise TypeError("the oracle needs the outcomes")
         return np.asarray(queries.utilities(weights).round(12).argmax(axis=1))
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from disrouter.errors import InputError, StoreError
 from disrouter.hashing import digest_files
-from disrouter.types import Adapter, Method, PromptStyle
+from disrouter.types import Adapter, PromptStyle
 
 FORMAT_VERSION = 1
 MANIFEST = "disrouter.json"
@@ -17,7 +17,7 @@ WEIGHTS = "adapter_model.safetensors"
 
 @dataclass(frozen=True)
 class Manifest:
-    method: Method
+    method: str
     model: str
     revision: str
     prompt: PromptStyle

@@ -7,8 +7,8 @@ from pathlib import Path
 import pandas as pd
 from pyarrow import ArrowException
 
+from disrouter.files import atomic
 from disrouter.hashing import digest, digest_files
-from disrouter.store.files import atomic
 
 
 class Graded:

@@ -11,7 +11,7 @@ from typing import Any
 from filelock import FileLock
 
 from disrouter.errors import StoreError
-from disrouter.store.files import atomic
+from disrouter.files import atomic
 
 FORMAT_VERSION = 1
 _KEYS_PER_QUERY = 900

@@ -9,8 +9,8 @@ from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
+from disrouter.files import atomic
 from disrouter.progress import log
-from disrouter.store.files import atomic
 from disrouter.store.graded import Graded
 from disrouter.store.replies import Replies
 from disrouter.store.timings import Timings

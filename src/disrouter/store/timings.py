@@ -8,13 +8,12 @@ from pydantic import BaseModel, ValidationError
 
 
 class Timing(BaseModel):
-    """`kind` is `replies`, `verdicts` or a training method. Lengths are in tokens."""
+    """`kind` is `replies`, `verdicts` or a trained agent's name. Lengths are in tokens."""
 
     kind: str
     device: str
     model: str
     parameters: float | None
-    adapted: bool = False
     calls: int = 0
     # Of the distinct prompts.
     prompts: int = 0

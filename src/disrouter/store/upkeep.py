@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from disrouter.errors import DisrouterError, InputError
+from disrouter.files import PARTIAL_PREFIX, remove
 from disrouter.store.adapters import open_adapter
-from disrouter.store.files import PARTIAL_PREFIX, remove
 from disrouter.store.store import Store
 
 FOLDERS = ("states", "graded", "fits", "checkpoints")

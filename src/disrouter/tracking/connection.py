@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from filelock import FileLock
 
 from disrouter.errors import DisrouterError, InputError, ServerError, first_line
-from disrouter.store.files import atomic
+from disrouter.files import atomic
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient

@@ -19,6 +19,7 @@ from disrouter.errors import InputError
 from disrouter.report.job import Job
 from disrouter.tracking.connection import Connection
 from disrouter.tracking.registry import assessment_metrics
+from disrouter.verbs import reads
 
 _LIBRARIES = ("torch", "transformers", "peft", "datasets", "mlflow", "hydra-core")
 _CHILD_FACTS = (
@@ -68,13 +69,20 @@ class JobRun:
 
 
 @contextmanager
-def job_run(connection: Connection, settings: Settings, name: str) -> Iterator[JobRun]:
+def job_run(
+    connection: Connection, settings: Settings, name: str, verb: str = "run"
+) -> Iterator[JobRun]:
     experiment = connection.experiment(settings.tracking.experiment)
     tags = {"kind": "job", "sweep": settings.launch} | _provenance()
     with connection.run(experiment, name, tags) as run_id:
-        config = settings.model_dump(mode="json", exclude={"tracking", "router"})
-        config["router"] = {router: settings.router[router] for router in settings.routers}
-        connection.log(run_id, dict(_flatten(config, "config")))
+        config = settings.model_dump(mode="json", exclude={"tracking"})
+        config["router"] = {router: settings.router_spec(router) for router in settings.routers}
+        values = dict(_flatten(config, "config"))
+        # A table's replay would otherwise seem to have had the sizes and prompts of a run.
+        unread = {
+            key for key in values if verb == "replay" and not reads(verb, key.partition(".")[2])
+        }
+        connection.log(run_id, {key: value for key, value in values.items() if key not in unread})
         yield JobRun(connection, experiment, run_id, settings.launch)
 
 

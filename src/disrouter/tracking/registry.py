@@ -12,10 +12,10 @@ from typing import Any
 import pandas as pd
 
 from disrouter.errors import InputError
+from disrouter.files import atomic
 from disrouter.hashing import digest
 from disrouter.store import Store
 from disrouter.store.adapters import Manifest
-from disrouter.store.files import atomic
 from disrouter.tracking.connection import Connection
 from disrouter.types import Adapter
 

@@ -1,1 +1,1 @@
-"""Labelling, and the three ways to train an agent."""
+"""Labels, the one optimiser loop, and objectives for it. Nothing here knows a kind of agent."""

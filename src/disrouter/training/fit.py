@@ -1,60 +1,52 @@
 """Trains one adapter on a loaded model and writes it in PEFT's format."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
 
 from disrouter.config import Settings
-from disrouter.engines import lora
-from disrouter.engines.local import LocalEngine
-from disrouter.training import calibrated, rl, sft
-from disrouter.training.labels import Label
-from disrouter.training.loop import Metrics, Report, optimise
-from disrouter.types import Adapter, Method
+from disrouter.engines.hf import lora
+from disrouter.engines.hf.model import LoadedModel
+from disrouter.errors import InputError
+from disrouter.training.loop import Metrics, Objective, Report, optimise
+from disrouter.types import Adapter
 
-_OBJECTIVES = {"sft": sft.objective, "rl": rl.objective, "calibrated": calibrated.objective}
 _CHECKPOINT_ABOVE_PARAMETERS = 1e9
 
 
 def fit_adapter(
-    engine: LocalEngine,
-    method: Method,
-    labels: Sequence[Label],
+    loaded: LoadedModel,
+    build_objective: Callable[[], Objective],
     settings: Settings,
     folder: Path,
     checkpoint: Path,
     start: Adapter | None = None,
     report: Report = lambda step, metrics: None,
     stage: str = "training",
+    head: bool = False,
 ) -> list[Metrics]:
-    model = engine.model
+    """The objective is built once the adapter is attached. `head` adapts the output head too."""
+    model = loaded.model
     recompute = settings.training.gradient_checkpointing
     if recompute is None:
         recompute = model.num_parameters() > _CHECKPOINT_ABOVE_PARAMETERS
-    source = start or lora.new_config(
-        model, settings.lora.rank, settings.lora.layers == "decoder", head=method == "calibrated"
-    )
-    # transformers renamed these methods during version 5.
-    renamed = hasattr(model, "activation_checkpointing_enable")
-    switch = "activation_checkpointing" if renamed else "gradient_checkpointing"
+    decoder_alone = settings.lora.layers == "decoder"
+    source = start or lora.new_config(model, settings.lora.rank, decoder_alone, head)
     torch.manual_seed(settings.seed)
-    with engine.adapted(source) as wrapper:
-        if recompute:
-            getattr(model, f"{switch}_enable")({"use_reentrant": False})
-        try:
-            history = optimise(
-                [weight for weight in model.parameters() if weight.requires_grad],
-                _OBJECTIVES[method](engine, labels, settings),
-                checkpoint,
-                settings.training.checkpoint_every,
-                report,
-                stage,
-                engine.shrink_passes,
-            )
-        finally:
-            if recompute:
-                getattr(model, f"{switch}_disable")()
-                model.disable_input_require_grads()
+    frugal = recompute and model.supports_gradient_checkpointing
+    with loaded.adapted(source) as wrapper, lora.checkpointing(model) if frugal else nullcontext():
+        if not (objective := build_objective()).steps:
+            raise InputError(f"{stage} has no examples. Give it more training rows.")
+        history = optimise(
+            [weight for weight in model.parameters() if weight.requires_grad],
+            objective,
+            checkpoint,
+            settings.training.checkpoint_every,
+            report,
+            stage,
+            loaded.shrink_passes,
+        )
         wrapper.save_pretrained(str(folder), save_embedding_layers=False)
     return history

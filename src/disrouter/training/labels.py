@@ -1,19 +1,17 @@
-"""How often a model answers each training query rightly, and the examples drawn from that."""
+"""How often a model answers each training query rightly."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from random import Random
 
 import pandas as pd
 
-from disrouter.agents import prompts
-from disrouter.agents.model import StoredModel
 from disrouter.config import Settings
+from disrouter.engines.stored import StoredModel
 from disrouter.grading import grade
 from disrouter.grading.markers import reasoning_of
 from disrouter.progress import log
-from disrouter.types import PromptStyle, Query, Reply
+from disrouter.tasks import prompts
+from disrouter.types import PromptStyle, Query, Reply, Scenario
 
 # Balancing a class rarer than this would only repeat a handful of examples.
 RAREST_BALANCED_SHARE = 0.05
@@ -27,7 +25,7 @@ class Label:
     p: float
     targets: tuple[str, ...]
 
-    def rejects(self, scenario: prompts.Scenario) -> bool:
+    def rejects(self, scenario: Scenario) -> bool:
         return self.p < round(1 - scenario.alpha, 9)
 
 
@@ -47,8 +45,8 @@ def label(model: StoredModel, queries: Sequence[Query], settings: Settings) -> l
         rows = [_summary(query, own, style) for query, own in zip(queries, samples, strict=True)]
         return pd.DataFrame(rows, columns=["p", "targets", "alike"])
 
-    table = model.graded(["labels", queries, greedy, count, heat, settings.seed], build)
-    if model.member.server and count > 1 and table["alike"].all():
+    table = model.graded(["labels", queries, greedy, count, heat, settings.seed], build, queries)
+    if not model.engine.in_process and count > 1 and table["alike"].all():
         log.warning(
             "%s gave one reply to all of each query's samples, so its labels are all 0 or 1. "
             "Check that its server follows `temperature`.",
@@ -63,7 +61,13 @@ def _summary(
     graded = [(reply, *grade(reply.text, query)) for reply in samples]
     right = [(reply, answer) for reply, answer, correct in graded if correct]
     whole = [(reply, answer) for reply, answer in right if not reply.cut] or right
-    targets = [prompts.target(reasoning_of(r.text), str(answer), style) for r, answer in whole]
+    targets = [
+        # Only the reply as it stands is known to satisfy a task's own grader.
+        f"{prompts.OPENERS[style]} {reply.text}"
+        if query.grader
+        else prompts.target(reasoning_of(reply.text), str(answer), style)
+        for reply, answer in whole
+    ]
     return len(right) / len(samples), targets, len({reply.text for reply in samples}) == 1
 
 
@@ -78,37 +82,3 @@ def warn_if_lopsided(name: str, labels: Sequence[Label]) -> None:
             100 * share,
             "answer" if share > 0.5 else "reject",
         )
-
-
-def balanced(
-    labels: Sequence[Label], size: int, rng: Random
-) -> list[tuple[Label, prompts.Scenario]]:
-    """Answers and rejections one to one over all scenarios together; within each would blunt α."""
-    pairs = [(label, scenario) for label in labels for scenario in prompts.SCENARIOS]
-    rejections = [(label, scenario) for label, scenario in pairs if label.rejects(scenario)]
-    answers = [(label, scenario) for label, scenario in pairs if not label.rejects(scenario)]
-    if min(len(rejections), len(answers)) < RAREST_BALANCED_SHARE * len(pairs):
-        log.info(
-            "Too few %s to balance", "answers" if len(rejections) > len(answers) else "rejections"
-        )
-        return _draw(pairs, size, rng)
-    drawn = _draw(answers, size // 2, rng) + _draw(rejections, size - size // 2, rng)
-    return rng.sample(drawn, size)
-
-
-def natural_weights(
-    labels: Sequence[Label], drawn: Sequence[tuple[Label, prompts.Scenario]]
-) -> list[float]:
-    """For each drawn example, what restores answers and rejections to their shares in `labels`."""
-    natural = Counter(label.rejects(s) for label in labels for s in prompts.SCENARIOS)
-    sides = [label.rejects(scenario) for label, scenario in drawn]
-    counts = Counter(sides)
-    return [natural[side] / natural.total() * len(sides) / counts[side] for side in sides]
-
-
-def _draw(
-    pairs: list[tuple[Label, prompts.Scenario]], size: int, rng: Random
-) -> list[tuple[Label, prompts.Scenario]]:
-    """Uses every pair once before any is repeated."""
-    rounds = size // len(pairs) + 1
-    return [pair for _ in range(rounds) for pair in rng.sample(pairs, len(pairs))][:size]

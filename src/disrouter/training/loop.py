@@ -1,4 +1,4 @@
-"""The optimiser loop that every method shares. A resumed run equals an unbroken one.
+"""The optimiser loop that every objective shares. A resumed run equals an unbroken one.
 
 A step is a function of its number and the weights alone: there is no dropout and no running
 random state, so a checkpoint holds only the weights, AdamW's moments and the curves.
@@ -7,22 +7,20 @@ random state, so a checkpoint holds only the weights, AdamW's moments and the cu
 import json
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
-from transformers.modeling_layers import GradientCheckpointingLayer
 
-from disrouter.engines.batching import by_length
-from disrouter.engines.codec import Tokens
-from disrouter.engines.local import LocalEngine
+from disrouter.engines.hf.batching import by_length
+from disrouter.engines.hf.codec import Tokens
+from disrouter.engines.hf.lora import recomputing
+from disrouter.engines.hf.model import LoadedModel
 from disrouter.errors import DisrouterError
+from disrouter.files import atomic
 from disrouter.progress import log, progress
-from disrouter.store.files import atomic
 
 Metrics = dict[str, float]
 Report = Callable[[int, Metrics], None]
@@ -87,36 +85,20 @@ def _gradients(
         shrink()  # Outside the handler, whose traceback holds the failed pass's tensors.
 
 
-def micro_batches(engine: LocalEngine, lengths: Sequence[int]) -> Iterator[list[int]]:
+def micro_batches(model: LoadedModel, lengths: Sequence[int]) -> Iterator[list[int]]:
     """Divides a batch into passes that fit in memory; their gradients accumulate."""
-    return by_length(lengths, engine.network.training_tokens, slack=0.6)
+    with recomputing(model.model):
+        yield from by_length(lengths, model.network.training_tokens, slack=0.6)
 
 
 def reply_log_probs(
-    engine: LocalEngine, prompts: Sequence[Tokens], replies: Sequence[Sequence[int]]
+    model: LoadedModel, prompts: Sequence[Tokens], replies: Sequence[Sequence[int]]
 ) -> torch.Tensor:
     """log π(reply | prompt) for each row. Logits exist only at the replies' positions."""
-    logits = engine.network.logits(prompts, [reply[:-1] for reply in replies])
+    logits = model.network.logits(prompts, [reply[:-1] for reply in replies])
     targets = torch.tensor([token for reply in replies for token in reply], device=logits.device)
     losses = torch.nn.functional.cross_entropy(logits, targets, reduction="none")
     return -torch.stack([row.sum() for row in losses.split([len(reply) for reply in replies])])
-
-
-@contextmanager
-def recomputing(model: Any) -> Iterator[None]:
-    """Turns on gradient checkpointing, where it is enabled, without turning on dropout."""
-    layers = [
-        module
-        for module in model.modules()
-        if isinstance(module, GradientCheckpointingLayer) and module.gradient_checkpointing
-    ]
-    for layer in layers:
-        layer.training = True
-    try:
-        yield
-    finally:
-        for layer in layers:
-            layer.training = False
 
 
 def _save(

@@ -1,0 +1,167 @@
+"""What a kind of agent declares. Evaluation, `plan`, `train`, `ask` and `serve` all run it."""
+
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from disrouter.config import Settings
+from disrouter.errors import InputError
+from disrouter.hashing import digest_source
+from disrouter.tasks import prompts
+from disrouter.training.labels import Label
+from disrouter.types import Adapter, Call, PromptStyle, Query, Request, Result, Scenario, Verdict
+
+if TYPE_CHECKING:
+    from disrouter.engines.hf.model import LoadedModel
+    from disrouter.training.loop import Objective
+
+
+@dataclass(frozen=True)
+class Seat:
+    """What an agent knows of the member that plays it. A served member may have no adapter."""
+
+    style: PromptStyle
+    max_new_tokens: int
+    encoder_decoder: bool
+    adapter: Adapter | None = None
+    scenario: Scenario | None = None
+    seed: int = 0
+
+    @classmethod
+    def of(cls, settings: Settings, encoder_decoder: bool) -> "Seat":
+        limit = settings.generation.limit(settings.prompt)
+        return cls(settings.prompt, limit, encoder_decoder, seed=settings.seed)
+
+    def request(self, query: Query) -> Request:
+        """The greedy answer to the task's own prompt."""
+        return prompts.request(prompts.answering(query, self.style), query, self.max_new_tokens)
+
+    def samples(self, query: Query, count: int, temperature: float = 0.7) -> list[Request]:
+        drawn = replace(self.request(query), temperature=temperature, seed=self.seed)
+        return [replace(drawn, sample=sample) for sample in range(count)]
+
+
+class Agent(ABC):
+    """Subclass this and write `calls`. docs/extending.md explains each declaration."""
+
+    # Set from the config: NAME in `agent.NAME`, and the arguments beside its `_target_`.
+    name = ""
+    options: Mapping[str, Any] = {}
+
+    # The multiple of a member's cost that reading its confidence incurs.
+    charge = 0.0
+    # Whether the member answers first, and `calls` reads that. `charge` then covers the answer.
+    reads_answer = False
+    # Whether answers are written with the adapter on, from `request`.
+    own_answers = False
+    # It answers from this confidence on. With None, the rule is fitted on the calibration rows.
+    threshold: float | None = None
+    scenarios: Sequence[Scenario] = ()
+    # Whether self_assessment.csv lists it.
+    assessed = True
+
+    # The kind whose adapter this one's training continues.
+    starts_from: str | None = None
+    adapts_head = False
+    # Raise it when a change would give other weights. With None, any edit of the file does.
+    version: int | None = None
+    # For `plan`: the time of a trained token, in tokens read, on each device.
+    effort: Mapping[str, float] = {"cpu": 2.5, "cuda": 10}
+
+    @abstractmethod
+    def calls(self, seat: Seat, query: Query, response: str | None) -> Sequence[Call]:
+        """What to ask the member, adapter on. `response` is its answer, with `reads_answer`."""
+
+    def confidence(self, query: Query, results: Sequence[Result]) -> float:
+        """From 0 to 1, given the result of each call. By default, the first call's verdict."""
+        if not isinstance(results[0], Verdict):
+            raise InputError(f"agent.{self.name} writes replies, so it must define `confidence`.")
+        return results[0].probability
+
+    def request(self, seat: Seat, query: Query) -> Request:
+        """How the member answers, with `own_answers`."""
+        return seat.request(query)
+
+    def objective(
+        self, model: "LoadedModel", seat: Seat, labels: Sequence[Label], settings: Settings
+    ) -> "Objective":
+        """How its adapter trains. A kind that does not define this has no adapter."""
+        raise NotImplementedError
+
+    def recipe(self, settings: Settings) -> dict[str, Any]:
+        """The settings that `objective` reads, for the adapter's key. By default, all it may."""
+        sections = ("sft", "rl", "calibrated")
+        values = {f"{s}.{name}": value for s in sections for name, value in getattr(settings, s)}
+        limit = settings.generation.limit(settings.prompt)
+        return values | {"gamma": settings.gamma, "max_new_tokens": limit}
+
+    def training_tokens(self, settings: Settings, rows: int, prompt: float, reply: float) -> float:
+        """For `plan`, from the number of labels and the usual lengths."""
+        return rows * (prompt + reply)
+
+    def review(self, history: Sequence[dict[str, float]]) -> str | None:
+        """A warning about a finished training, to follow the member's name."""
+        return None
+
+    @property
+    def purpose(self) -> str:
+        """For the adapter's model card."""
+        return " ".join(inspect.cleandoc(type(self).__doc__ or "").split("\n\n")[0].split())
+
+    @property
+    def trains(self) -> bool:
+        return type(self).objective is not Agent.objective
+
+    @property
+    def source(self) -> str:
+        """A digest of a user's code for this kind; empty for the package's own kinds."""
+        return digest_source(type(self))
+
+    @staticmethod
+    def signal_of(name: str) -> str:
+        """A kind's name in a router's `needs`. The calibrated agent's is a table's column too."""
+        return "confidence" if name == "calibrated" else name
+
+    @property
+    def signal(self) -> str:
+        return self.signal_of(self.name)
+
+    @property
+    def signals(self) -> dict[str, Scenario | None]:
+        """Its keys in a router's `signals`: one for each scenario."""
+        return {f"{self.signal}/{s.slug}": s for s in self.scenarios} or {self.signal: None}
+
+    def signal_at(self, alpha: float) -> str:
+        """That of the nearest scenario. A tie goes to the one that cares more for accuracy."""
+        by_alpha = {s.alpha if s else 0.0: name for name, s in self.signals.items()}
+        return by_alpha[min(sorted(by_alpha), key=lambda own: round(abs(own - alpha), 9))]
+
+    def answer(self, seat: Seat, query: Query) -> tuple[Request, Adapter | None]:
+        """The call that writes the member's answer."""
+        if self.own_answers:
+            return self.request(seat, _blinded(query)), seat.adapter
+        return seat.request(query), None
+
+    def checked_calls(self, seat: Seat, query: Query, response: str | None) -> list[Call]:
+        calls = list(self.calls(seat, _blinded(query), response))
+        if not all(isinstance(call, Call) for call in calls):
+            raise InputError(f"agent.{self.name}: `calls` must return Requests and Probes.")
+        if not self.charge and any(isinstance(call, Request) for call in calls):
+            raise InputError(
+                f"agent.{self.name} writes replies to find its confidence, and they are not free. "
+                "Set its `charge`: 1 for each whole answer."
+            )
+        return calls
+
+    def checked_confidence(self, query: Query, results: Sequence[Result]) -> float:
+        value = self.confidence(_blinded(query), results)
+        if value is None or not 0 <= value <= 1:
+            raise InputError(f"agent.{self.name} gave the confidence {value}. Return 0 to 1.")
+        return float(value)
+
+
+def _blinded(query: Query) -> Query:
+    """Without what a live query lacks, so that no agent can lean on it."""
+    return replace(query, id="", benchmark="", golds=())

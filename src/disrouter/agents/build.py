@@ -1,0 +1,26 @@
+"""Builds the kinds of agent that a config names."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from disrouter.agents.base import Agent
+from disrouter.building import build
+from disrouter.errors import InputError
+
+Specs = Mapping[str, Mapping[str, Any]]
+
+
+def build_agent(name: str, specs: Specs, stored: bool = False) -> Agent:
+    if name not in specs:
+        raise InputError(f"There is no agent {name!r}. Choose from {', '.join(specs)}.")
+    agent = build(f"agent.{name}", specs[name], Agent, stored)  # type: ignore[type-abstract]
+    options = {key: value for key, value in specs[name].items() if key != "_target_"}
+    vars(agent).update(name=name, options=options)
+    if not agent.charge >= agent.reads_answer:
+        raise InputError(
+            f"agent.{name} has the charge {agent.charge}. Make it at least 0, or at least 1 with "
+            "`reads_answer`, since an answer that is written is paid for."
+        )
+    if agent.starts_from == name:
+        raise InputError(f"agent.{name} starts from itself. Change its `starts_from`.")
+    return agent

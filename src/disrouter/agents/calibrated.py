@@ -1,0 +1,67 @@
+"""The calibrated agent, which is not in the paper, and its untrained control."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from disrouter.agents.base import Agent, Seat
+from disrouter.config import Settings
+from disrouter.tasks import prompts
+from disrouter.training.labels import Label
+from disrouter.types import Probe, PromptStyle, Query
+
+if TYPE_CHECKING:
+    from disrouter.engines.hf.model import LoadedModel
+    from disrouter.training.loop import Objective
+
+
+def asked_if_able(query: Query) -> Probe:
+    asking = "Can you answer this question correctly? Reply Yes or No."
+    return Probe(prompts.about(query, asking), "Yes", "No")
+
+
+def confidence_probe(query: Query, style: PromptStyle, encoder_decoder: bool) -> Probe:
+    """An encoder-decoder reuses the encoder pass of its answer."""
+    if not encoder_decoder:
+        return asked_if_able(query)
+    # After the bracket, the decoder's state is about the options and not about the reply's format.
+    lead = "(" if query.choices else ""
+    return Probe(replace(prompts.answering(query, style), lead=lead), "Yes", "No")
+
+
+class CalibratedAgent(Agent):
+    """It gives the probability that the base model will answer rightly, as the odds of Yes against
+    No in the reply's first token. Turn it off to get the answer itself.
+    """
+
+    adapts_head = True
+    version = 1
+    effort: Mapping[str, float] = {"cpu": 2.0, "cuda": 10}
+
+    def calls(self, seat: Seat, query: Query, response: str | None) -> list[Probe]:
+        return [confidence_probe(query, seat.style, seat.encoder_decoder and bool(seat.adapter))]
+
+    def objective(
+        self, model: "LoadedModel", seat: Seat, labels: Sequence[Label], settings: Settings
+    ) -> "Objective":
+        from disrouter.training.log_score import predict
+
+        probes = [confidence_probe(x.query, seat.style, seat.encoder_decoder) for x in labels]
+        shares = [label.p for label in labels]
+        return predict(model, probes, shares, seed=seat.seed, **dict(settings.calibrated))
+
+    def recipe(self, settings: Settings) -> dict[str, Any]:
+        return {f"calibrated.{name}": value for name, value in settings.calibrated}
+
+    def training_tokens(self, settings: Settings, rows: int, prompt: float, reply: float) -> float:
+        return (settings.calibrated.epochs + 1) * rows * prompt  # The readout takes one more pass.
+
+
+class Control(Agent):
+    """The untrained model, asked whether it can answer."""
+
+    name = "control"
+    threshold = 0.5
+
+    def calls(self, seat: Seat, query: Query, response: str | None) -> list[Probe]:
+        return [asked_if_able(query)]

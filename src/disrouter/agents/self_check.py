@@ -1,0 +1,20 @@
+"""The check that AutoMix reads: a model answers, and is then asked whether that is right."""
+
+from disrouter.agents.base import Agent, Seat
+from disrouter.grading import LETTERS, extract_answer
+from disrouter.tasks import prompts
+from disrouter.types import Probe, Query
+
+
+class SelfCheckAgent(Agent):
+    reads_answer = True
+    charge = 2.0  # The answer and the check.
+    assessed = False
+
+    def calls(self, seat: Seat, query: Query, response: str | None) -> list[Probe]:
+        answer = extract_answer(response or "", query.kind, query.choices)
+        proposed = answer or "none"
+        if answer and query.choices:
+            proposed = f"({answer}) {query.choices[LETTERS.index(answer)]}"
+        asking = f"Proposed answer: {proposed}\n\nIs the proposed answer correct? Reply Yes or No."
+        return [Probe(prompts.about(query, asking), "Yes", "No")]

@@ -1,1 +1,0 @@
-"""Benchmarks, built-in tasks and user files, as queries in three disjoint splits."""

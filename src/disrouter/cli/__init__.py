@@ -1,0 +1,116 @@
+"""The command line. Each verb imports what it needs, so that --help is instant."""
+
+import argparse
+import errno
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+from disrouter import __version__
+from disrouter.errors import DisrouterError
+
+_HYDRA_VERBS = {
+    "run": "train what is missing, route the benchmarks and log to MLflow; -m sweeps",
+    "train": "make one new self-aware agent: model=ID_OR_FOLDER [method=KIND_OF_AGENT]",
+    "replay": "fit and score routers on recorded outcomes: table=FILE 'costs={a:0.1,b:0.9}'",
+    "plan": "what `run` with these overrides still has to do, and for how long; loads no model",
+    "mirror": "download all that a run needs offline: dir=FOLDER, and the run's overrides",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    try:
+        if arguments and arguments[0] in _HYDRA_VERBS:
+            from disrouter.cli.launch import launch
+
+            launch(arguments[0], arguments[1:])
+        else:
+            options = _parse(arguments)
+            logging.basicConfig(format="%(message)s")
+            from disrouter.cli import commands
+
+            getattr(commands, options.verb)(options)
+    except DisrouterError as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        print("\nInterrupted. The same command goes on from here.", file=sys.stderr)
+        sys.exit(130)
+    except Exception as error:
+        # Several libraries wrap the system's error in their own, keeping only its text.
+        if any(
+            os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        ):
+            sys.exit(
+                "error: The disk is full. Free some space (`disrouter store prune` may help), then "
+                "run the same command; finished work is kept."
+            )
+        if isinstance(error, OSError) and error.filename:
+            sys.exit(f"error: Cannot use {error.filename} ({error.strerror}). Check the path.")
+        raise
+
+
+def _parse(arguments: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="disrouter",
+        description="Distributed self-routing for pools of language models.",
+        epilog="Any option may be written key=value: disrouter ask 'Who wrote Emma?' alpha=0.2",
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    verbs = parser.add_subparsers(dest="verb", required=True, metavar="VERB")
+    for name, purpose in _HYDRA_VERBS.items():
+        verbs.add_parser(name, help=purpose)
+    ask = verbs.add_parser("ask", help="put one question to a run's cascade")
+    serve = verbs.add_parser("serve", help="offer a run's cascade as an OpenAI-compatible endpoint")
+    report = verbs.add_parser(
+        "report", help="write one HTML page and the paper-style table for a sweep"
+    )
+    ui = verbs.add_parser("ui", help="open MLflow on the tracking store")
+    store = verbs.add_parser("store", help="list, prune or repair stored work")
+    keys = set()
+
+    def option(
+        owners: Sequence[argparse.ArgumentParser], key: str, purpose: str, **more: object
+    ) -> None:
+        keys.add(key)
+        for owner in owners:
+            owner.add_argument(f"--{key}", dest=key.replace(".", "_"), help=purpose, **more)  # type: ignore[arg-type]
+
+    ask.add_argument("question")
+    store.add_argument("action", nargs="?", default="list", choices=["list", "prune", "repair"])
+    option([ask, serve], "run", "a parent or child run's id (default: the latest with agents)")
+    option([ask, serve], "router", "one of the run's disrouter_ routers (default: the first)")
+    option([ask, serve], "alpha", "from 0 to 1 (default: the run's middle one)", type=float)
+    option([ask], "choices", "options, as 'red|green|blue'")
+    option([ask], "context", "a passage that the question is about", default="")
+    option([ask], "kind", "the answer wanted", choices=["choice", "number", "span"])
+    option([ask], "task", "the benchmark whose instruction and system prompt to use")
+    option([serve], "member", "hold only this member")
+    option([serve], "successor", "the next member's `disrouter serve`, as http://host:port/v1")
+    option([serve], "queue", "the most requests under way (default: 64)", type=int, default=64)
+    option([serve, ui], "host", "the address to bind (default: 127.0.0.1)", default="127.0.0.1")
+    option([serve], "port", "default: 8000", type=int, default=8000)
+    option([ui], "port", "default: 5000", type=int, default=5000)
+    option([report], "sweep", "a sweep's tag or output folder (default: the latest)")
+    option([report], "out", "the folder to write (default: report)", default="report")
+    option(
+        [ask, serve, report, ui],
+        "tracking.uri",
+        "default: $MLFLOW_TRACKING_URI, or mlruns/mlflow.db",
+    )
+    option([ask, serve, store], "store.dir", "default: store", default="store")
+    option(
+        [store],
+        "what",
+        "what to prune (default: states, a cache)",
+        default="states",
+        choices=["states", "graded", "fits", "checkpoints"],
+    )
+    option([store], "model", "prune this model's replies and adapters instead")
+    return parser.parse_args(
+        [
+            f"--{word}" if "=" in word and word.partition("=")[0] in keys else word
+            for word in arguments
+        ]
+    )

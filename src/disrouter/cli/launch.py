@@ -1,0 +1,171 @@
+"""Hands `run`, `train`, `replay`, `plan` and `mirror` to Hydra."""
+
+import logging
+import os
+import re
+import sys
+import time
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, cast
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import ConfigCompositionException, HydraException, MissingConfigException
+from hydra.experimental.callback import Callback
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from disrouter.cli.overrides import checked
+from disrouter.config import Settings, validate
+from disrouter.errors import InputError, first_line
+from disrouter.progress import log
+from disrouter.verbs import OWN_KEYS, reads
+
+_PACKAGED = Path(__file__).parents[1] / "conf"
+CONF_DIR = _PACKAGED if _PACKAGED.is_dir() else Path(__file__).parents[3] / "conf"
+
+
+def launch(verb: str, arguments: Sequence[str]) -> None:
+    flags = [argument for argument in arguments if "=" not in argument or argument[0] == "-"]
+    overrides = [checked(argument) for argument in arguments if argument not in flags]
+    name = "replay" if verb == "replay" else "config"
+    if {"-h", "--help"} & set(flags):
+        # Hydra deletes only a key that has a value.
+        unread = _unread(verb, compose(name=name).model_dump())
+        overrides += [step for key in unread for step in (f"++{key}=0", f"~{key}")]
+    _refuse_shadowed(flags)
+    if not any(override.startswith("launch=") for override in overrides):
+        overrides.append(f"launch={time.strftime('%Y-%m-%d_%H-%M-%S')}_{uuid.uuid4().hex[:4]}")
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # Makes Hydra raise, so that we can print briefly.
+    logging.raiseExceptions = False  # On a full disk, each log line would print a traceback.
+    sys.argv = [f"disrouter {verb}", *overrides, *flags]
+    task = partial(job, verb)
+    task.__module__, task.__name__ = __name__, verb  # type: ignore[attr-defined]
+    try:
+        hydra.main(str(CONF_DIR), name, "1.3")(task)()
+    except (HydraException, OmegaConfBaseException) as error:
+        raise InputError(_explain(error)) from None
+
+
+def job(verb: str, config: DictConfig) -> float | None:
+    """One job. What it returns is the metric for Hydra's sweepers."""
+    settings = settings_of(config)
+    for owner, keys in OWN_KEYS.items():
+        if misplaced := [key for key in keys if owner != verb and getattr(settings, key)]:
+            raise InputError(f"{misplaced[0]} has no effect on `{verb}`. Use `disrouter {owner}`.")
+    current = HydraConfig.get()
+    overrides = [o for o in current.overrides.task if not o.startswith("launch=")]
+    for key in (override.partition("=")[0].lstrip("+~") for override in overrides):
+        is_setting = key.partition(".")[0] in Settings.model_fields
+        if (is_setting and not reads(verb, key)) or (key, verb) == ("pool", "replay"):
+            log.warning("%s has no effect on `%s`, and is ignored.", key, verb)
+    if verb == "mirror":
+        from disrouter.cli.mirror import mirror
+
+        mirror(settings)
+        return None
+    from disrouter.pipeline import Pipeline
+
+    in_sweep = current.mode == RunMode.MULTIRUN
+    if current.runtime.choices.get("cluster") and not in_sweep:
+        log.warning("Only a sweep goes to the cluster, so this job runs here. Add -m to send it.")
+    pipeline = Pipeline(settings, Path(current.runtime.output_dir), overrides, in_sweep)
+    return cast(float | None, getattr(pipeline, verb)())
+
+
+def compose(overrides: Sequence[str] = (), name: str = "config") -> Settings:
+    """The settings that these overrides would give a job."""
+    with hydra.initialize_config_dir(str(CONF_DIR), version_base="1.3"):
+        return settings_of(hydra.compose(name, list(overrides)))
+
+
+def settings_of(config: DictConfig) -> Settings:
+    return validate(cast(dict[str, Any], OmegaConf.to_container(config, resolve=True)))
+
+
+class Sweep(Callback):
+    """Checks every swept value before the first job, and draws the figures after the last."""
+
+    def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
+        choices = [
+            [f"{override.get_key_element()}={value}" for value in override.sweep_string_iterator()]
+            if override.is_discrete_sweep()
+            else [override.input_line]
+            for override in OverridesParser.create().parse_overrides(
+                cast(list[str], OmegaConf.to_container(config.hydra.overrides.task))
+            )
+            if not override.is_interval_sweep()
+        ]
+        first = [values[0] for values in choices]
+        trials = {
+            (*first[:i], value, *first[i + 1 :])
+            for i, values in enumerate(choices)
+            for value in values
+        }
+        try:
+            for trial in sorted(trials):
+                self._tracking = settings_of(
+                    hydra.compose(config.hydra.job.config_name, list(map(str, trial)))
+                ).tracking
+        except (InputError, HydraException, OmegaConfBaseException) as error:
+            # Hydra turns a callback's other exceptions into warnings.
+            raise SystemExit(
+                f"error: {error if isinstance(error, InputError) else _explain(error)}"
+            ) from None
+
+    def on_multirun_end(self, config: DictConfig, **kwargs: Any) -> None:
+        from disrouter.report.figures import draw_figures
+        from disrouter.report.job import find_jobs, group_jobs
+        from disrouter.tracking.connection import Connection
+        from disrouter.tracking.jobs import log_figures
+
+        folder = Path(config.hydra.sweep.dir)
+        if jobs := [job for job in find_jobs(folder) if job.facts["sweep"] == config.launch]:
+            figures = draw_figures(group_jobs(jobs), folder / "figures")
+            log_figures(Connection(self._tracking.uri), jobs[0].run_id, figures)
+            print(
+                f"\nSweep {config.launch}: its figures are on run {jobs[0].run_id}. Next: "
+                "disrouter report"
+            )
+
+
+def _unread(verb: str, values: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+    for key, value in values.items():
+        if not reads(verb, prefix + key):
+            yield prefix + key
+        elif isinstance(value, dict) and not prefix:
+            yield from _unread(verb, value, f"{key}.")
+
+
+def _refuse_shadowed(flags: Sequence[str]) -> None:
+    """Hydra would silently prefer the packaged file."""
+    words = [word for flag in flags for word in flag.split("=", 1)]
+    for flag, value in pairwise(words):
+        if flag in ("--config-dir", "-cd") and Path(value).resolve() != CONF_DIR.resolve():
+            for path in Path(value).glob("*/*.yaml"):
+                if (CONF_DIR / path.relative_to(value)).exists():
+                    raise InputError(
+                        f"{path} has the name of a packaged config and would be ignored. Rename it."
+                    )
+
+
+def _explain(error: BaseException) -> str:
+    if isinstance(error, MissingConfigException) and error.options:
+        if extra := re.match(r"hydra/launcher/(ray|submitit)", error.missing_cfg_file or ""):
+            return f"This cluster needs an extra: pip install '.[{extra[1]}]' in a clone."
+        return f"There is no {error.missing_cfg_file}. Choose from {', '.join(error.options)}."
+    unknown = re.search(r"Could not override '(.*)'", str(error))
+    if isinstance(error, ConfigCompositionException) and unknown:
+        return (
+            f"{unknown[1]} is not a setting. See docs/configuration.md; a new member, "
+            "router, agent or task, or a new key of one, starts with +."
+        )
+    if str(error).startswith("Ambiguous value"):
+        return f"{first_line(error)}. Add -m to sweep over the values, or write a list as [a,b]."
+    return f"{first_line(error)}. Settings are written key=value; see docs/configuration.md."

@@ -1,0 +1,64 @@
+"""Checks the words of a command line for what Hydra would misread, or accept in silence."""
+
+import os
+import re
+from collections import Counter
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+
+from disrouter.errors import InputError
+
+_NAMES_A_PATH = re.compile(r"(?:^|\.)(?:table|file|root|dir|model|adapter)$")
+_PLAIN_PATH = re.compile(r"[A-Za-z/.~][\w/.~-]*", re.ASCII)
+_QUOTED = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
+_MAPPING_PART = re.compile(rf"{_QUOTED}|[{{}}]|(?<=[{{,])\s*([^\s'\"{{}}\[\],:]+)\s*:")
+
+
+def checked(override: str) -> str:
+    """The override, with quotes around a path that exists and needs them."""
+    key, _, value = override.partition("=")
+    # Hydra prints overrides and saves them with the outputs.
+    if re.search(r"://[^/\s]*@", override):
+        raise InputError(
+            f"{key} holds a credential, which would reach the logs. Put the address in "
+            "$MLFLOW_TRACKING_URI, or a server's key in $DISROUTER_SERVER_KEY."
+        )
+    if (
+        _NAMES_A_PATH.search(key.lstrip("+"))
+        and not _PLAIN_PATH.fullmatch(value)
+        and _exists(value)
+    ):
+        return f"{key}={quoted(value)}"
+    try:
+        OverridesParser.create().parse_overrides([override])
+    except HydraException:
+        raise InputError(
+            f"Cannot read {override[:80]!r}. Check its brackets. Text that holds accents, commas, "
+            f"brackets or = needs quotes inside the shell's own: '{key}=\"results (1).csv\"'."
+        ) from None
+    _refuse_repeats(key, value)
+    return override
+
+
+def quoted(text: str) -> str:
+    return '"' + re.sub(r'(")|(\$\{)', r"\\\g<0>", text) + '"'
+
+
+def _exists(value: str) -> bool:
+    # Unlike pathlib's, these raise nothing for text that is no path.
+    return bool(value) and os.path.exists(os.path.expanduser(value))  # noqa: PTH110, PTH111
+
+
+def _refuse_repeats(key: str, value: str) -> None:
+    """Of two entries with one name, Hydra would keep the later."""
+    mappings: list[Counter[str]] = []
+    for part in _MAPPING_PART.finditer(value):
+        if part[0] == "{":
+            mappings.append(Counter())
+        elif part[0] == "}" and mappings:
+            mappings.pop()
+        elif part[1] and mappings:
+            mappings[-1][part[1]] += 1
+            if mappings[-1][part[1]] > 1:
+                raise InputError(f"{key} names {part[1]!r} twice. Remove one.")

@@ -1,0 +1,73 @@
+"""What a back end declares. Making one is cheap: nothing loads before the first call."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from disrouter.engines.identity import ModelIdentity
+from disrouter.types import Adapter, OnText, Probe, Reply, Request, Verdict
+
+if TYPE_CHECKING:
+    from disrouter.engines.hf.model import LoadedModel
+
+
+class Engine(ABC):
+    """`generate` and `verdicts` yield finished batches, as results by position in their input."""
+
+    # Whether `loaded` gives weights that can be tuned.
+    can_train: ClassVar[bool] = False
+    # Whether it takes this machine's memory, and so one caller at a time.
+    in_process: ClassVar[bool] = False
+
+    identity: ModelIdentity
+    # All else that a reply depends on, for the store's keys.
+    key_parts: tuple[Any, ...]
+    # The arguments of the chat template that have an effect.
+    template: dict[str, Any]
+    # "cpu" or "cuda", for `plan`'s reference rates.
+    device: str
+    dtype: str
+
+    @abstractmethod
+    def generate(
+        self,
+        requests: Sequence[Request],
+        adapter: Adapter | None = None,
+        on_text: OnText | None = None,
+    ) -> Iterator[dict[int, Reply]]:
+        """`on_text` may be given a lone request's text so far, for streaming."""
+
+    @abstractmethod
+    def verdicts(
+        self, probes: Sequence[Probe], adapter: Adapter | None = None
+    ) -> Iterator[dict[int, Verdict]]: ...
+
+    def judge(
+        self, probes: Sequence[Probe], adapter: Adapter | None = None
+    ) -> Iterator[dict[int, Verdict]]:
+        """The former name of `verdicts`."""
+        return self.verdicts(probes, adapter)
+
+    @property
+    @abstractmethod
+    def parameters(self) -> float:
+        """NaN if unknown."""
+
+    @property
+    @abstractmethod
+    def precision(self) -> str:
+        """For the run's facts."""
+
+    @property
+    @abstractmethod
+    def place(self) -> str:
+        """Timings taken in the same place are comparable."""
+
+    def loaded(self) -> "LoadedModel":
+        raise NotImplementedError("this engine holds no weights")
+
+    def hold(self, adapter: Adapter | None) -> None:  # noqa: B027
+        """Gets ready for many small calls, with this adapter or with none."""
+
+    def unload(self) -> None:  # noqa: B027
+        """Gives its memory back. A later call loads it again."""

@@ -1,0 +1,51 @@
+"""Tries a token loop against plain passes, before any reply is trusted to it."""
+
+from collections.abc import Iterable
+from random import Random
+
+import torch
+
+from disrouter.engines.hf.codec import Codec, Tokens
+from disrouter.engines.hf.decoder_only import DecoderOnly
+from disrouter.engines.hf.draft import Draft
+from disrouter.errors import first_line
+from disrouter.types import Finish, Prompt, Request
+
+_PROMPT_TOKENS = (20, 11, 6, 3)
+# The mean error in a logit that rounding explains, in standard deviations of the logits.
+_TOLERANCES = {torch.float32: 0.01, torch.bfloat16: 0.15}
+
+
+@torch.no_grad()
+def fault(network: DecoderOnly, codec: Codec) -> str | None:
+    """Writes a few tokens, and says how they differ from a plain pass's, if they do."""
+    model, rng, steps = network.model, Random(0), network.trial_steps
+    vocabulary = range(min(len(codec.tokenizer), model.config.get_text_config().vocab_size))
+    drafts = [
+        _Trial(Request(Prompt(""), steps), Tokens(tuple(rng.choices(vocabulary, k=n)), ()), codec)
+        for n in _PROMPT_TOKENS
+    ]
+    try:
+        scores = network.trial(drafts)
+    except Exception as error:  # Whatever a kernel, an architecture or a newer transformers raises.
+        return f"it failed ({type(error).__name__}: {first_line(error)})"
+    errors = []
+    for draft, score in zip(drafts, scores, strict=False):
+        ids = torch.tensor([draft.prompt.followed_by(draft.tokens[:-1])], device=model.device)
+        plain = model(input_ids=ids, use_cache=False).logits[0, -steps:].float()
+        chosen = plain[range(steps), draft.tokens]
+        missed = (plain.amax(-1) - chosen).mean()
+        errors.append(float((missed + (chosen[-1] - score).abs()) / plain.std()))
+    error_share = sum(errors) / len(errors)
+    if error_share <= _TOLERANCES.get(model.dtype, _TOLERANCES[torch.bfloat16]):
+        return None
+    return f"its logits are {error_share:.2f} deviations from a plain pass's"
+
+
+class _Trial(Draft):
+    """Ends only at its limit."""
+
+    def extend(self, tokens: Iterable[int]) -> None:
+        self.tokens += tokens
+        if len(self.tokens) >= self.request.max_new_tokens:
+            self.finish = Finish.LENGTH

@@ -1,0 +1,140 @@
+"""Prompts to tokens and back, within a model's context."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from jinja2 import TemplateError
+
+from disrouter.engines.template import for_rendering
+from disrouter.errors import InputError, first_line
+from disrouter.types import Probe, Prompt
+
+# Attention's memory grows with the square of the length, so even T5 needs a limit.
+_MOST_RELATIVE_POSITIONS = 4096
+
+
+@dataclass(frozen=True)
+class Tokens:
+    prompt: tuple[int, ...]
+    lead: tuple[int, ...]
+    shortened: bool = False
+
+    def __len__(self) -> int:
+        return len(self.prompt) + len(self.lead)
+
+    def followed_by(self, reply: Sequence[int] = ()) -> tuple[int, ...]:
+        """The one row that a decoder-only model reads."""
+        return (*self.prompt, *self.lead, *reply)
+
+
+class Codec:
+    def __init__(
+        self,
+        tokenizer: Any,
+        model: Any,
+        max_prompt_tokens: int | None,
+        template: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.tokenizer, self._template = tokenizer, template or {}
+        self.encoder_decoder = bool(model.config.is_encoder_decoder)
+        config = model.config if self.encoder_decoder else model.config.get_text_config()
+        absolute: int | None = getattr(config, "max_position_embeddings", None)
+        # T5's positions are relative: its trained length is a reason to shorten, not a hard limit.
+        trained = getattr(config, "n_positions", None) or tokenizer.model_max_length
+        self.context = absolute or trained
+        self.positions = absolute or max(trained, _MOST_RELATIVE_POSITIONS)
+        self.max_prompt_tokens = max_prompt_tokens
+        declared = model.generation_config.eos_token_id
+        ends = [tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])]
+        self.end_tokens = list(dict.fromkeys(token for token in ends if token is not None))
+        self._pieces: dict[int, str] = {}
+        self._specials = [
+            token.content for token in tokenizer.added_tokens_decoder.values() if token.special
+        ]
+
+    def encode(self, prompt: Prompt, new_tokens: int = 0) -> Tokens:
+        """Shortens the passage, and only the passage, until the prompt and its reply fit."""
+        lead = self.plain(prompt.lead)
+        reserved = 0 if self.encoder_decoder else len(lead) + new_tokens
+        room = min(self.context - reserved, self.max_prompt_tokens or self.context)
+        tokens = self._render(prompt)
+        shortened = False
+        while len(tokens) > room and prompt.passage:
+            offsets = self.tokenizer(
+                prompt.passage, add_special_tokens=False, return_offsets_mapping=True, verbose=False
+            )["offset_mapping"]
+            keep = len(offsets) - (len(tokens) - room)
+            end = min(offsets[keep - 1][1], len(prompt.passage) - 1) if keep > 0 else 0
+            prompt, shortened = replace(prompt, passage=prompt.passage[:end]), True
+            tokens = self._render(prompt)
+        if len(tokens) + reserved > self.positions:
+            reply = f" and a reply of {reserved}" if reserved else ""
+            raise InputError(
+                f"The question's {len(tokens):,} tokens{reply} exceed the model's "
+                f"{self.positions:,} positions: {prompt.body[:60]!r}. Move its long text to "
+                f"`context`{', or lower generation.max_new_tokens' if reply else ''}."
+            )
+        return Tokens(tokens, lead, shortened)
+
+    def plain(self, text: str) -> tuple[int, ...]:
+        return tuple(self.tokenizer.encode(self._defuse(text), add_special_tokens=False))
+
+    def target(self, text: str) -> tuple[int, ...]:
+        return (*self.plain(text), self.end_tokens[0])
+
+    def sides(self, probe: Probe) -> tuple[int, int]:
+        yes, no = self.plain(probe.yes)[0], self.plain(probe.no)[0]
+        if yes == no:
+            raise InputError(
+                f"This tokenizer starts {probe.yes!r} and {probe.no!r} with the same token, so the "
+                "model cannot give a verdict. Use another model, or make it the pool's last."
+            )
+        return yes, no
+
+    def decode(self, tokens: list[int]) -> str:
+        return str(self.tokenizer.decode(tokens, skip_special_tokens=True))
+
+    def piece(self, token: int) -> str:
+        if token not in self._pieces:
+            self._pieces[token] = self.decode([token])
+        return self._pieces[token]
+
+    def _render(self, prompt: Prompt) -> tuple[int, ...]:
+        messages = [turn | {"content": self._defuse(turn["content"])} for turn in prompt.messages]
+        joined = "\n\n".join(turn["content"] for turn in messages)
+        if self.encoder_decoder:
+            return tuple(self.tokenizer.encode(joined, verbose=False))
+        if not self.tokenizer.chat_template:
+            return tuple(self.tokenizer.encode(f"{joined}\n", verbose=False))
+        if prompt.system and not self._takes_a_system_turn:
+            messages = [{"role": "user", "content": joined}]
+        try:
+            chat = self._chat(messages)
+        except (TemplateError, TypeError) as error:
+            raise InputError(
+                f"The chat template of {self.tokenizer.name_or_path} failed ({first_line(error)}). "
+                "Check the member's chat_template_kwargs."
+            ) from error
+        return tuple(self.tokenizer.encode(chat, add_special_tokens=False, verbose=False))
+
+    @cached_property
+    def _takes_a_system_turn(self) -> bool:
+        """Some templates refuse one, and some drop it."""
+        with suppress(TemplateError):
+            return "a marker" in self._chat(Prompt("Why?", system="a marker").messages)
+        return False
+
+    def _chat(self, messages: list[dict[str, str]]) -> str:
+        options = for_rendering(self.tokenizer.get_chat_template(), self._template)
+        options |= {"add_generation_prompt": True, "tokenize": False}
+        return str(self.tokenizer.apply_chat_template(messages, **options))
+
+    def _defuse(self, text: str) -> str:
+        """Keeps text that spells a control token, such as </s>, from acting as one."""
+        for special in self._specials:
+            if special in text:
+                text = text.replace(special, f"{special[0]} {special[1:]}")
+        return text

@@ -1,0 +1,99 @@
+"""Any decoder-only model, through its plain forward pass and transformers' own `generate`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
+
+from disrouter.engines.hf.batching import by_length, pad
+from disrouter.engines.hf.codec import Tokens
+from disrouter.engines.hf.decoding import advance
+from disrouter.engines.hf.draft import Draft
+
+
+class DecoderOnly:
+    """It writes one reply at a time, so it asks nothing of the model."""
+
+    path = "`generate`, one reply at a time"
+    # A batch holds this many times what the cache does.
+    refills = 1
+    trial_steps = 2
+
+    def __init__(self, model: Any, pass_tokens: int) -> None:
+        self.model, self.pass_tokens = model, pass_tokens
+
+    @classmethod
+    def obstacle(cls, model: Any) -> str | None:
+        """Why this model cannot take this path, where it cannot."""
+        return None
+
+    @property
+    def training_tokens(self) -> int:
+        return self.pass_tokens // 2
+
+    def release(self) -> bool:
+        """Drops what it keeps between calls, and says whether it must then be checked again."""
+        return False
+
+    def passes(self, prompts: Sequence[Tokens]) -> list[list[int]]:
+        """The prompts' positions, divided into calls of `logits` that fit."""
+        return list(by_length([len(prompt) for prompt in prompts], self.pass_tokens, slack=0.1))
+
+    def logits(self, prompts: Sequence[Tokens], replies: Sequence[Sequence[int]]) -> torch.Tensor:
+        """The logits after each prompt and after each token of its reply, row after row."""
+        rows = [p.followed_by(reply) for p, reply in zip(prompts, replies, strict=True)]
+        # On the right, padding is unseen by any causal model.
+        ids, mask = pad(rows, self.model.device)
+        starts = ids.new_tensor([len(prompt) - 1 for prompt in prompts])
+        wanted = mask.bool() & (torch.arange(ids.shape[1], device=ids.device) >= starts[:, None])
+        head = self.model.get_output_embeddings()
+        with head.register_forward_pre_hook(lambda _, x: x[0][wanted.to(x[0].device)][None]):
+            logits = self.model(input_ids=ids, attention_mask=mask, use_cache=False).logits
+        # A model that reads its head's weight directly gives every position.
+        chosen: torch.Tensor = logits[wanted] if logits.shape[:2] == ids.shape else logits[0]
+        return chosen.float()
+
+    def write(self, drafts: Sequence[Draft], cache_tokens: int) -> None:
+        for draft in drafts:
+            self._generate([draft])
+
+    def trial(self, drafts: Sequence[Draft]) -> list[float]:
+        """Writes drafts that are given longest first, and returns the logit of each last token."""
+        self.write(drafts, 1024)
+        return [draft.score for draft in drafts]
+
+    def _generate(self, drafts: Sequence[Draft]) -> None:
+        """`generate` runs the model, while the drafts choose the tokens and when to stop."""
+        ids, mask = pad([d.prompt.followed_by() for d in drafts], self.model.device, left=True)
+
+        def choose(_: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+            rows = [row for row, draft in enumerate(drafts) if draft.finish is None]
+            chosen = torch.zeros_like(logits)
+            chosen[rows, advance(logits[rows], [drafts[row] for row in rows])] = 1
+            return chosen
+
+        def finished(*_: Any, **__: Any) -> torch.Tensor:
+            return ids.new_full((len(drafts),), all(draft.finish for draft in drafts)).bool()
+
+        # Without the checkpoint's own penalties, beams or sampling, which no other path applies.
+        own, self.model.generation_config = self.model.generation_config, GenerationConfig()
+        try:
+            self.model.generate(
+                input_ids=ids,
+                attention_mask=mask,
+                max_new_tokens=max(draft.request.max_new_tokens for draft in drafts),
+                logits_processor=LogitsProcessorList([choose]),
+                stopping_criteria=StoppingCriteriaList([finished]),
+            )
+        finally:
+            self.model.generation_config = own
+
+
+class Batched(DecoderOnly):
+    """For a model that takes no notice of other rows, or of padding on the left."""
+
+    path = "`generate`"
+
+    def write(self, drafts: Sequence[Draft], cache_tokens: int) -> None:
+        self._generate(drafts)

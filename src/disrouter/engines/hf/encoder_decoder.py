@@ -1,0 +1,128 @@
+"""Forward passes of an encoder-decoder model."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+from transformers.cache_utils import DynamicCache, EncoderDecoderCache
+from transformers.modeling_outputs import BaseModelOutput
+
+from disrouter.engines.hf import t5
+from disrouter.engines.hf.batching import pad
+from disrouter.engines.hf.codec import Tokens
+from disrouter.engines.hf.decoding import cache_argument, decode
+from disrouter.engines.hf.draft import Draft
+from disrouter.engines.hf.lora import is_adapted
+from disrouter.engines.hf.states import encoded
+
+
+class EncoderDecoder:
+    """`states_dir` keeps the unadapted encoder's output, which decoder adapters all share."""
+
+    refills = 1
+
+    def __init__(self, model: Any, pass_tokens: int, states_dir: Path | None = None) -> None:
+        self.model = model
+        self.pass_tokens = pass_tokens
+        self.states_dir = states_dir
+        self.encoder_adapted = False
+        self._latest: tuple[Sequence[tuple[int, ...]], list[torch.Tensor]] = ([], [])
+        self._cache_argument = cache_argument(model)
+        # Loops over prompts save a CPU the padding, and would leave a GPU idle.
+        self._t5_on_cpu = model.config.model_type == "t5" and model.device.type == "cpu"
+        if model.config.model_type == "t5":
+            t5.streamline(model)
+        self._start = model.generation_config.decoder_start_token_id
+
+    @property
+    def training_tokens(self) -> int:
+        # A frozen encoder keeps no activations for the backward pass.
+        return self.pass_tokens // 2 if self.encoder_adapted else self.pass_tokens * 4
+
+    def passes(self, prompts: Sequence[Tokens]) -> list[list[int]]:
+        """One call of `logits` takes any prompts, since it divides the encoder's work itself."""
+        return [list(range(len(prompts)))]
+
+    def logits(self, prompts: Sequence[Tokens], replies: Sequence[Sequence[int]]) -> torch.Tensor:
+        """The logits after each prompt and after each token of its reply, row after row."""
+        each = self._encode([p.prompt for p in prompts])
+        rows = [(self._start, *p.lead, *reply) for p, reply in zip(prompts, replies, strict=True)]
+        ids, filled = pad(rows, self.model.device)
+        leads = torch.tensor([len(p.lead) for p in prompts])
+        wanted = filled.bool().cpu() & (torch.arange(ids.shape[1]) >= leads[:, None])
+        first = int(leads.min())
+        logits = self.forward(ids, *_padded(each), None, ids.shape[1] - first)
+        return logits[wanted[:, first:]]
+
+    def write(self, drafts: Sequence[Draft], cache_tokens: int) -> None:
+        """The drafts' leads have one length."""
+        each = self._encode([draft.prompt.prompt for draft in drafts])
+        ids, _ = pad([(self._start, *draft.prompt.lead) for draft in drafts], self.model.device)
+        decode(_Decoding(self, ids, each), drafts)
+
+    def release(self) -> bool:
+        self.encoder_adapted = is_adapted(self.model.get_encoder())
+        return False
+
+    def forward(
+        self, ids: torch.Tensor, states: torch.Tensor, mask: torch.Tensor, cache: Any, kept: int
+    ) -> torch.Tensor:
+        # These models have no `logits_to_keep`, so trim what enters the head instead.
+        head = self.model.get_output_embeddings()
+        with head.register_forward_pre_hook(lambda _, inputs: (inputs[0][:, -kept:],)):
+            logits: torch.Tensor = self.model(
+                encoder_outputs=BaseModelOutput(last_hidden_state=states),
+                attention_mask=mask,
+                decoder_input_ids=ids,
+                use_cache=cache is not None,
+                **{self._cache_argument: cache},
+            ).logits
+        return logits.float()
+
+    def _encode(self, prompts: Sequence[tuple[int, ...]]) -> list[torch.Tensor]:
+        if self.encoder_adapted:
+            states = encoded(prompts, self._run_encoder, self.pass_tokens, None)
+        elif prompts == self._latest[0]:
+            states = self._latest[1]  # An answer follows its verdict.
+        else:
+            with torch.no_grad():
+                states = encoded(prompts, self._run_encoder, self.pass_tokens, self.states_dir)
+            self._latest = (prompts, states)
+        return [state.to(self.model.device) for state in states]
+
+    def _run_encoder(self, prompts: Sequence[tuple[int, ...]]) -> list[torch.Tensor]:
+        encoder = self.model.get_encoder()
+        if self._t5_on_cpu:
+            return t5.encode_packed(encoder, prompts)
+        ids, mask = pad(prompts, self.model.device)
+        states = encoder(input_ids=ids, attention_mask=mask).last_hidden_state
+        return [state[: len(prompt)] for state, prompt in zip(states, prompts, strict=True)]
+
+
+def _padded(each: list[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
+    masks = [state.new_ones(len(state), dtype=torch.long) for state in each]
+    return pad_sequence(each, batch_first=True), pad_sequence(masks, batch_first=True)
+
+
+class _Decoding:
+    def __init__(
+        self, network: EncoderDecoder, ids: torch.Tensor, each: list[torch.Tensor]
+    ) -> None:
+        self.network = network
+        self.states, self.mask = _padded(each)
+        self.cache = EncoderDecoderCache(DynamicCache(), DynamicCache())
+        self._feed(ids)
+
+    def keep(self, rows: torch.Tensor) -> None:
+        self.cache.self_attention_cache.batch_select_indices(rows)
+        self.cache.cross_attention_cache.batch_select_indices(rows)
+        self.states, self.mask = self.states[rows], self.mask[rows]
+
+    def step(self, tokens: torch.Tensor) -> None:
+        self._feed(tokens[:, None].to(self.mask.device))
+
+    def _feed(self, ids: torch.Tensor) -> None:
+        logits = self.network.forward(ids, self.states, self.mask, self.cache, 1)
+        self.logits = logits[:, 0]

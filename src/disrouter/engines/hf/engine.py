@@ -1,0 +1,97 @@
+"""The engine for a model in this process. It imports torch only when a call needs the weights."""
+
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from disrouter.config import EngineSettings, Member
+from disrouter.engines import hardware
+from disrouter.engines.base import Engine
+from disrouter.engines.identity import ModelIdentity, count_parameters, identify
+from disrouter.engines.template import template_arguments
+from disrouter.hashing import digest
+from disrouter.progress import log
+from disrouter.types import Adapter, OnText, Probe, Reply, Request, Verdict
+
+if TYPE_CHECKING:
+    from disrouter.engines.hf.model import LoadedModel
+
+
+class HfEngine(Engine):
+    can_train = in_process = True
+
+    def __init__(
+        self,
+        member: Member,
+        settings: EngineSettings,
+        states_dir: Callable[[str], Path] | None = None,
+        on_load: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.member, self.settings = member, settings
+        self.states_dir, self.on_load = states_dir, on_load
+        self.device, self.dtype = self._placement()
+        self.identity = self._identify()
+        self.template = template_arguments(self.identity, member.chat_template_kwargs)
+        self.key_parts = self.dtype, settings.max_prompt_tokens
+        self._model: LoadedModel | None = None
+
+    def _placement(self) -> tuple[str, str]:
+        device = hardware.resolve_device(self.settings.device)
+        return device, hardware.resolve_dtype(self.settings.dtype, device)
+
+    def _identify(self) -> ModelIdentity:
+        return identify(self.member.model, self.member.revision)
+
+    def generate(
+        self,
+        requests: Sequence[Request],
+        adapter: Adapter | None = None,
+        on_text: OnText | None = None,
+    ) -> Iterator[dict[int, Reply]]:
+        return self.loaded().generate(requests, adapter, on_text)
+
+    def verdicts(
+        self, probes: Sequence[Probe], adapter: Adapter | None = None
+    ) -> Iterator[dict[int, Verdict]]:
+        return self.loaded().verdicts(probes, adapter)
+
+    @cached_property
+    def parameters(self) -> float:
+        return self.member.parameters or count_parameters(self.identity)
+
+    @property
+    def precision(self) -> str:
+        return f"{self.dtype} on {self.device}"
+
+    @property
+    def place(self) -> str:
+        return f"{hardware.device_name(self.device)}, {self.dtype}"
+
+    def loaded(self) -> "LoadedModel":
+        if self._model is None:
+            from disrouter.engines.hf.model import LoadedModel
+
+            log.info("Loading %s on %s in %s", self.identity.name, self.device, self.dtype)
+            key = digest(self.identity.key, self.dtype)
+            self._model = LoadedModel.load(
+                self.identity,
+                self.device,
+                self.dtype,
+                max_prompt_tokens=self.settings.max_prompt_tokens,
+                batch_tokens=self.settings.batch_tokens,
+                states_dir=self.states_dir(key) if self.states_dir else None,
+                template=self.template,
+            )
+            self.on_load()
+        return self._model
+
+    def hold(self, adapter: Adapter | None) -> None:
+        self.loaded().hold(adapter)
+
+    def unload(self) -> None:
+        if self._model is not None:
+            self._model = None
+            gc.collect()
+            hardware.release_memory()

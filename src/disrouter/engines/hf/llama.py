@@ -1,0 +1,107 @@
+"""Llama and Qwen read prompts unpadded, and read a shared system prompt or passage once."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from disrouter.engines.hf.codec import Tokens
+from disrouter.engines.hf.decoder_only import DecoderOnly
+from disrouter.engines.hf.draft import Draft
+from disrouter.engines.hf.prefix_tree import PrefixTree, by_prefix
+from disrouter.engines.hf.slots import PACES, Mixer, SlotLoop
+
+_FAMILIES = ("llama", "qwen2", "qwen3")
+_ATTENTION = "disrouter"
+
+
+class Llama(DecoderOnly):
+    path = "the flat-cache loop"
+
+    def __init__(self, model: Any, pass_tokens: int) -> None:
+        super().__init__(model, pass_tokens)
+        AttentionInterface.register(_ATTENTION, _attention)
+        AttentionMaskInterface.register(_ATTENTION, AttentionMaskInterface()["sdpa"])
+        model.set_attn_implementation(_ATTENTION)
+        self.pace = PACES[model.device.type]
+        self.refills, self.trial_steps = self.pace.refills, max(self.pace.look_every, 2)
+        self._loop: SlotLoop | None = None
+
+    @staticmethod
+    def suits(config: Any) -> bool:
+        """Tokens must meet only in plain causal attention, at positions that never rescale."""
+        kinds = set(getattr(config, "layer_types", None) or ())
+        rope = (getattr(config, "rope_parameters", None) or {}).get("rope_type")
+        return (
+            config.model_type in _FAMILIES
+            and kinds <= {"full_attention"}
+            and rope not in ("dynamic", "longrope")
+        )
+
+    @classmethod
+    def obstacle(cls, model: Any) -> str | None:
+        if not cls.suits(model.config):
+            return f"its architecture, {model.config.model_type}, is not plain Llama or Qwen"
+        if len({weight.device for weight in model.parameters()}) > 1:
+            return "it is spread over several devices"
+        if model.device.type == "cuda" and model.dtype == torch.float32:
+            return "flash attention needs engine.dtype=bfloat16"
+        return None
+
+    @property
+    def loop(self) -> SlotLoop:
+        if self._loop is None:
+            self._loop = SlotLoop(self.model, self.pace, self._read)
+        return self._loop
+
+    def release(self) -> bool:
+        self._loop = None
+        return self.pace.capture is not None  # A graph with an adapter's layers is another graph.
+
+    def write(self, drafts: Sequence[Draft], cache_tokens: int) -> None:
+        self.loop.write(drafts, cache_tokens, self.pass_tokens)
+
+    def trial(self, drafts: Sequence[Draft]) -> list[float]:
+        super().trial(drafts)
+        return self.loop.scores.tolist()
+
+    def passes(self, prompts: Sequence[Tokens]) -> list[list[int]]:
+        return list(by_prefix([p.followed_by() for p in prompts], self.pass_tokens))
+
+    def logits(self, prompts: Sequence[Tokens], replies: Sequence[Sequence[int]]) -> torch.Tensor:
+        rows = [p.followed_by(reply) for p, reply in zip(prompts, replies, strict=True)]
+        tree = PrefixTree(rows, self.pass_tokens, self.model.device)
+        ends = zip(tree.paths, replies, strict=True)
+        wanted = [node for path, reply in ends for node in path[-len(reply) - 1 :]]
+        hidden = self._read(tree, lambda _, *states: tree.attend(*states))
+        chosen = hidden.index_select(0, torch.tensor(wanted, device=hidden.device))
+        logits: torch.Tensor = self.model.get_output_embeddings()(chosen).float()
+        return logits
+
+    def _read(self, tree: PrefixTree, mixer: Mixer) -> torch.Tensor:
+        device = self.model.device
+        hidden: torch.Tensor = self.model.get_decoder()(
+            input_ids=torch.tensor([tree.tokens], device=device),
+            position_ids=torch.tensor([tree.positions], device=device),
+            # Given any mask of four dimensions, transformers builds none.
+            attention_mask=torch.ones(1, 1, 1, 1, device=device),
+            use_cache=False,
+            mixer=mixer,
+        ).last_hidden_state[0]
+        return hidden
+
+
+def _attention(
+    module: Any,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: Any,
+    mixer: Mixer | None = None,
+    **options: Any,
+) -> Any:
+    if mixer is None:
+        return AttentionInterface()["sdpa"](module, query, key, value, attention_mask, **options)
+    query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
+    return mixer(module.layer_idx, query, key, value, options["scaling"])[None], None

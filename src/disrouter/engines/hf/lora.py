@@ -1,0 +1,157 @@
+"""Attaches LoRA adapters to a loaded model, and takes them off again."""
+
+import json
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from peft import LoraConfig, PeftConfig, get_peft_model, get_peft_model_state_dict
+from peft import set_peft_model_state_dict as set_weights
+from peft.tuners.tuners_utils import BaseTunerLayer
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.pytorch_utils import Conv1D
+
+from disrouter.errors import InputError, first_line
+from disrouter.store.adapters import CONFIG, WEIGHTS
+from disrouter.types import Adapter
+
+# Cross-attention's key and value layers. Adapting these would unshare the prompt's pass.
+_READS_THE_PROMPT = re.compile(r"(EncDecAttention\.[kv]|encoder_attn\.[kv]_proj)$")
+
+
+def new_config(model: Any, rank: int, decoder_alone: bool, head: bool = False) -> LoraConfig:
+    """Targets every linear layer that text passes through; the output head if asked."""
+    seq2seq, output = model.config.is_encoder_decoder, model.get_output_embeddings()
+    frozen = set(model.get_encoder().modules()) if seq2seq and decoder_alone else set()
+    linear = {m: n for n, m in model.named_modules() if isinstance(m, torch.nn.Linear | Conv1D)}
+    if model.config.get_text_config() is not model.config and not seq2seq:
+        frozen = set(linear) - {*model.get_decoder().modules(), output}  # Such as a vision tower.
+    # A Mamba block's fused kernel would pass by an adapter on this layer, so PEFT refuses one.
+    frozen |= {m.out_proj for m in model.modules() if {"A_log", "D", "out_proj"} <= set(dir(m))}
+    layers = {
+        name: module
+        for module, name in linear.items()
+        if (head or module is not output)
+        and module not in frozen
+        and not _READS_THE_PROMPT.search(name)
+    }
+    endings = sorted({name.rpartition(".")[2] for name in layers})
+    # Endings will do where no other module has one of them.
+    by_ending = not seq2seq and not any(
+        name.rpartition(".")[2] in endings
+        for name, _ in model.named_modules()
+        if name not in layers
+    )
+    patterns = {re.sub(r"\d+", r"\\d+", re.escape(name), count=1) for name in layers}
+    return LoraConfig(
+        r=rank,
+        lora_alpha=2 * rank,
+        target_modules=endings if by_ending else "|".join(sorted(patterns)),
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in layers.values()),
+        task_type="SEQ_2_SEQ_LM" if seq2seq else "CAUSAL_LM",
+    )
+
+
+def attach(model: Any, source: Adapter | LoraConfig) -> Any:
+    """Adapts `model` in place, with a stored or a fresh adapter, and returns its PEFT wrapper."""
+    config: Any = source
+    if isinstance(source, Adapter):
+        config = PeftConfig.from_peft_type(**json.loads((source.path / CONFIG).read_bytes()))
+        config.inference_mode = False
+        config.base_model_name_or_path = model.name_or_path
+    try:
+        # PEFT's warnings about a tied or transposed head concern merging, which is never done.
+        with warnings.catch_warnings(action="ignore", category=UserWarning):
+            wrapper: Any = get_peft_model(model, config)
+    except ValueError as error:
+        raise InputError(
+            f"The adapter matches no module of {model.name_or_path} ({first_line(error)}). "
+            "Use an adapter that was trained on this model."
+        ) from error
+    try:
+        if isinstance(source, Adapter):
+            _load_weights(wrapper, source)
+    except BaseException:
+        _detach(wrapper)
+        raise
+    return wrapper.eval()
+
+
+@contextmanager
+def attached(model: Any, source: Adapter | LoraConfig) -> Iterator[Any]:
+    wrapper = attach(model, source)
+    try:
+        yield wrapper
+    finally:
+        _detach(wrapper)
+
+
+def is_adapted(module: torch.nn.Module) -> bool:
+    return any(isinstance(inner, BaseTunerLayer) for inner in module.modules())
+
+
+@torch.no_grad()
+def set_readout(head: Any, direction: torch.Tensor, yes: int, no: int) -> None:
+    """Makes the head's LoRA turn logit(yes) − logit(no) into the product with `direction`."""
+    if not is_adapted(head):
+        raise InputError("This objective trains the output head. Set the agent's `adapts_head`.")
+    base = head.get_base_layer().weight
+    down, up = head.lora_A["default"].weight, head.lora_B["default"].weight
+    down[0] = direction.to(down) - (base[yes].float() - base[no].float())
+    up[yes, 0] = 1 / head.scaling["default"]
+
+
+@contextmanager
+def checkpointing(model: Any) -> Iterator[None]:
+    """Readies gradient checkpointing, which acts only within `recomputing`."""
+    # transformers renamed these methods during version 5.
+    renamed = hasattr(model, "activation_checkpointing_enable")
+    switch = "activation_checkpointing" if renamed else "gradient_checkpointing"
+    getattr(model, f"{switch}_enable")({"use_reentrant": False})
+    try:
+        yield
+    finally:
+        getattr(model, f"{switch}_disable")()
+        model.disable_input_require_grads()
+
+
+@contextmanager
+def recomputing(model: Any) -> Iterator[None]:
+    """A layer recomputes only while training. Setting its own flag alone leaves dropout off."""
+    layers = [
+        module
+        for module in model.modules()
+        if isinstance(module, GradientCheckpointingLayer) and module.gradient_checkpointing
+    ]
+    for layer in layers:
+        layer.training = True
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer.training = False
+
+
+def _detach(wrapper: Any) -> None:
+    vars(wrapper.unload()).pop("peft_config", None)
+
+
+def _load_weights(wrapper: Any, adapter: Adapter) -> None:
+    try:
+        weights = load_file(adapter.path / WEIGHTS)
+    except SafetensorError as error:
+        raise InputError(
+            f"{adapter.path / WEIGHTS} is truncated or damaged. Copy it again, or train it again."
+        ) from error
+    expected = get_peft_model_state_dict(wrapper, save_embedding_layers=False)
+    if {k: v.shape for k, v in weights.items()} != {k: v.shape for k, v in expected.items()}:
+        raise InputError(
+            f"The weights in {adapter.path} do not fit the layers of {wrapper.name_or_path}. "
+            "Use an adapter that was trained on this model."
+        )
+    set_weights(wrapper, weights)

@@ -1,0 +1,238 @@
+"""A transformers model in memory: it writes replies and gives verdicts, in batches that fit."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import torch
+import transformers
+
+from disrouter.engines import hardware
+from disrouter.engines.hf import lora
+from disrouter.engines.hf.batching import by_length
+from disrouter.engines.hf.check import fault
+from disrouter.engines.hf.codec import Codec, Tokens
+from disrouter.engines.hf.decoder_only import Batched, DecoderOnly
+from disrouter.engines.hf.draft import Draft
+from disrouter.engines.hf.encoder_decoder import EncoderDecoder
+from disrouter.engines.hf.llama import Llama
+from disrouter.engines.hf.loading import load_pretrained
+from disrouter.engines.hf.padded import Padded
+from disrouter.engines.identity import ModelIdentity
+from disrouter.errors import InputError
+from disrouter.progress import log
+from disrouter.types import Adapter, Finish, OnText, Probe, Reply, Request, Verdict
+
+# Fastest first. A decoder-only model takes the first that suits it and passes its check.
+PATHS = (Llama, Padded, Batched, DecoderOnly)
+Result = TypeVar("Result")
+# Caps the logits of one step, which outweigh the cache when prompts are short.
+_MOST_ROWS = {"cpu": 192, "cuda": 2048}
+_LEAST_PASS_TOKENS = 32
+
+
+class LoadedModel:
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any,
+        max_prompt_tokens: int | None = None,
+        batch_tokens: int | None = None,
+        states_dir: Path | None = None,
+        template: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.model = model.eval().requires_grad_(False)
+        self.codec = Codec(tokenizer, model, max_prompt_tokens, template)
+        self.batch_tokens = batch_tokens or hardware.batch_tokens(model)
+        self._held: Any = None
+        self._checked = True
+        # cuDNN's attention plans anew for each length, and every step has a new one.
+        torch.backends.cuda.enable_cudnn_sdp(False)
+        pass_tokens = hardware.pass_tokens(model.device.type)
+        self.network: EncoderDecoder | DecoderOnly
+        if model.config.is_encoder_decoder:
+            self.network = EncoderDecoder(model, pass_tokens, states_dir)
+        else:
+            self.network = self._first_that_works(PATHS, pass_tokens)
+
+    @classmethod
+    def load(
+        cls, identity: ModelIdentity, device: str, dtype: str, **options: Any
+    ) -> "LoadedModel":
+        kind = "AutoModelForSeq2SeqLM" if identity.encoder_decoder else "AutoModelForCausalLM"
+        model, tokenizer = load_pretrained(getattr(transformers, kind), identity, device, dtype)
+        return cls(model, tokenizer, **options)
+
+    def generate(
+        self,
+        requests: Sequence[Request],
+        adapter: Adapter | None = None,
+        on_text: OnText | None = None,
+    ) -> Iterator[dict[int, Reply]]:
+        with self._under(adapter):
+            for batch in self.sample(requests, on_text):
+                yield {index: self.reply(*written) for index, written in batch.items()}
+
+    def reply(self, prompt: Tokens, tokens: list[int], finish: Finish) -> Reply:
+        # Decoded with the lead, since a token's text can depend on what comes before it.
+        lead = self.codec.decode(list(prompt.lead))
+        text = self.codec.decode([*prompt.lead, *tokens])[len(lead) :]
+        return Reply(text.strip(), finish, len(prompt), len(tokens), prompt.shortened)
+
+    def sample(
+        self, requests: Sequence[Request], on_text: OnText | None = None
+    ) -> Iterator[dict[int, tuple[Tokens, list[int], Finish]]]:
+        """`generate` in tokens, under whatever adapter is attached."""
+        if not self._checked and isinstance(self.network, DecoderOnly):
+            self._checked = True
+            if problem := fault(self.network, self.codec):
+                later, size = PATHS[PATHS.index(type(self.network)) + 1 :], self.network.pass_tokens
+                self.network = self._first_that_works(later, size, {self.network.path: problem})
+        askers: dict[Any, list[int]] = defaultdict(list)
+        for index, request in enumerate(requests):
+            askers[request.prompt, request.max_new_tokens].append(index)
+        groups = list(askers.values())
+        prompts = [self.codec.encode(prompt, limit) for prompt, limit in askers]
+        lengths = [len(tokens) + limit for tokens, (_, limit) in zip(prompts, askers, strict=True)]
+
+        def run(batch: list[int]) -> dict[int, tuple[Tokens, list[int], Finish]]:
+            drafts = {
+                index: Draft(requests[index], prompts[item], self.codec, on_text)
+                for item in batch
+                for index in groups[item]
+            }
+            self.network.write(list(drafts.values()), self.batch_tokens)
+            return {i: (d.prompt, d.tokens, cast(Finish, d.finish)) for i, d in drafts.items()}
+
+        refills = self.network.refills
+        # An encoder-decoder's rows step together from the end of their leads.
+        leads = [len(p.lead) if self.codec.encoder_decoder else 0 for p in prompts]
+        for lead in sorted(set(leads)):
+            items = [item for item in range(len(prompts)) if leads[item] == lead]
+            yield from self._in_batches(items, lengths, [len(g) for g in groups], run, refills)
+
+    def verdicts(
+        self, probes: Sequence[Probe], adapter: Adapter | None = None
+    ) -> Iterator[dict[int, Verdict]]:
+        prompts = [self.codec.encode(probe.prompt) for probe in probes]
+
+        def run(batch: list[int]) -> dict[int, Verdict]:
+            margins = self.margins([prompts[i] for i in batch], [probes[i] for i in batch])
+            return {
+                index: Verdict(probability, len(prompts[index]), prompts[index].shortened)
+                for index, probability in zip(batch, margins.sigmoid().tolist(), strict=True)
+            }
+
+        lengths = [len(prompt) for prompt in prompts]
+        with self._under(adapter):
+            yield from self._in_batches(list(range(len(probes))), lengths, [1] * len(probes), run)
+
+    judge = verdicts
+
+    def margins(self, prompts: Sequence[Tokens], probes: Sequence[Probe]) -> torch.Tensor:
+        """Each probe's log-odds of yes against no."""
+        passes = self.network.passes(prompts)
+        logits = torch.cat(
+            [self.network.logits([prompts[i] for i in rows], [()] * len(rows)) for rows in passes]
+        )
+        order = torch.tensor([index for rows in passes for index in rows])
+        sides = torch.tensor([self.codec.sides(probe) for probe in probes])[order]
+        chosen = logits.gather(1, sides.to(logits.device))
+        return (chosen[:, 0] - chosen[:, 1])[order.argsort()]
+
+    @contextmanager
+    def adapted(self, source: Any) -> Iterator[Any]:
+        """Attaches a stored adapter, or a fresh one for a LoRA config, and yields the wrapper."""
+        try:
+            with lora.attached(self.model, source) as wrapper:
+                self._checked = not self.network.release()
+                yield wrapper
+        finally:
+            self._checked = not self.network.release()
+
+    def hold(self, adapter: Adapter | None) -> None:
+        """Attaches the only adapter that later calls will name, for the model's lifetime.
+
+        An `adapted` left open would unload as Python exits, where PEFT's progress bar hangs.
+        """
+        if adapter and self._held is None:
+            self._held = lora.attach(self.model, adapter)
+            self._checked = not self.network.release()
+
+    def _under(self, adapter: Adapter | None) -> AbstractContextManager[Any]:
+        if self._held is None:
+            return self.adapted(adapter) if adapter else nullcontext()
+        return nullcontext() if adapter else self._held.disable_adapter()
+
+    def _first_that_works(
+        self,
+        paths: Sequence[type[DecoderOnly]],
+        pass_tokens: int,
+        problems: dict[str, str] | None = None,
+    ) -> DecoderOnly:
+        name, problems = self.model.name_or_path or "The model", problems or {}
+        for kind in paths:
+            if not (problem := kind.obstacle(self.model)):
+                network = kind(self.model, pass_tokens)
+                problem = fault(network, self.codec)
+                # The last path is transformers' own, so it stands as long as it runs.
+                if not problem or (kind is PATHS[-1] and not problem.startswith("it failed")):
+                    break
+            problems[kind.path] = problem
+        else:
+            raise InputError(f"transformers cannot generate with {name}: {problem}. Use another.")
+        if problems:
+            reasons = " ".join(f"Not {path}: {why}." for path, why in problems.items())
+            log.warning("%s takes a slower path, %s. %s", name, network.path, reasons)
+        return network
+
+    def shrink_passes(self) -> None:
+        """Halves the tokens in one pass of training, whose gradients then accumulate over more."""
+        if self.network.pass_tokens < _LEAST_PASS_TOKENS:
+            raise InputError(
+                "One training example does not fit in the device's memory. Set "
+                "training.gradient_checkpointing=true, or lower engine.max_prompt_tokens."
+            )
+        self.network.pass_tokens //= 2
+        torch.cuda.empty_cache()
+        log.warning("Out of memory; going on with %d tokens a pass", self.network.training_tokens)
+
+    def _in_batches(
+        self,
+        items: list[int],
+        lengths: Sequence[int],
+        rows: Sequence[int],
+        run: Callable[[list[int]], Result],
+        refills: int = 1,
+    ) -> Iterator[Result]:
+        """Runs the items, and halves the budget whenever the device runs out of memory.
+
+        A batch is stored whole, so a resumed run forms the batches that an unbroken one would.
+        """
+        while items:
+            floor = self.batch_tokens // _MOST_ROWS[self.model.device.type]
+            widths = [max(lengths[item], floor) for item in items]
+            plan = by_length(widths, self.batch_tokens * refills, [rows[item] for item in items])
+            batches = [[items[position] for position in batch] for batch in plan]
+            items = []
+            for done, batch in enumerate(batches):
+                try:
+                    with torch.no_grad():
+                        result = run(batch)
+                except torch.OutOfMemoryError:
+                    if len(batch) == 1:
+                        raise InputError(
+                            "One prompt does not fit in the device's memory. Lower "
+                            "engine.max_prompt_tokens or labels.samples, or use a smaller pool."
+                        ) from None
+                    items = [item for later in batches[done:] for item in later]
+                    break
+                yield result
+            if items:
+                self.batch_tokens //= 2
+                self.network.pass_tokens = min(self.network.pass_tokens, self.batch_tokens)
+                self.network.release()
+                torch.cuda.empty_cache()
+                log.warning("Out of memory; going on with %d tokens a batch", self.batch_tokens)

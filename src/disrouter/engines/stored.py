@@ -1,0 +1,186 @@
+"""A pool member behind the store: a call is made once, and weights load only when one must be."""
+
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, cast
+
+import pandas as pd
+
+from disrouter.config import EngineSettings, Member
+from disrouter.engines.base import Engine
+from disrouter.engines.hf.engine import HfEngine
+from disrouter.engines.stopping import STOP_RULE, outlasts_rule_one
+from disrouter.engines.work import Work
+from disrouter.hashing import digest
+from disrouter.progress import log, progress
+from disrouter.store import Store
+from disrouter.store.timings import Timing
+from disrouter.types import Adapter, Call, Finish, Probe, Query, Reply, Request, Result, Verdict
+
+if TYPE_CHECKING:
+    from disrouter.engines.hf.model import LoadedModel
+
+Values = dict[str, Any]
+# What a request's key held under the first stop rule.
+_FIRST_FIELDS = ("prompt", "max_new_tokens", "temperature", "seed", "sample")
+
+
+class StoredModel:
+    local_engine = HfEngine
+
+    def __init__(
+        self,
+        name: str,
+        member: Member,
+        settings: EngineSettings,
+        store: Store,
+        work: Work,
+        keep_states: bool = False,
+    ) -> None:
+        self.name, self.member, self.store, self.work = name, member, store, work
+        self.keep_states = keep_states
+        self.engine: Engine
+        if member.server:
+            from disrouter.engines.server import ServerEngine
+
+            self.engine = ServerEngine(name, member)
+        else:
+            states = store.states_dir if keep_states else None
+            self.engine = self.local_engine(member, settings, states, work.count_load)
+        self.identity, template = self.engine.identity, self.engine.template
+        # `lasting_key` is for what no stop rule can change, such as a verdict.
+        self.key, self.lasting_key = (
+            digest(self.identity.key, *self.engine.key_parts, rule, *[template] * bool(template))
+            for rule in (STOP_RULE, 1)
+        )
+
+    @property
+    def local(self) -> "LoadedModel":
+        return self.engine.loaded()
+
+    def generate(
+        self, stage: str, requests: Sequence[Request], adapter: Adapter | None = None
+    ) -> list[Reply]:
+        return cast(list[Reply], self.ask(stage, requests, adapter))
+
+    def verdicts(
+        self, stage: str, probes: Sequence[Probe], adapter: Adapter | None = None
+    ) -> list[Verdict]:
+        return cast(list[Verdict], self.ask(stage, probes, adapter))
+
+    judge = verdicts
+
+    def ask(self, stage: str, calls: Sequence[Call], adapter: Adapter | None) -> list[Result]:
+        """The result of each call, from the store or else from the engine."""
+        results = {
+            kind: iter(self._through_store(stage, own, adapter))
+            for kind in (Request, Probe)
+            if (own := [call for call in calls if type(call) is kind])
+        }
+        return [next(results[type(call)]) for call in calls]
+
+    def graded(
+        self, parts: Sequence[Any], build: Callable[[], pd.DataFrame], queries: Sequence[Query]
+    ) -> pd.DataFrame:
+        """The table that `build` makes from this model's calls, which `parts` must determine.
+
+        Nothing is kept that a task's own grader made, since its code may change.
+        """
+        if any(query.grader for query in queries):
+            return build()
+        key, work = digest(self.key, self.member.parameters, *parts), self.work
+        table = self.store.graded.get(self.identity.name, key)
+        if table is not None:
+            work.stored_calls += table.attrs["calls"]
+            return table
+        before = work.calls
+        table = build()
+        table.attrs["calls"] = work.calls - before
+        self._keep(key, table)
+        return table
+
+    def _keep(self, key: str, table: pd.DataFrame) -> None:
+        self.store.graded.put(self.identity.name, key, table)
+
+    def timing(self, kind: str, calls: Sequence[Call] = (), **measured: Any) -> Timing:
+        texts, parameters = {call.prompt.text for call in calls}, self.engine.parameters
+        return Timing(
+            kind=kind,
+            device=self.engine.place,
+            model=self.identity.name,
+            parameters=None if math.isnan(parameters) else parameters,
+            calls=len(calls),
+            prompts=len(texts),
+            characters=sum(map(len, texts)),
+            limit=getattr(calls[0], "max_new_tokens", 0) if calls else 0,
+            **measured,
+        )
+
+    def _keys(self, calls: Sequence[Call], adapter: Adapter | None) -> list[str]:
+        own = adapter and adapter.digest
+        return [
+            digest(self.key if isinstance(call, Request) else self.lasting_key, own, call)
+            for call in calls
+        ]
+
+    def _stored(self, calls: Mapping[str, Call], adapter: Adapter | None) -> dict[str, Values]:
+        """By key. Replies stored under the first stop rule serve wherever today's would agree."""
+        found, own = self.store.replies.get(list(calls)), adapter and adapter.digest
+        earlier = {
+            digest(self.lasting_key, own, {name: vars(call)[name] for name in _FIRST_FIELDS}): key
+            for key, call in calls.items()
+            if key not in found and isinstance(call, Request)
+        }
+        for key, value in self.store.replies.get(list(earlier)).items():
+            if outlasts_rule_one(Finish(value["finish"])):
+                found[earlier[key]] = value
+        return found
+
+    def _through_store(
+        self, stage: str, calls: Sequence[Call], adapter: Adapter | None
+    ) -> list[Result]:
+        stage, keys = f"{self.name}: {stage}", self._keys(calls, adapter)
+        by_key = dict(zip(keys, calls, strict=True))
+        found = self._stored(by_key, adapter)
+        missing = [key for key in by_key if key not in found]
+        if missing:
+            with self.store.lock(digest(keys), stage):
+                found |= self.store.replies.get(missing)
+                missing = [key for key in missing if key not in found]
+                self._compute(stage, missing, [by_key[key] for key in missing], adapter)
+            found |= self.store.replies.get(missing)
+        self.work.stored_calls += len(by_key) - len(missing)
+        return [result_of(found[key]) for key in keys]
+
+    def _compute(
+        self, stage: str, keys: list[str], calls: list[Any], adapter: Adapter | None
+    ) -> None:
+        if not calls:
+            return
+        log.info("%s, %d calls", stage, len(calls))
+        # Long prompts go first, so a count of calls would overstate the time left.
+        sizes = [len(call.prompt.text) + 200 for call in calls]
+        kind = "replies" if isinstance(calls[0], Request) else "verdicts"
+        run = self.engine.generate if kind == "replies" else self.engine.verdicts
+        # This loads the model, which is not timed.
+        batches: Iterator[Mapping[int, Result]] = run(calls, adapter)
+        started, written = time.monotonic(), 0
+        read: dict[str, int] = {}
+        with progress(stage, sum(sizes)) as advance:
+            for batch in batches:
+                values = {keys[index]: vars(result) for index, result in batch.items()}
+                self.store.replies.put(self.identity.name, values)
+                self.work.model_calls += len(batch)
+                advance(sum(sizes[index] for index in batch))
+                read |= {calls[i].prompt.text: result.prompt_tokens for i, result in batch.items()}
+                written += sum(value.get("new_tokens", 0) for value in values.values())
+        measured = {"read": sum(read.values()), "written": written}
+        seconds = time.monotonic() - started
+        self.store.timings.add(self.timing(kind, calls, seconds=seconds, **measured))
+
+
+def result_of(value: Values) -> Result:
+    if "finish" not in value:
+        return Verdict(**value)
+    return Reply(**{**value, "finish": Finish(value["finish"])})

@@ -1,0 +1,87 @@
+"""Runs routers on the evaluation rows, and measures each query's outcome."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import product
+
+import numpy as np
+
+from disrouter.agents.paper import SCENARIOS
+from disrouter.errors import InputError
+from disrouter.evaluation.evidence import Evidence
+from disrouter.metrics.utility import Weights
+from disrouter.progress import log
+from disrouter.routers import Context, Router, Routes
+from disrouter.routers.self_routing import SelfRouter
+from disrouter.routers.simple import BestSingle, Oracle
+
+CURVE_ALPHAS = [step / 10 for step in range(11)]
+
+
+@dataclass(frozen=True)
+class Decisions:
+    """One router's routes at one α, and what each query earned by them."""
+
+    router: str
+    alpha: float
+    routes: Routes
+    correct: np.ndarray
+    cost: np.ndarray
+    utility: np.ndarray
+
+
+class Contest:
+    """Fits each router once. The oracle and the best single model are always references."""
+
+    def __init__(
+        self, routers: Mapping[str, Router], evidence: Evidence, formula: str, context: Context
+    ) -> None:
+        self.names, self.evidence, self.formula = list(routers), evidence, formula
+        references: dict[str, Router] = {"oracle": Oracle()}
+        if len(evidence.calibration):
+            references["best_single"] = BestSingle()
+        self.routers = references | dict(routers)
+        for router in self.routers.values():
+            router.fit(evidence.train, evidence.calibration, context)
+
+    def at(self, alphas: Sequence[float]) -> list[Decisions]:
+        cascades = {n: r.agent for n, r in self.routers.items() if isinstance(r, SelfRouter)}
+        for alpha, (name, agent) in product(alphas, cascades.items()):
+            thrift = Weights.of(self.formula, alpha).cost
+            if (told := agent.signals[agent.signal_at(thrift)]) and told.alpha != thrift:
+                log.info("At α=%g %s uses its nearest scenario, %s", alpha, name, told.name)
+        return [self.route(name, alpha) for alpha in alphas for name in self.names]
+
+    def curve_alphas(self, name: str) -> list[float]:
+        return CURVE_ALPHAS if self.routers[name].refits_cheaply else [s.alpha for s in SCENARIOS]
+
+    def describe(self, name: str, alpha: float) -> dict[str, str]:
+        return self.routers[name].describe(Weights.of(self.formula, alpha))
+
+    def route(self, name: str, alpha: float) -> Decisions:
+        router, rows = self.routers[name], self.evidence.evaluation
+        weights = Weights.of(self.formula, alpha)
+        routes = router.route(rows if type(router) is Oracle else rows.blinded(), weights)
+        model = np.asarray(routes.model if isinstance(routes, Routes) else routes)
+        if (
+            model.shape != (len(rows),)
+            or model.dtype.kind not in "iu"
+            or model.min() < 0
+            or model.max() >= len(rows.models)
+        ):
+            raise InputError(
+                f"{name}.route must return one model index, from 0 to {len(rows.models) - 1}, "
+                "for each query."
+            )
+        if not isinstance(routes, Routes):
+            routes = Routes.direct(model, len(rows.models))
+        if (routes.charged[np.arange(len(rows)), model] < 1).any():
+            raise InputError(f"{name}.route must charge in full for the model that answers.")
+        correct = self.evidence.answers[routes.source].chosen("correct", model)
+        if np.isnan(correct).any():
+            raise InputError(
+                f"{name}.route chose an answer that its agent did not write. Add "
+                f"{routes.source.partition('/')[0]!r} to the router's `needs`."
+            )
+        cost = routes.charged @ rows.costs
+        return Decisions(name, alpha, routes, correct, cost, weights.utility(correct, cost))

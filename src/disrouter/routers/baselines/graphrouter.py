@@ -1,0 +1,89 @@
+"""GraphRouter (Feng et al., 2025): edge prediction on a graph of queries and models."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+from pydantic.dataclasses import dataclass
+
+from disrouter.config import STRICT, Count
+from disrouter.engines.identity import identify
+from disrouter.hashing import digest
+from disrouter.metrics.utility import Weights
+from disrouter.routers.base import Observed, Routes
+from disrouter.routers.baselines.embedding import MINILM, embed
+from disrouter.routers.baselines.tuning import LearnedRouter, questions, tuned_price
+from disrouter.store.store import Arrays
+
+if TYPE_CHECKING:
+    from disrouter.routers.baselines.graph_network import GraphNetwork
+
+
+@dataclass(config=STRICT)
+class GraphRouter(LearnedRouter):
+    encoder: str = MINILM
+    width: Count = 32
+    epochs: Count = 300
+
+    needs = frozenset({"train", "calibration", "questions"})
+    refits_cheaply = False
+
+    def __post_init__(self) -> None:
+        identify(self.encoder)
+
+    def pretrained_models(self) -> list[str]:
+        return [self.encoder]
+
+    def route(self, queries: Observed, weights: Weights) -> Routes:
+        rows = [
+            [questions(split), split.benchmarks.tolist(), split.correct.tolist()]
+            for split in (self.train, self.calibration)
+        ]
+        recipe = [identify(self.encoder).key, self.width, self.epochs, self.context.seed]
+        key = digest(
+            "graphrouter", recipe, weights, self._descriptions(), queries.costs.tolist(), rows
+        )
+        features, compute = self._features(queries)
+        store = self.context.store
+
+        def choose() -> Arrays:
+            fitted = store.arrays(key, "graphrouter", lambda: self._train(weights))
+            scores = self._network().load(fitted).scores(features)
+            return {"model": (scores - fitted["price"]).argmax(1)}
+
+        asked = digest(key, questions(queries), queries.benchmarks.tolist())
+        return Routes.direct(
+            store.arrays(asked, "graphrouter", choose)["model"], len(queries.models), compute
+        )
+
+    def _train(self, weights: Weights) -> Arrays:
+        """Keeps the epoch, and the price of cost, that earn most on the calibration rows."""
+        network, tuning = self._network(), self._features(self.calibration)[0]
+        best = self.train.utilities(weights).round(12).argmax(1)
+        kept: tuple[float, Arrays] = (-np.inf, {})
+        for _ in network.learn(best, self.epochs):
+            scores = network.scores(tuning)
+            price = tuned_price(scores, self.calibration, weights)
+            earned = self.calibration.mean_utility((scores - price).argmax(1), weights)
+            if earned >= kept[0]:
+                kept = (earned, network.weights() | {"price": price})
+        return kept[1]
+
+    def _network(self) -> "GraphNetwork":
+        from disrouter.routers.baselines.graph_network import GraphNetwork
+
+        models = embed(self._descriptions(), self.encoder, self.context)[0]
+        rows = self.train
+        edges = np.stack([rows.correct, np.broadcast_to(rows.costs, rows.correct.shape)], axis=-1)
+        return GraphNetwork(self._features(rows)[0], models, edges, self.width, self.context.seed)
+
+    def _descriptions(self) -> list[str]:
+        priced = zip(self.train.models, self.train.costs, strict=True)
+        return [
+            f"The language model {name}, which costs {cost:g} a query." for name, cost in priced
+        ]
+
+    def _features(self, rows: Observed) -> tuple[np.ndarray, np.ndarray]:
+        names, task = np.unique(rows.benchmarks.to_numpy(dtype=str), return_inverse=True)
+        tasks = embed([f"Questions from {name}." for name in names], self.encoder, self.context)[0]
+        vectors, compute = embed(questions(rows), self.encoder, self.context)
+        return np.hstack([tasks[task], vectors]), compute

@@ -1,0 +1,45 @@
+"""A DistilBERT that predicts correctness from a tag and a text. Its fit and scores are stored."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from disrouter.engines.identity import identify
+from disrouter.hashing import digest
+from disrouter.routers.base import Context
+from disrouter.routers.baselines.scorer_settings import ScorerSettings
+from disrouter.store.store import Arrays
+
+
+@dataclass
+class Scorer:
+    """`correct` has a row for each training text and a column for each tag."""
+
+    settings: ScorerSettings
+    context: Context
+    texts: Sequence[str]
+    correct: np.ndarray
+    name: str
+
+    @cached_property
+    def _key(self) -> str:
+        recipe = self.settings.model_dump() | {"model": identify(self.settings.model).key}
+        return digest("scorer", recipe, self.context.seed, list(self.texts), self.correct.tolist())
+
+    def score(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+        """P(correct) for each text and tag, and the parameters × tokens of one tag's pass."""
+
+        def compute() -> Arrays:
+            from disrouter.routers.baselines.scorer_network import ScorerNetwork
+
+            network = ScorerNetwork(self.settings, self.context, self.correct.shape[1], self.name)
+            fitted = store.arrays(
+                self._key, self.name, lambda: network.fit(self.texts, self.correct)
+            )
+            return network.predict(fitted, texts)
+
+        store = self.context.store
+        stored = store.arrays(digest(self._key, list(texts)), self.name, compute)
+        return stored["probability"], stored["compute"]

@@ -1,0 +1,116 @@
+"""The scorer's network. The layers below the trained ones read each text once, for every tag."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoModel
+
+from disrouter.engines import hardware
+from disrouter.engines.hf.batching import by_length, pad
+from disrouter.engines.hf.loading import load_pretrained
+from disrouter.engines.hf.states import Ids, encoded
+from disrouter.engines.identity import identify
+from disrouter.hashing import digest
+from disrouter.progress import log, progress
+from disrouter.routers.base import Context
+from disrouter.routers.baselines.scorer_settings import ScorerSettings
+from disrouter.store.store import Arrays
+
+_NEW_WEIGHTS_RATE = 2e-3
+
+
+class ScorerNetwork(torch.nn.Module):
+    def __init__(self, settings: ScorerSettings, context: Context, tags: int, name: str) -> None:
+        super().__init__()
+        identity, device = identify(settings.model), hardware.resolve_device(context.device)
+        bert, self.tokenizer = load_pretrained(AutoModel, identity, "cpu", "float32")
+        self.settings, self.seed, self.name = settings, context.seed, name
+        self.size, self.pass_tokens = bert.num_parameters(), hardware.pass_tokens(device)
+        frozen = max(len(bert.transformer.layer) - settings.trained_layers, 0)
+        key = digest(identity.key, frozen)
+        self.states_dir = context.store.states_dir(key) if frozen else None
+        self.embeddings = bert.embeddings.requires_grad_(False)
+        self.lower = bert.transformer.layer[:frozen].requires_grad_(False)
+        self.upper = bert.transformer.layer[frozen:]
+        torch.manual_seed(context.seed)
+        self.tags = torch.nn.Parameter(0.5 * torch.randn(tags, bert.config.dim))
+        self.head = torch.nn.Linear(2 * bert.config.dim, 1)
+        self.prior = torch.nn.Parameter(torch.zeros(tags))
+        self.to(device).eval()
+
+    def forward(self, texts: Sequence[Ids]) -> torch.Tensor:
+        with torch.no_grad():
+            states = encoded(texts, self._read, self.pass_tokens, self.states_dir)
+        device = self.tags.device
+        rows = [torch.cat([tag[None], state.to(device)]) for state in states for tag in self.tags]
+        _, mask = pad([[0] * len(row) for row in rows], device)
+        hidden = _through(self.upper, pad_sequence(rows, batch_first=True), mask)
+        mean = (hidden * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
+        logits: torch.Tensor = self.head(torch.cat([hidden[:, 0], mean], 1)).view(len(texts), -1)
+        return logits + self.prior
+
+    def fit(self, texts: Sequence[str], correct: np.ndarray) -> Arrays:
+        log.info("%s: training on %d queries", self.name, len(texts))
+        ids, size = self._tokenise(texts), self.settings.batch_size
+        targets = torch.tensor(correct, dtype=torch.float32, device=self.tags.device)
+        self.prior.data = targets.mean(0).logit(eps=0.01)
+        torch.nn.init.zeros_(self.head.weight)
+        torch.nn.init.zeros_(self.head.bias)
+        new = {"params": [self.tags, self.prior, *self.head.parameters()], "lr": _NEW_WEIGHTS_RATE}
+        optimiser = torch.optim.AdamW(
+            [{"params": self.upper.parameters()}, new], lr=self.settings.learning_rate
+        )
+        rng = np.random.default_rng(self.seed)
+        order = np.concatenate([rng.permutation(len(ids)) for _ in range(self.settings.epochs)])
+        batches = [order[start : start + size] for start in range(0, len(order), size)]
+        decay = torch.optim.lr_scheduler.LinearLR(optimiser, 1.0, 0.0, len(batches))
+        with progress(f"{self.name}: training", len(batches)) as advance:
+            for batch in batches:
+                optimiser.zero_grad()
+                for rows in self._passes(ids, batch.tolist()):
+                    loss = torch.nn.functional.binary_cross_entropy_with_logits(
+                        self([ids[index] for index in rows]), targets[rows], reduction="sum"
+                    )
+                    (loss / len(batch)).backward()
+                torch.nn.utils.clip_grad_norm_(self.parameters(), 1.0)
+                optimiser.step()
+                decay.step()
+                advance(1)
+        return {n: p.detach().cpu().numpy() for n, p in self.named_parameters() if p.requires_grad}
+
+    @torch.no_grad()
+    def predict(self, fitted: Arrays, texts: Sequence[str]) -> Arrays:
+        self.load_state_dict(
+            {name: torch.tensor(value) for name, value in fitted.items()}, strict=False
+        )
+        ids = self._tokenise(texts)
+        probability = torch.zeros(len(ids), len(self.tags))
+        with progress(f"{self.name}: scoring", len(ids)) as advance:
+            for rows in self._passes(ids, list(range(len(ids)))):
+                probability[rows] = self([ids[index] for index in rows]).sigmoid().cpu()
+                advance(len(rows))
+        compute = np.array([len(text) + 1.0 for text in ids]) * self.size
+        return {"probability": probability.numpy(), "compute": compute}
+
+    def _passes(self, ids: Sequence[Ids], rows: list[int]) -> list[list[int]]:
+        plan = by_length([len(ids[row]) for row in rows], self.pass_tokens, slack=0.3)
+        return [[rows[position] for position in batch] for batch in plan]
+
+    def _tokenise(self, texts: Sequence[str]) -> list[Ids]:
+        rows = self.tokenizer(list(texts), truncation=True, max_length=self.settings.max_tokens)
+        return [tuple(row) for row in rows["input_ids"]]
+
+    def _read(self, texts: Sequence[Ids]) -> list[torch.Tensor]:
+        ids, mask = pad(texts, self.tags.device)
+        hidden = _through(self.lower, self.embeddings(ids), mask)
+        return [state[: len(text)] for state, text in zip(hidden, texts, strict=True)]
+
+
+def _through(layers: Any, hidden: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    bias = torch.where(mask.bool(), 0.0, torch.finfo(hidden.dtype).min)[:, None, None, :]
+    for layer in layers:
+        hidden = layer(hidden, bias)
+    return hidden

@@ -1,0 +1,80 @@
+"""Builds the routers that a config names, and sums up what they need."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from disrouter.agents import Agent
+from disrouter.agents.build import Specs, build_agent
+from disrouter.agents.calibrated import Control
+from disrouter.building import build
+from disrouter.config import Settings
+from disrouter.errors import InputError
+from disrouter.routers.base import Router
+from disrouter.routers.self_routing import SelfRouter
+
+_SPLITS, _TEXTS = ("calibration", "train"), ("questions", "responses")
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a job collects: base answers on `splits` and on the scored rows, and `agents`."""
+
+    splits: tuple[str, ...]
+    agents: tuple[Agent, ...]
+    # Whether some router may take an agent's answer where the agent itself would reject.
+    every_answer: bool = False
+
+    @classmethod
+    def of(cls, routers: Mapping[str, Router], settings: Settings) -> "Needs":
+        wanted = {need for router in routers.values() for need in router.needs}
+        names = [name for signal, name in _signals(settings).items() if signal in wanted]
+        agents = [build_agent(name, settings.agent) for name in names]
+        writers = {agent.signal for agent in agents if agent.own_answers}
+        every = any(writers & set(r.needs) and not _keeps_to_verdicts(r) for r in routers.values())
+        splits = tuple(split for split in _SPLITS if split in wanted)
+        return cls(splits, _with_control(agents, settings), every)
+
+    @classmethod
+    def for_training(cls, settings: Settings) -> "Needs":
+        agent = build_agent(settings.method, settings.agent)
+        return cls(("calibration",), _with_control([agent], settings))
+
+    @property
+    def trains(self) -> bool:
+        return any(agent.trains or agent.starts_from for agent in self.agents)
+
+
+def build_routers(settings: Settings) -> dict[str, Router]:
+    routers = {
+        name: build_router(name, settings.router_spec(name), settings.agent)
+        for name in settings.routers
+    }
+    known = {*_SPLITS, *_TEXTS, *_signals(settings)}
+    for name, router in routers.items():
+        if unknown := set(router.needs) - known:
+            raise InputError(
+                f"{name} needs {min(unknown)!r}. Choose from {', '.join(sorted(known))}."
+            )
+    return routers
+
+
+def build_router(name: str, spec: Mapping[str, Any], agents: Specs, stored: bool = False) -> Router:
+    router = build(f"router.{name}", spec, Router, stored)  # type: ignore[type-abstract]
+    if isinstance(router, SelfRouter):
+        router.use(build_agent(router.method, agents, stored))
+    return router
+
+
+def _signals(settings: Settings) -> dict[str, str]:
+    return {Agent.signal_of(name): name for name in settings.agent}
+
+
+def _keeps_to_verdicts(router: Router) -> bool:
+    plain = isinstance(router, SelfRouter) and type(router).chain is SelfRouter.chain
+    return plain and type(router).route is SelfRouter.route
+
+
+def _with_control(agents: list[Agent], settings: Settings) -> tuple[Agent, ...]:
+    compared = settings.control and any(agent.assessed for agent in agents)
+    return (*agents, *[Control()] * compared)

@@ -1,0 +1,162 @@
+"""The stages that the kinds of job are made of, and the store and tracking that they share."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+import pandas as pd
+
+from disrouter.agents.trainer import Trainer
+from disrouter.config import Member, Settings
+from disrouter.engines.memory import check_fits
+from disrouter.engines.stored import StoredModel
+from disrouter.engines.work import Work
+from disrouter.errors import InputError
+from disrouter.evaluation import collect
+from disrouter.evaluation.blueprint import write_blueprint
+from disrouter.evaluation.contest import Contest
+from disrouter.evaluation.decisions import write_decisions, write_examples
+from disrouter.evaluation.evidence import Evidence
+from disrouter.evaluation.scores import Scores
+from disrouter.evaluation.self_assessment import assessment_tables
+from disrouter.planning.rehearsal import Pending, RehearsedModel, RehearsedTrainer
+from disrouter.progress import log
+from disrouter.report import terminal
+from disrouter.report.job import Job, group_jobs
+from disrouter.routers import Context, Router
+from disrouter.routers.build import Needs
+from disrouter.store import Store
+from disrouter.tables import write_csv
+from disrouter.tasks.load import shared_splits
+from disrouter.tasks.splits import Splits
+from disrouter.tracking.connection import Connection
+from disrouter.tracking.jobs import JobRun, log_figures
+from disrouter.tracking.registry import Registry
+
+
+@dataclass
+class Stages:
+    settings: Settings
+    folder: Path
+    overrides: Sequence[str] = ()
+    in_sweep: bool = False
+    work: Work = field(default_factory=Work)
+
+    @cached_property
+    def store(self) -> Store:
+        return Store(self.settings.store.dir)
+
+    @cached_property
+    def connection(self) -> Connection:
+        return Connection(self.settings.tracking.uri)
+
+    @cached_property
+    def registry(self) -> Registry:
+        return Registry(self.connection, self.settings.tracking.experiment)
+
+    def check_memory(self, members: Mapping[str, Member]) -> None:
+        # A model that has replies here has run before, and may need no loading now.
+        new = {name: m for name, m in members.items() if not self.store.replies.has(m.model)}
+        check_fits(new, self.settings.engine)
+
+    def load(self, needs: Needs) -> Splits:
+        settings = self.settings
+        with self.work.stage("load"):
+            splits = shared_splits(
+                settings.benchmarks, settings.data, settings.task, settings.prompt
+            )
+        sizes = len(splits.train), len(splits.calibration), len(splits.evaluation)
+        if not all(getattr(splits, s) for s in (*needs.splits, *["train"] * needs.trains)):
+            raise InputError(
+                f"There are {sizes[0]} training and {sizes[1]} calibration rows, and the routers "
+                "need some to fit on. Add an in-domain benchmark or more rows, or use "
+                "'routers=[oracle,smallest,largest,random]'."
+            )
+        log.info("%d training, %d calibration and %d evaluation rows", *sizes)
+        return splits
+
+    def trainer(
+        self,
+        name: str,
+        member: Member,
+        splits: Splits,
+        needs: Needs,
+        pending: Pending | None = None,
+    ) -> Trainer:
+        """With `pending`, one that only notes its work there."""
+        settings = self.settings
+        if member.adapter and member.adapter.startswith("models:/"):
+            folder = self.registry.fetch(member.adapter, self.store)
+            member = member.model_copy(update={"adapter": str(folder)})
+        reused = name != list(settings.pool.chosen)[-1] and needs.trains
+        keep_states = settings.store.encoder_states and settings.lora.layers == "decoder" and reused
+        parts = name, member, settings.engine, self.store, self.work, keep_states
+        if pending:
+            return RehearsedTrainer(RehearsedModel(pending, *parts), splits, settings)
+        return Trainer(StoredModel(*parts), splits, settings, self.registry)
+
+    def trainers(self, needs: Needs, pending: Pending | None = None) -> list[Trainer]:
+        splits, pool = self.load(needs), self.settings.pool.chosen
+        return [self.trainer(name, member, splits, needs, pending) for name, member in pool.items()]
+
+    def collect(
+        self, trainers: Sequence[Trainer], needs: Needs, routers: Mapping[str, Router]
+    ) -> Evidence:
+        """Labels, trains and asks each member, and leaves what `replay` and `ask` will read."""
+        settings, splits = self.settings, trainers[0].splits
+        members = collect.collect_pool(trainers, needs)
+        evidence = collect.assemble(members, needs, splits, settings)
+        for model in (trainer.model for trainer in trainers):
+            evidence.facts[f"model.{model.name}"] = (
+                f"{model.identity.key} ({model.engine.precision})"
+            )
+        collect.replay_table(members, splits, settings).to_parquet(self.folder / "outcomes.parquet")
+        adapters = [{n: self.registry.uri(a) for n, a in m.adapters.items()} for m in members]
+        write_blueprint(self.folder, trainers, adapters, evidence.calibration, routers)
+        return evidence
+
+    def route(self, routers: Mapping[str, Router], evidence: Evidence) -> Scores:
+        settings = self.settings
+        with self.work.stage("route"):
+            context = Context(self.store, settings.seed, settings.engine.device)
+            return Scores(Contest(routers, evidence, settings.utility, context), settings.alpha)
+
+    def publish(self, scores: Scores, run: JobRun) -> float:
+        """Writes, prints and logs the tables. Returns the first router's mean utility."""
+        settings, evidence = self.settings, scores.evidence
+        with self.work.stage("score"):
+            tables = scores.tables() | assessment_tables(evidence.assessments, scores.scopes)
+            for name, table in tables.items():
+                write_csv(table, self.folder / f"{name}.csv")
+            write_decisions(scores.decided, evidence, self.folder / "decisions.parquet")
+            write_examples(scores.decided, evidence, self.folder / "examples.parquet")
+        facts = {
+            "pool": evidence.pool,
+            "costs": ", ".join(f"{cost:g}" for cost in evidence.evaluation.costs),
+            "utility": settings.utility,
+            "seed": settings.seed,
+            "data.seed": settings.data.seed,
+            "sweep": settings.launch,
+        }
+        job = Job(self.folder, run.id, facts | evidence.facts, list(self.overrides))
+        job.save()
+        terminal.show_results(job)
+        with self.work.stage("log"):
+            run.log_results(job, tables, scores.contest.describe)
+            if not self.in_sweep:
+                from disrouter.report.figures import draw_figures
+
+                terminal.show_assessment(job.table("self_assessment"))
+                figures = draw_figures(group_jobs([job]), self.folder / "figures")
+                log_figures(self.connection, run.id, figures)
+        self.write_work()
+        run.log_files(job, asdict(self.work))
+        print(f"\nMLflow run {run.id}; files in {self.folder}")
+        results: pd.DataFrame = tables["results"]
+        first = (results["router"] == scores.contest.names[0]) & (results["scope"] == "all")
+        return float(results.loc[first, "utility"].mean())
+
+    def write_work(self) -> None:
+        (self.folder / "work.json").write_text(json.dumps(asdict(self.work), indent=2))

@@ -1,0 +1,179 @@
+"""The ten benchmarks: where each lives, which splits it uses, and how a row becomes a query."""
+
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from disrouter.config import Data
+from disrouter.errors import first_line
+from disrouter.grading import LETTERS
+from disrouter.tasks.hub_splits import HubSplit
+from disrouter.tasks.task import Rows, Task
+from disrouter.types import Query
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    hub_id: str
+    configs: tuple[str, ...]
+    convert: Callable[[Row], Row]
+    eval_split: str
+    train_splits: tuple[str, ...] = ("train",)
+    # Set where the main branch holds only a loading script, which `datasets` refuses.
+    parquet_revision: str | None = None
+
+
+def _options(question: str, choices: Iterable[str], right: int, context: str = "") -> Row:
+    options = tuple(choice.strip() for choice in choices)
+    if not 0 <= right < len(options):
+        raise ValueError(f"label {right} names no option")
+    return {
+        "question": question.strip(),
+        "kind": "choice",
+        "golds": (LETTERS[right],),
+        "choices": options,
+        "context": context.strip(),
+    }
+
+
+def _spans(question: str, context: str, spans: Iterable[str], normaliser: str) -> Row:
+    return {
+        "question": question.strip(),
+        "kind": "span",
+        "golds": tuple(dict.fromkeys(span.strip() for span in spans if span.strip())),
+        "context": context.strip(),
+        "normaliser": normaliser,
+    }
+
+
+def _gsm8k(row: Row) -> Row:
+    gold = row["answer"].rpartition("####")[2].strip().replace(",", "")
+    return {"question": row["question"].strip(), "kind": "number", "golds": (gold,)}
+
+
+def _labelled(question: str, row: Row) -> Row:
+    # Some rows label their options 1 to 4; the model always sees letters.
+    right = row["choices"]["label"].index(row["answerKey"])
+    return _options(question, row["choices"]["text"], right)
+
+
+def _arc(row: Row) -> Row:
+    return _labelled(row["question"], row)
+
+
+def _openbookqa(row: Row) -> Row:
+    return _labelled(row["question_stem"], row)
+
+
+def _mmlu(row: Row) -> Row:
+    return _options(row["question"], row["choices"], row["answer"])
+
+
+def _race(row: Row) -> Row:
+    return _options(row["question"], row["options"], LETTERS.index(row["answer"]), row["article"])
+
+
+def _drop(row: Row) -> Row:
+    return _spans(row["question"], row["passage"], row["answers_spans"]["spans"], "drop")
+
+
+def _cosmosqa(row: Row) -> Row:
+    choices = [row[f"answer{index}"] for index in range(4)]
+    return _options(row["question"], choices, row["label"], row["context"])
+
+
+def _squad(row: Row) -> Row:
+    return _spans(row["question"], row["context"], row["answers"]["text"], "squad")
+
+
+def _hellaswag(row: Row) -> Row:
+    def unmark(text: str) -> str:
+        text = re.sub(r"(?<![.!?]) \[title\]", ".", text)
+        return " ".join(re.sub(r"\[(header|title|step|substeps)\]", "", text).split())
+
+    context = unmark(f"{row['activity_label']}: {row['ctx']}")
+    endings = map(unmark, row["endings"])
+    return _options("How does this text most likely continue?", endings, int(row["label"]), context)
+
+
+def _headqa(row: Row) -> Row:
+    right = [answer["aid"] for answer in row["answers"]].index(int(row["ra"]))
+    return _options(row["qtext"], [answer["atext"] for answer in row["answers"]], right)
+
+
+BENCHMARKS = {
+    "gsm8k": Benchmark("openai/gsm8k", ("main",), _gsm8k, "test"),
+    "arc": Benchmark("allenai/ai2_arc", ("ARC-Easy", "ARC-Challenge"), _arc, "test"),
+    # MMLU's auxiliary_train repeats other benchmarks, so it is not trained on.
+    "mmlu": Benchmark("cais/mmlu", ("all",), _mmlu, "test", ("validation", "dev")),
+    "race_high": Benchmark("ehovy/race", ("high",), _race, "test"),
+    "openbookqa": Benchmark("allenai/openbookqa", ("main",), _openbookqa, "test"),
+    "drop": Benchmark("ucinlp/drop", ("default",), _drop, "validation"),
+    "cosmosqa": Benchmark(
+        "allenai/cosmos_qa",
+        ("default",),
+        _cosmosqa,
+        "validation",
+        parquet_revision="refs/convert/parquet",
+    ),
+    "squad": Benchmark("rajpurkar/squad", ("plain_text",), _squad, "validation", ()),
+    "hellaswag": Benchmark("Rowan/hellaswag", ("default",), _hellaswag, "validation", ()),
+    "headqa": Benchmark("EleutherAI/headqa", ("en",), _headqa, "test", ()),
+}
+
+
+class BenchmarkTask(Task):
+    def read(self, data: Data) -> Rows:
+        scored, *fitted = (read_split(self.name, split, data.root) for split in self._names)
+        train = [query for queries in fitted for query in queries]
+        return Rows(scored, train, scored_split=self._names[0])
+
+    def files(self, data: Data) -> list[Path]:
+        return [data.root / split.place for split in self._splits if data.root]
+
+    def mirror(self, folder: Path, root: Path | None) -> bool:
+        for split in self._splits:
+            split.save(folder, root)
+        return True
+
+    @property
+    def _names(self) -> tuple[str, ...]:
+        benchmark = BENCHMARKS[self.name]
+        return benchmark.eval_split, *benchmark.train_splits * self.fitted_on
+
+    @property
+    def _splits(self) -> list[HubSplit]:
+        return [part for split in self._names for part in _parts(self.name, split)]
+
+
+def read_split(name: str, split: str, root: Path | None) -> list[Query]:
+    return [query for part in _parts(name, split) for query in part.read(part.locate(root))]
+
+
+def _parts(name: str, split: str) -> list[HubSplit]:
+    benchmark = BENCHMARKS[name]
+    several, revision = len(benchmark.configs) > 1, benchmark.parquet_revision
+    return [
+        HubSplit(name, benchmark.hub_id, config, split, revision, f"{stem}.parquet", convert)
+        for config in benchmark.configs
+        for stem in [f"{name}/{config}/{split}" if several else f"{name}/{split}"]
+        for convert in [partial(_convert, name, stem)]
+    ]
+
+
+def _convert(name: str, stem: str, table: pa.Table) -> list[Query]:
+    convert, queries = BENCHMARKS[name].convert, []
+    for index, row in enumerate(table.to_pylist()):
+        try:
+            queries.append(Query(id=f"{stem}/{index}", benchmark=name, **convert(row)))
+        # A missing column, or a value of the wrong type or out of range.
+        except (LookupError, ValueError, TypeError, AttributeError) as error:
+            raise ValueError(f"row {index}, {type(error).__name__}: {first_line(error)}") from error
+    return queries

@@ -1,0 +1,87 @@
+"""Which of a table's columns holds what: as the task says, or else by the usual names."""
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+
+from disrouter.config import Role
+from disrouter.grading import LETTERS
+from disrouter.tables import column_name
+
+_USUAL: dict[Role, str] = {
+    "question": "question query prompt problem input question_stem question_text stem",
+    "answer": "answer answers gold gold_answer correct_answer answer_key answerkey final_answer "
+    "target label reference ground_truth expected expected_answer solution output",
+    "choices": "choices options answer_choices candidates endings",
+    "context": "context passage article paragraph document story",
+    "split": "split",
+    "id": "id query_id question_id qid",
+    "benchmark": "benchmark",
+}
+# One column for each option: a, b, …; option_a; choice1; answer0; opa.
+_OPTION = re.compile(r"((?:option|choice|answer|ending|opt?)_?|)\(?([a-z]|\d{1,2})\)?")
+_REQUIRED: tuple[Role, ...] = ("question", "answer")
+Given = Mapping[Role, Sequence[str] | None]
+
+
+def may_be_read(name: str, given: Given) -> bool:
+    named = {_root(column) for columns in given.values() for column in columns or ()}
+    usual = any(name in names.split() for names in _USUAL.values())
+    return usual or name in named or bool(_OPTION.fullmatch(name))
+
+
+def assign(header: Collection[str], given: Given, key: str) -> dict[Role, list[str]]:
+    """Each role's columns. A name with dots, such as answers.text, reaches into a nested one."""
+    roles = {role: [*map(column_name, columns or ())] for role, columns in given.items()}
+    for role, columns in roles.items():
+        for column in columns:
+            if column not in header and _root(column) not in header:
+                raise ValueError(
+                    f"has no {column!r} column, which {key}.{role} names. It has {_list(header)}."
+                )
+        if len(columns) > 1 and role not in ("choices", "answer", "context"):
+            raise ValueError(f"can have one {role} column. Name only one in {key}.{role}.")
+    taken = {_root(column) for columns in roles.values() for column in columns}
+    for role, names in _USUAL.items():
+        found = [name for name in names.split() if name in header and name not in taken]
+        if role in roles or not found:
+            continue
+        if len(found) > 1 and found[0] != role:
+            if role == "id":
+                continue
+            raise ValueError(
+                f"has {_list(found)}, and any may be the {role}. Choose with +{key}.{role}=NAME."
+            )
+        roles[role] = found[:1]
+    if "choices" not in roles:
+        roles["choices"] = _option_columns([name for name in header if name not in taken])
+    for role in _REQUIRED:
+        if not roles.get(role):
+            raise ValueError(
+                f"has no {role!r} column; it has {_list(header)}. Rename one, or name it with "
+                f"+{key}.{role}=NAME."
+            )
+    return {role: columns for role, columns in roles.items() if columns}
+
+
+def unused(header: Collection[str], roles: Mapping[Role, Sequence[str]]) -> list[str]:
+    used = {name for columns in roles.values() for c in columns for name in (c, _root(c))}
+    return [name for name in header if name and name not in used]
+
+
+def _option_columns(header: Sequence[str]) -> list[str]:
+    """The longest run of two or more names that count up from a, 0 or 1."""
+    found = {match.groups(): name for name in header if (match := _OPTION.fullmatch(name))}
+    runs = []
+    for prefix in dict.fromkeys(prefix for prefix, _ in found):
+        for marks in (LETTERS.lower(), map(str, range(26)), map(str, range(1, 27))):
+            names = [found.get((prefix, mark)) for mark in marks]
+            runs.append([str(name) for name in names[: [*names, None].index(None)]])
+    return longest if len(longest := max(runs, key=len, default=[])) > 1 else []
+
+
+def _root(column: str) -> str:
+    return column_name(column).partition(".")[0]
+
+
+def _list(names: Collection[str]) -> str:
+    return ", ".join([name for name in names if name][:20])

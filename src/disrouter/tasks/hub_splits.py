@@ -1,0 +1,148 @@
+"""A split of a set on the hub, from there or from a local mirror, never one for the other.
+
+It is saved in a mirror's layout inside the `datasets` cache and read from there, so that both give
+the same queries, and a push to the hub cannot change a sweep midway.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from disrouter.errors import InputError, first_line
+from disrouter.files import atomic
+from disrouter.hub import hub_errors
+from disrouter.progress import log
+
+HUB_TIMEOUT_SECONDS = 5
+FETCH_AGAIN = "Delete it and fetch it again with `disrouter mirror`."
+# Otherwise an option that reads "None" would be lost.
+_TEXT_AS_WRITTEN: dict[str, dict[str, Any]] = {"csv": {"keep_default_na": False}}
+
+
+@dataclass(frozen=True)
+class HubSplit:
+    """`place` is its path in a mirror. `check` raises a ValueError for rows that are unusable."""
+
+    task: str
+    hub_id: str
+    config: str | None
+    split: str
+    revision: str | None
+    place: str
+    check: Callable[[pa.Table], object] = len
+
+    def locate(self, root: Path | None) -> Path:
+        if root is None:
+            return self._from_hub()
+        if not (path := root / self.place).is_file():
+            raise InputError(
+                f"{path} is missing. Fetch it with `disrouter mirror dir={root}`, point data.root "
+                f"at a mirror that has it, or leave {self.task} out of benchmarks."
+            )
+        return path
+
+    def read(self, path: Path) -> Any:
+        """What `check` makes of the file."""
+        try:
+            table = pq.ParquetFile(path).read()
+        except (pa.ArrowException, OSError) as error:
+            problem = f"{path} cannot be read as Parquet ({first_line(error)})"
+            raise InputError(f"{problem}. {FETCH_AGAIN}") from None
+        try:
+            return self.check(table)
+        except ValueError as error:
+            problem = f"{path} is not a labelled split in the columns of {self.hub_id} ({error})"
+            raise InputError(f"{problem}. {FETCH_AGAIN}") from error
+
+    def save(self, folder: Path, root: Path | None) -> None:
+        """Adds it to the mirror in `folder`, or checks the copy that is there."""
+        target = folder / self.place
+        source = target if target.is_file() else self.locate(None if root == folder else root)
+        self.read(source)
+        if source != target:
+            with atomic(target) as scratch:
+                scratch.write_bytes(source.read_bytes())
+
+    def _from_hub(self) -> Path:
+        import datasets
+
+        path = Path(datasets.config.HF_DATASETS_CACHE).expanduser() / "disrouter" / self.place
+        if path.is_file():
+            return path
+        datasets.disable_progress_bars()
+        fix = "Set data.root to a local mirror (docs/offline.md)"
+        with (
+            hub_errors(
+                f"Cannot load {self.hub_id} from the Hugging Face hub",
+                f"{fix}, or run experiment=demo, which needs no data.",
+            ),
+            atomic(path) as scratch,
+            TemporaryDirectory(prefix="partial-", dir=path.parent) as downloads,
+        ):
+            try:
+                table = self._download(downloads)
+                self.check(table)  # So that bad rows are never kept.
+            except (_Unusable, ValueError, datasets.exceptions.DatasetsError) as error:
+                cause = (
+                    error.__cause__
+                    if isinstance(error.__cause__, OSError | pa.ArrowException)
+                    else error
+                )
+                if isinstance(
+                    cause, OSError
+                ):  # The network's or the disk's, which `datasets` wraps.
+                    raise cause from None
+                raise InputError(
+                    f"{self.hub_id} ({self.config or 'default'}, {self.split}) is not as disrouter "
+                    f"expects it ({first_line(cause)}). Check the `subset` and `splits` of a task "
+                    f"of your own, or leave {self.task} out of benchmarks."
+                ) from error
+            pq.write_table(table, scratch)
+        return path
+
+    def _download(self, scratch: str) -> pa.Table:
+        import datasets
+
+        builder = _builder(self.hub_id, self.config, self.revision)
+        files, split = builder.config.data_files, self.split
+        if split not in (offered := files or builder.info.splits):
+            raise _Unusable(f"it has no such split, only {', '.join(map(str, offered))}")
+        if (
+            not files
+        ):  # Offline, `datasets` offers what an earlier `load_dataset` left in its cache.
+            return builder.as_dataset(split).data.table
+        log.info("Downloading %s (%s, %s)", self.hub_id, self.config or "default", split)
+        # Asked for by the repository's name, `datasets` would download every split.
+        return datasets.load_dataset(
+            builder.name,
+            data_files={split: list(files[split])},
+            split=split,
+            cache_dir=scratch,
+            keep_in_memory=True,
+            **_TEXT_AS_WRITTEN.get(builder.name, {}),
+        ).data.table
+
+
+class _Unusable(Exception):
+    """The hub answered, but the repository does not hold the split in a form that loads."""
+
+
+@cache
+def _builder(hub_id: str, config: str | None, revision: str | None) -> Any:
+    import datasets
+    from huggingface_hub import dataset_info
+
+    if not (offline := datasets.config.HF_HUB_OFFLINE):
+        # `datasets` retries for minutes, so ask once, briefly, first. Given a commit, it also
+        # leaves alone the data viewer, which is another host.
+        revision = dataset_info(hub_id, revision=revision, timeout=HUB_TIMEOUT_SECONDS).sha
+    try:
+        return datasets.load_dataset_builder(hub_id, config, revision=revision)
+    except (ValueError, RuntimeError) as error:  # No such config; a loading script.
+        raise (FileNotFoundError if offline else _Unusable)(first_line(error)) from error

@@ -1,0 +1,75 @@
+"""How a query is put to a model, and the form of a trained agent's answer."""
+
+import re
+from collections.abc import Iterable
+from itertools import product
+from typing import get_args
+
+from disrouter.grading import LETTERS
+from disrouter.types import Kind, Prompt, PromptStyle, Query, Request
+
+_WANTED: dict[Kind, str] = {
+    "choice": "the letter of the right option",
+    "number": "a number",
+    "span": "a short phrase or a number",
+}
+# A trained agent's answers all start alike, so its first token is its verdict.
+OPENERS = {"cot": "Reasoning:", "direct": "Answer:"}
+
+
+def question_text(query: Query) -> str:
+    options = [
+        f"({letter}) {choice}" for letter, choice in zip(LETTERS, query.choices, strict=False)
+    ]
+    return "\n".join([query.question, *(["Options:", *options] if options else [])])
+
+
+def about(query: Query, asking: str, lead: str = "") -> Prompt:
+    """The query, with its passage and its task's system prompt, and then `asking`."""
+    return Prompt(
+        f"Question: {question_text(query)}\n\n{asking}", query.context, lead, query.system
+    )
+
+
+def answering(query: Query, style: PromptStyle) -> Prompt:
+    # Asked for a bare number, small models still start on the working and run into the token limit.
+    lead = "The answer:" if style == "direct" and query.kind == "number" else ""
+    return about(query, query.instruction or instruction(query.kind, style), lead)
+
+
+def instruction(kind: Kind, style: PromptStyle) -> str:
+    if style == "direct":
+        return f"Give only the answer, as {_WANTED[kind]}."
+    return f'End with "Answer:" and {_WANTED[kind]}. Let\'s think step by step.'
+
+
+def request(prompt: Prompt, query: Query, limit: int) -> Request:
+    """A greedy reply to a prompt that puts `query`."""
+    return Request(prompt, limit, kind=query.kind, choices=query.choices)
+
+
+def target(reasoning: str, answer: str, style: PromptStyle) -> str:
+    line = f"Answer: {answer}"
+    return line if style == "direct" else f"{OPENERS[style]} {reasoning}\n{line}"
+
+
+def unwrapped(
+    text: str, own: Iterable[str] = (), own_style: PromptStyle = "cot"
+) -> tuple[Query, PromptStyle] | None:
+    """Undoes `answering`, for a prompt that another pool sends. None if `text` is not one.
+
+    `own` lists tasks' own instructions, which do not tell a number from a span.
+    """
+    own_kind: Kind = "choice" if "\nOptions:\n(A) " in text else "span"
+    usual = product(_WANTED, get_args(PromptStyle), [""])
+    for kind, style, wording in [*((own_kind, own_style, words) for words in own), *usual]:
+        if text.endswith(ending := f"\n\n{wording or instruction(kind, style)}"):
+            passage, _, question = f"\n\n{text[: -len(ending)]}".rpartition("\n\nQuestion: ")
+            options = []
+            if kind == "choice" and "\nOptions:\n(A) " in question:
+                question, _, listed = question.rpartition("\nOptions:\n(A) ")
+                options = re.split(r"\n\([B-Z]\) ", listed)
+            query = Query("", "", question, kind, (), tuple(options), passage[2:], "drop", wording)
+            if answering(query, style).text == text:
+                return query, style
+    return None

@@ -1,0 +1,84 @@
+"""Seeded, disjoint samples in which a larger size extends a smaller one."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+
+from disrouter.hashing import derive_seed, digest
+from disrouter.types import Query
+
+CALIBRATION_SHARE = 0.25
+# What a user's `split` column may say, and what it means.
+SPLIT_NAMES = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["calibration", "validation", "valid", "val", "dev"], "calibration"),
+    **dict.fromkeys(["test", "eval", "evaluation"], "test"),
+}
+
+
+@dataclass
+class Splits:
+    train: list[Query] = field(default_factory=list)
+    calibration: list[Query] = field(default_factory=list)
+    evaluation: list[Query] = field(default_factory=list)
+    scored_split: dict[str, str] = field(default_factory=dict)
+    out_of_domain: set[str] = field(default_factory=set)
+    synthetic: bool = False
+
+    @cached_property
+    def fingerprints(self) -> dict[str, str]:
+        return {
+            name: digest(getattr(self, name))[:12]
+            for name in ("train", "calibration", "evaluation")
+        }
+
+
+@lru_cache(maxsize=1 << 16)
+def stem(query: Query) -> str:
+    """The words of the passage or, without one, of the question."""
+    return " ".join(re.findall(r"\w+", (query.context or query.question).lower()))
+
+
+def with_options(query: Query) -> str:
+    """Their order makes no other question."""
+    options = () if query.context else sorted(choice.casefold() for choice in query.choices)
+    return "\n".join([stem(query), *options])
+
+
+def topic(query: Query) -> str:
+    """What two splits must not share."""
+    return with_options(query) if query.shares_stem else stem(query)
+
+
+def topics(queries: Iterable[Query]) -> set[str]:
+    """With the whole questions, which another task may hold under a stem that it shares."""
+    return {text for query in queries for text in (topic(query), with_options(query))}
+
+
+def place(text: str, seed: int, purpose: str) -> float:
+    """A number in [0, 1) that depends on the text alone, not on the rows around it."""
+    return derive_seed(purpose, seed, text) / 16**15
+
+
+def sample(queries: Iterable[Query], size: int | None, seed: int) -> list[Query]:
+    return sorted(queries, key=lambda query: _rank(query, seed))[:size]
+
+
+def _rank(query: Query, seed: int) -> str:
+    return digest(seed, query.context, query.question, query.choices)
+
+
+def carve_calibration(queries: Iterable[Query], seed: int) -> tuple[list[Query], list[Query]]:
+    """Divides training rows into training and calibration, a whole topic at a time."""
+    train: list[Query] = []
+    calibration: list[Query] = []
+    for query in queries:
+        held_out = place(topic(query), seed, "calibration") < CALIBRATION_SHARE
+        (calibration if held_out else train).append(query)
+    return train, calibration
+
+
+def without_topics(queries: Iterable[Query], others: Iterable[Query]) -> list[Query]:
+    taken = topics(others)
+    return [q for q in queries if topic(q) not in taken and with_options(q) not in taken]

@@ -1,0 +1,250 @@
+"""A user's own questions."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from itertools import dropwhile, groupby
+from pathlib import Path
+from typing import Any
+
+from disrouter.config import Data, Role
+from disrouter.errors import InputError
+from disrouter.grading import LETTERS
+from disrouter.grading.markers import stated_answers
+from disrouter.grading.numbers import NUMBER, extract_number
+from disrouter.grading.spans import has_sign
+from disrouter.progress import log
+from disrouter.tables import read_columns, without_empty_rows
+from disrouter.tasks import cells, columns
+from disrouter.tasks.answer_keys import MEANINGS, Key, possible_readings
+from disrouter.tasks.splits import SPLIT_NAMES, place, stem, topic, with_options
+from disrouter.tasks.task import Rows, Task
+from disrouter.types import GROUPS, MOST_CHARACTERS, Kind, Query
+
+MOST_BYTES = 1 << 30
+EVALUATION_SHARE = 0.25
+_UNCLEAR_NUMBER = re.compile(r"-?(?:\d+,\d{1,2}|0,\d+|\d+,\d{4,}|\d{1,3}(?:\.\d{3})+,\d+)")
+
+
+@dataclass(eq=False)
+class _Row:
+    """Until its options are read, the query's golds are the answers as written."""
+
+    where: str
+    query: Query
+    labels: tuple[str, ...]
+    split: str | None
+
+
+class FileTask(Task):
+    def read(self, data: Data) -> Rows:
+        rows: list[_Row] = []
+        for split, path, shown in self._sources(data):
+            own = list(self._rows(path, shown, split, len(rows)))
+            self._name_options(own)
+            rows += own
+        self._check_ids(rows)
+        found = Rows(scored_split=self.settings.splits.get("test", "test"))
+        for row, query in zip(rows, _in_company([row.query for row in rows]), strict=True):
+            drawn = place(topic(query), data.seed, "test") < EVALUATION_SHARE or not self.fitted_on
+            getattr(found, row.split or ("test" if drawn else "train")).append(query)
+        if not found.test:
+            raise InputError(
+                f"{shown} has no rows to evaluate. Add rows, or give some the split 'test'."
+            )
+        return found
+
+    def files(self, data: Data) -> list[Path]:
+        return [path for paths in self.settings.file.values() for path in paths]
+
+    def _sources(self, data: Data) -> list[tuple[str | None, Path, str]]:
+        """Each file, after its split if the task gives one, and with its name for messages."""
+        return [
+            (None if split == "any" else split, path, str(path))
+            for split, paths in self.settings.file.items()
+            for path in paths
+        ]
+
+    def _rows(self, path: Path, shown: str, split: str | None, first: int) -> Iterator[_Row]:
+        given = self.settings.columns
+        table, header = read_columns(path, lambda n: columns.may_be_read(n, given), MOST_BYTES)
+        try:
+            roles = columns.assign(header, given, f"task.{self.name}.columns")
+        except ValueError as error:
+            raise InputError(f"{shown} {error}") from None
+        if split:
+            roles.pop("split", None)
+        if guessed := [
+            f"{r} from {', '.join(c)}" for r, c in roles.items() if c != [r] and r not in given
+        ]:
+            log.info("%s: reading the %s", shown, "; the ".join(guessed))
+        if unused := columns.unused(header, roles):
+            log.warning("%s: these columns are not used: %s", shown, ", ".join(unused))
+        in_text = path.suffix.lower() in (".csv", ".tsv") and self.settings.answer_as != "text"
+        table = without_empty_rows(table.drop(columns=unused, errors="ignore"), path)
+        several = []
+        for position, (number, record) in enumerate(table.to_dict("index").items(), first):
+            with _blaming(where := f"{shown}, row {number}"):
+                held = {role: [cells.at(record, c) for c in names] for role, names in roles.items()}
+                query, labels = self._query(held, f"{self.name}/{position}", in_text)
+                several += [number] * (in_text and len(query.golds) > len(held["answer"]))
+                yield _Row(where, query, labels, _split(held) if "split" in held else split)
+        if several:
+            log.warning(
+                "%s: %d answers, from row %s on, are read as lists of accepted ones. If each is "
+                "one answer, add %s.",
+                *(shown, len(several), several[0], self._say("answer_as=text")),
+            )
+
+    def _query(
+        self, held: Mapping[Role, list[Any]], usual_id: str, lists_in_text: bool
+    ) -> tuple[Query, tuple[str, ...]]:
+        def joined(role: Role) -> str:
+            return "\n\n".join(filter(None, map(cells.text, held.get(role, []))))
+
+        question, context, (choices, labels) = joined("question"), joined("context"), _options(held)
+        answers = tuple(
+            answer
+            for cell in held["answer"]
+            for answer in cells.answers(
+                cell, lists_in_text and cell.strip() not in choices, self._say("answer_as=text")
+            )
+            if answer
+        )
+        filled = {"question": question, "answer": answers}
+        filled |= {role: joined(role) for role in held if role in ("id", "benchmark")}
+        if empty := [role for role, value in filled.items() if not value]:
+            raise ValueError(f"the {empty[0]} is empty. Fill it in.")
+        if sum(map(len, (question, context, *choices))) > MOST_CHARACTERS:
+            raise ValueError(f"the question is over {MOST_CHARACTERS:,} characters. Shorten it.")
+        if (benchmark := joined("benchmark") or self.name) in GROUPS:
+            raise ValueError(f"{benchmark!r} names a group of benchmarks. Rename that benchmark.")
+        kind = self.settings.kind or ("choice" if choices else _kind(answers))
+        if choices and kind != "choice":
+            fix = self._say("columns.choices=null")
+            raise ValueError(f"it has options, but the kind is {kind}. Leave them out with {fix}.")
+        if not choices and (check := {"number": _number, "choice": _bare_letter}.get(kind)):
+            answers = tuple(map(check, answers))
+        query = Query(
+            joined("id") or usual_id, benchmark, question, kind, answers, choices, context
+        )
+        return query if choices else replace(query, normaliser="squad"), labels
+
+    def _name_options(self, rows: Sequence[_Row]) -> None:
+        keys = [
+            (row, Key(answer, row.query.choices, row.labels))
+            for row in rows
+            if row.query.choices
+            for answer in row.query.golds
+        ]
+        ways, position = possible_readings([key for _, key in keys])
+        if not (reading := self.settings.answer_as or ways[0] * (len(ways) == 1)):
+            row, key = keys[position]
+            raise InputError(
+                f"{row.where}: the answer {key.answer!r} may be "
+                f"{' or '.join(MEANINGS[way] for way in ways)}. Say which, with "
+                f"{' or '.join(self._say(f'answer_as={way}') for way in ways)}."
+            )
+        if reading != "text" and not self.settings.answer_as:
+            log.warning("%s: each answer is read as %s", self.name, MEANINGS[reading])
+        for row, own in groupby(keys, key=lambda pair: pair[0]):
+            with _blaming(
+                f"{row.where}", f" If it has no options, add {self._say('columns.choices=null')}."
+            ):
+                row.query = replace(row.query, golds=tuple(key.letter(reading) for _, key in own))
+        letters = all(
+            len(gold) == 1 and gold in LETTERS for row in rows for gold in row.query.golds
+        )
+        if letters and not keys and not self.settings.kind:
+            log.warning(
+                "%s: every answer is a letter, but no options were read. Name them with %s or, if "
+                "the questions list them, add %s.",
+                *(self.name, self._say("columns.choices=NAME"), self._say("kind=choice")),
+            )
+
+    def _check_ids(self, rows: Sequence[_Row]) -> None:
+        """An id may recur in another split or benchmark; the run then tells them apart."""
+        seen: dict[tuple[str | None, str, str], _Row] = {}
+        for row in rows:
+            first = seen.setdefault((row.split, row.query.benchmark, row.query.id), row)
+            if first is not row:
+                raise InputError(
+                    f"{row.where}: the id {row.query.id!r} is also that of {first.where}. Make the "
+                    f"ids unique, or leave them out with {self._say('columns.id=null')}."
+                )
+
+    def _say(self, setting: str) -> str:
+        return f"+task.{self.name}.{setting}"
+
+
+@contextmanager
+def _blaming(where: str, more: str = "") -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise InputError(f"{where}: {error}{more}") from None
+
+
+def _in_company(queries: list[Query]) -> list[Query]:
+    """Settles what depends on the other rows."""
+    options = defaultdict(set)
+    for query in queries:
+        if query.choices and not query.context:
+            options[stem(query)].add(with_options(query))
+    # Once one answer is C++, another that is C must not match it either.
+    signs = any(has_sign(gold) for q in queries if q.kind == "span" for gold in q.golds)
+    return [
+        replace(
+            query,
+            normaliser="signs" if signs else query.normaliser,
+            shares_stem=bool(query.choices) and len(options.get(stem(query), ())) > 1,
+        )
+        for query in queries
+    ]
+
+
+def _options(held: Mapping[Role, list[Any]]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    if len(given := held.get("choices", [None])) == 1:
+        return cells.options(given[0])
+    # Rows with fewer options leave the last columns empty.
+    choices = [*dropwhile(lambda choice: not choice, map(cells.text, reversed(given)))][::-1]
+    return cells.checked_options(choices), ()
+
+
+def _split(held: Mapping[Role, list[Any]]) -> str:
+    if (given := cells.text(held["split"][0])).lower() not in SPLIT_NAMES:
+        raise ValueError(f"the split is {given!r}. Use train, calibration or test.")
+    return SPLIT_NAMES[given.lower()]
+
+
+def _kind(answers: tuple[str, ...]) -> Kind:
+    # A leading zero marks a code, such as 007, which 7 does not match.
+    numeric = [NUMBER.fullmatch(_clear(a)) and not re.match(r"0\d", a) for a in answers]
+    return "number" if all(numeric) else "span"
+
+
+def _clear(answer: str) -> str:
+    if _UNCLEAR_NUMBER.fullmatch(answer):
+        raise ValueError(
+            f"the answer {answer!r} may be a decimal or a list. Write decimals with a point, "
+            "and lists with a space after each comma."
+        )
+    return answer
+
+
+def _number(answer: str) -> str:
+    """A worked solution counts if it marks its result."""
+    if NUMBER.fullmatch(_clear(answer)):
+        return answer
+    number = extract_number(answer)
+    if number is None or not (stated_answers(answer) or len(NUMBER.findall(answer)) == 1):
+        raise ValueError(f"the answer {answer[:60]!r} is not one number. Mend it, or the `kind`.")
+    return number
+
+
+def _bare_letter(answer: str) -> str:
+    if (letter := answer.strip("().").upper()) not in tuple("ABCDEFGH"):
+        raise ValueError(f"it has no options, and the answer {answer[:60]!r} is not from A to H.")
+    return letter

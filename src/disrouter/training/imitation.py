@@ -1,0 +1,36 @@
+"""Supervised tuning on prompts and the replies wanted for them."""
+
+import math
+from collections.abc import Sequence
+
+from disrouter.engines.hf.model import LoadedModel
+from disrouter.training.loop import Metrics, Objective, micro_batches, reply_log_probs
+from disrouter.types import Prompt
+
+
+def imitate(
+    model: LoadedModel,
+    examples: Sequence[tuple[Prompt, str]],
+    batch_size: int = 16,
+    learning_rate: float = 2e-4,
+) -> Objective:
+    """One pass over the examples, in their order."""
+    codec = model.codec
+
+    def step(index: int) -> Metrics:
+        batch = examples[index * batch_size : (index + 1) * batch_size]
+        targets = [codec.target(target) for _, target in batch]
+        inputs = [codec.encode(p, len(t)) for (p, _), t in zip(batch, targets, strict=True)]
+        lengths = [len(p) + len(t) for p, t in zip(inputs, targets, strict=True)]
+        total = 0.0
+        for rows in micro_batches(model, lengths):
+            log_probs = reply_log_probs(
+                model, [inputs[i] for i in rows], [targets[i] for i in rows]
+            )
+            # Summed over tokens: a mean for each reply would favour the short rejections.
+            loss = -log_probs.sum() / len(batch)
+            loss.backward()
+            total += loss.item()
+        return {"loss": total, "tokens": sum(lengths)}
+
+    return Objective(math.ceil(len(examples) / batch_size), learning_rate, step)

@@ -1,0 +1,30 @@
+"""Which settings each verb reads."""
+
+_ROUTING = "alpha utility routers rule gamma router scorer pool.use"
+_ANY_JOB = "seed data.seed engine.device store.dir tracking launch"
+_AGENTS = (
+    "prompt benchmarks task agent control gamma data generation labels lora sft rl calibrated "
+    "training engine store"
+)
+_RUN = f"{_ROUTING} {_ANY_JOB} {_AGENTS} pool"
+_READ = {
+    "run": _RUN,
+    "plan": _RUN,
+    "mirror": f"{_RUN} dir",
+    "train": f"{_ANY_JOB} {_AGENTS} pool.name pool.members model revision server method "
+    "chat_template_kwargs",
+    "replay": f"{_ROUTING} {_ANY_JOB} table costs",
+}
+# Giving one of these to another verb can only be a slip.
+OWN_KEYS = {
+    "train": ("model", "revision", "server", "chat_template_kwargs"),
+    "replay": ("table", "costs"),
+    "mirror": ("dir",),
+}
+
+
+def reads(verb: str, key: str) -> bool:
+    """Whether the verb reads this key, or any key under it."""
+    return any(
+        f"{key}.".startswith(f"{own}.") or own.startswith(f"{key}.") for own in _READ[verb].split()
+    )
