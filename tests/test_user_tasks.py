@@ -94,7 +94,6 @@ def test_an_index_is_read_where_the_file_or_the_user_settles_it(read, rows, said
         ('question,answer\n"Go on,x\n\nSay "hi" now,y', "row 2: a cell that starts with a quote"),
         ('question;answer\nWho?;"Ada\nHow tall?;6"', "starts with a quote"),
         ('question,answer\n"Never closed,x\nWhy?,y', "start with a quote"),
-        ("id,question,answer\n7,Why?,x\n7,How?,y", "row 3: the id '7' is also that of"),
         ("benchmark,question,answer\nall,Why?,x", "names a group of benchmarks"),
     ],
     ids=lambda value: str(value)[-20:],
@@ -146,7 +145,9 @@ def test_rows_that_share_only_a_stem_are_different_questions(tmp_path):
     assert min(map(len, parts)) > 10 and sum(map(len, parts)) == 120
 
 
-def test_files_keep_their_ids_unless_that_would_confuse_two_rows(tmp_path):
+def test_files_keep_their_ids_unless_that_would_confuse_two_rows(tmp_path, read):
+    queries = read("id,question,answer\n7,Why?,x\n7,How?,y\n,Who?,z")
+    assert [query.id for query in queries] == ["7", "7#2", "q/2"]
     for name, word in (("a", "Why"), ("b", "How"), ("fit", "When")):
         rows = "".join(f"{n},{word} {n}?,{n}\n" for n in range(8))
         (tmp_path / f"{name}.csv").write_text(f"id,question,answer\n{rows}")

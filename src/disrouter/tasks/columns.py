@@ -84,4 +84,4 @@ def _root(column: str) -> str:
 
 
 def _list(names: Collection[str]) -> str:
-    return ", ".join([name for name in names if name][:20])
+    return ", ".join([name for name in names if name][:20]) or "none"

@@ -1,7 +1,7 @@
 """A user's own questions."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -45,7 +45,7 @@ class FileTask(Task):
             own = list(self._rows(path, shown, split, len(rows)))
             self._name_options(own)
             rows += own
-        self._check_ids(rows)
+        self._number_repeated_ids(rows)
         found = Rows(scored_split=self.settings.splits.get("test", "test"))
         for row, query in zip(rows, _in_company([row.query for row in rows]), strict=True):
             drawn = place(topic(query), data.seed, "test") < EVALUATION_SHARE or not self.fitted_on
@@ -109,14 +109,12 @@ class FileTask(Task):
             answer
             for cell in held["answer"]
             for answer in cells.answers(
-                cell, lists_in_text and cell.strip() not in choices, self._say("answer_as=text")
+                cell, lists_in_text and str(cell).strip() not in choices, self._say("answer_as=text")
             )
             if answer
         )
-        filled = {"question": question, "answer": answers}
-        filled |= {role: joined(role) for role in held if role in ("id", "benchmark")}
-        if empty := [role for role, value in filled.items() if not value]:
-            raise ValueError(f"the {empty[0]} is empty. Fill it in.")
+        if not question or not answers:
+            raise ValueError(f"the {'answer' if question else 'question'} is empty. Fill it in.")
         if sum(map(len, (question, context, *choices))) > MOST_CHARACTERS:
             raise ValueError(f"the question is over {MOST_CHARACTERS:,} characters. Shorten it.")
         if (benchmark := joined("benchmark") or self.name) in GROUPS:
@@ -164,16 +162,15 @@ class FileTask(Task):
                 *(self.name, self._say("columns.choices=NAME"), self._say("kind=choice")),
             )
 
-    def _check_ids(self, rows: Sequence[_Row]) -> None:
+    def _number_repeated_ids(self, rows: Sequence[_Row]) -> None:
         """An id may recur in another split or benchmark; the run then tells them apart."""
-        seen: dict[tuple[str | None, str, str], _Row] = {}
+        seen: Counter[tuple[str | None, str, str]] = Counter()
         for row in rows:
-            first = seen.setdefault((row.split, row.query.benchmark, row.query.id), row)
-            if first is not row:
-                raise InputError(
-                    f"{row.where}: the id {row.query.id!r} is also that of {first.where}. Make the "
-                    f"ids unique, or leave them out with {self._say('columns.id=null')}."
-                )
+            seen[key := (row.split, row.query.benchmark, row.query.id)] += 1
+            if seen[key] > 1:
+                row.query = replace(row.query, id=f"{row.query.id}#{seen[key]}")
+        if repeated := [key[2] for key, count in seen.items() if count > 1]:
+            log.warning("%s: ids such as %r recur, so #2 and so on are added.", self.name, repeated[0])
 
     def _say(self, setting: str) -> str:
         return f"+task.{self.name}.{setting}"
