@@ -9,11 +9,12 @@ import torch
 import transformers
 from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
-from plain import SAMPLES, TEMPERATURE, in_order, plain_samples, rendered
+from plain import SAMPLES, TEMPERATURE, plain_samples, rendered
 from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 
 from disrouter.agents.calibrated import confidence_probe
 from disrouter.engines import hardware
+from disrouter.engines.base import in_order
 from disrouter.engines.hf.codec import Codec
 from disrouter.engines.hf.model import LoadedModel, load_pretrained
 from disrouter.engines.identity import identify

@@ -21,7 +21,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "src"))
 import method_check
 import numpy as np
 import torch
-from plain import SAMPLES, TEMPERATURE, in_order, plain_samples, rendered
+from plain import SAMPLES, TEMPERATURE, plain_samples, rendered
 from shapes import QWEN, build_qwen, build_tokenizer
 from transformers import AutoModelForCausalLM
 
@@ -31,6 +31,7 @@ from disrouter.agents.calibrated import CalibratedAgent, asked_if_able
 from disrouter.agents.paper import RlAgent, SftAgent
 from disrouter.cli.launch import compose
 from disrouter.engines import hardware
+from disrouter.engines.base import in_order
 from disrouter.engines.hf import model as loaded
 from disrouter.engines.hf.draft import Draft
 from disrouter.engines.hf.llama import Llama

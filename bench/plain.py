@@ -5,11 +5,6 @@ from disrouter.tasks import prompts
 SAMPLES, TEMPERATURE = 10, 0.7
 
 
-def in_order(batches):
-    found = {index: result for batch in batches for index, result in batch.items()}
-    return [found[index] for index in sorted(found)]
-
-
 def rendered(tokenizer, query):
     text = prompts.answering(query, "cot").text
     if not tokenizer.chat_template:

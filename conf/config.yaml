@@ -20,6 +20,10 @@ seed: 0
 control: true
 
 task: {}  # your own benchmarks, and changes to the built-in ones
+judge:  # for tasks of the kind `judge`
+  model: null
+  revision: null
+  server: null
 agent: {}  # your own kinds, beside calibrated, sft, rl and self_check
 
 data:
@@ -34,6 +38,8 @@ data:
 generation:
   max_new_tokens: 512
   direct_max_new_tokens: 24
+  follow_up: true
+  follow_up_tokens: 16
 labels:
   samples: 10
   temperature: 0.7

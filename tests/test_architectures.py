@@ -6,13 +6,13 @@ import pytest
 import torch
 import transformers
 import world
-from plain import in_order
 from shapes import build_qwen
 from test_engine import PROMPTS, plain_inputs
 from test_training import fit, labels_with
 
 from disrouter.agents.calibrated import asked_if_able
 from disrouter.config import EngineSettings, Member
+from disrouter.engines.base import in_order
 from disrouter.engines.hf.decoder_only import Batched, DecoderOnly
 from disrouter.engines.hf.model import LoadedModel
 from disrouter.engines.hf.padded import Padded

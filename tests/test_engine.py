@@ -9,10 +9,10 @@ import pytest
 import torch
 import transformers
 import world
-from plain import in_order
 from safetensors.torch import load_file, save_file
 from shapes import build_qwen
 
+from disrouter.engines.base import in_order
 from disrouter.engines.hf import lora
 from disrouter.engines.hf.batching import by_length
 from disrouter.engines.hf.codec import Tokens

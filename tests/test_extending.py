@@ -227,5 +227,5 @@ def test_the_manuals_tasks_run_side_by_side_and_are_served_in_their_own_words(fi
 def test_the_manual_shows_the_prompts_as_they_are():
     manual = (DOCS / "data.md").read_text()
     for style in ("cot", "direct"):
-        for kind in ("choice", "number", "span"):
+        for kind in ("choice", "number", "span", "math", "judge"):
             assert prompts.instruction(kind, style) in manual

@@ -9,13 +9,13 @@ import pytest
 import world
 from harness import Workspace, work_of
 
+from disrouter import grading
 from disrouter.engines.hf.model import LoadedModel
-from disrouter.evaluation import collect, collector
+from disrouter.evaluation import collect
 from disrouter.planning.rates import Rates
 from disrouter.routers import Routes
 from disrouter.routers.self_routing import Sft
 from disrouter.store.timings import Timing
-from disrouter.training import labels
 
 _plans = count()
 BRIEF = ("sft.examples=16", "rl.examples=16", "calibrated.epochs=1", "alpha=0.5")
@@ -96,8 +96,7 @@ def test_a_later_launch_grades_nothing_again_unless_the_golds_change(workspace, 
     first = workspace.run(*overrides)
     collect._recent.clear()
     with monkeypatch.context() as patch:
-        for module in (collector, labels):
-            patch.delattr(module, "grade")
+        patch.delattr(grading, "grade")
         again = workspace.run(*overrides)
     pd.testing.assert_frame_equal(first.table("results"), again.table("results"))
     assert work_of(again)["stored_calls"] == work_of(first)["model_calls"]
@@ -117,7 +116,12 @@ def test_the_papers_run_can_be_planned_with_no_gpu_and_no_weights(workspace):
         workspace, "pool=qwen2.5", "engine.device=cuda", "routers=[disrouter_rl]", *sizes
     )
     # Four agents: three samples of each training row, then a control and three scenarios.
-    assert planned["model_calls"] == 5 * 8 + 4 * (3 * 8 + 8 + 2 * 3 * 8)
+    replies, verdicts = 5 * 8 + 4 * (3 * 8 + 3 * 8), 4 * (8 + 3 * 8)
+    # Any reply may need a follow-up.
+    assert (planned["model_calls"], planned["model_calls_is_bound"]) == (
+        2 * replies + verdicts,
+        True,
+    )
     assert (planned["adapters"], round(planned["memory_gb"])) == (8, 31)
     assert planned["disk_gb"] > 2 * (0.494 + 1.54 + 3.09 + 7.62 + 14.77)
 

@@ -11,12 +11,12 @@ import world
 from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse, PlainTextResponse
 from harness import compose, dead_port, program_serving, serving, work_of
-from plain import in_order
 
 from disrouter import types
 from disrouter.agents.calibrated import asked_if_able
 from disrouter.config import Member
 from disrouter.engines import server
+from disrouter.engines.base import in_order
 from disrouter.engines.stored import StoredModel
 from disrouter.engines.work import Work
 from disrouter.errors import ServerError

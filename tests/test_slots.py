@@ -6,10 +6,10 @@ import pytest
 import torch
 import world
 from gpu_stand_ins import gpu_pace
-from plain import in_order
 from shapes import build_qwen
 from test_engine import PROMPTS, build, plain_inputs, save_random_adapter
 
+from disrouter.engines.base import in_order
 from disrouter.engines.hf import flat_cache, slots
 from disrouter.engines.hf.llama import Llama
 from disrouter.engines.hf.model import PATHS, LoadedModel

@@ -7,7 +7,6 @@ import pytest
 import torch
 import world
 from harness import compose
-from plain import in_order
 from safetensors.torch import load_file
 from scipy.special import expit
 from sklearn.linear_model import LogisticRegression
@@ -16,6 +15,7 @@ from disrouter.agents import Seat
 from disrouter.agents.build import build_agent
 from disrouter.agents.calibrated import CalibratedAgent
 from disrouter.agents.paper import SCENARIOS, RlAgent, SftAgent, balanced, natural_weights
+from disrouter.engines.base import in_order
 from disrouter.engines.hf.model import LoadedModel
 from disrouter.engines.identity import identify
 from disrouter.errors import InputError

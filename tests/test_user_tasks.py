@@ -168,6 +168,42 @@ def test_a_kind_reads_worked_solutions_and_options_within_the_question(read, cap
     assert grade("It is (B) gold.", read(inline, "+task.q.kind=choice")[0]) == ("B", True)
 
 
+def kinds_of(read, *answers):
+    table = pd.DataFrame({"question": [f"Q{n}?" for n in range(len(answers))], "answer": answers})
+    return read(table.to_csv(index=False))
+
+
+def test_a_file_of_latex_is_mathematics_throughout(read):
+    queries = kinds_of(read, r"\frac{1}{2}", "5", "[1, 2]", "1,2", "|x|+|y|", "Lisbon")
+    assert [query.kind for query in queries] == ["math"] * 5 + ["span"]
+    assert [len(query.golds) for query in queries] == [1] * 6
+    assert [query.kind for query in kinds_of(read, r"C:\temp", "5")] == ["span", "number"]
+
+
+@pytest.mark.parametrize(
+    ("gold", "right", "wrong"),
+    [
+        ("4.5%", "4.50 percent", "45%"),
+        ("2.50E-04", "0.00025", "0.00026"),
+        ("1.2E+11", "120 billion", "1.2"),
+        ("\N{MINUS SIGN}7", "-7", "7"),
+        ("6.5 kg", "6.5 kg.", "65 kg"),
+        ("Hadrian’s Wall", "hadrian's wall", "Hadrian"),
+        ("Zoe\N{COMBINING DIAERESIS}", "Zoë", "Zoe"),
+    ],
+)
+def test_a_gold_is_read_as_its_writer_meant_it(read, gold, right, wrong):
+    (query,) = kinds_of(read, gold)
+    assert (grade(right, query)[1], grade(wrong, query)[1]) == (True, False)
+
+
+def test_sentences_under_exact_match_get_a_warning(read, caplog):
+    kinds_of(read, "the Gulf of Riga", "iron")
+    assert not caplog.text
+    kinds_of(read, "Because warm air holds more water than cold air does.", "iron")
+    assert "+task.q.kind=judge" in caplog.text
+
+
 def test_one_of_the_ten_can_be_reworded_regraded_and_held_out(mirror):  # noqa: F811
     chosen = (f"data.root={mirror}", "benchmarks=[drop,gsm8k]", "prompt=direct")
     words = "instruction:{direct:'One word.',cot:Think.},system:'Be brief.'"

@@ -96,6 +96,17 @@ class Member(Section):
     chat_template_kwargs: dict[str, Any] = {}
 
 
+class JudgeSettings(Section):
+    model: str | None = None
+    revision: str | None = None
+    server: Server | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+
+    @property
+    def member(self) -> Member | None:
+        return Member(cost=0, **dict(self)) if self.model else None
+
+
 class Pool(Section):
     name: Name
     members: Annotated[dict[Name, Member], Field(min_length=1)]
@@ -170,6 +181,12 @@ class TaskSettings(Section):
 class Generation(Section):
     max_new_tokens: Count
     direct_max_new_tokens: Count
+    follow_up: bool = False
+    follow_up_tokens: Count = 16
+
+    def follow_up_limit(self, style: PromptStyle) -> int:
+        """A direct reply is its answer, so it gets none."""
+        return self.follow_up_tokens if self.follow_up and style == "cot" else 0
 
     def limit(self, style: PromptStyle) -> int:
         return self.direct_max_new_tokens if style == "direct" else self.max_new_tokens
@@ -252,6 +269,7 @@ class Settings(Section):
     router: dict[Name, dict[str, Any]]
     agent: Agents = PACKAGED_AGENTS
     task: dict[Name, TaskSettings] = {}
+    judge: JudgeSettings = JudgeSettings()
     launch: str
     # For `train`.
     model: str | None

@@ -10,6 +10,7 @@ import pandas as pd
 
 from disrouter.agents.trainer import Trainer
 from disrouter.config import Member, Settings
+from disrouter.engines.judge import JUDGE, Judge
 from disrouter.engines.memory import check_fits
 from disrouter.engines.stored import StoredModel
 from disrouter.engines.work import Work
@@ -21,7 +22,7 @@ from disrouter.evaluation.decisions import write_decisions, write_examples
 from disrouter.evaluation.evidence import Evidence
 from disrouter.evaluation.scores import Scores
 from disrouter.evaluation.self_assessment import assessment_tables
-from disrouter.planning.rehearsal import Pending, RehearsedModel, RehearsedTrainer
+from disrouter.planning.rehearsal import Pending, RehearsedJudge, RehearsedModel, RehearsedTrainer
 from disrouter.progress import log
 from disrouter.report import terminal
 from disrouter.report.job import Job, group_jobs
@@ -43,6 +44,7 @@ class Stages:
     overrides: Sequence[str] = ()
     in_sweep: bool = False
     work: Work = field(default_factory=Work)
+    judge: Judge | None = None
 
     @cached_property
     def store(self) -> Store:
@@ -93,9 +95,24 @@ class Stages:
         reused = name != list(settings.pool.chosen)[-1] and needs.trains
         keep_states = settings.store.encoder_states and settings.lora.layers == "decoder" and reused
         parts = name, member, settings.engine, self.store, self.work, keep_states
+        model = RehearsedModel(pending, *parts) if pending else StoredModel(*parts)
+        if any(query.is_judged for query in splits.train + splits.calibration + splits.evaluation):
+            model.grade = self._judge_beside({name: member}, pending)
+        if isinstance(model, RehearsedModel):
+            return RehearsedTrainer(model, splits, settings)
+        return Trainer(model, splits, settings, self.registry)
+
+    def _judge_beside(self, members: Mapping[str, Member], pending: Pending | None) -> Judge:
+        """It stays in memory for the job, since RL asks it at every step."""
+        if (member := self.settings.judge.member) is None:
+            raise InputError("A task of the kind `judge` needs one. Name it with judge.model=ID.")
+        parts = JUDGE, member, self.settings.engine, self.store, Work()
         if pending:
-            return RehearsedTrainer(RehearsedModel(pending, *parts), splits, settings)
-        return Trainer(StoredModel(*parts), splits, settings, self.registry)
+            return RehearsedJudge(RehearsedModel(pending, *parts))
+        if not self.store.replies.has(member.model):
+            check_fits({**members, JUDGE: member}, self.settings.engine, together=True)
+        self.judge = self.judge or Judge(StoredModel(*parts))
+        return self.judge
 
     def trainers(self, needs: Needs, pending: Pending | None = None) -> list[Trainer]:
         splits, pool = self.load(needs), self.settings.pool.chosen
@@ -112,6 +129,9 @@ class Stages:
             evidence.facts[f"model.{model.name}"] = (
                 f"{model.identity.key} ({model.engine.precision})"
             )
+        if self.judge:
+            evidence.facts["judge"] = self.judge.model.identity.key
+            self.judge.model.engine.unload()
         collect.replay_table(members, splits, settings).to_parquet(self.folder / "outcomes.parquet")
         adapters = [{n: self.registry.uri(a) for n, a in m.adapters.items()} for m in members]
         write_blueprint(self.folder, trainers, adapters, evidence.calibration, routers)
@@ -128,7 +148,7 @@ class Stages:
         settings, evidence = self.settings, scores.evidence
         with self.work.stage("score"):
             tables = scores.tables() | assessment_tables(evidence.assessments, scores.scopes)
-            for name, table in tables.items():
+            for name, table in (tables | evidence.tables).items():
                 write_csv(table, self.folder / f"{name}.csv")
             write_decisions(scores.decided, evidence, self.folder / "decisions.parquet")
             write_examples(scores.decided, evidence, self.folder / "examples.parquet")
@@ -148,6 +168,7 @@ class Stages:
             if not self.in_sweep:
                 from disrouter.report.figures import draw_figures
 
+                terminal.show_grading(job.table("grading"))
                 terminal.show_assessment(job.table("self_assessment"))
                 figures = draw_figures(group_jobs([job]), self.folder / "figures")
                 log_figures(self.connection, run.id, figures)
@@ -159,4 +180,5 @@ class Stages:
         return float(results.loc[first, "utility"].mean())
 
     def write_work(self) -> None:
+        self.work.judge_calls = self.judge.model.work.model_calls if self.judge else 0
         (self.folder / "work.json").write_text(json.dumps(asdict(self.work), indent=2))

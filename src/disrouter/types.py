@@ -6,7 +6,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import ClassVar, Literal
 
-Kind = Literal["choice", "number", "span"]
+Kind = Literal["choice", "number", "span", "math", "judge"]
 Normaliser = Literal["drop", "squad", "signs"]
 PromptStyle = Literal["cot", "direct"]
 Formula = Literal["paper", "blend"]
@@ -37,17 +37,25 @@ class Query:
 
     DIGESTED_IF_SET: ClassVar = ("instruction", "system", "grader", "shares_stem")
 
+    @property
+    def is_judged(self) -> bool:
+        return self.kind == "judge" and not self.grader
+
 
 @dataclass(frozen=True)
 class Prompt:
-    """`passage` may be shortened to fit a model; `body` never is. The reply continues `lead`."""
+    """`passage` may be shortened to fit a model; `body` never is. The reply continues `lead`.
+
+    `earlier` is what the model has already written, in a follow-up.
+    """
 
     body: str
     passage: str = ""
     lead: str = ""
     system: str = ""
+    earlier: str = ""
 
-    DIGESTED_IF_SET: ClassVar = ("system",)
+    DIGESTED_IF_SET: ClassVar = ("system", "earlier")
 
     @property
     def text(self) -> str:
@@ -64,6 +72,7 @@ class Request:
     """One reply to generate. `seed` and `sample` fix the draw when `temperature` is above 0.
 
     `kind` and `choices` repeat what the prompt asks for, so that a line can be read as its answer.
+    `follow_up` is the tokens allowed for an answer line, if the reply ends without one.
     """
 
     prompt: Prompt
@@ -73,6 +82,9 @@ class Request:
     sample: int = 0
     kind: Kind | None = None
     choices: tuple[str, ...] = ()
+    follow_up: int = 0
+
+    DIGESTED_IF_SET: ClassVar = ("follow_up",)
 
 
 class Finish(StrEnum):
@@ -90,6 +102,8 @@ class Reply:
     prompt_tokens: int
     new_tokens: int
     shortened: bool = False
+    # The text and the counts then cover both calls.
+    followed_up: bool = False
 
     @property
     def cut(self) -> bool:
@@ -103,6 +117,10 @@ class Probe:
     prompt: Prompt
     yes: str
     no: str
+    # Whether a server's reply that is neither counts as a failed call, and not as one half.
+    must_be_read: bool = False
+
+    DIGESTED_IF_SET: ClassVar = ("must_be_read",)
 
 
 @dataclass(frozen=True)

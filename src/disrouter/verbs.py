@@ -3,8 +3,8 @@
 _ROUTING = "alpha utility routers rule gamma router scorer pool.use"
 _ANY_JOB = "seed data.seed engine.device store.dir tracking launch"
 _AGENTS = (
-    "prompt benchmarks task agent control gamma data generation labels lora sft rl calibrated "
-    "training engine store"
+    "prompt benchmarks task judge agent control gamma data generation labels lora sft rl "
+    "calibrated training engine store"
 )
 _RUN = f"{_ROUTING} {_ANY_JOB} {_AGENTS} pool"
 _READ = {

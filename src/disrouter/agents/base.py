@@ -8,10 +8,21 @@ from typing import TYPE_CHECKING, Any
 
 from disrouter.config import Settings
 from disrouter.errors import InputError
+from disrouter.grading import Grader, grade_all
 from disrouter.hashing import digest_source
 from disrouter.tasks import prompts
 from disrouter.training.labels import Label
-from disrouter.types import Adapter, Call, PromptStyle, Query, Request, Result, Scenario, Verdict
+from disrouter.types import (
+    Adapter,
+    Call,
+    Prompt,
+    PromptStyle,
+    Query,
+    Request,
+    Result,
+    Scenario,
+    Verdict,
+)
 
 if TYPE_CHECKING:
     from disrouter.engines.hf.model import LoadedModel
@@ -28,15 +39,20 @@ class Seat:
     adapter: Adapter | None = None
     scenario: Scenario | None = None
     seed: int = 0
+    follow_up: int = 0
+    # For an objective that rewards replies.
+    grade: Grader = grade_all
 
     @classmethod
-    def of(cls, settings: Settings, encoder_decoder: bool) -> "Seat":
-        limit = settings.generation.limit(settings.prompt)
-        return cls(settings.prompt, limit, encoder_decoder, seed=settings.seed)
+    def of(cls, settings: Settings, encoder_decoder: bool, grade: Grader = grade_all) -> "Seat":
+        style, generation = settings.prompt, settings.generation
+        limit, follow_up = generation.limit(style), generation.follow_up_limit(style)
+        return cls(style, limit, encoder_decoder, None, None, settings.seed, follow_up, grade)
 
-    def request(self, query: Query) -> Request:
-        """The greedy answer to the task's own prompt."""
-        return prompts.request(prompts.answering(query, self.style), query, self.max_new_tokens)
+    def request(self, query: Query, prompt: Prompt | None = None) -> Request:
+        """A greedy answer; by default, to the task's own prompt."""
+        prompt = prompt or prompts.answering(query, self.style)
+        return prompts.request(prompt, query, self.max_new_tokens, self.follow_up)
 
     def samples(self, query: Query, count: int, temperature: float = 0.7) -> list[Request]:
         drawn = replace(self.request(query), temperature=temperature, seed=self.seed)
@@ -94,8 +110,7 @@ class Agent(ABC):
         """The settings that `objective` reads, for the adapter's key. By default, all it may."""
         sections = ("sft", "rl", "calibrated")
         values = {f"{s}.{name}": value for s in sections for name, value in getattr(settings, s)}
-        limit = settings.generation.limit(settings.prompt)
-        return values | {"gamma": settings.gamma, "max_new_tokens": limit}
+        return values | reward_recipe(settings)
 
     def training_tokens(self, settings: Settings, rows: int, prompt: float, reply: float) -> float:
         """For `plan`, from the number of labels and the usual lengths."""
@@ -160,6 +175,15 @@ class Agent(ABC):
         if value is None or not 0 <= value <= 1:
             raise InputError(f"agent.{self.name} gave the confidence {value}. Return 0 to 1.")
         return float(value)
+
+
+def reward_recipe(settings: Settings) -> dict[str, Any]:
+    """What a training that writes replies and grades them depends on."""
+    style, generation, judge = settings.prompt, settings.generation, settings.judge
+    optional = {"follow_up": generation.follow_up_limit(style), "judge": judge.model}
+    return {"gamma": settings.gamma, "max_new_tokens": generation.limit(style)} | {
+        name: value for name, value in optional.items() if value
+    }
 
 
 def _blinded(query: Query) -> Query:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from random import Random
 from typing import TYPE_CHECKING, Any
 
-from disrouter.agents.base import Agent, Seat
+from disrouter.agents.base import Agent, Seat, reward_recipe
 from disrouter.config import Settings
 from disrouter.grading.markers import REJECTION
 from disrouter.hashing import derive_seed
@@ -102,12 +102,10 @@ class RlAgent(SftAgent):
             for (label, scenario), weight in zip(drawn, natural_weights(labels, drawn), strict=True)
             for told in [replace(seat, scenario=scenario)]
         ]
-        return reinforce(model, episodes, settings.rl, seat.seed)
+        return reinforce(model, episodes, settings.rl, seat.seed, seat.grade)
 
     def recipe(self, settings: Settings) -> dict[str, Any]:
-        limit = settings.generation.limit(settings.prompt)
-        own = {f"rl.{name}": value for name, value in settings.rl}
-        return own | {"gamma": settings.gamma, "max_new_tokens": limit}
+        return {f"rl.{name}": value for name, value in settings.rl} | reward_recipe(settings)
 
     def training_tokens(self, settings: Settings, rows: int, prompt: float, reply: float) -> float:
         return settings.rl.examples * (prompt + reply)
@@ -147,7 +145,7 @@ def in_scenario(seat: Seat, query: Query) -> Prompt:
 def _forced(seat: Seat, query: Query) -> Request:
     asked = in_scenario(seat, query)
     opened = replace(asked, lead=f"{asked.lead} {prompts.OPENERS[seat.style]}".strip())
-    return prompts.request(opened, query, seat.max_new_tokens)
+    return seat.request(query, opened)
 
 
 def balanced(labels: Sequence[Label], size: int, rng: Random) -> list[Example]:

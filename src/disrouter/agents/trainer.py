@@ -12,6 +12,7 @@ from disrouter.config import Settings
 from disrouter.engines.stored import StoredModel
 from disrouter.errors import InputError
 from disrouter.files import atomic
+from disrouter.grading import GRADER_VERSION
 from disrouter.hashing import digest
 from disrouter.progress import log
 from disrouter.store.adapters import Manifest, open_adapter, seal
@@ -40,7 +41,7 @@ class Trainer:
     ) -> None:
         self.labeller = model
         self.model, self.splits, self.settings, self.observer = model, splits, settings, observer
-        self.seat = Seat.of(settings, model.identity.encoder_decoder)
+        self.seat = Seat.of(settings, model.identity.encoder_decoder, model.grade)
         self.given = self._open_given() if model.member.adapter else None
 
     @cached_property
@@ -161,6 +162,7 @@ class Trainer:
             "benchmarks": ", ".join(sorted({query.benchmark for query in self.splits.train})),
             "synthetic": self.splits.synthetic,
             "training_rows": len(self.splits.train),
+            "grader.version": GRADER_VERSION,
             "labels.samples": self.settings.labels.samples,
             "labels.temperature": self.settings.labels.temperature,
         }

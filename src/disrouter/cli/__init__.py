@@ -6,9 +6,11 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
+from typing import get_args
 
 from disrouter import __version__
 from disrouter.errors import DisrouterError
+from disrouter.types import Kind
 
 _HYDRA_VERBS = {
     "run": "train what is missing, route the benchmarks and log to MLflow; -m sweeps",
@@ -84,7 +86,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     option([ask, serve], "alpha", "from 0 to 1 (default: the run's middle one)", type=float)
     option([ask], "choices", "options, as 'red|green|blue'")
     option([ask], "context", "a passage that the question is about", default="")
-    option([ask], "kind", "the answer wanted", choices=["choice", "number", "span"])
+    option([ask], "kind", "the answer wanted", choices=get_args(Kind))
     option([ask], "task", "the benchmark whose instruction and system prompt to use")
     option([serve], "member", "hold only this member")
     option([serve], "successor", "the next member's `disrouter serve`, as http://host:port/v1")

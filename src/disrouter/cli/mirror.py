@@ -24,7 +24,9 @@ def mirror(settings: Settings) -> None:
     tasks = chosen_tasks(settings.benchmarks, settings.data, settings.task)
     folder = _writable(settings.dir)
     # Every model is looked up first, so that a wrong name fails before the long downloads.
-    members = [member for member in settings.pool.chosen.values() if not member.server]
+    members = [
+        m for m in (*settings.pool.chosen.values(), settings.judge.member) if m and not m.server
+    ]
     models = [identify(member.model, member.revision) for member in members]
     for router in build_routers(settings).values():
         models += map(identify, router.pretrained_models())

@@ -1,14 +1,22 @@
 """What a back end declares. Making one is cheap: nothing loads before the first call."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from disrouter.engines.identity import ModelIdentity
 from disrouter.types import Adapter, OnText, Probe, Reply, Request, Verdict
 
 if TYPE_CHECKING:
     from disrouter.engines.hf.model import LoadedModel
+
+
+Item = TypeVar("Item")
+
+
+def in_order(batches: Iterable[Mapping[int, Item]]) -> list[Item]:
+    found = {index: result for batch in batches for index, result in batch.items()}
+    return [found[index] for index in sorted(found)]
 
 
 class Engine(ABC):

@@ -25,6 +25,7 @@ FIRST_WAIT_SECONDS = 0.5
 _LONGEST_WAIT_SECONDS = 60.0
 _RETRIED_STATUSES = {408, 409, 429}
 _VERDICT_TOKENS = 8
+_LEAST_READ_MASS = 0.1
 # Fields that not every server takes. One that refuses them by name is asked without them.
 _LOGPROBS = {"logprobs": True, "top_logprobs": 20}
 # `transformers serve` ignores the temperature unless it is also told to sample.
@@ -112,7 +113,14 @@ class ServerEngine(Engine):
                 max_tokens=_VERDICT_TOKENS,
                 temperature=0,
             )
-            return Verdict(_probability(probe, choice), usage[0])
+            probability = _probability(probe, choice)
+            if probability is None and probe.must_be_read:
+                raise ServerError(
+                    f"{self.name} at {self.server.url} said neither {probe.yes} nor {probe.no}, "
+                    f"but {choice.message.content[:40]!r}. Use a model that replies without "
+                    "thinking first, then run the same command; finished work is kept."
+                )
+            return Verdict(0.5 if probability is None else probability, usage[0])
 
         return self._concurrently(call, probes)
 
@@ -155,7 +163,14 @@ class ServerEngine(Engine):
     ) -> tuple[Any, tuple[int, int]]:
         messages = prompt.messages
         body: dict[str, Any] = {"chat_template_kwargs": self.template} if self.template else {}
-        if prompt.lead and model != self.model:
+        if prompt.earlier:
+            # Most servers cannot continue a reply, so the follow-up is the next turn.
+            asking = f'Now write only "{prompt.lead}" and your final answer.'
+            messages += [
+                {"role": "assistant", "content": prompt.earlier},
+                {"role": "user", "content": asking},
+            ]
+        elif prompt.lead and model != self.model:
             # Only vLLM serves adapters, and it can continue a reply that has been started.
             messages.append({"role": "assistant", "content": prompt.lead})
             body |= {"continue_final_message": True, "add_generation_prompt": False}
@@ -217,7 +232,7 @@ class ServerEngine(Engine):
         return name
 
 
-def _probability(probe: Probe, choice: Any) -> float:
+def _probability(probe: Probe, choice: Any) -> float | None:
     """From the first token's alternatives where the server gives them, else from the text."""
     first = choice.logprobs.content[0] if choice.logprobs and choice.logprobs.content else None
     if first and probe.yes:
@@ -229,10 +244,11 @@ def _probability(probe: Probe, choice: Any) -> float:
             )
             for side in (probe.yes, probe.no)
         )
-        if yes + no > 0:
+        # The first token of a thought has a Yes and a No among its alternatives too, far down.
+        if yes + no > (_LEAST_READ_MASS if probe.must_be_read else 0):
             return yes / (yes + no)
     text = choice.message.content.strip(" \n*\"'").lower()
     words = text.replace(",", " ").replace(".", " ").split()
     if is_rejection(text) or words[:1] == [probe.no.lower()]:
         return 0.0
-    return 1.0 if text.startswith(probe.yes.lower()) else 0.5
+    return 1.0 if text.startswith(probe.yes.lower()) else None

@@ -8,12 +8,14 @@ import re
 from collections.abc import Sequence
 
 from disrouter.grading import extract_answer, is_rejection
-from disrouter.grading.markers import ANSWER_LABEL, is_thinking
+from disrouter.grading.markers import ANSWER_LABEL
 from disrouter.grading.numbers import NUMBER
-from disrouter.types import Finish, Kind
+from disrouter.grading.reply import is_thinking
+from disrouter.types import Finish, Kind, Request
 
-# Part of every reply's key: raise it when a change here would end a reply elsewhere.
-STOP_RULE = 2
+# Part of every reply's key: raise it when a change here, or in what the grader can read, would
+# end a reply elsewhere.
+STOP_RULE = 3
 
 _ANSWER_LINE = re.compile(
     rf"{ANSWER_LABEL.pattern}(?P<stated>[^\n]*[^\s*:])[ \t*]*\n", re.IGNORECASE | re.MULTILINE
@@ -77,9 +79,10 @@ def loops(trail: str) -> bool:
     return False
 
 
-def outlasts_rule_one(finish: Finish) -> bool:
-    """Rule 1 stopped at every answer line, so only a reply that met none is the same today."""
-    return finish != Finish.ANSWER
+def ends_alike_today(request: Request, text: str, finish: Finish) -> bool:
+    """Whether a reply that an earlier rule ended is the one that today's would give."""
+    end = answer_line_end(f"{text}\n", request.kind, request.choices)
+    return end == len(text) + 1 or (end is None and finish != Finish.ANSWER)
 
 
 def _is_unfinished(stated: str) -> bool:

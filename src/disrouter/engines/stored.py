@@ -3,15 +3,18 @@
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
 import pandas as pd
 
 from disrouter.config import EngineSettings, Member
 from disrouter.engines.base import Engine
+from disrouter.engines.follow_up import with_follow_ups
 from disrouter.engines.hf.engine import HfEngine
-from disrouter.engines.stopping import STOP_RULE, outlasts_rule_one
+from disrouter.engines.stopping import STOP_RULE, ends_alike_today
 from disrouter.engines.work import Work
+from disrouter.grading import Grader, grade_all
 from disrouter.hashing import digest
 from disrouter.progress import log, progress
 from disrouter.store import Store
@@ -40,6 +43,8 @@ class StoredModel:
     ) -> None:
         self.name, self.member, self.store, self.work = name, member, store, work
         self.keep_states = keep_states
+        # Grades its replies. A job with open-ended tasks puts its judge here.
+        self.grade: Grader = grade_all
         self.engine: Engine
         if member.server:
             from disrouter.engines.server import ServerEngine
@@ -50,9 +55,9 @@ class StoredModel:
             self.engine = self.local_engine(member, settings, states, work.count_load)
         self.identity, template = self.engine.identity, self.engine.template
         # `lasting_key` is for what no stop rule can change, such as a verdict.
-        self.key, self.lasting_key = (
+        self.key, self._rule_two_key, self.lasting_key = (
             digest(self.identity.key, *self.engine.key_parts, rule, *[template] * bool(template))
-            for rule in (STOP_RULE, 1)
+            for rule in (STOP_RULE, 2, 1)
         )
 
     @property
@@ -73,21 +78,27 @@ class StoredModel:
 
     def ask(self, stage: str, calls: Sequence[Call], adapter: Adapter | None) -> list[Result]:
         """The result of each call, from the store or else from the engine."""
-        results = {
-            kind: iter(self._through_store(stage, own, adapter))
-            for kind in (Request, Probe)
-            if (own := [call for call in calls if type(call) is kind])
-        }
-        return [next(results[type(call)]) for call in calls]
+        requests = [call for call in calls if isinstance(call, Request)]
+        probes = [call for call in calls if isinstance(call, Probe)]
+        write: Any = partial(self._through_store, stage, adapter=adapter)
+        follow: Any = partial(self._follow_ups, stage, adapter=adapter)
+        replies = iter(with_follow_ups(requests, write, follow) if requests else [])
+        verdicts = iter(self._through_store(stage, probes, adapter) if probes else [])
+        return [next(replies) if isinstance(call, Request) else next(verdicts) for call in calls]
+
+    def _follow_ups(
+        self, stage: str, requests: Sequence[Request], adapter: Adapter | None
+    ) -> list[Result]:
+        return self._through_store(f"{stage}, follow-ups", requests, adapter)
 
     def graded(
         self, parts: Sequence[Any], build: Callable[[], pd.DataFrame], queries: Sequence[Query]
     ) -> pd.DataFrame:
         """The table that `build` makes from this model's calls, which `parts` must determine.
 
-        Nothing is kept that a task's own grader made, since its code may change.
+        Nothing is kept that a judge or a task's own grader made, since either may change.
         """
-        if any(query.grader for query in queries):
+        if any(query.grader or query.is_judged for query in queries):
             return build()
         key, work = digest(self.key, self.member.parameters, *parts), self.work
         table = self.store.graded.get(self.identity.name, key)
@@ -104,7 +115,7 @@ class StoredModel:
         self.store.graded.put(self.identity.name, key, table)
 
     def timing(self, kind: str, calls: Sequence[Call] = (), **measured: Any) -> Timing:
-        texts, parameters = {call.prompt.text for call in calls}, self.engine.parameters
+        texts, parameters = {_read(call) for call in calls}, self.engine.parameters
         return Timing(
             kind=kind,
             device=self.engine.place,
@@ -125,16 +136,21 @@ class StoredModel:
         ]
 
     def _stored(self, calls: Mapping[str, Call], adapter: Adapter | None) -> dict[str, Values]:
-        """By key. Replies stored under the first stop rule serve wherever today's would agree."""
+        """By key. Replies stored under an earlier stop rule serve wherever today's would agree."""
         found, own = self.store.replies.get(list(calls)), adapter and adapter.digest
         earlier = {
-            digest(self.lasting_key, own, {name: vars(call)[name] for name in _FIRST_FIELDS}): key
+            digest(model, own, fields): (key, call)
             for key, call in calls.items()
             if key not in found and isinstance(call, Request)
+            for model, fields in (
+                (self.lasting_key, {name: vars(call)[name] for name in _FIRST_FIELDS}),
+                (self._rule_two_key, call),
+            )
         }
-        for key, value in self.store.replies.get(list(earlier)).items():
-            if outlasts_rule_one(Finish(value["finish"])):
-                found[earlier[key]] = value
+        held = self.store.replies.get(list(earlier))
+        for old, (key, request) in earlier.items():
+            if old in held and ends_alike_today(request, held[old]["text"], held[old]["finish"]):
+                found[key] = held[old]
         return found
 
     def _through_store(
@@ -160,7 +176,7 @@ class StoredModel:
             return
         log.info("%s, %d calls", stage, len(calls))
         # Long prompts go first, so a count of calls would overstate the time left.
-        sizes = [len(call.prompt.text) + 200 for call in calls]
+        sizes = [len(_read(call)) + 200 for call in calls]
         kind = "replies" if isinstance(calls[0], Request) else "verdicts"
         run = self.engine.generate if kind == "replies" else self.engine.verdicts
         # This loads the model, which is not timed.
@@ -169,15 +185,24 @@ class StoredModel:
         read: dict[str, int] = {}
         with progress(stage, sum(sizes)) as advance:
             for batch in batches:
-                values = {keys[index]: vars(result) for index, result in batch.items()}
+                values = {keys[index]: _values_of(result) for index, result in batch.items()}
                 self.store.replies.put(self.identity.name, values)
                 self.work.model_calls += len(batch)
                 advance(sum(sizes[index] for index in batch))
-                read |= {calls[i].prompt.text: result.prompt_tokens for i, result in batch.items()}
+                read |= {_read(calls[i]): result.prompt_tokens for i, result in batch.items()}
                 written += sum(value.get("new_tokens", 0) for value in values.values())
         measured = {"read": sum(read.values()), "written": written}
         seconds = time.monotonic() - started
         self.store.timings.add(self.timing(kind, calls, seconds=seconds, **measured))
+
+
+def _read(call: Call) -> str:
+    return call.prompt.text + call.prompt.earlier
+
+
+def _values_of(result: Result) -> Values:
+    # A follow-up is stored as a call of its own.
+    return {name: value for name, value in vars(result).items() if name != "followed_up"}
 
 
 def result_of(value: Values) -> Result:

@@ -12,6 +12,7 @@ class Work:
     stored_calls: int = 0
     adapters_trained: int = 0
     models_loaded: int = 0
+    judge_calls: int = 0
     seconds: dict[str, float] = field(default_factory=dict)
 
     @property

@@ -52,6 +52,7 @@ class Blueprint(Section):
     prompt: PromptStyle
     max_new_tokens: int
     seed: int = 0
+    follow_up: int = 0
     engine: EngineSettings
     # The calibration rows: each one's benchmark, and each member's outcome and confidences.
     benchmarks: list[str]
@@ -124,6 +125,7 @@ def write_blueprint(
         prompt=settings.prompt,
         max_new_tokens=settings.generation.limit(settings.prompt),
         seed=settings.seed,
+        follow_up=trainers[0].seat.follow_up,
         engine=settings.engine.model_copy(update={"device": "auto", "dtype": dtype}),
         benchmarks=rows.benchmarks.tolist(),
         correct=rows.correct.tolist(),

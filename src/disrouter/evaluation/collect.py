@@ -8,8 +8,10 @@ import pandas as pd
 
 from disrouter.agents.trainer import Trainer
 from disrouter.config import Settings
+from disrouter.evaluation.audit import audit_tables
 from disrouter.evaluation.collector import Collector, MemberEvidence
 from disrouter.evaluation.evidence import Answers, Evidence
+from disrouter.grading import GRADER_VERSION
 from disrouter.hashing import digest
 from disrouter.progress import log
 from disrouter.routers import Outcomes, Signal
@@ -61,12 +63,16 @@ def assemble(
         out_of_domain=splits.out_of_domain,
         facts=describe_data(splits, settings),
         assessments=[assessment for member in members for assessment in member.assessments],
+        tables=audit_tables(
+            dict(zip(settings.pool.chosen, members, strict=True)), splits.evaluation
+        ),
     )
 
 
 def describe_data(splits: Splits, settings: Settings) -> dict[str, object]:
     return {
         "prompt": settings.prompt,
+        "grader.version": GRADER_VERSION,
         "synthetic": splits.synthetic,
         "data.fingerprint": digest(splits.fingerprints)[:12],
         **{f"data.fingerprint.{name}": value for name, value in splits.fingerprints.items()},

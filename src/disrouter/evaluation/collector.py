@@ -14,7 +14,8 @@ import pandas as pd
 from disrouter.agents import Agent, Seat
 from disrouter.agents.trainer import Trainer
 from disrouter.evaluation.evidence import SelfAssessment
-from disrouter.grading import grade
+from disrouter.grading import Grade
+from disrouter.grading.mentions import mentions_gold
 from disrouter.grading.spans import contains, same_span, token_f1
 from disrouter.routers import Signal
 from disrouter.routers.build import Needs
@@ -24,6 +25,7 @@ Asking = Callable[[Query], tuple[Request, Adapter | None]]
 _ANSWER_COLUMNS = {
     "response": "str", "answer": "str", "gold": "str", "correct": bool, "compute": float,
     "unreadable": bool, "cut": bool, "shortened": bool, "f1": float, "containment": float,
+    "followed_up": bool, "gold_elsewhere": bool,
 }  # fmt: skip
 
 
@@ -102,15 +104,13 @@ class Collector:
         if self._runs_users_code:
             return build()
         fingerprint = self.trainer.splits.fingerprints[split]
-        return self.model.graded([fingerprint, self._base_seat, *parts], build, self._rows(split))
+        seat = self.trainer.seat  # Not its seed, since no kind in this package draws samples.
+        asking = seat.style, seat.max_new_tokens, seat.follow_up
+        return self.model.graded([fingerprint, asking, *parts], build, self._rows(split))
 
     @cached_property
     def _runs_users_code(self) -> bool:
         return any(agent.source for agent in self.needs.agents)
-
-    @property
-    def _base_seat(self) -> Seat:
-        return replace(self.trainer.seat, seed=0)  # No kind in this package draws samples.
 
     def _answer(
         self,
@@ -131,7 +131,9 @@ class Collector:
             pairs = [(ask, queries[i]) for name, ask in asking.items() for i in places[name]]
             requests = [ask(query)[0] for ask, query in pairs]
             replies = self.model.generate(f"{stage} answers on {split} rows", requests, adapter)
-            rows = [_graded(q, reply, size) for (_, q), reply in zip(pairs, replies, strict=True)]
+            asked = [query for _, query in pairs]
+            grades = self.model.grade([reply.text for reply in replies], asked)
+            rows = [_row(*case, size) for case in zip(asked, replies, grades, strict=True)]
             return pd.DataFrame(rows, columns=list(_ANSWER_COLUMNS)).astype(_ANSWER_COLUMNS)
 
         table = self._table(split, ["answers", adapter and adapter.digest, places], build)
@@ -200,8 +202,8 @@ def _tokens(result: Result) -> float:
     return result.prompt_tokens + 1
 
 
-def _graded(query: Query, reply: Reply, parameters: float) -> dict[str, object]:
-    answer, correct = grade(reply.text, query)
+def _row(query: Query, reply: Reply, grade: Grade, parameters: float) -> dict[str, object]:
+    answer, correct = grade
     row: dict[str, object] = {
         "response": reply.text,
         "answer": answer,
@@ -211,6 +213,8 @@ def _graded(query: Query, reply: Reply, parameters: float) -> dict[str, object]:
         "unreadable": answer is None and not correct,
         "cut": reply.cut,
         "shortened": reply.shortened,
+        "followed_up": reply.followed_up,
+        "gold_elsewhere": not correct and mentions_gold(reply.text, query),
     }
     if query.kind != "span":
         return row

@@ -61,3 +61,5 @@ class Evidence:
     out_of_domain: set[str]
     facts: dict[str, Any]
     assessments: list[SelfAssessment] = field(default_factory=list)
+    # On the grading of a run's own replies, by the name of each one's file.
+    tables: dict[str, pd.DataFrame] = field(default_factory=dict)

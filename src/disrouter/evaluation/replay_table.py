@@ -81,6 +81,7 @@ class ReplayTable(OutcomeTable):
             out_of_domain=set(test.benchmarks.unique()) - fitted_on,
             facts={
                 "prompt": "recorded",
+                "grader.version": "recorded",
                 "synthetic": any(
                     name.startswith("synthetic_") for name in test.benchmarks.unique()
                 ),

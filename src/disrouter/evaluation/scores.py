@@ -14,7 +14,7 @@ from disrouter.metrics.scopes import Scopes, outcome
 from disrouter.metrics.utility import Weights
 
 Row = dict[str, Any]
-_PER_ANSWER = ("unreadable", "cut", "shortened", "f1", "containment")
+_PER_ANSWER = ("unreadable", "cut", "shortened", "f1", "containment", "followed_up")
 _COMPARISON_COLUMNS = [
     "pool",
     "router",

@@ -1,29 +1,48 @@
-"""Reads the answer out of free text and decides whether it is right. Pure: no I/O, no torch."""
+"""Reads the answer out of free text and decides whether it is right. It needs no model or torch.
+
+Reasoning blocks and invented questions go first (`reply`). Then the stated answer is found
+(`markers`), its markup is stripped (`markup`), and it is compared in the way of its kind.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from inspect import signature
 from pkgutil import resolve_name
+from typing import get_args
 
 from disrouter.errors import InputError, first_line
 from disrouter.grading.choices import LETTERS, extract_choice
 from disrouter.grading.markers import is_rejection
+from disrouter.grading.maths import extract_math, same_math
 from disrouter.grading.numbers import extract_number, same_number
-from disrouter.grading.spans import extract_span, same_span
-from disrouter.types import Normaliser, Query
+from disrouter.grading.open_ended import extract_open
+from disrouter.grading.reply import answering_part
+from disrouter.grading.spans import extract_span, same_span, span_readings
+from disrouter.types import Kind, Normaliser, Query
 
 __all__ = ["LETTERS", "extract_answer", "grade", "is_correct", "is_rejection"]
 
+# Runs record it. Raise it when a change here could grade a reply differently.
+GRADER_VERSION = 2
+_LETTER_SET = frozenset(LETTERS)
+Grade = tuple[str | None, bool]
+Grader = Callable[[Sequence[str], Sequence[Query]], list[Grade]]
+_EXTRACTORS: dict[str, Callable[[str], str | None]] = {
+    "number": extract_number,
+    "span": extract_span,
+    "math": extract_math,
+    "judge": extract_open,
+}
+
 
 def extract_answer(response: str, kind: str, choices: Sequence[str] | None = None) -> str | None:
-    """The answer that `response` gives: a capital letter, a number, a span, or None."""
+    """The answer that `response` gives: a capital letter, a number, LaTeX, a span, or None."""
+    text = answering_part(response)
     if kind == "choice":
-        return extract_choice(response, [] if choices is None else [str(c) for c in choices])
-    if kind == "number":
-        return extract_number(response)
-    if kind == "span":
-        return extract_span(response)
-    raise InputError(f"Unknown kind {kind!r}. Use 'choice', 'number' or 'span'.")
+        return extract_choice(text, [] if choices is None else [str(c) for c in choices])
+    if kind not in _EXTRACTORS:
+        raise InputError(f"Unknown kind {kind!r}. Use one of {', '.join(get_args(Kind))}.")
+    return _EXTRACTORS[kind](text)
 
 
 def is_correct(
@@ -34,20 +53,25 @@ def is_correct(
     normaliser: Normaliser = "drop",
 ) -> bool:
     """Whether the extracted answer equals `gold`, or one of a list of accepted answers."""
+    if kind == "judge":
+        raise InputError("The kind 'judge' needs a model. Make it a task's kind, and set `judge`.")
     golds = [gold] if isinstance(gold, str | int | float) else gold
-    answer = extract_answer(response, kind, choices)
-    return _matches(answer, [str(g) for g in golds], kind, choices, normaliser)
+    return _graded(response, [str(g) for g in golds], kind, choices, normaliser)[1]
 
 
 @lru_cache(maxsize=1 << 16)
-def grade(response: str, query: Query) -> tuple[str | None, bool]:
-    answer = extract_answer(response, query.kind, query.choices)
-    if query.grader:
-        right = own_grader(query.grader)(response, query)
-        if right not in (True, False):
-            raise InputError(f"{query.grader} returned {right!r} for {query.id}. Return a bool.")
-        return answer, bool(right)
-    return answer, _matches(answer, query.golds, query.kind, query.choices, query.normaliser)
+def grade(response: str, query: Query) -> Grade:
+    """For the kind `judge`, only an answer that repeats a gold is known here to be right."""
+    if not query.grader:
+        return _graded(response, query.golds, query.kind, query.choices, query.normaliser)
+    right = own_grader(query.grader)(response, query)
+    if right not in (True, False):
+        raise InputError(f"{query.grader} returned {right!r} for {query.id}. Return a bool.")
+    return extract_answer(response, query.kind, query.choices), bool(right)
+
+
+def grade_all(responses: Sequence[str], queries: Sequence[Query]) -> list[Grade]:
+    return list(map(grade, responses, queries))
 
 
 def own_grader(name: str) -> Callable[[str, Query], object]:
@@ -62,17 +86,25 @@ def own_grader(name: str) -> Callable[[str, Query], object]:
     return grader
 
 
-def _matches(
-    answer: str | None,
+def _graded(
+    response: str,
     golds: Sequence[str],
     kind: str,
     choices: Sequence[str] | None,
     normaliser: Normaliser,
-) -> bool:
-    if answer is None:
-        return False
+) -> Grade:
+    if kind == "span":
+        readings = span_readings(answering_part(response))
+        right = next((r for r in readings if any(same_span(r, g, normaliser) for g in golds)), None)
+        return right or next(iter(readings), None), right is not None
+    if (answer := extract_answer(response, kind, choices)) is None:
+        return None, False
     if kind == "choice":
-        return any(answer == extract_answer(gold, kind, choices) for gold in golds)
-    if kind == "number":
-        return any(same_number(answer, gold) for gold in golds)
-    return any(same_span(answer, gold, normaliser) for gold in golds)
+        return answer, answer in golds or any(
+            answer == extract_answer(gold, kind, choices)
+            for gold in golds
+            if gold not in _LETTER_SET
+        )
+    if kind == "judge":
+        return answer, any(same_span(answer, gold, "signs") for gold in golds)
+    return answer, any((same_number if kind == "number" else same_math)(answer, g) for g in golds)

@@ -1,28 +1,56 @@
 """Where a response states its answer, and whether it declines to give one."""
 
+import json
 import re
+from contextlib import suppress
 
 REJECTION = "I don't know"
 
-_REJECTION = re.compile(r"\W*I (?:don['’]?t|do not) know\b", re.IGNORECASE)
+_REJECTION = re.compile(r"[\W_]{0,40}I (?:don['’]?t|do not) know\b", re.IGNORECASE)
 _REFUSAL = re.compile(
     r"\bI(?: am|'m)? (?:cannot|can't|unable to|would need|(?:do not|don't) have)\b"
     r"|\b(?:not enough|insufficient) information\b"
 )
+_NAME = (
+    r"(?:(?<![^\W_])answer|\b(?:correct|best|right) (?:option|choice))"
+    r"(?:\s+(?:to|for) (?:the|this|your) (?:\w+ )?(?:question|problem))?"
+)
 _MARKER = re.compile(
-    r"####(?=[ \t]*[-$\d])|\\boxed"
-    r"|\b(?:answer|(?:correct|best|right) (?:option|choice))"
-    r"(?:\s+(?:to|for) (?:the|this|your) (?:\w+ )?(?:question|problem))?[*\"]*"
-    r"(?:[ \t]*[:=]|\s+(?:is|would be|will be|must be|should be)\b(?!\s+not\b)[ \t]*:?)",
+    # Each alternative is found by its first character, which keeps the search fast.
+    r"(?=[#\\<\[acbr答\u043e])(?:"
+    r"####(?=[ \t]*[-$]*\d)(?![ \t]*[\d.]+(?:[.):][ \t*]+[^\W\d][^#\n]*$|[ \t]+(?-i:[A-Z][a-z])))"
+    r"|(?P<box>\\(?:boxed|fbox))"
+    r"|[<\[](?:final[_ ])?answer[>\]]:?|<\|begin_of_box\|>"
+    rf"|{_NAME}(?:(?P<json>\"\s*:\s*)|[*_\"]*[ \t]*(?:[:=]|[-—]+[ \t]|—)"
+    r"|(?P<prose>[*_]*\s+(?:is|would be|will be|must be|should be)\b(?!\s+not\b)[ \t]*:?)"
+    r"|(?P<heading>[*_ \t]*$))"
+    r"|答案(?:是|为|為)?\s*:?|\b(?:antwort|réponse|respuesta|resposta|risposta|\u043eтв\u0435т)\**\s?:)",
+    re.IGNORECASE | re.MULTILINE,
+)
+_HEADING = re.compile(r"[ \t*_#]*(?:final )?", re.IGNORECASE)
+# These speak of an answer, or of one that might have been, and do not give it.
+_REMARK_BEFORE = re.compile(
+    r"\b(?:this|that|your|each|every|any|an?|whether the|why the) (?:\w+ )?$"
+    r"|\b(?:if|had|otherwise|unless)\b[^.!?\n]*$",
     re.IGNORECASE,
 )
+_REMARK_AFTER = re.compile(
+    r"\s*(?:(?:\w+ed|consistent|found|given|drawn|taken) (?:on|by|from|in|with|using)\b"
+    r"|(?:indeed |therefore )?"
+    r"(?:(?:in)?correct|wrong|helpful|reasonable|valid|accurate|plausible)\b)"
+)
+_CLOSER = re.compile(
+    r"</(?:final[_ ])?answer>|\[/(?:final[_ ])?answer\]|<\|end_of_box\|>", re.IGNORECASE
+)
 ANSWER_LABEL = re.compile(r"^[ \t*#]*(?:final )?answer\**:[ \t*]*", re.IGNORECASE | re.MULTILINE)
-_BLOCK_TAG = re.compile(r"[<\[](/?)(?:think|thinking|thought|reasoning)[>\]]", re.IGNORECASE)
 _SENTENCE_START = re.compile(r"(?<=\w\w[.!?])\s+|(?<=[\d)][.!?])\s+|\n\s*")
 # A closing sentence with no more words than this, around its marker, only states the answer.
 _BARE_WORDS = 4
-_BOXED = re.compile(r"\s*\{((?:[^{}]|\{[^{}]*\})*)\}")
-_TEXT_COMMAND = re.compile(r"\\(?:text|textbf|mathrm|mathbf)\s*\{([^{}]*)\}")
+_BRACE = re.compile(r"\\.|[{}]")
+_SAYS_SOMETHING = re.compile(r"^(?![ \t]*```\w*$)[^\n]*?[^\W_].*", re.MULTILINE)
+_JSON = json.JSONDecoder(parse_float=str, parse_int=str)
+_LONGEST_ANSWER = 2000
+_MOST_MARKERS = 20
 
 
 def is_rejection(response: str) -> bool:
@@ -36,35 +64,62 @@ def declines(response: str) -> bool:
 
 
 def stated_answers(response: str) -> list[str]:
-    """The line after each answer marker, last first, since a model may correct itself."""
-    markers = list(_MARKER.finditer(response))
-    ends = [marker.start() for marker in markers[1:]] + [len(response)]
-    stated = []
-    for marker, end in zip(markers, ends, strict=False):
-        rest = response[marker.end() : end]
-        if marker.group() == "\\boxed" and (boxed := _BOXED.match(rest)):
-            rest = boxed.group(1)
-        if line := first_line(_TEXT_COMMAND.sub(r"\1", rest)):
-            stated.append(line)
-    return stated[::-1]
+    """What follows each marker, markup and all: last first, since a model may correct itself.
+
+    Remarks about an answer come after every real statement of one.
+    """
+    stated, remarks, end = [], [], len(response)
+    for marker in list(_MARKER.finditer(response))[: -_MOST_MARKERS - 1 : -1]:
+        start, after = marker.span()
+        line = response[max(response.rfind("\n", 0, start) + 1, start - 200) : start]
+        if marker["heading"] is not None and not _HEADING.fullmatch(line):
+            continue
+        rest = response[after : min(end, after + _LONGEST_ANSWER)]
+        if marker["box"]:
+            said = _boxed(response[after : after + _LONGEST_ANSWER])
+        else:
+            said = (marker["json"] and _json_value(rest)) or _next_line(rest)
+        remark = marker["prose"] and (_REMARK_BEFORE.search(line) or _REMARK_AFTER.match(rest))
+        if said:
+            (remarks if remark else stated).append(said)
+        end = end if remark else start
+    return stated + remarks
 
 
 def first_line(text: str) -> str:
-    """The first line that says something, without Markdown's emphasis."""
-    line = next((line for line in text.splitlines() if re.search(r"[^\W_]", line)), "")
-    return line.replace("**", "").strip()
+    """The first line that says something."""
+    line = _SAYS_SOMETHING.search(text)
+    return line[0].strip() if line else ""
 
 
-def is_thinking(before: str, after: str = "") -> bool:
-    """Whether the place between two texts is in a reasoning block, which a prompt may open."""
-    earlier, later = _BLOCK_TAG.findall(before), _BLOCK_TAG.findall(after)
-    return earlier[-1:] == [""] or later[:1] == ["/"]
+def _next_line(rest: str) -> str:
+    rest = _CLOSER.split(rest, maxsplit=1)[0]
+    line = first_line(rest)
+    if line.rstrip("* ").endswith(":"):  # It leads in to the next.
+        line = first_line(rest.partition(line)[2]) or line
+    # The stars that close a bold label.
+    return line.removeprefix("**").strip() if line.count("**") % 2 else line
 
 
-def opened_block(prompt: str) -> str:
-    """The tag with which a prompt ends, if it starts the reply's reasoning block."""
-    last = "".join(prompt.split()[-1:])
-    return f"{last}\n" if _BLOCK_TAG.findall(last)[-1:] == [""] else ""
+def _boxed(rest: str) -> str:
+    if not (rest := rest.lstrip()).startswith("{"):
+        return first_line(rest).rstrip("$")
+    depth = 0
+    for brace in _BRACE.finditer(rest):
+        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        if depth == 0:
+            return " ".join(rest[1 : brace.start()].split())
+    return ""  # It was cut short.
+
+
+def _json_value(rest: str) -> str | None:
+    with suppress(ValueError, RecursionError):
+        value = _JSON.raw_decode(rest)[0]
+        # An unescaped \frac or \times holds one of JSON's escapes.
+        if isinstance(value, str) and not re.search(r"[\b\f\t\r]", value):
+            return " ".join(value.split()) or None
+    quoted = re.match(r'"([^"]*)"', rest)
+    return quoted[1] if quoted else None
 
 
 def reasoning_of(response: str) -> str:
@@ -83,6 +138,6 @@ def reasoning_of(response: str) -> str:
 
 
 def _only_states(sentence: str) -> bool:
-    before, *stated = _MARKER.split(sentence)
+    before, *stated = _MARKER.sub("\0", sentence).split("\0")
     brief = all(len(part.split()) <= _BARE_WORDS for part in (before, *stated))
     return bool(stated) and brief and not re.search(r"\d", before)

@@ -1,96 +1,132 @@
-"""Number answers."""
+"""Number answers: which of a response's numbers is the one that it gives."""
 
 import re
-from decimal import Decimal
+from functools import lru_cache
 
 from disrouter.grading.markers import declines, is_rejection, stated_answers
+from disrouter.grading.markup import typed, without_emphasis, without_latex
+from disrouter.grading.numerals import (
+    NUMBER,
+    close,
+    normalised,
+    quantities,
+    spell_as_digits,
+    whole_number,
+)
+from disrouter.grading.symbolic import equivalent
 
-NUMBER = re.compile(
-    r"(?P<sign>(?<![\w)\]%])[-−](?=[$€£]?\.?\d))?[$€£]?"
-    r"(?P<digits>(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
-    r"(?:/(?P<divisor>[1-9]\d*)(?![.,]?\d))?"
-)
-_UNITS = (
-    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen "
-    "fifteen sixteen seventeen eighteen nineteen"
-)
-_TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
-_WORDS = {word: value for value, word in enumerate(_UNITS.split())} | {
-    word: 20 + 10 * place for place, word in enumerate(_TENS.split())
-}
-_WORD = re.compile(
-    rf"\b(?:({_TENS.replace(' ', '|')})[- ](?=\w))?({'|'.join(_WORDS)})\b", re.IGNORECASE
-)
-_LATEX_FRACTION = re.compile(r"\\d?frac\{(\d+)\}\{(\d+)\}")
-_POWER = re.compile(r"(?<=[A-Za-z])\^\{?\d\}?")
-_SENTENCE_END = re.compile(r"(?<=[.!?])\s+(?=[A-Z])|,? (?:because|since|as|which)\b")
+__all__ = ["NUMBER", "extract_number", "same_number", "spell_as_digits", "stated_number", "values"]
+
+_CLAIM_END = re.compile(r"(?<=[.!?])\s+(?=[A-Z])|;\s|,? (?:because|since|as|which)\b")
 _BOUNDARY = re.compile(r"\n|(?<=[.!?])\s+")
-_BOLD = re.compile(r"\*\*(-?[$€£]?\d[\d,./]*(?<!\.)%?(?: [a-z]+){0,2})\.?\*\*")
-_RESULT = re.compile(rf"=\s*({NUMBER.pattern})")
-_CIRCUMSTANCE = re.compile(
-    r"\b(?:for|in|after|over|than|within|during|per|on|from|with|among|across|out of)"
-    r" (?:the |all |these |those )?[$€£]?\d[\d,.]*"
+_ASIDE = re.compile(r"(?<=[\w%.]) \((?=[^()]*(?:[A-Za-z]{2}|=))[^()]{1,200}\)")
+_BOLD = re.compile(r"\*\*([^*\n]{0,30}?\d[^*\n]{0,30})\*\*")
+_BOLD_NUMBER = re.compile(r"\W{0,2}\d[\d,./ ]*%?(?: [a-z]+){0,2}\.?")
+_EITHER = re.compile(r"\W?[\d.,/]+%?(?: [a-z]+)?,? or (?:maybe |perhaps )?\W?\d")
+_NUMBERING = re.compile(
+    r"^[ \t*]*(?:#+[ *]*\d[\d.]*[.):]?(?= +[^\W\d])|#* *[Ss]tep \d+)"
+    r"|(?<=\n)[ \t*]*\d{1,2}[.)](?= +[^\d\s])",
+    re.MULTILINE,
 )
+# In "he pays $12 for 3 pens" and "Team 2 scores 31", the 3 and the 2 are circumstances.
+_CIRCUMSTANCE = re.compile(
+    r"(?i:\b(?:for|in|after|over|than|within|during|per|on|from|with|among|across|out of)"
+    r" (?:the |all |these |those )?|\b(?:the|all|these|those|each of) "
+    r"|\b(?:team|day|week|month|year|step|player|group|box|store|option|class|grade|plan) )$"
+)
+_MATHS = r"(?:[\d.(){}+*/^×√π!xyz-]|\\[a-z]+| (?=[-+*/×\\])|(?<=[-+*/×]) )"
+_SYMBOL = re.compile(
+    r"\\(?:sqrt|pi|[dt]?frac|log|ln|sin|cos|tan|binom|infty)|[√π]|\d[xyz]\b(?! ?\d)"
+)
+_EXPRESSION = re.compile(rf"{_MATHS}+")
+_ARITHMETIC = re.compile(r"[\d.() ]+(?:(?:[+*×^]| - )[\d.(){} -]+)+")
+_CUT_BOX = re.compile(r"\\boxed\{[^}]*$")
+_LONGEST_SENTENCE = 2000
 
 
 def extract_number(response: str) -> str | None:
-    text = _plain(response)
-    for stated in stated_answers(text):
-        if is_rejection(stated):
+    """A decimal or, for an answer that is symbolic, its LaTeX."""
+    stated = stated_answers(response)
+    for line in stated:
+        if is_rejection(line) or _EITHER.match(without_emphasis(without_latex(line))):
             return None
-        # "The answer is 3 + 4 = 7" states 7; "7 (3 + 4 = 7)" states its first number.
-        claim = _SENTENCE_END.split(stated)[0]
-        claim = re.sub(r"(?<=\S) \([^()]*=[^()]*\)", "", claim).rpartition("=")[2]
-        if found := _values(claim) or _values(spell_as_digits(claim)):
-            return found[0]
-    if declines(text):
+        if found := stated_number(line, response):
+            return found
+    if declines(response) or _CUT_BOX.search(response[-200:]):
         return None
-    if bold := _BOLD.findall(text):
-        return _values(bold[-1])[0]
-    return _concluded(text)
+    return _concluded(normalised(without_latex(_NUMBERING.sub("", response))))
 
 
-def _concluded(text: str) -> str | None:
-    """With no marker: from the last sentence that has a number, the one that is its result."""
-    sentences = [s for s in _BOUNDARY.split(text) if NUMBER.search(s)]
-    if not sentences:
-        closing = _BOUNDARY.split(text.strip())[-1]
-        return next(reversed(_values(spell_as_digits(closing))), None)
-    closing = sentences[-1]
-    if results := _RESULT.findall(closing):
-        return _values(results[-1][0])[0]
-    values = _values(closing)
-    computed = [_values(result[0])[0] for result in _RESULT.findall(text)]
-    if computed and computed[-1] in values:
-        return computed[-1]
-    # In "he pays $12 for 3 pens", the 3 is a circumstance.
-    return (_values(_CIRCUMSTANCE.sub("", closing)) or values)[-1]
+def stated_number(line: str, working: str = "") -> str | None:
+    line = without_latex(line)
+    if number := whole_number(line.rstrip(".")):
+        return number
+    claim = _CLAIM_END.split(normalised(line), maxsplit=1)[0]
+    bold = _BOLD.findall(claim)
+    # "3 + 4 = 7" states 7; "7 (3 + 4 = 7)" states its first number.
+    claim = without_emphasis(bold[0] if len(bold) == 1 else _ASIDE.sub("", claim))
+    claim = re.split("[=≈]", claim)[-1].strip(" .")
+    if _ARITHMETIC.fullmatch(claim) and not whole_number(claim):
+        return claim
+    return _result(claim, working, 0) or _result(spell_as_digits(claim), "", 0)
 
 
-def _values(text: str) -> list[str]:
-    return [_format(*parts) for parts in NUMBER.findall(text)]
+def values(text: str) -> list[str]:
+    """Each number in text that has no markup, or the expression that it is a part of."""
+    return [value for value, _ in _terms(text)]
 
 
 def same_number(answer: str, gold: str) -> bool:
-    expected = extract_number(gold)
-    return expected is not None and abs(Decimal(answer) - Decimal(expected)) < Decimal("1e-6")
+    if (expected := _gold_value(gold)) is None:
+        return False
+    if NUMBER.fullmatch(answer) and NUMBER.fullmatch(expected):
+        return close(whole_number(answer) or answer, expected)
+    return equivalent(answer, expected)
 
 
-def spell_as_digits(text: str) -> str:
-    """Rewrites English numbers below a hundred as digits."""
-    return _WORD.sub(lambda m: str(sum(_WORDS[w.lower()] for w in m.groups() if w)), text)
+@lru_cache(maxsize=1 << 14)
+def _gold_value(gold: str) -> str | None:
+    return extract_number(typed(gold))
 
 
-def _plain(text: str) -> str:
-    text = _POWER.sub("", _LATEX_FRACTION.sub(r"\1/\2", text))
-    return text.replace("{,}", ",").replace(",\\!", ",").replace("\\$", "$")
+def _concluded(text: str) -> str | None:
+    """With no marker: a number in bold, or else the result of the last sentence that has one."""
+    if bold := [span for span in _BOLD.findall(text) if _BOLD_NUMBER.fullmatch(span)]:
+        return values(bold[-1])[0]
+    sentences = _BOUNDARY.split(text.strip())
+    closing = next((s for s in reversed(sentences) if any(map(str.isdigit, s))), None)
+    if closing is None:
+        return _result(spell_as_digits(sentences[-1]), "", -1)
+    if any(map(str.isdigit, without_asides := _ASIDE.sub("", closing))):
+        closing = without_asides
+    return _last_result(closing) or _result(closing, text, -1)
 
 
-def _format(sign: str, digits: str, divisor: str) -> str:
-    value = Decimal(digits.replace(",", ""))
-    if divisor:
-        value /= Decimal(divisor)
-    text = f"{value:f}"
-    if "." in text:
-        text = text.rstrip("0").rstrip(".")
-    return f"-{text}" if sign and value else text
+def _result(sentence: str, working: str, place: int) -> str | None:
+    """Of several numbers, the one that the working arrived at, or else the one at `place`."""
+    terms = _terms(sentence)
+    if len(terms) < 2:
+        return terms[0][0] if terms else None
+    if (computed := _last_result(without_latex(working))) in dict(terms):
+        return computed
+    given = [v for v, at in terms if not _CIRCUMSTANCE.search(sentence, max(at - 20, 0), at)]
+    return (given or [value for value, _ in terms])[place]
+
+
+def _last_result(text: str) -> str | None:
+    for after in reversed(text.split("=")[1:]):
+        terms = _terms(after := after[:80].lstrip(" *"))
+        if terms and terms[0][1] == 0:
+            return terms[0][0]
+    return None
+
+
+def _terms(text: str) -> list[tuple[str, int]]:
+    found = [(number.value, number.start) for number in quantities(text)]
+    if not _SYMBOL.search(text):
+        return found
+    for run in _EXPRESSION.finditer(text[:_LONGEST_SENTENCE]):
+        if _SYMBOL.search(run[0]):
+            found = [term for term in found if not run.start() <= term[1] < run.end()]
+            found.append((run[0].strip(" ."), run.start()))
+    return sorted(found, key=lambda term: term[1])

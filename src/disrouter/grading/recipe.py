@@ -5,8 +5,8 @@ from statistics import fmean
 from typing import Any
 
 from disrouter.errors import InputError
-from disrouter.grading import is_correct
-from disrouter.grading.numbers import NUMBER
+from disrouter.grading.maths import is_latex, same_math
+from disrouter.grading.numbers import NUMBER, same_number
 from disrouter.grading.spans import same_span
 from disrouter.metrics.utility import Weights
 
@@ -45,9 +45,12 @@ def _matches(prediction: str | None, gold: Any) -> bool:
         return False
     answer = str(prediction).strip()
     accepted = gold if hasattr(gold, "__iter__") and not isinstance(gold, str) else [gold]
-    return any(
-        is_correct(answer, text, "number")
-        if NUMBER.fullmatch(answer) and NUMBER.fullmatch(text)
-        else same_span(answer, text, "drop")
-        for text in map(str, accepted)
-    )
+    return any(_same(answer, text) for text in map(str, accepted))
+
+
+def _same(answer: str, gold: str) -> bool:
+    if is_latex(answer) or is_latex(gold):
+        return same_math(answer, gold)
+    if NUMBER.fullmatch(answer) and NUMBER.fullmatch(gold):
+        return same_number(answer, gold)
+    return same_span(answer, gold, "drop")

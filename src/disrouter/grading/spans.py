@@ -5,27 +5,53 @@ import string
 from collections import Counter
 
 from disrouter.grading.markers import first_line, is_rejection, stated_answers
-from disrouter.grading.numbers import NUMBER, extract_number, same_number, spell_as_digits
+from disrouter.grading.markup import plain, typed
+from disrouter.grading.numerals import NUMBER, close, quantities, spell_as_digits, whole_number
 from disrouter.types import Normaliser
 
 _ARTICLES = re.compile(r"\b(a|an|the)\b")
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 _SIGN = re.compile(r"[+#^=<>*]|(?<!\w)-\w|\w-(?!\w)")
-_NO_MEANING = re.compile(r"^(?:the|an?) (?=\w)|[,'’]|\.(?!\d)")
+_NO_MEANING = re.compile(r"^(?:the|an?) (?=\w)|[,']|\.(?!\d)")
 _WORD_OR_SIGN = re.compile(r"\d+(?:\.\d+)?|\w+|[-+#^=<>*/]")
-# A full stop after an initial or a short title, as in "St. Louis", ends no sentence.
-_SENTENCE_END = re.compile(r"(?<!\b[A-Z])(?<!\b[A-Z][a-z])(?<!\bMrs)(?<!\bvs)\.\s+(?=[A-Z])")
+# A full stop after an initial or an abbreviation, as in "St. Louis", ends no sentence.
+_ABBREVIATIONS = (
+    "Mrs Rev Gen Col Sen Rep Gov Hon Sgt Maj Adm Inc Ltd Ave Prof Capt Pres Corp Dept vs"
+)
+_SENTENCE_END = re.compile(
+    r"\.(?<!\b[A-Z]\.)(?<!\b[A-Z][a-z]\.)"
+    + "".join(rf"(?<!\b{word}\.)" for word in _ABBREVIATIONS.split())
+    + r"\s+(?=[A-Z])"
+)
+_EXPLANATION = re.compile(r" \((?!or\b|and\b)[^()]*\)\.?$|,? (?:because|since) .*|, as .*")
+_BOLD = re.compile(r"\*\*([^*]+)\*\*")
 _NUMBER_WITH_UNIT = re.compile(
-    rf"(?:{NUMBER.pattern})%?"
+    rf"(?P<number>{NUMBER.pattern}) ?[%°]?"
     r"(?:[- ](?!(?:hundred|thousand|[mb]illion|or|to|and)\b)[a-z]+){0,2}"
 )
+_SPLIT_NUMBER = re.compile(r"[./]\d")
+_WRAPPING = " \t\"'`*"
+
+
+def span_readings(response: str) -> list[str]:
+    """The answer, and then the longer forms in which a gold may hold it.
+
+    A stated answer may be a sentence with its point in bold, and may go on to explain itself.
+    """
+    stated = stated_answers(response)
+    line = stated[0] if stated else first_line(response)
+    readings = [whole := plain(line)]
+    if stated:
+        sentence = _SENTENCE_END.split(whole, maxsplit=1)[0]
+        bold = [plain(span) for span in _BOLD.findall(line)]
+        point = bold if len(bold) == 1 and bold[0] in sentence else []
+        readings = [*point, _EXPLANATION.sub("", sentence), sentence, whole]
+    spans = (text.strip(_WRAPPING).removesuffix(".").strip(_WRAPPING) for text in readings)
+    return [span for span in dict.fromkeys(spans) if span and not is_rejection(span)]
 
 
 def extract_span(response: str) -> str | None:
-    stated = stated_answers(response)
-    span = _SENTENCE_END.split(stated[0])[0] if stated else first_line(response)
-    span = span.strip(" \t\"'`*“”").removesuffix(".").strip(" \"'`*“”")
-    return span if span and not is_rejection(span) else None
+    return next(iter(span_readings(response)), None)
 
 
 def has_sign(gold: str) -> bool:
@@ -35,6 +61,7 @@ def has_sign(gold: str) -> bool:
 
 def normalise(text: str, normaliser: Normaliser) -> list[str]:
     """The tokens to compare; for a benchmark, those of its official scorer."""
+    text = typed(text)
     if normaliser == "signs":
         return _WORD_OR_SIGN.findall(_NO_MEANING.sub("", text.lower()))
     if normaliser == "squad":
@@ -47,15 +74,24 @@ def normalise(text: str, normaliser: Normaliser) -> list[str]:
 
 
 def same_span(answer: str, gold: str, normaliser: Normaliser) -> bool:
+    answer, gold = typed(answer), plain(typed(gold)) if "\\" in gold else typed(gold)
     if normaliser == "drop" and NUMBER.fullmatch(gold.strip()):
         # DROP's scorer drops the sign and marks "two" and "14 yards" wrong; compare the numbers.
-        spelled = spell_as_digits(answer)
-        if _NUMBER_WITH_UNIT.fullmatch(spelled) and (number := extract_number(spelled)):
-            return same_number(number, gold)
+        digits = answer if answer.isdigit() else spell_as_digits(answer)
+        if given := _NUMBER_WITH_UNIT.fullmatch(digits):
+            return close(str(whole_number(given["number"])), str(whole_number(gold)))
     expected = normalise(gold, normaliser)
     if not expected:
         return answer.strip().lower() == gold.strip().lower()
-    return normalise(answer, normaliser) == expected
+    return normalise(answer, normaliser) == expected and _same_decimals(answer, gold)
+
+
+def _same_decimals(answer: str, gold: str) -> bool:
+    """The official scorers drop the point and the bar, and so take 2.5 and 2/5 for 25."""
+    if not _SPLIT_NUMBER.search(f"{answer} {gold}"):
+        return True
+    ours, theirs = ([n.value.lstrip("-") for n in quantities(text)] for text in (answer, gold))
+    return ours == theirs
 
 
 def token_f1(answer: str, gold: str, normaliser: Normaliser) -> float:
@@ -76,6 +112,8 @@ def contains(response: str, gold: str, normaliser: Normaliser) -> bool:
 
 
 def _as_float(token: str) -> str | None:
+    if token[-1:].isalpha():  # Also keeps "nan" and "infinity" words.
+        return None
     try:
         return str(float(token))
     except ValueError:

@@ -153,8 +153,12 @@ class Cascade:
                 break
             seq2seq, price = member.model.identity.encoder_decoder, member.model.member.cost
             style, longest, seed = blueprint.prompt, blueprint.max_new_tokens, blueprint.seed
-            seat = Seat(style, longest, seq2seq, member.adapter, scenario, seed)
-            short, last = replace(seat, max_new_tokens=limit), name == list(blueprint.members)[-1]
+            seat = Seat(
+                style, longest, seq2seq, member.adapter, scenario, seed, blueprint.follow_up
+            )
+            # A caller's own limit is not overrun by a follow-up.
+            short = seat if limit == longest else replace(seat, max_new_tokens=limit, follow_up=0)
+            last = name == list(blueprint.members)[-1]
             answering = (short.request(query), None) if last else agent.answer(short, query)
             reply = member.reply(*answering, None) if gate and agent.reads_answer else None
             if gate:

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+from disrouter.engines.base import in_order
+from disrouter.engines.follow_up import with_follow_ups
 from disrouter.engines.stored import StoredModel
 from disrouter.types import Adapter, Call, OnText, Probe, Reply, Request, Result
 
@@ -26,17 +28,22 @@ class LiveMember:
         """With the adapter on."""
         requests = [call for call in calls if isinstance(call, Request)]
         probes = [call for call in calls if isinstance(call, Probe)]
-        results: dict[Call, Result] = {}
         with self._turn:
             self.load()
-            for replies in self.engine.generate(requests, self.adapter):
-                results |= {requests[index]: reply for index, reply in replies.items()}
-            for verdicts in self.engine.verdicts(probes, self.adapter):
-                results |= {probes[index]: verdict for index, verdict in verdicts.items()}
-        return [results[call] for call in calls]
+            replies = iter(self._replies(requests, self.adapter))
+            verdicts = iter(in_order(self.engine.verdicts(probes, self.adapter)))
+        return [next(replies) if isinstance(call, Request) else next(verdicts) for call in calls]
 
     def reply(self, request: Request, adapter: Adapter | None, on_text: OnText | None) -> Reply:
         with self._turn:
             self.load()
-            (batch,) = self.engine.generate([request], adapter, on_text)
-        return batch[0]
+            return self._replies([request], adapter, on_text)[0]
+
+    def _replies(
+        self, requests: Sequence[Request], adapter: Adapter | None, on_text: OnText | None = None
+    ) -> list[Reply]:
+        return with_follow_ups(
+            requests,
+            lambda first: in_order(self.engine.generate(first, adapter, on_text)),
+            lambda more: in_order(self.engine.generate(more, adapter)),
+        )

@@ -9,6 +9,7 @@ import pandas as pd
 from disrouter.config import Settings
 from disrouter.engines import Engine, hardware
 from disrouter.engines.identity import is_downloaded
+from disrouter.engines.judge import JUDGE
 from disrouter.engines.memory import BYTES_PER_PARAMETER, needed_bytes
 from disrouter.engines.stored import StoredModel
 from disrouter.planning.rates import Rates
@@ -31,10 +32,12 @@ def summarise(pending: Pending, first: StoredModel, settings: Settings) -> dict[
     stages = table.agg(dict.fromkeys(_COLUMNS[2:-1], "sum") | {"timed": "all"}).reset_index()
     busy = [missing.model.engine for missing in pending.missing]
     local = {engine.identity.key: engine for engine in busy if engine.in_process}.values()
+    judged = sum(missing.work.calls for missing in pending.missing if missing.model.name == JUDGE)
     downloads = sum(map(_download_bytes, local))
     return {
         "format": 1,
-        "model_calls": int(stages["calls"].sum()),
+        "model_calls": int(stages["calls"].sum()) - judged,
+        "judge_calls": judged,
         "model_calls_is_bound": pending.bounded,
         "adapters": int(stages["adapters"].sum()),
         "tokens": round(stages["tokens"].sum()),

@@ -15,9 +15,12 @@ from disrouter.config import Settings
 from disrouter.engines import hardware
 from disrouter.engines.hf.engine import HfEngine
 from disrouter.engines.identity import ModelIdentity
+from disrouter.engines.judge import Judge
 from disrouter.engines.stored import StoredModel, result_of
 from disrouter.errors import InputError
 from disrouter.evaluation.collector import Collector
+from disrouter.grading import Grade
+from disrouter.grading.open_ended import judging
 from disrouter.progress import log
 from disrouter.store.adapters import Manifest, open_adapter
 from disrouter.store.timings import Timing
@@ -25,7 +28,9 @@ from disrouter.tasks.splits import Splits
 from disrouter.training.labels import Label, label
 from disrouter.types import Adapter, Call, Finish, Query, Reply, Request, Result, Verdict
 
-_REPLY, _VERDICT = Reply("", Finish.END, 0, 0), Verdict(1.0, 0)
+# Marks a stand-in, in whatever is made from it. It holds no word, so it is graded as no answer.
+_UNWRITTEN = "\0"
+_REPLY, _VERDICT = Reply(_UNWRITTEN, Finish.END, 0, 0), Verdict(1.0, 0)
 _UNTRAINED = Path("untrained")
 
 
@@ -85,22 +90,48 @@ class RehearsedModel(StoredModel):
     def _keep(self, key: str, table: pd.DataFrame) -> None:
         """A table may hold stand-ins, so none is kept."""
 
+    def _follow_ups(
+        self, stage: str, requests: Sequence[Request], adapter: Adapter | None
+    ) -> list[Result]:
+        """Any reply that is not yet written may need one."""
+        known = [request for request in requests if _UNWRITTEN not in request.prompt.earlier]
+        found = iter(self._through_store(stage, known, adapter) if known else [])
+        self.guess([r for r in requests if _UNWRITTEN in r.prompt.earlier], adapter)
+        return [_REPLY if _UNWRITTEN in r.prompt.earlier else next(found) for r in requests]
+
+    def guess(self, calls: Sequence[Call], adapter: Adapter | None = None) -> None:
+        """Notes calls that stand for ones which depend on unwritten replies."""
+        if calls:
+            work = self.timing("replies" if isinstance(calls[0], Request) else "verdicts", calls)
+            self.pending.missing.append(Missing(self, work, adapted=bool(adapter)))
+            self.pending.bounded = True
+
     def _through_store(
         self, stage: str, calls: Sequence[Call], adapter: Adapter | None
     ) -> list[Result]:
+        if self.guessing:
+            self.guess(calls, adapter)
+            return [_REPLY if isinstance(call, Request) else _VERDICT for call in calls]
         found: dict[Call, Result] = {}
-        untrained = adapter is not None and adapter.path == _UNTRAINED
-        if self._has_replies and not untrained and not self.guessing:
+        if self._has_replies and not (adapter and adapter.path == _UNTRAINED):
             by_key = dict(zip(self._keys(calls, adapter), calls, strict=True))
             found = {by_key[k]: result_of(v) for k, v in self._stored(by_key, adapter).items()}
         writes, own = isinstance(calls[0], Request), adapter and adapter.digest
-        missing = [call for call in calls if call not in found]
-        # A guessed call stands for one that may differ from every other.
-        if new := [c for c in missing if self.guessing or self.pending.is_new(self.key, own, c)]:
+        if new := [c for c in calls if c not in found and self.pending.is_new(self.key, own, c)]:
             work = self.timing("replies" if writes else "verdicts", new)
             self.pending.missing.append(Missing(self, work, adapted=bool(own)))
-            self.pending.bounded |= self.guessing
         return [found.get(call, _REPLY if writes else _VERDICT) for call in calls]
+
+
+class RehearsedJudge(Judge):
+    model: RehearsedModel
+
+    def __call__(self, responses: Sequence[str], queries: Sequence[Query]) -> list[Grade]:
+        pairs = zip(responses, queries, strict=True)
+        self.model.guess(
+            [judging(q, q.golds[0]) for r, q in pairs if q.is_judged and _UNWRITTEN in r]
+        )
+        return super().__call__(responses, queries)
 
 
 class RehearsedTrainer(Trainer):
@@ -135,14 +166,13 @@ class Rehearsal(Collector):
         self, split: str, agent: Agent, seats: Mapping[str, Seat], frozen_encoder: bool
     ) -> None:
         read = [self._answers_of(agent, split, name) for name in seats if agent.reads_answer]
-        # A stand-in has no tokens, and nor has the reply of a server that does not count them.
-        self.model.guessing = any((a["compute"].isna() & (a["response"] == "")).any() for a in read)
+        self.model.guessing = any(_UNWRITTEN in text for a in read for text in a["response"])
         self._unheard = False
         super()._listen(split, agent, seats, frozen_encoder)
         self.model.guessing = False
 
     def _confidence(self, agent: Agent, query: Query, results: Sequence[Result]) -> float:
-        if not any(result is _REPLY or result is _VERDICT for result in results):
+        if not any(r is _VERDICT or _UNWRITTEN in getattr(r, "text", "") for r in results):
             return super()._confidence(agent, query, results)
         self._unheard = True
         return 1.0  # An agent that answers everything needs the most replies.

@@ -104,6 +104,19 @@ def show_assessment(table: pd.DataFrame, title: str = "Self-assessment") -> None
         show(title, ["model", "agent", *_ASSESSMENT.values()], cells, labels=2)
 
 
+def show_grading(table: pd.DataFrame) -> None:
+    headers = {
+        "unreadable": "unreadable",
+        "cut": "cut",
+        "gold_elsewhere": "gold elsewhere",
+        "followed_up": "followed up",
+    }
+    if len(table):
+        rows = table[table["source"] == "base"].to_dict("records")
+        cells = [[row["model"], *(number(row[name], ".1%") for name in headers)] for row in rows]
+        show("Grading (audit.csv has the replies)", ["model", *headers.values()], cells)
+
+
 def show_how_to_add(trainer: Trainer, uri: str, folder: Path) -> None:
     model, pool = trainer.model, trainer.settings.pool
     sized = sorted((m.parameters, m.cost) for m in pool.members.values() if m.parameters)

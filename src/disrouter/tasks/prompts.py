@@ -12,6 +12,8 @@ _WANTED: dict[Kind, str] = {
     "choice": "the letter of the right option",
     "number": "a number",
     "span": "a short phrase or a number",
+    "math": "a number or an expression in LaTeX",
+    "judge": "a sentence or two",
 }
 # A trained agent's answers all start alike, so its first token is its verdict.
 OPENERS = {"cot": "Reasoning:", "direct": "Answer:"}
@@ -43,9 +45,9 @@ def instruction(kind: Kind, style: PromptStyle) -> str:
     return f'End with "Answer:" and {_WANTED[kind]}. Let\'s think step by step.'
 
 
-def request(prompt: Prompt, query: Query, limit: int) -> Request:
+def request(prompt: Prompt, query: Query, limit: int, follow_up: int = 0) -> Request:
     """A greedy reply to a prompt that puts `query`."""
-    return Request(prompt, limit, kind=query.kind, choices=query.choices)
+    return Request(prompt, limit, kind=query.kind, choices=query.choices, follow_up=follow_up)
 
 
 def target(reasoning: str, answer: str, style: PromptStyle) -> str:

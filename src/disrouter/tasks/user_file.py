@@ -13,6 +13,8 @@ from disrouter.config import Data, Role
 from disrouter.errors import InputError
 from disrouter.grading import LETTERS
 from disrouter.grading.markers import stated_answers
+from disrouter.grading.markup import typed
+from disrouter.grading.maths import has_words, is_latex
 from disrouter.grading.numbers import NUMBER, extract_number
 from disrouter.grading.spans import has_sign
 from disrouter.progress import log
@@ -25,6 +27,9 @@ from disrouter.types import GROUPS, MOST_CHARACTERS, Kind, Query
 
 MOST_BYTES = 1 << 30
 EVALUATION_SHARE = 0.25
+_LEAST_LATEX_SHARE = 0.05
+# An answer of more words than this is a sentence, which a right reply would word differently.
+_MOST_EXACT_WORDS, _MOST_SENTENCE_SHARE = 6, 0.2
 _UNCLEAR_NUMBER = re.compile(r"-?(?:\d+,\d{1,2}|0,\d+|\d+,\d{4,}|\d{1,3}(?:\.\d{3})+,\d+)")
 
 
@@ -46,6 +51,7 @@ class FileTask(Task):
             self._name_options(own)
             rows += own
         self._number_repeated_ids(rows)
+        self._warn_of_sentences([row.query for row in rows])
         found = Rows(scored_split=self.settings.splits.get("test", "test"))
         for row, query in zip(rows, _in_company([row.query for row in rows]), strict=True):
             drawn = place(topic(query), data.seed, "test") < EVALUATION_SHARE or not self.fitted_on
@@ -84,11 +90,13 @@ class FileTask(Task):
             log.warning("%s: these columns are not used: %s", shown, ", ".join(unused))
         in_text = path.suffix.lower() in (".csv", ".tsv") and self.settings.answer_as != "text"
         table = without_empty_rows(table.drop(columns=unused, errors="ignore"), path)
-        several = []
+        several, answers = [], [table[c] for c in roles["answer"] if c in table]
+        in_latex = [is_latex(str(cell)) for column in answers for cell in column]
+        maths = sum(in_latex) > _LEAST_LATEX_SHARE * len(in_latex)
         for position, (number, record) in enumerate(table.to_dict("index").items(), first):
             with _blaming(where := f"{shown}, row {number}"):
                 held = {role: [cells.at(record, c) for c in names] for role, names in roles.items()}
-                query, labels = self._query(held, f"{self.name}/{position}", in_text)
+                query, labels = self._query(held, f"{self.name}/{position}", in_text, maths)
                 several += [number] * (in_text and len(query.golds) > len(held["answer"]))
                 yield _Row(where, query, labels, _split(held) if "split" in held else split)
         if several:
@@ -99,17 +107,22 @@ class FileTask(Task):
             )
 
     def _query(
-        self, held: Mapping[Role, list[Any]], usual_id: str, lists_in_text: bool
+        self, held: Mapping[Role, list[Any]], usual_id: str, lists_in_text: bool, maths: bool
     ) -> tuple[Query, tuple[str, ...]]:
         def joined(role: Role) -> str:
             return "\n\n".join(filter(None, map(cells.text, held.get(role, []))))
 
         question, context, (choices, labels) = joined("question"), joined("context"), _options(held)
+        # Bars, brackets and commas belong to an answer in mathematics or in prose.
+        kind = self.settings.kind
+        lists_in_text &= kind not in ("math", "judge") and not (maths and kind is None)
         answers = tuple(
             answer
             for cell in held["answer"]
             for answer in cells.answers(
-                cell, lists_in_text and str(cell).strip() not in choices, self._say("answer_as=text")
+                cell,
+                lists_in_text and str(cell).strip() not in choices,
+                self._say("answer_as=text"),
             )
             if answer
         )
@@ -119,7 +132,7 @@ class FileTask(Task):
             raise ValueError(f"the question is over {MOST_CHARACTERS:,} characters. Shorten it.")
         if (benchmark := joined("benchmark") or self.name) in GROUPS:
             raise ValueError(f"{benchmark!r} names a group of benchmarks. Rename that benchmark.")
-        kind = self.settings.kind or ("choice" if choices else _kind(answers))
+        kind = kind or ("choice" if choices else _kind(answers, maths))
         if choices and kind != "choice":
             fix = self._say("columns.choices=null")
             raise ValueError(f"it has options, but the kind is {kind}. Leave them out with {fix}.")
@@ -170,7 +183,19 @@ class FileTask(Task):
             if seen[key] > 1:
                 row.query = replace(row.query, id=f"{row.query.id}#{seen[key]}")
         if repeated := [key[2] for key, count in seen.items() if count > 1]:
-            log.warning("%s: ids such as %r recur, so #2 and so on are added.", self.name, repeated[0])
+            log.warning(
+                "%s: ids such as %r recur, so #2 and so on are added.", self.name, repeated[0]
+            )
+
+    def _warn_of_sentences(self, queries: Sequence[Query]) -> None:
+        words = [min(len(g.split()) for g in q.golds) for q in queries if q.kind == "span"]
+        long = sum(count > _MOST_EXACT_WORDS for count in words)
+        if long > _MOST_SENTENCE_SHARE * len(words) and not self.settings.grader:
+            log.warning(
+                "%s: %d answers are whole sentences, and exact match will mark right paraphrases "
+                "wrong. Have a model grade them, with %s judge.model=ID.",
+                *(self.name, long, self._say("kind=judge")),
+            )
 
     def _say(self, setting: str) -> str:
         return f"+task.{self.name}.{setting}"
@@ -191,7 +216,7 @@ def _in_company(queries: list[Query]) -> list[Query]:
         if query.choices and not query.context:
             options[stem(query)].add(with_options(query))
     # Once one answer is C++, another that is C must not match it either.
-    signs = any(has_sign(gold) for q in queries if q.kind == "span" for gold in q.golds)
+    signs = any(has_sign(typed(gold)) for q in queries if q.kind == "span" for gold in q.golds)
     return [
         replace(
             query,
@@ -216,10 +241,17 @@ def _split(held: Mapping[Role, list[Any]]) -> str:
     return SPLIT_NAMES[given.lower()]
 
 
-def _kind(answers: tuple[str, ...]) -> Kind:
+def _kind(answers: tuple[str, ...], maths: bool) -> Kind:
+    """In a file of mathematics, 5 and (1,2) are asked for as its other answers are."""
+    if any(map(is_latex, answers)) or (maths and not any(map(has_words, answers))):
+        return "math"
     # A leading zero marks a code, such as 007, which 7 does not match.
-    numeric = [NUMBER.fullmatch(_clear(a)) and not re.match(r"0\d", a) for a in answers]
+    numeric = [_is_number(a) and not re.match(r"0\d", a) for a in answers]
     return "number" if all(numeric) else "span"
+
+
+def _is_number(answer: str) -> bool:
+    return NUMBER.fullmatch(_clear(typed(answer)).strip().removesuffix("%").strip()) is not None
 
 
 def _clear(answer: str) -> str:
@@ -233,9 +265,9 @@ def _clear(answer: str) -> str:
 
 def _number(answer: str) -> str:
     """A worked solution counts if it marks its result."""
-    if NUMBER.fullmatch(_clear(answer)):
+    if _is_number(answer):
         return answer
-    number = extract_number(answer)
+    number = extract_number(typed(answer))
     if number is None or not (stated_answers(answer) or len(NUMBER.findall(answer)) == 1):
         raise ValueError(f"the answer {answer[:60]!r} is not one number. Mend it, or the `kind`.")
     return number

@@ -31,6 +31,7 @@ _CHILD_FACTS = (
     "data.seed",
     "data.fingerprint",
     "synthetic",
+    "grader.version",
 )
 _KEYS = ["pool", "router", "alpha", "scope"]
 _ARTIFACTS = (".csv", ".parquet", ".json")
@@ -49,6 +50,9 @@ class JobRun:
     ) -> None:
         assessed = tables.get("self_assessment")
         metrics = {} if assessed is None else assessment_metrics(assessed, "self_assessment")
+        for row in job.table("grading").to_dict("records"):
+            prefix = f"grading/{row.pop('model')}/{row.pop('source')}"
+            metrics |= {f"{prefix}/{name}": value for name, value in row.items()}
         self.connection.log(self.id, job.facts, {0: metrics})
         shared = {name: job.facts[name] for name in _CHILD_FACTS}
         shared["overrides"] = " ".join(o for o in job.overrides if not o.startswith("alpha="))

@@ -7,7 +7,7 @@ import pandas as pd
 
 from disrouter.config import Settings
 from disrouter.engines.stored import StoredModel
-from disrouter.grading import grade
+from disrouter.grading import Grade
 from disrouter.grading.markers import reasoning_of
 from disrouter.progress import log
 from disrouter.tasks import prompts
@@ -32,7 +32,8 @@ class Label:
 def label(model: StoredModel, queries: Sequence[Query], settings: Settings) -> list[Label]:
     count, style = settings.labels.samples, settings.prompt
     limit, heat = settings.generation.limit(style), settings.labels.temperature
-    greedy = [prompts.request(prompts.answering(query, style), query, limit) for query in queries]
+    follow_up = settings.generation.follow_up_limit(style)
+    greedy = [prompts.request(prompts.answering(q, style), q, limit, follow_up) for q in queries]
 
     def build() -> pd.DataFrame:
         requests = [
@@ -41,8 +42,11 @@ def label(model: StoredModel, queries: Sequence[Query], settings: Settings) -> l
             for sample in range(count)
         ]
         replies = model.generate("labelling", requests)
-        samples = [replies[start : start + count] for start in range(0, len(replies), count)]
-        rows = [_summary(query, own, style) for query, own in zip(queries, samples, strict=True)]
+        grades = model.grade([r.text for r in replies], [q for q in queries for _ in range(count)])
+        own = [slice(start, start + count) for start in range(0, len(replies), count)]
+        rows = [
+            _summary(q, replies[s], grades[s], style) for q, s in zip(queries, own, strict=True)
+        ]
         return pd.DataFrame(rows, columns=["p", "targets", "alike"])
 
     table = model.graded(["labels", queries, greedy, count, heat, settings.seed], build, queries)
@@ -56,10 +60,9 @@ def label(model: StoredModel, queries: Sequence[Query], settings: Settings) -> l
 
 
 def _summary(
-    query: Query, samples: Sequence[Reply], style: PromptStyle
+    query: Query, samples: Sequence[Reply], grades: Sequence[Grade], style: PromptStyle
 ) -> tuple[float, list[str], bool]:
-    graded = [(reply, *grade(reply.text, query)) for reply in samples]
-    right = [(reply, answer) for reply, answer, correct in graded if correct]
+    right = [(reply, answer) for reply, (answer, ok) in zip(samples, grades, strict=True) if ok]
     whole = [(reply, answer) for reply, answer in right if not reply.cut] or right
     targets = [
         # Only the reply as it stands is known to satisfy a task's own grader.

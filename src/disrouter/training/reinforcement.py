@@ -16,11 +16,13 @@ from dataclasses import dataclass, replace
 import torch
 
 from disrouter.config import RlSettings
+from disrouter.engines.base import in_order
+from disrouter.engines.follow_up import with_follow_ups
 from disrouter.engines.hf.model import LoadedModel
-from disrouter.grading import grade
+from disrouter.grading import Grader
 from disrouter.hashing import derive_seed
 from disrouter.training.loop import Metrics, Objective, micro_batches
-from disrouter.types import Probe, Query, Request
+from disrouter.types import Probe, Query, Reply, Request
 
 
 @dataclass(frozen=True)
@@ -63,19 +65,25 @@ def divergence(logits: torch.Tensor, reference: torch.Tensor) -> torch.Tensor:
 
 
 def reinforce(
-    model: LoadedModel, episodes: Sequence[Episode], settings: RlSettings, seed: int
+    model: LoadedModel, episodes: Sequence[Episode], settings: RlSettings, seed: int, grade: Grader
 ) -> Objective:
     codec, size = model.codec, settings.batch_size
     weights = [weight for weight in model.model.parameters() if weight.requires_grad]
     sft_weights = [weight.detach().clone() for weight in weights]
     opener, (yes, no) = codec.plain(episodes[0].probe.yes), codec.sides(episodes[0].probe)
 
+    def follow(requests: list[Request]) -> list[Reply]:
+        return in_order(model.generate(requests))
+
     def step(index: int) -> Metrics:
         batch = episodes[index * size : (index + 1) * size]
         rows, requests = range(len(batch)), [episode.request for episode in batch]
-        written = {row: result for done in model.sample(requests) for row, result in done.items()}
-        right = [grade(model.reply(*written[i]).text, batch[i].query)[1] for i in rows]
-        answering = torch.tensor(right).float()
+        written = in_order(model.sample(requests))
+        answers = with_follow_ups(
+            requests, lambda _: [model.reply(*written[i]) for i in rows], follow
+        )
+        grades = grade([reply.text for reply in answers], [episode.query for episode in batch])
+        answering = torch.tensor([right for _, right in grades]).float()
         rejecting = torch.tensor([episode.rejection_reward for episode in batch])
         importance = torch.tensor([episode.weight for episode in batch])
         draws = None

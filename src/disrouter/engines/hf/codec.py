@@ -57,7 +57,7 @@ class Codec:
 
     def encode(self, prompt: Prompt, new_tokens: int = 0) -> Tokens:
         """Shortens the passage, and only the passage, until the prompt and its reply fit."""
-        lead = self.plain(prompt.lead)
+        lead = self.plain(f"{prompt.earlier}\n{prompt.lead}" if prompt.earlier else prompt.lead)
         reserved = 0 if self.encoder_decoder else len(lead) + new_tokens
         room = min(self.context - reserved, self.max_prompt_tokens or self.context)
         tokens = self._render(prompt)

@@ -6,7 +6,8 @@ import numpy as np
 
 from disrouter.engines.hf.codec import Codec, Tokens
 from disrouter.engines.stopping import answer_line_end, loops
-from disrouter.grading.markers import REJECTION, is_rejection, opened_block
+from disrouter.grading.markers import REJECTION, is_rejection
+from disrouter.grading.reply import opened_block
 from disrouter.hashing import derive_seed
 from disrouter.types import Finish, Request
 

@@ -1,0 +1,82 @@
+"""Takes Unicode forms, Markdown and LaTeX off an answer, leaving what it says."""
+
+import re
+import unicodedata
+
+_RAISED = re.compile("[⁻⁰¹²³⁴-⁹]+")
+_VULGAR = re.compile("[¼-¾⅐-⅞]")
+_GROUPING_SPACE = re.compile(r"(?<=\d)[\u00a0\u2009\u202f\u2007](?=\d{3}(?!\d))")
+_TYPED = str.maketrans(
+    dict.fromkeys("\u2018\u2019\u02bc\u2032", "'")
+    | dict.fromkeys("\u201c\u201d\u201e\u00ab\u00bb", '"')
+    | dict.fromkeys("\u2212\u2010\u2011\u2012\u2013", "-")
+    | dict.fromkeys("\u200b\u2060\ufeff\u00ad", "")
+    | {"\u2044": "/", "\u3002": ". "}
+)
+_EMPHASIS = re.compile(
+    r"\*\*|`+|</?(?:b|i|u|em|strong|code|mark)>"
+    r"|(?<![\w*])[_*]{1,2}(?=[^\s_*])(?!{)|(?<=[^\s_*])[_*]{1,2}(?![\w*{(\\])"
+)
+_STYLED = re.compile(
+    r"\\(?:text(?:bf|it|rm|tt|sf|normal)?|math(?:bf|rm|it|sf|tt)|mbox|emph|bm|boldsymbol"
+    r"|underline|operatorname|boxed|fbox)\s*\{([^{}]*)\}"
+)
+_DELIMITER = re.compile(r"\\[()\[\]]|\$\$|\\displaystyle|\\(?:left|right)(?![a-z])")
+# As Pandoc tells maths from two prices.
+_BETWEEN_DOLLARS = re.compile(
+    r"(?<!\\)\$(?=\S)([^$]{1,400})(?<=[^\s\\])\$(?!\d)|^\$ ([^$]+) \$\.?$"
+)
+_GROUPING = re.compile(r"(?<=\d)(?:\{,\}|,\\!\s?|\\[,; ](?=\d{3}(?!\d)))")
+_DECIMAL = r"\s*(-?\d+(?:,\d{3})*(?:\.\d+)?)\s*"
+_FRACTION = re.compile(
+    rf"(?P<whole>\d ?)?\\[dtc]?frac\s*(?:\{{{_DECIMAL}\}}|(\d))(?:\{{{_DECIMAL}\}}|(\d))"
+)
+_DEGREES = re.compile(r"\^\s*(?:\\circ|\{\\circ\})|\\degree")
+_SPACING = re.compile(r"\\[,;:! ]|\\q?quad|(?<=\S)~")
+_ESCAPED = re.compile(r"\\([$%&#_])")
+_DEEPEST = 4
+
+
+def typed(text: str) -> str:
+    """As a plain keyboard would write it: ½ is 1/2, 10³ is 10^3, and quotes are straight."""
+    if text.isascii():
+        return text
+    text = _VULGAR.sub(r" \g<0>", _RAISED.sub(r"^\g<0>", _GROUPING_SPACE.sub(",", text)))
+    return unicodedata.normalize("NFKC", text).translate(_TYPED)
+
+
+def without_emphasis(text: str) -> str:
+    return _EMPHASIS.sub("", text) if _has_any(text, "*_`<") else text
+
+
+def without_delimiters(text: str) -> str:
+    """LaTeX without the marks that open and close it."""
+    return _BETWEEN_DOLLARS.sub(lambda m: m[1] or m[2], _DELIMITER.sub("", text))
+
+
+def without_latex(text: str) -> str:
+    """What is left of LaTeX after this is symbolic, as \\sqrt is."""
+    if "$" in text or "\\" in text:
+        text = without_delimiters(text)
+    if "\\" not in text and "{" not in text:
+        return text
+    text = _FRACTION.sub(_fraction, _GROUPING.sub(",", text))
+    for _ in range(_DEEPEST):
+        text = _STYLED.sub(r"\1", text)
+    text = _ESCAPED.sub(r"\1", _SPACING.sub(" ", _DEGREES.sub("°", text)))
+    return text.replace("\\times", "×").replace("\\cdot", "×").replace("\\approx", "≈")
+
+
+def plain(text: str) -> str:
+    return without_emphasis(without_latex(text)).strip()
+
+
+def _fraction(match: re.Match[str]) -> str:
+    above, below = match[2] or match[3], match[4] or match[5]
+    sign = "-" * (above.startswith("-") != below.startswith("-"))
+    whole = f"{match['whole'].strip()} " if match["whole"] else ""
+    return f"{whole}{sign}{above.lstrip('-')}/{below.lstrip('-')}"
+
+
+def _has_any(text: str, characters: str) -> bool:
+    return any(character in text for character in characters)
