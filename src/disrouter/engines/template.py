@@ -75,6 +75,10 @@ def _files(identity: ModelIdentity) -> list[Path]:
             problem, "Check your connection; `disrouter mirror` readies an offline run."
         ):
             for name in _FILES:
-                with suppress(hub.errors.RemoteEntryNotFoundError):
+                try:
                     hub.hf_hub_download(identity.name, name, revision=identity.revision)
+                except hub.errors.HfHubHTTPError as error:
+                    # A proxy's 404 lacks the header that names a missing file.
+                    if error.response.status_code != 404:
+                        raise
     return cached()
