@@ -9,10 +9,14 @@ defaults:
   - override hydra/help: disrouter
 
 alpha: [0.2, 0.5, 0.8]
+budget: null  # mean costs not to exceed
+keep: null  # shares of the most accurate member's accuracy to retain
+cost_by: fixed
+member_worth: true
 utility: paper
 prompt: cot
-routers: [disrouter_calibrated, disrouter_rl, disrouter_sft, routellm, frugalgpt, automix, forc,
-          graphrouter, oracle, best_single, smallest, largest, random]
+routers: [disrouter_calibrated, disrouter_mesh, disrouter_rl, disrouter_sft, routellm, frugalgpt, automix,
+          forc, graphrouter, knn, oracle, best_single, best_per_benchmark, smallest, largest, random]
 rule: fitted
 gamma: 0.5
 benchmarks: null  # the ten; with data.file or tasks of your own, those alone
@@ -72,6 +76,8 @@ scorer:
   learning_rate: 3e-5
 
 engine:
+  backend: transformers
+  vllm: {}  # arguments for vllm.LLM, such as tensor_parallel_size
   device: auto
   dtype: auto
   max_prompt_tokens: null  # the model's own context
@@ -82,6 +88,7 @@ store:
 tracking:
   uri: null  # $MLFLOW_TRACKING_URI, or sqlite:///mlruns/mlflow.db
   experiment: disrouter
+  child_metrics: all  # or overall, which logs faster
 
 # For `disrouter train`.
 model: null

@@ -4,6 +4,16 @@ router:
     _target_: disrouter.routers.self_routing.Calibrated
     rule: ${rule}
     gamma: ${gamma}
+  disrouter_mesh:
+    _target_: disrouter.routers.mesh.Mesh
+    least_gain: 0.0005
+  disrouter_local:  # The calibrated agent under the paper's threshold.
+    _target_: disrouter.routers.self_routing.Calibrated
+    rule: local
+    gamma: ${gamma}
+  disrouter_charged:  # The same agent, paying for its verdict as AutoMix does for its check.
+    _target_: disrouter.routers.self_routing.Calibrated
+    verdict_cost: 1
   disrouter_rl:
     _target_: disrouter.routers.self_routing.Rl
   disrouter_sft:
@@ -18,6 +28,13 @@ router:
   automix:
     _target_: disrouter.routers.baselines.automix.AutoMix
     bins: 5
+  automix_free_check:
+    _target_: disrouter.routers.baselines.automix.AutoMix
+    bins: ${router.automix.bins}
+    free_check: true
+  knn:
+    _target_: disrouter.routers.baselines.knn.Knn
+    encoder: sentence-transformers/all-MiniLM-L6-v2
   forc:
     _target_: disrouter.routers.baselines.forc.Forc
     scorer: ${scorer}
@@ -30,6 +47,8 @@ router:
     _target_: disrouter.routers.simple.Oracle
   best_single:
     _target_: disrouter.routers.simple.BestSingle
+  best_per_benchmark:
+    _target_: disrouter.routers.simple.BestPerBenchmark
   smallest:
     _target_: disrouter.routers.simple.Smallest
   largest:

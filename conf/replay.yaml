@@ -3,4 +3,4 @@ defaults:
   - _self_
   - override hydra/help: replay
 
-routers: [disrouter_calibrated, oracle, best_single, smallest, largest, random]
+routers: [disrouter_calibrated, disrouter_mesh, oracle, best_single, best_per_benchmark, smallest, largest, random]

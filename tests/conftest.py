@@ -8,6 +8,9 @@ import world
 from filelock import FileLock
 from harness import Workspace
 
+from disrouter.routers import Context
+from disrouter.store import Store
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
@@ -43,3 +46,8 @@ def finished(models, tmp_path_factory):
 @pytest.fixture
 def workspace(models, tmp_path):
     return Workspace(tmp_path, models)
+
+
+@pytest.fixture
+def context(tmp_path):
+    return Context(Store(tmp_path))

@@ -58,7 +58,11 @@ class Workspace:
                 "epochs": 4,
                 "learning_rate": 3e-3,
             },
-            "router": {"routellm": encoder, "graphrouter": encoder | {"epochs": 60}},
+            "router": {
+                "routellm": encoder,
+                "knn": encoder,
+                "graphrouter": encoder | {"epochs": 60},
+            },
         }
         for group, values in {
             "pool": {"name": "tiny", "use": None, "members": members},

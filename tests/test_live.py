@@ -53,7 +53,9 @@ def url(cascade):
         yield address
 
 
-@pytest.mark.parametrize("router", ["disrouter_calibrated", "disrouter_sft", "disrouter_rl"])
+@pytest.mark.parametrize(
+    "router", ["disrouter_calibrated", "disrouter_mesh", "disrouter_sft", "disrouter_rl"]
+)
 def test_it_decides_exactly_as_the_evaluation_did(finished, router):
     cascade, folder = load(finished, router=router), finished.first.folder
     questions = (

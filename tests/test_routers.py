@@ -1,5 +1,6 @@
 """Each router on a problem with planted structure."""
 
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -7,23 +8,18 @@ import pandas as pd
 import pytest
 import world
 
-from disrouter.routers import Context, Outcomes, Signal, Weights
+from disrouter.routers import Outcomes, Signal, Weights
 from disrouter.routers.baselines.automix import AutoMix
 from disrouter.routers.baselines.forc import Forc
 from disrouter.routers.baselines.frugalgpt import FrugalGpt
 from disrouter.routers.baselines.graphrouter import GraphRouter
+from disrouter.routers.baselines.knn import Knn
 from disrouter.routers.baselines.routellm import RouteLlm
 from disrouter.routers.chain import Chain, at_least
 from disrouter.routers.self_routing import Calibrated
-from disrouter.routers.simple import BestSingle, Oracle, Uniform
-from disrouter.store import Store
+from disrouter.routers.simple import BestPerBenchmark, BestSingle, Oracle, Uniform
 
 COSTS = np.array(list(world.COSTS.values()))
-
-
-@pytest.fixture
-def context(tmp_path):
-    return Context(Store(tmp_path))
 
 
 def simulated(seed, count=4000, charge=0.0, skills=(-0.7, 0.3, 1.5), name="confidence"):
@@ -146,20 +142,22 @@ def learned(name, models):
     return {
         "routellm": lambda: RouteLlm(encoder),
         "graphrouter": lambda: GraphRouter(encoder),
+        "knn": lambda: Knn(encoder),
         "forc": lambda: Forc(scorer),
         "frugalgpt": lambda: FrugalGpt(scorer),
     }[name]()
 
 
-@pytest.mark.parametrize("name", ["routellm", "forc", "frugalgpt", "graphrouter"])
+@pytest.mark.parametrize("name", ["routellm", "knn", "forc", "frugalgpt", "graphrouter"])
 def test_a_learned_baseline_finds_the_topics_and_stores_its_fit(models, context, name):
     weights, test = Weights.of("paper", 0.3), digits(80, 300)
     fit_on = digits(160, 0), digits(80, 200)
     (router := learned(name, models)).fit(*fit_on, context)
     routes = router.route(test.blinded(), weights)
     # The best single model earns 0.48 and the oracle 0.645. RouteLLM has two models to choose from,
-    # and FrugalGPT pays for what it discards.
-    assert earned(routes, test, weights) > {"routellm": 0.52, "frugalgpt": 0.5}.get(name, 0.6)
+    # and can reach 0.555 at best. FrugalGPT pays for what it discards, and can reach 0.525.
+    reachable = {"routellm": 0.555, "frugalgpt": 0.525}.get(name, 0.645)
+    assert earned(routes, test, weights) > reachable - 0.02
 
     stored = {path: path.stat().st_mtime_ns for path in context.store.root.glob("fits/*/*")}
     (again := learned(name, models)).fit(*fit_on, context)
@@ -167,3 +165,62 @@ def test_a_learned_baseline_finds_the_topics_and_stores_its_fit(models, context,
     if name != "graphrouter":
         again.route(test.blinded(), Weights.of("paper", 1.0))  # Another α refits nothing.
     assert {path: path.stat().st_mtime_ns for path in context.store.root.glob("fits/*/*")} == stored
+
+
+@pytest.mark.parametrize("name", ["routellm", "knn", "forc", "graphrouter"])
+def test_a_baseline_learns_from_soft_labels_and_without_a_signal_is_the_best_single(
+    models, context, name
+):
+    rng, weights, test = np.random.default_rng(0), Weights.of("paper", 0.3), digits(80, 300)
+    train = digits(160, 0)
+    misleading = replace(train, correct=~train.correct, labels=train.correct.astype(float))
+    (router := learned(name, models)).fit(misleading, digits(80, 200), context)
+    assert earned(router.route(test.blinded(), weights), test, weights) > 0.53
+
+    # The cheapest right model is most often small, but large is the best in expectation.
+    noise = [
+        replace(digits(300, n), correct=rng.random((300, 3)) < [0.55, 0.55, 0.95]) for n in (0, 300)
+    ]
+    (router := learned(name, models)).fit(*noise, context)
+    assert (router.route(test.blinded(), Weights.of("paper", 0.2)).model == 2).mean() > 0.85
+
+
+def test_automix_tells_a_rare_no_from_a_sure_yes_and_its_check_can_be_free(context):
+    correct = np.random.default_rng(0).random((2000, 3)) < [0.88, 0, 1]
+    signals = {"self_check": Signal(correct.astype(float), 2.0)}
+    rows = replace(simulated(0, 2000), correct=correct, signals=signals)
+    for router, paid in ((AutoMix(), {0.2, 1.1}), (AutoMix(free_check=True), {0.1, 1.0})):
+        router.fit(rows, rows, context)
+        routes = router.route(rows.blinded(), Weights.of("paper", 0.2))
+        assert list(routes.model) == list(2 * ~correct[:, 0])
+        assert set((routes.charged @ COSTS).round(6)) == paid
+
+
+def test_a_verdict_can_be_charged_as_a_whole_answer(context):
+    router, rows = Calibrated(verdict_cost=1), simulated(0, skills=(1, -5, 4))
+    router.fit(rows, rows, context)
+    routes = router.route(rows.blinded(), Weights.of("paper", 0.3))
+    assert set((routes.charged @ COSTS).round(6)) == {0.2, 1.0}
+    assert (routes.written.sum(1) == 1).all()
+
+
+def test_a_hopeless_query_is_left_with_the_cheap_model(context):
+    rng = np.random.default_rng(0)
+    level = rng.choice(3, 3000, p=[0.15, 0.45, 0.4])
+    p = np.array([[0.02, 0, 0.03], [0.3, 0, 0.95], [0.9, 0, 0.95]])[level]
+    said = Signal((p + rng.normal(0, 0.005, p.shape)).clip(0, 1))
+    rows = replace(
+        simulated(0, 3000), correct=rng.random(p.shape) < p, signals={"confidence": said}
+    )
+    for two_sided, wanted in ((True, [0, 2, 0]), (False, [2, 2, 0])):
+        (router := Calibrated(two_sided=two_sided)).fit(rows, rows, context)
+        chosen = router.route(rows.blinded(), Weights.of("paper", 0.3)).model
+        assert [np.median(chosen[level == place]) for place in range(3)] == wanted
+
+
+def test_best_per_benchmark_falls_back_on_the_best_single_model(context):
+    correct = np.array([[1, 0, 1], [0, 0, 1], [0, 0, 1]], dtype=bool)
+    rows = Outcomes(tuple("xyz"), COSTS, pd.Series(list("abb")), correct=correct)
+    (router := BestPerBenchmark()).fit(rows, rows, context)
+    unseen = replace(rows, benchmarks=pd.Series(list("bac"))).blinded()
+    assert list(router.route(unseen, Weights.of("paper", 0.1))) == [2, 0, 2]

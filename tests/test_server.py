@@ -12,7 +12,7 @@ from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse, PlainTextResponse
 from harness import compose, dead_port, program_serving, serving, work_of
 
-from disrouter import types
+from disrouter import Cascade, types
 from disrouter.agents.calibrated import asked_if_able
 from disrouter.config import Member
 from disrouter.engines import server
@@ -165,7 +165,8 @@ def test_a_server_that_does_not_sample_labels_with_a_warning(upstream, tmp_path,
 
 
 def test_a_served_member_with_no_adapter_assesses_itself_by_prompt(upstream, finished):
-    member = f"+pool.members.far={{model:remote,cost:0.2,server:'{upstream.url}'}}"
+    server = f"{{url:'{upstream.url}',assess:prompt}}"
+    member = f"+pool.members.far={{model:remote,cost:0.2,server:{server}}}"
     job = finished.run(
         member, "pool.use=[far,large]", "routers=[disrouter_calibrated,disrouter_sft]", "alpha=0.2"
     )
@@ -173,6 +174,32 @@ def test_a_served_member_with_no_adapter_assesses_itself_by_prompt(upstream, fin
     decisions = pd.read_parquet(job.folder / "decisions.parquet")
     assert ((decisions["model"] == "far") == decisions["gold"].isin(list("1234"))).all()
     assert job.table("results")["spend"].isna().all()
+
+
+@pytest.mark.parametrize("weights", [False, True])
+def test_a_served_member_is_labelled_there_and_learns_its_confidence_here(
+    upstream, finished, weights
+):
+    model = finished.models["middle"] if weights else "hosted"
+    member = f"+pool.members.far={{model:{model},cost:0.2,server:'{upstream.url}'}}"
+    (job,) = finished.sweep(
+        member,
+        "pool.use=[far,large]",
+        "routers=[disrouter_calibrated]",
+        "alpha=0.2",
+        "control=false",
+    )
+    assert work_of(job)["adapters_trained"] == weights
+    assert any(body["temperature"] for body in upstream.bodies)
+    assert not [body for body in upstream.bodies if "Yes or No" in str(body)]
+    assert job.table("self_assessment")["auroc"].min() > 0.95
+    cascade = Cascade.from_run(
+        job.run_id, tracking_uri=finished.uri, store_dir=finished.root / "live"
+    )
+    for row in job.rows("decisions")[:8].itertuples():
+        answer = cascade.ask(row.question, kind="number")
+        assert (answer.path, answer.text) == (list(row.path), row.response)
+        assert answer.confidences["far"] == pytest.approx(row.confidences[0], abs=1e-4)
 
 
 @pytest.mark.slow

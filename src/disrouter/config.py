@@ -1,5 +1,7 @@
 """Typed, validated settings. conf/config.yaml holds their defaults."""
 
+import json
+import re
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
@@ -18,7 +20,7 @@ from pydantic import (
 )
 
 from disrouter.errors import InputError
-from disrouter.types import GROUPS, Formula, Kind, PromptStyle
+from disrouter.types import GROUPS, CostBy, Formula, Kind, PromptStyle
 
 Count = Annotated[int, Field(gt=0, strict=True)]
 Seed = Annotated[int, Field(ge=0, lt=2**32, strict=True)]
@@ -29,6 +31,9 @@ Alpha = Annotated[float, Field(ge=0, le=1, strict=True), AfterValidator(lambda a
 # Names become parts of MLflow's metric names.
 Name = Annotated[str, StringConstraints(pattern=r"^\w[\w.-]*$")]
 Location = Annotated[Path, AfterValidator(Path.expanduser)]
+_SECRET_FIELD = re.compile(
+    r'"([\w-]*(?:api[_-]?key|secret|password|authorization))":', re.IGNORECASE
+)
 STRICT = ConfigDict(extra="forbid")
 PACKAGED_AGENTS = {
     "calibrated": {"_target_": "disrouter.agents.calibrated.CalibratedAgent"},
@@ -38,7 +43,7 @@ PACKAGED_AGENTS = {
 }
 # An agent's name stands beside these in `needs`, the tables and the store's timings.
 _NOT_AGENTS = {
-    *("train", "calibration", "questions", "responses", "confidence"),
+    *("train", "calibration", "questions", "responses", "confidence", "labels"),
     *("base", "control", "recorded", "replies", "verdicts"),
 }
 
@@ -57,6 +62,9 @@ def _listed(value: Any) -> Any:
 
 Names = Annotated[list[Name], BeforeValidator(_listed), AfterValidator(_distinct)]
 Alphas = Annotated[list[Alpha], BeforeValidator(_listed), AfterValidator(_distinct)]
+Budgets = Annotated[list[Positive], BeforeValidator(_listed), AfterValidator(_distinct)]
+Share = Annotated[float, Field(gt=0, le=1, strict=True)]
+Shares = Annotated[list[Share], BeforeValidator(_listed), AfterValidator(_distinct)]
 Agents = Annotated[dict[Name, dict[str, Any]], AfterValidator(lambda own: PACKAGED_AGENTS | own)]
 
 
@@ -70,6 +78,10 @@ class Server(Section):
     concurrency: Count = 8
     timeout: Positive = 120.0
     retries: Annotated[int, Field(ge=0, strict=True)] = 5
+    # Fields for every request. One that is null is left out of them.
+    extra: dict[str, Any] = {}
+    # How a calibrated agent with no adapter and no weights finds its confidence.
+    assess: Literal["learned", "prompt"] = "learned"
 
     @model_validator(mode="before")
     @classmethod
@@ -83,7 +95,19 @@ class Server(Section):
             raise ValueError(
                 f"write the address as http://host:port/v1, and put any key in ${self.key_env}"
             )
+        if secret := _SECRET_FIELD.search(json.dumps(self.extra)):
+            raise ValueError(f"extra is logged, so it cannot hold {secret[1]}. Use ${self.key_env}")
         return self
+
+
+class Price(Section):
+    """In dollars for a million tokens."""
+
+    input: Cost
+    output: Cost
+
+    def of(self, tokens_in: Any, tokens_out: Any) -> Any:
+        return (self.input * tokens_in + self.output * tokens_out) / 1e6
 
 
 class Member(Section):
@@ -93,7 +117,20 @@ class Member(Section):
     adapter: str | None = None
     server: Server | None = None
     parameters: Positive | None = None
+    price: Price | None = None
+    # For a served member: the model to train here, or whether that is `model`.
+    weights: str | bool | None = None
     chat_template_kwargs: dict[str, Any] = {}
+
+    @property
+    def weights_here(self) -> str | None:
+        """Unset, a served member's weights are at hand if `model` is a folder that holds them."""
+        if not self.server:
+            return self.model
+        at_hand = self.weights
+        if at_hand is None:
+            at_hand = not self.adapter and any(Path(self.model).expanduser().glob("*.safetensors"))
+        return self.model if at_hand is True else at_hand or None
 
 
 class JudgeSettings(Section):
@@ -231,6 +268,8 @@ class EngineSettings(Section):
     dtype: Literal["auto", "float32", "bfloat16"]
     max_prompt_tokens: Count | None
     batch_tokens: Count | None
+    backend: Literal["transformers", "vllm"] = "transformers"
+    vllm: dict[str, Any] = {}
 
 
 class StoreSettings(Section):
@@ -241,11 +280,16 @@ class StoreSettings(Section):
 class Tracking(Section):
     uri: str | None
     experiment: Annotated[str, StringConstraints(min_length=1)]
+    child_metrics: Literal["all", "overall"] = "all"
 
 
 class Settings(Section):
     pool: Pool
     alpha: Alphas
+    budget: Budgets | None = None
+    keep: Shares | None = None
+    cost_by: CostBy = "fixed"
+    member_worth: bool = True
     utility: Formula
     prompt: PromptStyle
     routers: Names
@@ -286,7 +330,8 @@ class Settings(Section):
     @model_validator(mode="after")
     def _names_exist(self) -> Self:
         members = self.costs or self.pool.members
-        if unknown := [name for name in self.pool.use or [] if name not in members]:
+        used = [] if self.table and not self.costs else self.pool.use or []
+        if unknown := [name for name in used if name not in members]:
             raise ValueError(f"pool.use names {unknown[0]!r}; choose from {', '.join(members)}")
         routers = dict.fromkeys([*self.router, *(f"disrouter_{name}" for name in self.agent)])
         if unknown := [name for name in self.routers if name not in routers]:
@@ -296,6 +341,10 @@ class Settings(Section):
         if taken := (_NOT_AGENTS & set(self.agent)) | (set(GROUPS) & set(self.task)):
             raise ValueError(f"{min(taken)!r} has a meaning of its own here. Choose another name")
         return self
+
+    @property
+    def targets(self) -> list[tuple[str, float]]:
+        return [(name, value) for name in ("budget", "keep") for value in getattr(self, name) or []]
 
     def router_spec(self, name: str) -> dict[str, Any]:
         """`router.NAME`, over the cascade that each kind of agent has as `disrouter_NAME`."""

@@ -17,6 +17,14 @@ class ServerError(DisrouterError):
     """A model server or the tracking server failed."""
 
 
+class UnreadableVerdictError(ServerError):
+    """A served model does not reply in a way that gives a verdict."""
+
+
+class AbandonedError(Exception):
+    """No one is waiting for the answer any more."""
+
+
 def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote inside one of ours."""
     lines = str(error).strip().splitlines()

@@ -3,37 +3,49 @@
 import json
 from pathlib import Path
 
+import pandas as pd
+
 from disrouter.config import Member
 from disrouter.errors import InputError
+from disrouter.evaluation.blueprint import write_blueprint
 from disrouter.evaluation.collector import Collector
+from disrouter.evaluation.pricing import check_priced
 from disrouter.evaluation.replay_table import ReplayTable
 from disrouter.evaluation.self_assessment import assessment_tables
 from disrouter.metrics.scopes import Scopes
 from disrouter.planning.plan import summarise
 from disrouter.planning.rehearsal import Pending, Rehearsal
 from disrouter.progress import log
-from disrouter.report import terminal
+from disrouter.report import listings, terminal
+from disrouter.report.job import clear_outputs, find_jobs, group_jobs
+from disrouter.report.standings import Standings
+from disrouter.report.summary import about_seeds
 from disrouter.routers.build import Needs, build_routers
 from disrouter.stages import Stages
 from disrouter.tables import write_csv
-from disrouter.tracking.jobs import job_run
+from disrouter.tracking.connection import Connection
+from disrouter.tracking.jobs import job_run, log_figures, log_seeds
 
 
 class Pipeline(Stages):
     def run(self) -> float:
         """Trains what is missing, routes and logs. Returns the first router's mean utility."""
         settings = self.settings
+        check_priced(settings)
         self.check_memory(settings.pool.chosen)
         routers = build_routers(settings)
         needs = Needs.of(routers, settings)
         trainers = self.trainers(needs)
         with job_run(self.connection, settings, settings.pool.label) as run:
-            evidence = self.collect(trainers, needs, routers)
-            return self.publish(self.route(routers, evidence), run)
+            clear_outputs(self.folder)
+            evidence, adapters = self.collect(trainers, needs)
+            analysis = self.route(routers, evidence)
+            write_blueprint(self.folder, trainers, adapters, analysis.contest)
+            return self.publish(analysis, run)
 
     def replay(self) -> float:
         settings = self.settings
-        if settings.table is None or not settings.costs:
+        if settings.table is None or not (settings.costs or settings.cost_by == "dollars"):
             raise InputError("replay needs a table and its pool: table=FILE 'costs={a:0.1,b:0.9}'.")
         routers = build_routers(settings)
         with self.work.stage("load"):
@@ -42,9 +54,10 @@ class Pipeline(Stages):
                 routers, any(o.startswith("routers=") for o in self.overrides)
             )
             wanted = {need for router in routers.values() for need in router.needs}
-            evidence = table.evidence(settings.data.seed, wanted)
+            evidence = table.evidence(settings.data.seed, wanted, settings.cost_by)
             del table
         with job_run(self.connection, settings, evidence.pool, "replay") as run:
+            clear_outputs(self.folder, spared=settings.table)
             return self.publish(self.route(routers, evidence), run)
 
     def plan(self) -> None:
@@ -80,7 +93,7 @@ class Pipeline(Stages):
         splits = self.load(needs)
         trainer = self.trainer(name, member, splits, needs)
         if settings.server:
-            served = member.model_copy(update={"server": settings.server})
+            served = member.model_copy(update={"server": settings.server, "weights": False})
             trainer.labeller = self.trainer(name, served, splits, needs).model
         found = Collector(trainer, needs, scored="calibration").run(last=False)
         scopes = Scopes([query.benchmark for query in splits.calibration])
@@ -95,3 +108,21 @@ class Pipeline(Stages):
             terminal.show_how_to_add(trainer, self.registry.uri(adapter), adapter.path)
         else:
             print(f"\n{settings.method} has no `objective`, so there is no adapter to register.")
+
+
+def finish_sweep(folder: Path, launch: str, tracking_uri: str | None) -> None:
+    """Draws the figures and pools the seeds, and logs both on the sweep's first run."""
+    from disrouter.report.figures import draw_figures
+
+    if not (jobs := [job for job in find_jobs(folder) if job.facts["sweep"] == launch]):
+        return
+    groups, connection, run_id = group_jobs(jobs), Connection(tracking_uri), jobs[0].run_id
+    log_figures(connection, run_id, draw_figures(groups, folder / "figures"))
+    if repeated := [Standings(group) for group in groups if len(group.seeds) > 1]:
+        tables = [standings.seed_table() for standings in repeated]
+        for standings, table in zip(repeated, tables, strict=True):
+            terminal.show_listing(listings.seeds(table), f"{standings.label}: ")
+        print(*about_seeds(repeated))
+        write_csv(pd.concat(tables), folder / "seeds.csv")
+        log_seeds(connection, run_id, pd.concat(tables), folder / "seeds.csv")
+    print(f"\nSweep {launch}: its figures are on run {run_id}. Next: disrouter report")

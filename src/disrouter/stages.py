@@ -16,12 +16,11 @@ from disrouter.engines.stored import StoredModel
 from disrouter.engines.work import Work
 from disrouter.errors import InputError
 from disrouter.evaluation import collect
-from disrouter.evaluation.blueprint import write_blueprint
-from disrouter.evaluation.contest import Contest
-from disrouter.evaluation.decisions import write_decisions, write_examples
+from disrouter.evaluation.analysis import Analysis, analysed
+from disrouter.evaluation.decisions import write_decisions
 from disrouter.evaluation.evidence import Evidence
+from disrouter.evaluation.pricing import priced
 from disrouter.evaluation.scores import Scores
-from disrouter.evaluation.self_assessment import assessment_tables
 from disrouter.planning.rehearsal import Pending, RehearsedJudge, RehearsedModel, RehearsedTrainer
 from disrouter.progress import log
 from disrouter.report import terminal
@@ -36,6 +35,9 @@ from disrouter.tracking.connection import Connection
 from disrouter.tracking.jobs import JobRun, log_figures
 from disrouter.tracking.registry import Registry
 
+# Each member's registered adapters, by agent.
+Adapters = list[dict[str, str]]
+
 
 @dataclass
 class Stages:
@@ -45,6 +47,8 @@ class Stages:
     in_sweep: bool = False
     work: Work = field(default_factory=Work)
     judge: Judge | None = None
+    # The overrides that tell this job from the others of its sweep.
+    swept: Sequence[str] = ()
 
     @cached_property
     def store(self) -> Store:
@@ -61,6 +65,9 @@ class Stages:
     def check_memory(self, members: Mapping[str, Member]) -> None:
         # A model that has replies here has run before, and may need no loading now.
         new = {name: m for name, m in members.items() if not self.store.replies.has(m.model)}
+        # The last member is never trained, so if it is served, it never loads.
+        if (last := list(members)[-1]) in new and members[last].server:
+            del new[last]
         check_fits(new, self.settings.engine)
 
     def load(self, needs: Needs) -> Splits:
@@ -106,7 +113,9 @@ class Stages:
         """It stays in memory for the job, since RL asks it at every step."""
         if (member := self.settings.judge.member) is None:
             raise InputError("A task of the kind `judge` needs one. Name it with judge.model=ID.")
-        parts = JUDGE, member, self.settings.engine, self.store, Work()
+        # Two vLLM engines would each want the whole card.
+        engine = self.settings.engine.model_copy(update={"backend": "transformers"})
+        parts = JUDGE, member.model_copy(update={"weights": False}), engine, self.store, Work()
         if pending:
             return RehearsedJudge(RehearsedModel(pending, *parts))
         if not self.store.replies.has(member.model):
@@ -118,10 +127,8 @@ class Stages:
         splits, pool = self.load(needs), self.settings.pool.chosen
         return [self.trainer(name, member, splits, needs, pending) for name, member in pool.items()]
 
-    def collect(
-        self, trainers: Sequence[Trainer], needs: Needs, routers: Mapping[str, Router]
-    ) -> Evidence:
-        """Labels, trains and asks each member, and leaves what `replay` and `ask` will read."""
+    def collect(self, trainers: Sequence[Trainer], needs: Needs) -> tuple[Evidence, Adapters]:
+        """Labels, trains and asks each member, and leaves what `replay` will read."""
         settings, splits = self.settings, trainers[0].splits
         members = collect.collect_pool(trainers, needs)
         evidence = collect.assemble(members, needs, splits, settings)
@@ -133,41 +140,46 @@ class Stages:
             evidence.facts["judge"] = self.judge.model.identity.key
             self.judge.model.engine.unload()
         collect.replay_table(members, splits, settings).to_parquet(self.folder / "outcomes.parquet")
-        adapters = [{n: self.registry.uri(a) for n, a in m.adapters.items()} for m in members]
-        write_blueprint(self.folder, trainers, adapters, evidence.calibration, routers)
-        return evidence
+        uris = [{n: self.registry.uri(a) for n, a in m.adapters.items()} for m in members]
+        return evidence, uris
 
-    def route(self, routers: Mapping[str, Router], evidence: Evidence) -> Scores:
-        settings = self.settings
+    def route(self, routers: dict[str, Router], evidence: Evidence) -> Analysis:
+        settings, engine = self.settings, self.settings.engine
         with self.work.stage("route"):
-            context = Context(self.store, settings.seed, settings.engine.device)
-            return Scores(Contest(routers, evidence, settings.utility, context), settings.alpha)
+            # A baseline's encoder is small, so only a request lowers its precision.
+            dtype = "float32" if engine.dtype == "auto" else engine.dtype
+            context = Context(self.store, settings.seed, engine.device, dtype)
+            return analysed(routers, priced(evidence, settings.cost_by), settings, context)
 
-    def publish(self, scores: Scores, run: JobRun) -> float:
+    def publish(self, analysis: Analysis, run: JobRun) -> float:
         """Writes, prints and logs the tables. Returns the first router's mean utility."""
-        settings, evidence = self.settings, scores.evidence
+        settings, evidence = self.settings, analysis.evidence
+        with self.work.stage("route"):
+            scores = Scores(analysis.contest, settings.alpha)
         with self.work.stage("score"):
-            tables = scores.tables() | assessment_tables(evidence.assessments, scores.scopes)
-            for name, table in (tables | evidence.tables).items():
+            tables = analysis.tables(scores, settings)
+            for name, table in tables.items():
                 write_csv(table, self.folder / f"{name}.csv")
-            write_decisions(scores.decided, evidence, self.folder / "decisions.parquet")
-            write_examples(scores.decided, evidence, self.folder / "examples.parquet")
+            write_decisions(scores.decided, analysis.contest, self.folder)
         facts = {
             "pool": evidence.pool,
             "costs": ", ".join(f"{cost:g}" for cost in evidence.evaluation.costs),
+            "cost_by": settings.cost_by,
             "utility": settings.utility,
             "seed": settings.seed,
             "data.seed": settings.data.seed,
             "sweep": settings.launch,
+            "out_of_domain": sorted(evidence.out_of_domain),
         }
         job = Job(self.folder, run.id, facts | evidence.facts, list(self.overrides))
         job.save()
-        terminal.show_results(job)
+        terminal.show_results(job, tables)
         with self.work.stage("log"):
-            run.log_results(job, tables, scores.contest.describe)
+            run.log_results(job, tables, scores.contest.describe, self.swept)
             if not self.in_sweep:
                 from disrouter.report.figures import draw_figures
 
+                terminal.show_diagnosis(tables)
                 terminal.show_grading(job.table("grading"))
                 terminal.show_assessment(job.table("self_assessment"))
                 figures = draw_figures(group_jobs([job]), self.folder / "figures")

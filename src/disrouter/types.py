@@ -1,7 +1,8 @@
 """The domain types that every layer shares."""
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
 from typing import ClassVar, Literal
@@ -10,11 +11,14 @@ Kind = Literal["choice", "number", "span", "math", "judge"]
 Normaliser = Literal["drop", "squad", "signs"]
 PromptStyle = Literal["cot", "direct"]
 Formula = Literal["paper", "blend"]
+CostBy = Literal["fixed", "compute", "dollars"]
 
 # The longest question, with its passage and options, that any entry point takes.
 MOST_CHARACTERS = 100_000
 # The scopes that average benchmarks.
 GROUPS = ("in_domain", "out_of_domain", "all")
+# The ways to lose utility against the oracle.
+LOSSES = ("passed_on_needlessly", "answered_wrongly", "no_one_could")
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,8 @@ class Query:
 class Prompt:
     """`passage` may be shortened to fit a model; `body` never is. The reply continues `lead`.
 
-    `earlier` is what the model has already written, in a follow-up.
+    `earlier` is what the model has already written, in a follow-up. `turns` are the roles and
+    texts of a conversation so far.
     """
 
     body: str
@@ -54,8 +59,9 @@ class Prompt:
     lead: str = ""
     system: str = ""
     earlier: str = ""
+    turns: tuple[tuple[str, str], ...] = ()
 
-    DIGESTED_IF_SET: ClassVar = ("system", "earlier")
+    DIGESTED_IF_SET: ClassVar = ("system", "earlier", "turns")
 
     @property
     def text(self) -> str:
@@ -63,8 +69,8 @@ class Prompt:
 
     @property
     def messages(self) -> list[dict[str, str]]:
-        system = [{"role": "system", "content": self.system}] if self.system else []
-        return [*system, {"role": "user", "content": self.text}]
+        said = [*[("system", self.system)] * bool(self.system), *self.turns, ("user", self.text)]
+        return [{"role": role, "content": text} for role, text in said]
 
 
 @dataclass(frozen=True)
@@ -73,6 +79,8 @@ class Request:
 
     `kind` and `choices` repeat what the prompt asks for, so that a line can be read as its answer.
     `follow_up` is the tokens allowed for an answer line, if the reply ends without one.
+    A `free` reply is a chat's, which no answer line, rejection or loop ends. `watch` is given a
+    live reply's text so far, and ends it by returning True.
     """
 
     prompt: Prompt
@@ -83,8 +91,10 @@ class Request:
     kind: Kind | None = None
     choices: tuple[str, ...] = ()
     follow_up: int = 0
+    free: bool = False
+    watch: Callable[[str], bool] | None = field(default=None, compare=False)
 
-    DIGESTED_IF_SET: ClassVar = ("follow_up",)
+    DIGESTED_IF_SET: ClassVar = ("follow_up", "free", "watch")
 
 
 class Finish(StrEnum):
@@ -93,6 +103,8 @@ class Finish(StrEnum):
     REJECTION = "rejection"
     LOOP = "loop"
     LENGTH = "length"
+    # A server filtered the query, or found it too long.
+    REFUSED = "refused"
 
 
 @dataclass(frozen=True)
@@ -146,6 +158,18 @@ class Scenario:
 OnText = Callable[[str], None]
 Call = Request | Probe
 Result = Reply | Verdict
+
+
+def tokens_of(result: Result) -> tuple[float, float]:
+    """Those read and those written. NaN if a server reported no counts."""
+    written = result.new_tokens if isinstance(result, Reply) else 1
+    # A call that was turned away used none.
+    refused = (
+        result.finish == Finish.REFUSED if isinstance(result, Reply) else not result.probability
+    )
+    return (
+        (result.prompt_tokens, written) if result.prompt_tokens or refused else (math.nan, math.nan)
+    )
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,9 @@
 """Which settings each verb reads."""
 
-_ROUTING = "alpha utility routers rule gamma router scorer pool.use"
-_ANY_JOB = "seed data.seed engine.device store.dir tracking launch"
+_ROUTING = (
+    "alpha budget keep cost_by member_worth utility routers rule gamma router scorer pool.use"
+)
+_ANY_JOB = "seed data.seed engine.device engine.dtype store.dir tracking launch"
 _AGENTS = (
     "prompt benchmarks task judge agent control gamma data generation labels lora sft rl "
     "calibrated training engine store"

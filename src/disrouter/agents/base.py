@@ -75,6 +75,8 @@ class Agent(ABC):
     # It answers from this confidence on. With None, the rule is fitted on the calibration rows.
     threshold: float | None = None
     scenarios: Sequence[Scenario] = ()
+    # Whether a served member with no weights learns this confidence from the questions' words.
+    learns_from_words = False
     # Whether self_assessment.csv lists it.
     assessed = True
 

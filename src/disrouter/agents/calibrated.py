@@ -34,6 +34,7 @@ class CalibratedAgent(Agent):
     No in the reply's first token. Turn it off to get the answer itself.
     """
 
+    learns_from_words = True
     adapts_head = True
     version = 1
     effort: Mapping[str, float] = {"cpu": 2.0, "cuda": 10}

@@ -1,14 +1,18 @@
 """A member's adapters: taken from its config, found in the store, or trained."""
 
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
+from disrouter.agents.assessor import fit_assessor
 from disrouter.agents.base import Agent, Seat
 from disrouter.agents.build import build_agent
 from disrouter.agents.card import model_card
 from disrouter.config import Settings
+from disrouter.engines.adapter_check import write_check
+from disrouter.engines.base import in_order
 from disrouter.engines.stored import StoredModel
 from disrouter.errors import InputError
 from disrouter.files import atomic
@@ -16,9 +20,15 @@ from disrouter.grading import GRADER_VERSION
 from disrouter.hashing import digest
 from disrouter.progress import log
 from disrouter.store.adapters import Manifest, open_adapter, seal
+from disrouter.store.store import Arrays
 from disrouter.tasks.splits import Splits, stem, topics
 from disrouter.training.labels import Label, label, warn_if_lopsided
-from disrouter.types import Adapter
+from disrouter.types import Adapter, Probe, Query
+
+_ANY_QUERIES = (
+    Query("", "", "What is 3 plus 4?", "number", ()),
+    Query("", "", "Which moon has the longest day?", "choice", (), ("Io", "Titan")),
+)
 
 
 class TrainingLog(Protocol):
@@ -42,6 +52,7 @@ class Trainer:
         self.labeller = model
         self.model, self.splits, self.settings, self.observer = model, splits, settings, observer
         self.seat = Seat.of(settings, model.identity.encoder_decoder, model.grade)
+        self._adapters: dict[str, tuple[Adapter, Manifest] | None] = {}
         self.given = self._open_given() if model.member.adapter else None
 
     @cached_property
@@ -55,8 +66,28 @@ class Trainer:
     def _labels_digest(self) -> str:
         return digest(self.labels)
 
+    def has_assessor(self, agent: Agent) -> bool:
+        server = self.model.member.server
+        wanted = agent.learns_from_words and server is not None and server.assess == "learned"
+        return wanted and self.adapter(agent) is None
+
+    @cached_property
+    def assessor(self) -> Arrays:
+        log.info(
+            "%s has no weights here, so its confidence is learned from the questions' words. "
+            "Give it `weights` to train an adapter.",
+            self.model.name,
+        )
+        key = digest("assessor", self._labels_digest)
+        return self.model.store.arrays(key, "assessor", lambda: fit_assessor(self.labels))
+
     def adapter(self, agent: Agent) -> tuple[Adapter, Manifest] | None:
         """None for a kind that does not train, or on an engine that cannot."""
+        if agent.name not in self._adapters:
+            self._adapters[agent.name] = self._find(agent)
+        return self._adapters[agent.name]
+
+    def _find(self, agent: Agent) -> tuple[Adapter, Manifest] | None:
         if self.given and self.given[1].method == agent.name:
             return self._reported(self.given[0].digest, self.given[0].path, agent, None)
         if not self.model.engine.can_train:
@@ -70,7 +101,8 @@ class Trainer:
         # The labels hold all that the stop rule changes, unless the training writes replies too.
         model = self.model.key if "max_new_tokens" in recipe else self.model.lasting_key
         version = vars(type(agent)).get("version") or [agent.version, agent.source]
-        key = digest(version, model, self._labels_digest, recipe, start and start.digest)
+        parts = version, model, self._labels_digest, recipe, start and start.digest
+        key = digest(*parts, *self.model.engine.weights_key)
         return self._reported(key, self.model.store.adapter_dir(key), agent, start)
 
     def _reported(
@@ -121,6 +153,7 @@ class Trainer:
                 stage,
                 agent.adapts_head,
             )
+            self._leave_a_verdict(agent, Adapter(scratch, key))
             inherited = open_adapter(start.path)[1].topics if start else []
             manifest = Manifest(
                 method=agent.name,
@@ -142,6 +175,16 @@ class Trainer:
         model.store.timings.add(
             model.timing(agent.name, read=manifest.tokens, seconds=manifest.seconds)
         )
+
+    def _leave_a_verdict(self, agent: Agent, adapter: Adapter) -> None:
+        """The least sure of a few, since a sure one would survive a part being ignored."""
+        seats = [replace(self.seat, adapter=adapter, scenario=s) for s in agent.signals.values()]
+        calls = [
+            call for q in _ANY_QUERIES for s in seats for call in agent.calls(s, q, "Answer: 7")
+        ]
+        if probes := [call for call in calls if isinstance(call, Probe)]:
+            read = zip(probes, in_order(self.model.local.verdicts(probes, adapter)), strict=True)
+            write_check(adapter.path, *min(read, key=lambda pair: abs(pair[1].probability - 0.5)))
 
     def _recipe(self, agent: Agent) -> dict[str, Any]:
         settings = self.settings

@@ -68,6 +68,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     report = verbs.add_parser(
         "report", help="write one HTML page and the paper-style table for a sweep"
     )
+    export = verbs.add_parser("export", help="write a run's cascade as one folder, to hand over")
     ui = verbs.add_parser("ui", help="open MLflow on the tracking store")
     store = verbs.add_parser("store", help="list, prune or repair stored work")
     keys = set()
@@ -81,12 +82,25 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
 
     ask.add_argument("question")
     store.add_argument("action", nargs="?", default="list", choices=["list", "prune", "repair"])
-    option([ask, serve], "run", "a parent or child run's id (default: the latest with agents)")
-    option([ask, serve], "router", "one of the run's disrouter_ routers (default: the first)")
+    live = [ask, serve, export]
+    option(live, "run", "a parent or child run's id (default: your latest with agents)")
+    option([ask, serve], "folder", "what `disrouter export` wrote, in place of a run")
+    option(live, "router", "one of the run's disrouter_ routers (default: the first)")
     option([ask, serve], "alpha", "from 0 to 1 (default: the run's middle one)", type=float)
+    option([ask, serve], "budget", "in place of alpha: a mean cost not to exceed", type=float)
+    option([ask, serve], "keep", "in place of alpha: a share of the best accuracy", type=float)
+    option([export], "to", "the folder to write", required=True)
+    option(
+        [export],
+        "copy_models",
+        "whether models in local folders go along (default: true)",
+        default="true",
+        choices=["true", "false"],
+    )
+    option([*live, report], "tracking.experiment", "where to look for your latest run")
     option([ask], "choices", "options, as 'red|green|blue'")
     option([ask], "context", "a passage that the question is about", default="")
-    option([ask], "kind", "the answer wanted", choices=get_args(Kind))
+    option([ask], "kind", "the answer wanted", choices=[*get_args(Kind), "chat"])
     option([ask], "task", "the benchmark whose instruction and system prompt to use")
     option([serve], "member", "hold only this member")
     option([serve], "successor", "the next member's `disrouter serve`, as http://host:port/v1")
@@ -97,7 +111,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     option([report], "sweep", "a sweep's tag or output folder (default: the latest)")
     option([report], "out", "the folder to write (default: report)", default="report")
     option(
-        [ask, serve, report, ui],
+        [*live, report, ui],
         "tracking.uri",
         "default: $MLFLOW_TRACKING_URI, or mlruns/mlflow.db",
     )

@@ -1,6 +1,7 @@
 """The verbs that work on finished runs and on the store."""
 
 import os
+import shlex
 import socket
 import sys
 from argparse import Namespace
@@ -25,10 +26,11 @@ def ask(options: Namespace) -> None:
         kind=options.kind,
         task=options.task,
     )
-    for name in answer.path:
+    for stop, name in enumerate(answer.path, 1):
         said = f" (confidence {answer.confidences[name]:.2f})" if name in answer.confidences else ""
-        print(f"{name} {'answers' if name == answer.model else 'passes'}{said}")
-    print(f"cost {answer.cost:g} at α = {answer.alpha:g}\n")
+        print(f"{name} {'answers' if stop == len(answer.path) else 'passes'}{said}")
+    dollars = "" if answer.cost_usd is None else f" (${answer.cost_usd:.3g})"
+    print(f"cost {answer.cost:g}{dollars} at α = {answer.alpha:g}\n")
     print("".join(char for char in answer.text if char.isprintable() or char in "\n\t"))
 
 
@@ -53,11 +55,21 @@ def serve(options: Namespace) -> None:
     uvicorn.Server(config).run([listener])
 
 
+def export(options: Namespace) -> None:
+    from disrouter.live.source import Source
+
+    source = Source.of_run(options.run, options.tracking_uri, options.tracking_experiment)
+    folder = Path(options.to).expanduser()
+    address = source.export(folder, options.router, options.copy_models == "true")
+    print(f"Wrote {folder}, and registered it as {address}. To use it:")
+    print(f"  disrouter ask 'QUESTION' {shlex.quote(f'folder={folder}')}")
+
+
 def report(options: Namespace) -> None:
     from disrouter.report.job import find_jobs
     from disrouter.report.page import write_report
     from disrouter.tracking.connection import Connection
-    from disrouter.tracking.jobs import download_sweep
+    from disrouter.tracking.search import download_sweep
 
     with TemporaryDirectory() as downloads:
         if options.sweep and Path(options.sweep).is_dir():
@@ -67,12 +79,12 @@ def report(options: Namespace) -> None:
                     "Name a folder under multirun/ or outputs/."
                 )
         else:
+            connection = Connection(options.tracking_uri, create=False)
             jobs = download_sweep(
-                Connection(options.tracking_uri, create=False), options.sweep, Path(downloads)
+                connection, options.sweep, Path(downloads), options.tracking_experiment
             )
-        print(
-            f"Wrote {write_report(jobs, Path(options.out))}, with table.md and table.tex beside it"
-        )
+        page = write_report(jobs, Path(options.out))
+        print(f"\nWrote {page}, with table.md, table.tex, seeds.csv and figures/ beside it")
 
 
 def ui(options: Namespace) -> None:
@@ -120,17 +132,26 @@ def store(options: Namespace) -> None:
 def _cascade(options: Namespace, **placement: Any) -> "Cascade":
     if options.alpha is not None and not 0 <= options.alpha <= 1:
         raise InputError(f"alpha is {options.alpha}. Give a number from 0 to 1.")
+    if options.folder and options.run:
+        raise InputError("Give run or folder, not both.")
+    aims = {name: getattr(options, name) for name in ("alpha", "budget", "keep")}
     from disrouter.live.cascade import Cascade
 
-    cascade = Cascade.from_run(
-        options.run,
-        router=options.router,
-        tracking_uri=options.tracking_uri,
-        store_dir=options.store_dir,
-        **placement,
-    )
-    if options.alpha is not None:
-        cascade.alpha = options.alpha
+    if options.folder:
+        cascade = Cascade.from_folder(options.folder, router=options.router, **placement)
+    else:
+        cascade = Cascade.from_run(
+            options.run,
+            router=options.router,
+            tracking_uri=options.tracking_uri,
+            store_dir=options.store_dir,
+            experiment=options.tracking_experiment,
+            **placement,
+        )
+    cascade.setting(aims)
+    vars(cascade).update({name: value for name, value in aims.items() if value is not None})
+    if warning := cascade.reach():
+        log.warning("%s", warning)
     return cascade
 
 

@@ -3,13 +3,16 @@
 import logging
 import os
 import re
+import signal
 import sys
 import time
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
+from threading import current_thread, main_thread
 from typing import Any, cast
 
 import hydra
@@ -21,12 +24,14 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from disrouter.cli.overrides import checked
+from disrouter.cli.overrides import checked, quoted
 from disrouter.config import Settings, validate
 from disrouter.errors import InputError, first_line
 from disrouter.progress import log
 from disrouter.verbs import OWN_KEYS, reads
 
+# The keys that a sweep varies. Hydra hands this variable to each job, on any launcher.
+_SWEPT = "DISROUTER_SWEPT"
 _PACKAGED = Path(__file__).parents[1] / "conf"
 CONF_DIR = _PACKAGED if _PACKAGED.is_dir() else Path(__file__).parents[3] / "conf"
 
@@ -44,6 +49,9 @@ def launch(verb: str, arguments: Sequence[str]) -> None:
         overrides.append(f"launch={time.strftime('%Y-%m-%d_%H-%M-%S')}_{uuid.uuid4().hex[:4]}")
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Makes Hydra raise, so that we can print briefly.
     logging.raiseExceptions = False  # On a full disk, each log line would print a traceback.
+    parsed = OverridesParser.create().parse_overrides(overrides)
+    if swept := [item.get_key_element() for item in parsed if item.is_sweep_override()]:
+        overrides.append(f"++hydra.job.env_set.{_SWEPT}={quoted(' '.join(swept))}")
     sys.argv = [f"disrouter {verb}", *overrides, *flags]
     task = partial(job, verb)
     task.__module__, task.__name__ = __name__, verb  # type: ignore[attr-defined]
@@ -76,7 +84,33 @@ def job(verb: str, config: DictConfig) -> float | None:
     if current.runtime.choices.get("cluster") and not in_sweep:
         log.warning("Only a sweep goes to the cluster, so this job runs here. Add -m to send it.")
     pipeline = Pipeline(settings, Path(current.runtime.output_dir), overrides, in_sweep)
-    return cast(float | None, getattr(pipeline, verb)())
+    pipeline.swept = [
+        override for override in overrides if override.partition("=")[0] in _swept(current)
+    ]
+    with _stopped_by_sigterm():
+        return cast(float | None, getattr(pipeline, verb)())
+
+
+def _swept(hydra_config: Any) -> list[str]:
+    return str(hydra_config.job.env_set.get(_SWEPT, "")).split()
+
+
+@contextmanager
+def _stopped_by_sigterm() -> Iterator[None]:
+    """So that runs are marked as killed. A launcher that handles the signal keeps its handler."""
+
+    def stop(*_: object) -> None:
+        print("\nTerminated. The same command goes on from here.", file=sys.stderr)
+        sys.exit(128 + signal.SIGTERM)
+
+    if signal.getsignal(signal.SIGTERM) != signal.SIG_DFL or current_thread() is not main_thread():
+        yield
+        return
+    signal.signal(signal.SIGTERM, stop)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def compose(overrides: Sequence[str] = (), name: str = "config") -> Settings:
@@ -120,19 +154,9 @@ class Sweep(Callback):
             ) from None
 
     def on_multirun_end(self, config: DictConfig, **kwargs: Any) -> None:
-        from disrouter.report.figures import draw_figures
-        from disrouter.report.job import find_jobs, group_jobs
-        from disrouter.tracking.connection import Connection
-        from disrouter.tracking.jobs import log_figures
+        from disrouter.pipeline import finish_sweep
 
-        folder = Path(config.hydra.sweep.dir)
-        if jobs := [job for job in find_jobs(folder) if job.facts["sweep"] == config.launch]:
-            figures = draw_figures(group_jobs(jobs), folder / "figures")
-            log_figures(Connection(self._tracking.uri), jobs[0].run_id, figures)
-            print(
-                f"\nSweep {config.launch}: its figures are on run {jobs[0].run_id}. Next: "
-                "disrouter report"
-            )
+        finish_sweep(Path(config.hydra.sweep.dir), config.launch, self._tracking.uri)
 
 
 def _unread(verb: str, values: Mapping[str, Any], prefix: str = "") -> Iterator[str]:

@@ -25,7 +25,9 @@ def mirror(settings: Settings) -> None:
     folder = _writable(settings.dir)
     # Every model is looked up first, so that a wrong name fails before the long downloads.
     members = [
-        m for m in (*settings.pool.chosen.values(), settings.judge.member) if m and not m.server
+        member.model_copy(update={"model": member.weights_here})
+        for member in (*settings.pool.chosen.values(), settings.judge.member)
+        if member and member.weights_here
     ]
     models = [identify(member.model, member.revision) for member in members]
     for router in build_routers(settings).values():

@@ -19,6 +19,22 @@ def in_order(batches: Iterable[Mapping[int, Item]]) -> list[Item]:
     return [found[index] for index in sorted(found)]
 
 
+class OpenBatch(ABC):
+    """Replies that are written together, and that others can join."""
+
+    @abstractmethod
+    def admit(self, request: Request, adapter: Adapter | None) -> int | None:
+        """A ticket, or None until there is room."""
+
+    @abstractmethod
+    def step(self) -> dict[int, Reply]:
+        """Writes a little of each reply. Returns those that ended, by ticket."""
+
+    @abstractmethod
+    def pause(self) -> None:
+        """Leaves the model fit for other calls, until the next `admit` or `step`."""
+
+
 class Engine(ABC):
     """`generate` and `verdicts` yield finished batches, as results by position in their input."""
 
@@ -30,6 +46,8 @@ class Engine(ABC):
     identity: ModelIdentity
     # All else that a reply depends on, for the store's keys.
     key_parts: tuple[Any, ...]
+    # What its adapters depend on too, where its replies come from elsewhere.
+    weights_key: tuple[Any, ...] = ()
     # The arguments of the chat template that have an effect.
     template: dict[str, Any]
     # "cpu" or "cuda", for `plan`'s reference rates.
@@ -57,6 +75,11 @@ class Engine(ABC):
         return self.verdicts(probes, adapter)
 
     @property
+    def stored_as(self) -> ModelIdentity:
+        """The model under whose name its replies are kept."""
+        return self.identity
+
+    @property
     @abstractmethod
     def parameters(self) -> float:
         """NaN if unknown."""
@@ -76,6 +99,10 @@ class Engine(ABC):
 
     def hold(self, adapter: Adapter | None) -> None:  # noqa: B027
         """Gets ready for many small calls, with this adapter or with none."""
+
+    def open_batch(self) -> OpenBatch | None:
+        """After `hold`. With None, live requests are batched as they wait."""
+        return None
 
     def unload(self) -> None:  # noqa: B027
         """Gives its memory back. A later call loads it again."""

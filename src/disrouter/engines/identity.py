@@ -43,6 +43,10 @@ class ModelIdentity:
         return {"revision": revision, "trust_remote_code": False}
 
 
+def model_files(folder: Path) -> list[Path]:
+    return [path for path in folder.iterdir() if path.suffix in _FILES_THAT_MATTER]
+
+
 def identify(model: str, revision: str | None = None) -> ModelIdentity:
     folder = Path(model).expanduser()
     if not folder.is_dir():
@@ -52,7 +56,7 @@ def identify(model: str, revision: str | None = None) -> ModelIdentity:
             f"{folder} needs config.json and .safetensors weights (pickled weights are never "
             "loaded). Save the model with save_pretrained()."
         )
-    contents = digest_files(p for p in folder.iterdir() if p.suffix in _FILES_THAT_MATTER)
+    contents = digest_files(model_files(folder))
     config = json.loads((folder / "config.json").read_bytes())
     return ModelIdentity(str(folder.resolve()), contents, config, is_folder=True)
 

@@ -31,9 +31,9 @@ def check_fits(
     available = hardware.memory_bytes(device)
     needed = partial(needed_bytes, dtype=dtype)
     sizes = {
-        name: member.parameters or count_parameters(identify(member.model, member.revision))
+        name: member.parameters or count_parameters(identify(weights, member.revision))
         for name, member in members.items()
-        if not member.server
+        if (weights := member.weights_here)
     }
     if together:
         sizes = {" + ".join(sizes): sum(sizes.values())}

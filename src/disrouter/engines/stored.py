@@ -30,8 +30,6 @@ _FIRST_FIELDS = ("prompt", "max_new_tokens", "temperature", "seed", "sample")
 
 
 class StoredModel:
-    local_engine = HfEngine
-
     def __init__(
         self,
         name: str,
@@ -45,20 +43,37 @@ class StoredModel:
         self.keep_states = keep_states
         # Grades its replies. A job with open-ended tasks puts its judge here.
         self.grade: Grader = grade_all
-        self.engine: Engine
-        if member.server:
-            from disrouter.engines.server import ServerEngine
-
-            self.engine = ServerEngine(name, member)
-        else:
-            states = store.states_dir if keep_states else None
-            self.engine = self.local_engine(member, settings, states, work.count_load)
+        self.engine = self._engine(settings)
         self.identity, template = self.engine.identity, self.engine.template
+        self.stored_name, stored_key = self.engine.stored_as.name, self.engine.stored_as.key
         # `lasting_key` is for what no stop rule can change, such as a verdict.
         self.key, self._rule_two_key, self.lasting_key = (
-            digest(self.identity.key, *self.engine.key_parts, rule, *[template] * bool(template))
+            digest(stored_key, *self.engine.key_parts, rule, *[template] * bool(template))
             for rule in (STOP_RULE, 2, 1)
         )
+        self._verdict_key = digest(self.lasting_key) if member.server else self.lasting_key
+
+    def _engine(self, settings: EngineSettings) -> Engine:
+        member, weights = self.member, self.member.weights_here
+        if not member.server:
+            return self._local_engine(member, settings)
+        from disrouter.engines.served_with_weights import ServedWithWeights, ServerEngine
+
+        if weights is None:
+            return ServerEngine(self.name, member)
+        here = member.model_copy(update={"model": weights, "server": None})
+        return ServedWithWeights(self.name, member, self._local_engine(here, settings))
+
+    def _local_engine(self, member: Member, settings: EngineSettings) -> HfEngine:
+        states = self.store.states_dir if self.keep_states else None
+        return self._local_kind(settings)(member, settings, states, self.work.count_load)
+
+    def _local_kind(self, settings: EngineSettings) -> type[HfEngine]:
+        if settings.backend == "transformers":
+            return HfEngine
+        from disrouter.engines.vllm import VllmEngine
+
+        return VllmEngine
 
     @property
     def local(self) -> "LoadedModel":
@@ -101,7 +116,7 @@ class StoredModel:
         if any(query.grader or query.is_judged for query in queries):
             return build()
         key, work = digest(self.key, self.member.parameters, *parts), self.work
-        table = self.store.graded.get(self.identity.name, key)
+        table = self.store.graded.get(self.stored_name, key)
         if table is not None:
             work.stored_calls += table.attrs["calls"]
             return table
@@ -112,14 +127,14 @@ class StoredModel:
         return table
 
     def _keep(self, key: str, table: pd.DataFrame) -> None:
-        self.store.graded.put(self.identity.name, key, table)
+        self.store.graded.put(self.stored_name, key, table)
 
     def timing(self, kind: str, calls: Sequence[Call] = (), **measured: Any) -> Timing:
         texts, parameters = {_read(call) for call in calls}, self.engine.parameters
         return Timing(
             kind=kind,
             device=self.engine.place,
-            model=self.identity.name,
+            model=self.stored_name,
             parameters=None if math.isnan(parameters) else parameters,
             calls=len(calls),
             prompts=len(texts),
@@ -131,13 +146,20 @@ class StoredModel:
     def _keys(self, calls: Sequence[Call], adapter: Adapter | None) -> list[str]:
         own = adapter and adapter.digest
         return [
-            digest(self.key if isinstance(call, Request) else self.lasting_key, own, call)
+            digest(self.key if isinstance(call, Request) else self._verdict_key, own, call)
             for call in calls
         ]
 
     def _stored(self, calls: Mapping[str, Call], adapter: Adapter | None) -> dict[str, Values]:
         """By key. Replies stored under an earlier stop rule serve wherever today's would agree."""
         found, own = self.store.replies.get(list(calls)), adapter and adapter.digest
+        if self._verdict_key != self.lasting_key:
+            # Format 1 stored one half for a served verdict that it could not read.
+            former = {
+                digest(self.lasting_key, own, c): k for k, c in calls.items() if k not in found
+            }
+            held = self.store.replies.get(list(former)).items()
+            found |= {former[old]: v for old, v in held if v.get("probability", 0.5) != 0.5}
         earlier = {
             digest(model, own, fields): (key, call)
             for key, call in calls.items()
@@ -162,7 +184,7 @@ class StoredModel:
         missing = [key for key in by_key if key not in found]
         if missing:
             with self.store.lock(digest(keys), stage):
-                found |= self.store.replies.get(missing)
+                found |= self._stored({key: by_key[key] for key in missing}, adapter)
                 missing = [key for key in missing if key not in found]
                 self._compute(stage, missing, [by_key[key] for key in missing], adapter)
             found |= self.store.replies.get(missing)
@@ -186,7 +208,7 @@ class StoredModel:
         with progress(stage, sum(sizes)) as advance:
             for batch in batches:
                 values = {keys[index]: _values_of(result) for index, result in batch.items()}
-                self.store.replies.put(self.identity.name, values)
+                self.store.replies.put(self.stored_name, values)
                 self.work.model_calls += len(batch)
                 advance(sum(sizes[index] for index in batch))
                 read |= {_read(calls[i]): result.prompt_tokens for i, result in batch.items()}

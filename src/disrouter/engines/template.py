@@ -74,11 +74,7 @@ def _files(identity: ModelIdentity) -> list[Path]:
         with hub_errors(
             problem, "Check your connection; `disrouter mirror` readies an offline run."
         ):
-            for name in _FILES:
-                try:
-                    hub.hf_hub_download(identity.name, name, revision=identity.revision)
-                except hub.errors.HfHubHTTPError as error:
-                    # A proxy's 404 lacks the header that names a missing file.
-                    if error.response.status_code != 404:
-                        raise
+            hub.snapshot_download(
+                identity.name, revision=identity.revision, allow_patterns=list(_FILES)
+            )
     return cached()

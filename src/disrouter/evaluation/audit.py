@@ -25,7 +25,7 @@ def audit_tables(
         for (split, source), frame in member.answers.items()
         if split == "evaluation"
     )
-    flags = [*DOUBTS, "followed_up"]
+    flags = [*DOUBTS, "refused", "followed_up"]
     written = written.astype(dict.fromkeys([*flags, "correct"], bool))
     written["doubtful"] = written[DOUBTS].any(axis="columns")
     by_source = written.groupby(["model", "source"], sort=False)

@@ -1,7 +1,9 @@
 """cascade.json: what a run leaves behind so that its cascade can be rebuilt at any α."""
 
 import json
+from base64 import b64decode, b64encode
 from collections.abc import Mapping, Sequence
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +12,15 @@ import pandas as pd
 
 from disrouter.agents.trainer import Trainer
 from disrouter.config import PACKAGED_AGENTS, EngineSettings, Member, Section
+from disrouter.engines.stored import StoredModel
 from disrouter.errors import InputError
+from disrouter.evaluation.contest import Contest
+from disrouter.hashing import digest
 from disrouter.progress import log
-from disrouter.routers import Outcomes, Router, Signal
-from disrouter.routers.self_routing import SelfRouter
-from disrouter.types import Formula, Kind, PromptStyle
+from disrouter.routers import Outcomes, Signal
+from disrouter.routers.of_agents import AgentRouter
+from disrouter.store.store import Arrays
+from disrouter.types import CostBy, Formula, Kind, PromptStyle
 
 FILE = "cascade.json"
 FORMAT_VERSION = 2
@@ -31,6 +37,7 @@ class StoredSignal(Section):
     values: list[list[float]]
     charge: float = 0.0
     includes_answer: bool = True
+    prepays: bool = False
     # Of the agents' own answers, where they write them.
     correct: list[list[bool]] | None = None
 
@@ -54,19 +61,31 @@ class Blueprint(Section):
     seed: int = 0
     follow_up: int = 0
     engine: EngineSettings
+    # Unless costs are fixed: each member's mean, and the compute or dollars that make a cost of 1.
+    cost_by: CostBy = "fixed"
+    costs: list[float] | None = None
+    cost_unit: float = 1.0
+    # By agent, the members whose answer reuses their verdict's pass.
+    shares_its_pass: dict[str, list[str]] = {}
+    # What routers, and members with no weights, learned from questions: zips of arrays, in base64.
+    kept: dict[str, str] = {}
+    assessors: dict[str, str] = {}
     # The calibration rows: each one's benchmark, and each member's outcome and confidences.
     benchmarks: list[str]
     correct: list[list[bool]]
+    real_costs: list[list[float]] | None = None
     signals: dict[str, StoredSignal]
 
     @classmethod
     def parse(cls, text: bytes) -> "Blueprint":
-        fields = json.loads(text)
-        if fields["format"] > FORMAT_VERSION:
+        try:
+            if (version := (fields := json.loads(text))["format"]) <= FORMAT_VERSION:
+                return cls(**_from_format_1(fields) if version == 1 else fields)
+        except (ValueError, KeyError, TypeError) as error:
             raise InputError(
-                f"This run's cascade has format {fields['format']}. Upgrade disrouter."
-            )
-        return cls(**_from_format_1(fields) if fields["format"] == 1 else fields)
+                f"{FILE} is truncated or damaged. Copy it again, or run again."
+            ) from error
+        raise InputError(f"This run's cascade has format {version}. Upgrade disrouter.")
 
     def calibration(self, first: int) -> Outcomes:
         """The rows as the members from `first` on saw them. No rule depends on earlier members."""
@@ -76,26 +95,47 @@ class Blueprint(Section):
 
         return Outcomes(
             models=tuple(self.members)[first:],
-            costs=np.array([member.cost for member in self.members.values()])[first:],
+            costs=np.array(self.costs or [member.cost for member in self.members.values()])[first:],
             benchmarks=pd.Series(self.benchmarks),
             signals={
-                name: Signal(columns(s.values), s.charge, includes_answer=s.includes_answer)
+                name: Signal(
+                    columns(s.values),
+                    s.charge,
+                    includes_answer=s.includes_answer,
+                    prepays=s.prepays,
+                )
                 for name, s in self.signals.items()
             },
             correct=columns(self.correct),
             own_correct={name: columns(s.correct) for name, s in self.signals.items() if s.correct},
+            real_costs=columns(self.real_costs) if self.real_costs else None,
         )
+
+    def fingerprint(self, router: str) -> str:
+        """Equal for cascades that decide and answer alike, wherever their files are."""
+        elsewhere = {"members", "adapters", "alpha", "engine", "routers", "kept", "assessors"}
+        costs = {name: member.cost for name, member in self.members.items()}
+        return digest(self.model_dump(exclude=elsewhere), costs, self.routers[router])[:12]
+
+
+def unpacked(text: str | None) -> Arrays:
+    return dict(np.load(BytesIO(b64decode(text)), allow_pickle=False)) if text else {}
+
+
+def _packed(arrays: Mapping[str, Any]) -> str:
+    np.savez_compressed(buffer := BytesIO(), **arrays)
+    return b64encode(buffer.getvalue()).decode()
 
 
 def write_blueprint(
     folder: Path,
     trainers: Sequence[Trainer],
     adapters: Sequence[Mapping[str, str]],
-    rows: Outcomes,
-    routers: Mapping[str, Router],
+    contest: Contest,
 ) -> None:
-    """`adapters` holds each member's registered ones, and `rows` are the calibration rows."""
-    cascades = {name: r for name, r in routers.items() if isinstance(r, SelfRouter)}
+    """`adapters` holds each member's registered ones."""
+    rows = contest.evidence.calibration
+    cascades = {n: r for n, r in contest.routers.items() if isinstance(r, AgentRouter)}
     for name in [name for name, router in cascades.items() if not router.runs_live]:
         log.warning(
             "%s has its own `route`, so it cannot be served. Override `chain` instead.", name
@@ -107,12 +147,11 @@ def write_blueprint(
     agents = {router.method: router.agent for router in cascades.values()}
     read = {name for agent in agents.values() for name in agent.signals}
     examples = {query.benchmark: query for query in splits.train + splits.evaluation}
-    dtype = next((m.engine.dtype for m in models if m.engine.in_process), "auto")
+    scored = contest.evidence.evaluation.signals
+    assessed = {t.model.name for t in trainers[:-1] if any(map(t.has_assessor, agents.values()))}
+    dtype = next((m.engine.dtype for m in models if m.engine.can_train), "auto")
     blueprint = Blueprint(
-        members={
-            m.name: m.member.model_copy(update={"model": m.identity.name, "adapter": None})
-            for m in models
-        },
+        members={model.name: _located(model) for model in models},
         revisions={model.name: model.identity.revision for model in models},
         adapters={model.name: dict(own) for model, own in zip(models, adapters, strict=True)},
         routers={name: settings.router_spec(name) for name in cascades},
@@ -126,7 +165,21 @@ def write_blueprint(
         max_new_tokens=settings.generation.limit(settings.prompt),
         seed=settings.seed,
         follow_up=trainers[0].seat.follow_up,
-        engine=settings.engine.model_copy(update={"device": "auto", "dtype": dtype}),
+        # A live cascade holds all its members at once, which vLLM in process is not made for.
+        engine=settings.engine.model_copy(
+            update={"device": "auto", "dtype": dtype, "backend": "transformers", "vllm": {}}
+        ),
+        cost_by=settings.cost_by,
+        costs=rows.costs.tolist() if contest.evidence.measure else None,
+        cost_unit=contest.evidence.fitted_unit,
+        kept={name: _packed(router.kept()) for name, router in cascades.items() if router.kept()},
+        assessors={t.model.name: _packed(t.assessor) for t in trainers if t.model.name in assessed},
+        shares_its_pass={
+            name: np.array(rows.models)[np.asarray(scored[agent.signal_at(0)].shared)].tolist()
+            for name, agent in agents.items()
+            if len(models) > 1
+        },
+        real_costs=None if rows.real_costs is None else rows.real_costs.tolist(),
         benchmarks=rows.benchmarks.tolist(),
         correct=rows.correct.tolist(),
         signals={
@@ -134,6 +187,7 @@ def write_blueprint(
                 values=np.nan_to_num(signal.values).tolist(),
                 charge=signal.charge,
                 includes_answer=signal.includes_answer,
+                prepays=signal.prepays,
                 correct=rows.own_correct[name].tolist() if name in rows.own_correct else None,
             )
             for name, signal in rows.signals.items()
@@ -143,10 +197,17 @@ def write_blueprint(
     (folder / FILE).write_text(blueprint.model_dump_json(), encoding="utf-8")
 
 
+def _located(model: StoredModel) -> Member:
+    found: dict[str, Any] = {"model": model.engine.stored_as.name, "adapter": None}
+    if model.member.server:
+        found["weights"] = model.engine.can_train and model.identity.name
+    return model.member.model_copy(update=found)
+
+
 def _from_format_1(fields: dict[str, Any]) -> dict[str, Any]:
-    """It knew three kinds of agent, and left thinking to each model's template."""
-    cascade = {"_target_": "disrouter.routers.self_routing.SelfRouter"}
-    unset = {"chat_template_kwargs": {"enable_thinking": None}}
+    """It knew three kinds of agent, had one-sided gates, and left thinking to each template."""
+    cascade = {"_target_": "disrouter.routers.self_routing.SelfRouter", "two_sided": False}
+    unset = {"chat_template_kwargs": {"enable_thinking": None}, "weights": False}
     signals = {"confidence": {"values": fields.pop("confidence")}}
     return fields | {
         "members": {name: member | unset for name, member in fields["members"].items()},

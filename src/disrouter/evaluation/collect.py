@@ -10,18 +10,19 @@ from disrouter.agents.trainer import Trainer
 from disrouter.config import Settings
 from disrouter.evaluation.audit import audit_tables
 from disrouter.evaluation.collector import Collector, MemberEvidence
-from disrouter.evaluation.evidence import Answers, Evidence
+from disrouter.evaluation.evidence import MEASURES, USAGE, Answers, Evidence
 from disrouter.grading import GRADER_VERSION
 from disrouter.hashing import digest
 from disrouter.progress import log
 from disrouter.routers import Outcomes, Signal
 from disrouter.routers.build import Needs
-from disrouter.tasks.prompts import question_text
-from disrouter.tasks.splits import Splits
+from disrouter.tasks.prompts import routed_text
+from disrouter.tasks.splits import Splits, stem
 from disrouter.types import Query
 
 # A member's evidence does not depend on these, so the jobs of one launch can share it.
 _ROUTING_ONLY = {"alpha", "utility", "pool", "routers", "router", "rule", "scorer"}
+_ROUTING_ONLY |= {"budget", "keep", "cost_by", "member_worth"}
 _recent: dict[str, MemberEvidence] = {}
 _MOST_RECENT = 16
 
@@ -29,7 +30,7 @@ _MOST_RECENT = 16
 def collect_pool(trainers: Sequence[Trainer], needs: Needs) -> list[MemberEvidence]:
     members = []
     settings = trainers[0].settings.model_dump(mode="json", exclude=_ROUTING_ONLY)
-    wanted = needs.splits, [agent.name for agent in needs.agents], needs.every_answer
+    wanted = needs.splits, [agent.name for agent in needs.agents], needs.every_answer, needs.labels
     for trainer in trainers:
         model, last = trainer.model, trainer is trainers[-1]
         member = model.name, model.key, model.member.model_dump(), last
@@ -59,6 +60,7 @@ def assemble(
         calibration=_outcomes(members, needs, "calibration", splits.calibration, settings),
         evaluation=_outcomes(members, needs, "evaluation", splits.evaluation, settings),
         query_ids=pd.Series([query.id for query in splits.evaluation]),
+        passages=pd.Series(list(map(_passage, splits.evaluation))),
         answers={name: Answers(_answers(members, "evaluation", name)) for name in sources},
         out_of_domain=splits.out_of_domain,
         facts=describe_data(splits, settings),
@@ -98,22 +100,29 @@ def replay_table(
                         "query_id": [query.id for query in queries],
                         "benchmark": [query.benchmark for query in queries],
                         "split": "test" if split == "evaluation" else split,
-                        "question": list(map(_text, queries)),
+                        "question": list(map(routed_text, queries)),
                         "gold": answers["gold"],
+                        "passage": list(map(_passage, queries)),
                         "model": name,
                         "response": answers["response"],
                         "answer": answers["answer"],
                         "correct": answers["correct"].astype(int),
                     }
-                    | ({"confidence": said.values} if said and not said.charge else {})
+                    | {column: answers[column] for column in USAGE}
+                    | ({"soft_label": member.labels} if split == "train" else {})
+                    | (_confidence_columns(said) if said and not said.charge else {})
                 )
             )
-    return pd.concat(frames, ignore_index=True)
+    table = pd.concat(frames, ignore_index=True)
+    return table.drop(columns=[n for n in table if n != "answer" and table[n].isna().all()])
 
 
-def _text(query: Query) -> str:
-    # The passage comes last, since the baselines' encoders keep only the start of a long text.
-    return f"{question_text(query)}\n\n{query.context}".strip()
+def _confidence_columns(said: Signal) -> dict[str, np.ndarray]:
+    return {"confidence": said.values} | {f"confidence_{n}": own for n, own in said.usage.items()}
+
+
+def _passage(query: Query) -> str:
+    return digest(stem(query))[:12] if query.context else query.id
 
 
 def _own_sources(needs: Needs) -> list[str]:
@@ -138,7 +147,8 @@ def _outcomes(
 
     pool, frames = settings.pool.chosen, _answers(members, split, "base")
     queries = queries[: len(frames[0])]
-    silent = Signal(np.full(len(queries), np.nan), compute=np.zeros(len(queries)))
+    unknown, nothing = np.full(len(queries), np.nan), np.zeros(len(queries))
+    silent = Signal(unknown, compute=nothing, usage=dict.fromkeys(USAGE, nothing))
     signals = {}
     for name in (name for agent in needs.agents for name in agent.signals):
         each = [member.signals.get((split, name), silent) for member in members]
@@ -148,15 +158,20 @@ def _outcomes(
                 values=np.stack([own.values for own in each], axis=1),
                 compute=np.array([own.compute for own in each]).T,
                 shared=np.array([own.shared for own in each]),
+                usage={n: np.array([own.usage[n] for own in each]).T for n in USAGE},
             )
+    labels = [unknown if m.labels is None or split != "train" else m.labels for m in members]
+    measure = MEASURES.get(settings.cost_by)
     return Outcomes(
         models=tuple(pool),
         costs=np.array([member.cost for member in pool.values()]),
         benchmarks=pd.Series([query.benchmark for query in queries], dtype="str"),
-        questions=pd.Series(list(map(_text, queries)), dtype="str"),
+        questions=pd.Series(list(map(routed_text, queries)), dtype="str"),
         responses=pd.DataFrame({n: f["response"] for n, f in zip(pool, frames, strict=True)}),
         signals=signals,
         correct=correct("base"),
+        labels=np.stack(labels, axis=1),
+        real_costs=Answers(frames).matrix(measure) if measure else None,
         own_correct={
             name: correct(name)
             for name in _own_sources(needs)

@@ -7,25 +7,31 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import islice
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from disrouter.agents import Agent, Seat
+from disrouter.agents.assessor import assessed
+from disrouter.agents.calibrated import Control
 from disrouter.agents.trainer import Trainer
+from disrouter.errors import UnreadableVerdictError
 from disrouter.evaluation.evidence import SelfAssessment
 from disrouter.grading import Grade
 from disrouter.grading.mentions import mentions_gold
 from disrouter.grading.spans import contains, same_span, token_f1
+from disrouter.progress import log
 from disrouter.routers import Signal
 from disrouter.routers.build import Needs
-from disrouter.types import Adapter, Probe, Query, Reply, Request, Result
+from disrouter.types import Adapter, Finish, Probe, Query, Reply, Request, Result, tokens_of
 
 Asking = Callable[[Query], tuple[Request, Adapter | None]]
 _ANSWER_COLUMNS = {
     "response": "str", "answer": "str", "gold": "str", "correct": bool, "compute": float,
     "unreadable": bool, "cut": bool, "shortened": bool, "f1": float, "containment": float,
-    "followed_up": bool, "gold_elsewhere": bool,
+    "followed_up": bool, "gold_elsewhere": bool, "refused": bool,
+    "tokens_in": float, "tokens_out": float,
 }  # fmt: skip
 
 
@@ -37,6 +43,7 @@ class MemberEvidence:
     signals: dict[tuple[str, str], Signal] = field(default_factory=dict)
     adapters: dict[str, Adapter] = field(default_factory=dict)
     assessments: list[SelfAssessment] = field(default_factory=list)
+    labels: np.ndarray | None = None
     calls: int = 0
 
 
@@ -52,8 +59,20 @@ class Collector:
         with work.stage("replies"):
             for split in dict.fromkeys([*self.needs.splits, self.scored]):
                 self._answer(split, "base", {"base": lambda query: (base.request(query), None)})
-            for agent in [] if last else self.needs.agents:
-                self._play(agent)
+            # All training comes first, as an engine may have to restart after it.
+            for agent in (agents := [] if last else self.needs.agents):
+                self.trainer.adapter(agent)
+            for agent in agents:
+                try:
+                    self._play(agent)
+                except UnreadableVerdictError:
+                    if agent.name != Control.name:
+                        raise
+                    log.warning(
+                        "%s gives no verdict by prompt, so it has no control.", self.model.name
+                    )
+        if self.needs.labels and not last:
+            self.found.labels = np.array([label.p for label in self.trainer.labels])
         self.found.calls = work.calls - before
         return self.found
 
@@ -140,12 +159,20 @@ class Collector:
         start = 0
         for name, own in places.items():
             frame, start = table[start : start + len(own)].set_axis(own), start + len(own)
+            frame = frame.assign(**self._usage(frame["tokens_in"], frame["tokens_out"]))
             self.found.answers[split, name] = frame.reindex(range(len(queries)))
 
     def _listen(
         self, split: str, agent: Agent, seats: Mapping[str, Seat], frozen_encoder: bool
     ) -> None:
         queries, adapter = self._rows(split), next(iter(seats.values())).adapter
+        if self.trainer.has_assessor(agent):
+            values, nothing = assessed(self.trainer.assessor, queries), np.zeros(len(queries))
+            usage = self._usage(nothing, nothing)
+            self.found.signals[split, agent.signal] = Signal(
+                values, 0, nothing, False, False, usage
+            )
+            return
         responses = {
             name: self._answers_of(agent, split, name)["response"].tolist()
             for name in seats
@@ -166,18 +193,25 @@ class Collector:
                 # Only a frozen encoder's pass is kept, from a verdict for an answer to its text.
                 shared = frozen_encoder and len(own) == 1 and isinstance(own[0], Probe)
                 shared = shared and own[0].prompt.text == agent.answer(seat, query)[0].prompt.text
-                rows.append((self._confidence(agent, query, got), sum(map(_tokens, got)), shared))
-            return pd.DataFrame(rows, columns=["confidence", "tokens", "shared"], dtype=float)
+                counts = map(sum, zip((0, 0), *map(tokens_of, got), strict=True))
+                rows.append((self._confidence(agent, query, got), *counts, shared))
+            return pd.DataFrame(rows, columns=["confidence", "in", "out", "shared"], dtype=float)
 
         table = self._table(
             split, ["signals", type(agent).__name__, adapter and adapter.digest], build
         )
         for place, name in enumerate(seats):
-            values, tokens, shared = table[place :: len(seats)].to_numpy().T
-            compute = tokens * self.model.engine.parameters
+            values, read, written, shared = table[place :: len(seats)].to_numpy().T
+            compute = (read + written) * self.model.engine.parameters
+            usage = self._usage(read, written)
             self.found.signals[split, name] = Signal(
-                values, agent.charge, compute, bool(shared.all()), agent.reads_answer
+                values, agent.charge, compute, bool(shared.all()), agent.reads_answer, usage
             )
+
+    def _usage(self, read: Any, written: Any) -> dict[str, Any]:
+        price = self.model.member.price
+        dollars = price.of(read, written) if price else read * np.nan
+        return {"tokens_in": read, "tokens_out": written, "cost_usd": dollars}
 
     def _confidence(self, agent: Agent, query: Query, results: Sequence[Result]) -> float:
         return agent.checked_confidence(query, results)
@@ -195,23 +229,19 @@ class Collector:
         )
 
 
-def _tokens(result: Result) -> float:
-    if isinstance(result, Reply):
-        # A server that reports no token counts leaves the spend unknown.
-        return (result.prompt_tokens + result.new_tokens) or np.nan
-    return result.prompt_tokens + 1
-
-
 def _row(query: Query, reply: Reply, grade: Grade, parameters: float) -> dict[str, object]:
-    answer, correct = grade
+    (answer, correct), (read, written) = grade, tokens_of(reply)
     row: dict[str, object] = {
         "response": reply.text,
         "answer": answer,
         "gold": query.golds[0],
         "correct": correct,
-        "compute": parameters * _tokens(reply),
+        "compute": parameters * (read + written),
+        "tokens_in": read,
+        "tokens_out": written,
         "unreadable": answer is None and not correct,
         "cut": reply.cut,
+        "refused": reply.finish == Finish.REFUSED,
         "shortened": reply.shortened,
         "followed_up": reply.followed_up,
         "gold_elsewhere": not correct and mentions_gold(reply.text, query),

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import product
 
 import numpy as np
@@ -9,13 +10,16 @@ import numpy as np
 from disrouter.agents.paper import SCENARIOS
 from disrouter.errors import InputError
 from disrouter.evaluation.evidence import Evidence
+from disrouter.metrics.scopes import Scopes
 from disrouter.metrics.utility import Weights
 from disrouter.progress import log
-from disrouter.routers import Context, Router, Routes
+from disrouter.routers import Context, Outcomes, Router, Routes
 from disrouter.routers.self_routing import SelfRouter
 from disrouter.routers.simple import BestSingle, Oracle
 
 CURVE_ALPHAS = [step / 10 for step in range(11)]
+# Up to this many queries, decisions are kept in memory for the other tables and jobs.
+MOST_KEPT_ROWS = 20_000
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,22 @@ class Contest:
         self.routers = references | dict(routers)
         for router in self.routers.values():
             router.fit(evidence.train, evidence.calibration, context)
+        self.context = context
+        self._decided: dict[tuple[str, float], Decisions] = {}
+
+    @cached_property
+    def scopes(self) -> Scopes:
+        evidence = self.evidence
+        passages = evidence.query_ids if evidence.passages is None else evidence.passages
+        return Scopes(evidence.evaluation.benchmarks, evidence.out_of_domain, passages)
+
+    def calibration_of(self, name: str) -> Outcomes | None:
+        """The rows on which a router can choose a setting. The paper's agents have none."""
+        router, evidence = self.routers[name], self.evidence
+        read = {s for s in evidence.evaluation.signals if s.partition("/")[0] in router.needs}
+        if not len(evidence.calibration) or read - set(evidence.calibration.signals):
+            return None
+        return getattr(router, "calibration", evidence.calibration)
 
     def at(self, alphas: Sequence[float]) -> list[Decisions]:
         cascades = {n: r.agent for n, r in self.routers.items() if isinstance(r, SelfRouter)}
@@ -59,8 +79,14 @@ class Contest:
         return self.routers[name].describe(Weights.of(self.formula, alpha))
 
     def route(self, name: str, alpha: float) -> Decisions:
+        decided = self._decided.get((name, alpha))
+        decided = decided or self.decide(name, Weights.of(self.formula, alpha), alpha)
+        if len(decided.cost) <= MOST_KEPT_ROWS:
+            self._decided[name, alpha] = decided
+        return decided
+
+    def decide(self, name: str, weights: Weights, alpha: float) -> Decisions:
         router, rows = self.routers[name], self.evidence.evaluation
-        weights = Weights.of(self.formula, alpha)
         routes = router.route(rows if type(router) is Oracle else rows.blinded(), weights)
         model = np.asarray(routes.model if isinstance(routes, Routes) else routes)
         if (
@@ -83,5 +109,5 @@ class Contest:
                 f"{name}.route chose an answer that its agent did not write. Add "
                 f"{routes.source.partition('/')[0]!r} to the router's `needs`."
             )
-        cost = routes.charged @ rows.costs
+        cost = self.evidence.cost(routes)
         return Decisions(name, alpha, routes, correct, cost, weights.utility(correct, cost))

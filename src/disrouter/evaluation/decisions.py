@@ -1,55 +1,71 @@
 """One row for each query, router and α, from which every score can be recomputed."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from disrouter.evaluation.contest import Decisions
-from disrouter.evaluation.evidence import Evidence
+from disrouter.evaluation.contest import Contest, Decisions
+from disrouter.evaluation.evidence import USAGE
+from disrouter.evaluation.losses import losses
+from disrouter.types import LOSSES
 
 _ROWS_PER_GROUP = 200_000
 _EXAMPLES = 200
 
 
-def write_decisions(decided: Sequence[Decisions], evidence: Evidence, path: Path) -> None:
-    count = len(evidence.evaluation)
-    groups = np.array_split(np.arange(count), -(-count // _ROWS_PER_GROUP))
-    schema = _decisions(decided[0], evidence, groups[0][:1]).schema
-    with pq.ParquetWriter(path, schema) as writer:
-        for item in decided:
-            for rows in groups:
-                writer.write_table(_decisions(item, evidence, rows))
+def write_decisions(decided: Sequence[Decisions], contest: Contest, folder: Path) -> None:
+    """All of them, and an even sample for the report."""
+    count = len(contest.evidence.evaluation)
+    sample = np.linspace(0, count - 1, min(count, _EXAMPLES)).astype(int)
+    examples, tables = [], _tables(decided, contest)
+    first = next(tables)
+    with pq.ParquetWriter(folder / "decisions.parquet", first.schema) as writer:
+        for table in chain([first], tables):
+            writer.write_table(table, _ROWS_PER_GROUP)
+            examples.append(table.take(sample))
+    pq.write_table(pa.concat_tables(examples), folder / "examples.parquet")
 
 
-def write_examples(decided: Sequence[Decisions], evidence: Evidence, path: Path) -> None:
-    """An even sample of the decisions, with their questions, for the report."""
-    count, questions = len(evidence.evaluation), evidence.evaluation.questions
-    rows = np.linspace(0, count - 1, min(count, _EXAMPLES)).astype(int)
-    text = pa.array([""] * len(rows) if questions is None else questions.iloc[rows].tolist())
-    tables = [_decisions(item, evidence, rows).append_column("question", text) for item in decided]
-    pq.write_table(pa.concat_tables(tables), path)
+def _tables(every: Sequence[Decisions], contest: Contest) -> Iterator[pa.Table]:
+    evidence, rows = contest.evidence, contest.evidence.evaluation
+    count, names = len(rows), pa.array(rows.models)
+    ids, benchmarks = pa.array(evidence.query_ids), pa.array(rows.benchmarks)
+    of_the_query = {
+        "question": pa.repeat("", count) if rows.questions is None else pa.array(rows.questions),
+        "passage": ids if evidence.passages is None else pa.array(evidence.passages),
+        "right_models": _lists(rows.correct.sum(1), names.take(rows.correct.nonzero()[1])),
+    }
+    for decided in every:
+        routes, answers = decided.routes, evidence.answers[decided.routes.source]
+        lengths, stops = routes.path_lengths, routes.paths
+        said = np.full(len(stops), np.nan)
+        if routes.signal and routes.read is not None:
+            at = np.repeat(np.arange(count), lengths), stops
+            said = np.where(routes.read[at], routes.signal.values[at], np.nan)
+        lost, kind = losses(decided, rows, contest.formula)
+        yield pa.table(
+            {
+                "router": pa.repeat(decided.router, count),
+                "alpha": np.full(count, decided.alpha, dtype=float),
+                "benchmark": benchmarks,
+                "query_id": ids,
+                "model": names.take(routes.model),
+                "path": _lists(lengths, names.take(stops)),
+                **{n: answers.chosen_text(n, routes.model) for n in ("response", "answer", "gold")},
+                "correct": decided.correct.astype(bool),
+                "cost": decided.cost,
+                **of_the_query,
+                "confidences": _lists(lengths, pa.array(said, from_pandas=True)),
+                "loss": pa.array(["none", *LOSSES]).take(kind + 1),
+                "lost": lost,
+                **{n: pa.array(evidence.used(routes, n), from_pandas=True) for n in USAGE},
+            }
+        )
 
 
-def _decisions(decided: Decisions, evidence: Evidence, rows: np.ndarray) -> pa.Table:
-    routes, answers = decided.routes, evidence.answers[decided.routes.source]
-    names, asked = pa.array(evidence.evaluation.models), routes.asked[rows]
-    offsets = np.concatenate([[0], asked.sum(1).cumsum()])
-    return pa.table(
-        {
-            "router": pa.repeat(decided.router, len(rows)),
-            "alpha": np.full(len(rows), decided.alpha, dtype=float),
-            "benchmark": pa.array(evidence.evaluation.benchmarks.iloc[rows]),
-            "query_id": pa.array(evidence.query_ids.iloc[rows]),
-            "model": names.take(routes.model[rows]),
-            "path": pa.ListArray.from_arrays(offsets, names.take(asked.nonzero()[1])),
-            **{
-                n: answers.chosen_text(n, routes.model, rows)
-                for n in ("response", "answer", "gold")
-            },
-            "correct": decided.correct[rows].astype(bool),
-            "cost": decided.cost[rows],
-        }
-    )
+def _lists(lengths: np.ndarray, values: pa.Array) -> pa.Array:
+    return pa.ListArray.from_arrays(np.concatenate([[0], lengths.cumsum()]), values)

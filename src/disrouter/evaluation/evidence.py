@@ -1,6 +1,7 @@
 """All that routing and scoring depend on. Nothing after this point calls a pool model."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,11 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from disrouter.routers import Outcomes
+from disrouter.routers import Outcomes, Routes
+
+# What a call uses, by its column's name, and the column that each `cost_by` but `fixed` goes by.
+USAGE = ("tokens_in", "tokens_out", "cost_usd")
+MEASURES = {"compute": "compute", "dollars": "cost_usd"}
 
 
 @dataclass
@@ -16,21 +21,24 @@ class Answers:
     """One frame for each model, with a row for each evaluation query."""
 
     frames: list[pd.DataFrame]
+    _matrices: dict[str, np.ndarray] = field(default_factory=dict, init=False, repr=False)
 
     def matrix(self, column: str) -> np.ndarray:
         """Queries × models; NaN where the column was not recorded."""
         if column not in self.frames[0]:
             return np.broadcast_to(np.nan, (len(self.frames[0]), len(self.frames)))
-        return np.stack([frame[column].to_numpy(dtype=float) for frame in self.frames], axis=1)
+        if column not in self._matrices:
+            columns = [frame[column].to_numpy(dtype=float) for frame in self.frames]
+            self._matrices[column] = np.stack(columns, axis=1)
+        return self._matrices[column]
 
     def chosen(self, column: str, model: np.ndarray) -> np.ndarray:
         return np.asarray(self.matrix(column)[np.arange(len(model)), model])
 
-    def chosen_text(self, column: str, model: np.ndarray, rows: np.ndarray) -> pa.Array:
+    def chosen_text(self, column: str, model: np.ndarray) -> pa.Array:
         if column not in self.frames[0]:
-            return pa.nulls(len(rows), pa.large_string())
-        columns = [pa.array(frame[column].iloc[rows], pa.large_string()) for frame in self.frames]
-        return pc.choose(model[rows], *columns)
+            return pa.nulls(len(model), pa.large_string())
+        return pc.choose(model, *(pa.array(f[column], pa.large_string()) for f in self.frames))
 
 
 @dataclass(frozen=True)
@@ -63,3 +71,44 @@ class Evidence:
     assessments: list[SelfAssessment] = field(default_factory=list)
     # On the grading of a run's own replies, by the name of each one's file.
     tables: dict[str, pd.DataFrame] = field(default_factory=dict)
+    # Queries with one value here share a passage. Unset, none do.
+    passages: pd.Series | None = None
+    # Unless costs are fixed: the column that they come from, and how much of it is a cost of 1 on
+    # the evaluation rows and on the calibration rows.
+    measure: str | None = None
+    unit: float = 1.0
+    fitted_unit: float = 1.0
+
+    def used(self, routes: Routes, measure: str) -> np.ndarray:
+        """Each query's compute, tokens or dollars, over its answers and its confidences."""
+        answers = self.answers[routes.source]
+        if measure not in answers.frames[0]:
+            return np.full(len(routes.model), np.nan)
+        times = routes.charged if routes.written is None else routes.written
+        used = np.where(times, times * answers.matrix(measure), 0).sum(1)
+        if measure == "compute":
+            return np.asarray(used + routes.overhead)
+        if routes.signal and routes.read is not None and measure in routes.signal.usage:
+            answers_it = routes.model[:, None] == np.arange(times.shape[1])
+            beyond = routes.read & ~(answers_it & routes.signal.shared)
+            used += np.where(beyond, routes.signal.usage[measure], 0).sum(1)
+        return np.asarray(used)
+
+    def cost(self, routes: Routes) -> np.ndarray:
+        if self.measure:
+            return np.asarray(self.used(routes, self.measure) / self.unit)
+        return np.asarray(routes.charged @ self.evaluation.costs)
+
+    def only(self, members: Sequence[int]) -> "Evidence":
+        """That of a smaller pool, whose costs stay as they are."""
+        last, calibration = self.answers["base"].frames[members[-1]], self.calibration.only(members)
+        return replace(
+            self,
+            train=calibration if self.train is self.calibration else self.train.only(members),
+            calibration=calibration,
+            evaluation=self.evaluation.only(members),
+            answers={
+                name: Answers([*(own.frames[index] for index in members[:-1]), last])
+                for name, own in self.answers.items()
+            },
+        )

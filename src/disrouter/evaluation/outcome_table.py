@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from disrouter.errors import InputError
+from disrouter.evaluation.evidence import USAGE
 from disrouter.progress import log
 from disrouter.tables import as_text, read_table
 from disrouter.types import GROUPS, MOST_CHARACTERS
@@ -22,6 +23,10 @@ _OPTIONAL = [
     "answer",
     "logprob",
     "confidence",
+    "passage",
+    "soft_label",
+    *USAGE,
+    *(f"confidence_{name}" for name in USAGE),
 ]
 _TRUTH = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
 
@@ -30,14 +35,16 @@ class OutcomeTable:
     """`self.at[query, model]` is the position in `self.table` of that pair's row."""
 
     def __init__(
-        self, path: Path, costs: Mapping[str, float], use: list[str] | None = None
+        self, path: Path, costs: Mapping[str, float] | None, use: list[str] | None = None
     ) -> None:
+        """With no `costs`, the pool is `use` or else all of the table's models."""
         self.path = path
         self.table = read_table(path, _REQUIRED, _OPTIONAL, MOST_BYTES)
-        self.models = tuple(sorted(use or costs, key=lambda name: costs.get(name, 0)))
-        if unpriced := [name for name in self.models if name not in costs]:
+        known = costs or dict.fromkeys(use or self._factorised("model")[1], 0.0)
+        self.models = tuple(sorted(use or known, key=lambda name: known.get(name, 0)))
+        if unpriced := [name for name in self.models if name not in known]:
             raise InputError(f"Model {unpriced[0]!r} has no cost. Add it to costs.")
-        self.costs = np.array([costs[name] for name in self.models])
+        self.costs = np.array([known[name] for name in self.models])
         self.at = self._align()
         self.ids = self._per_query("query_id")
         self.benchmarks = (
@@ -131,5 +138,8 @@ class OutcomeTable:
         bad = (values < low) | (values > high + 1e-4)
         if not pd.api.types.is_numeric_dtype(column):
             bad |= np.isnan(values) & (as_text(column) != "").to_numpy()[self.at]
-        self._refuse(bad, self.at, name, f"a number from {low} to {high}, with a decimal point")
+        within = f"from {low} to {high}" if high < np.inf else f"of at least {low}"
+        self._refuse(
+            bad | (values == np.inf), self.at, name, f"a number {within}, with a decimal point"
+        )
         return np.asarray(np.minimum(values, high))

@@ -6,12 +6,15 @@ import numpy as np
 import pandas as pd
 
 from disrouter.errors import InputError
-from disrouter.evaluation.evidence import Answers, Evidence, SelfAssessment
+from disrouter.evaluation.evidence import MEASURES, USAGE, Answers, Evidence, SelfAssessment
 from disrouter.evaluation.outcome_table import OutcomeTable
-from disrouter.hashing import digest_files
+from disrouter.hashing import digest, digest_files
+from disrouter.metrics.scopes import row_weights
 from disrouter.progress import log
 from disrouter.routers import Outcomes, Router, Signal
+from disrouter.tables import as_text
 from disrouter.tasks.splits import SPLIT_NAMES
+from disrouter.types import CostBy
 
 FIT_SHARE = 0.3
 _LACKING = {
@@ -30,13 +33,14 @@ class ReplayTable(OutcomeTable):
             "confidence": ["confidence"],
             "logprob": ["confidence", "self_check"],
         }
-        return {"train", "calibration"}.union(*(columns.get(name, []) for name in self.table))
+        always = {"train", "calibration", "labels"}
+        return always.union(*(columns.get(name, []) for name in self.table))
 
     def supported(self, routers: Mapping[str, Router], strict: bool) -> dict[str, Router]:
         """A router that the table cannot serve is refused or, unless `strict`, left out."""
         kept = dict(routers)
         for name, router in routers.items():
-            if lacking := router.needs - self.offers():
+            if lacking := router.needs - router.optional - self.offers():
                 what = _LACKING.get(min(lacking), "the replies of trained agents")
                 problem = f"{name} needs {what}, which {self.path.name} lacks."
                 if strict or len(kept) == 1:
@@ -45,8 +49,9 @@ class ReplayTable(OutcomeTable):
                 del kept[name]
         return kept
 
-    def evidence(self, seed: int, needs: set[str]) -> Evidence:
+    def evidence(self, seed: int, needs: set[str], cost_by: CostBy = "fixed") -> Evidence:
         rows, how = self._split(seed)
+        self._measure(cost_by, rows["calibration"])
         signals = self._signals() if needs & {"confidence", "self_check"} else {}
         if "confidence" in signals:
             # A run's export has confidences on its calibration and test rows only.
@@ -66,17 +71,27 @@ class ReplayTable(OutcomeTable):
                     for n in ("response", "answer", "gold")
                     if n in self.table
                 }
+                | {name: matrix[rows["test"], index] for name, matrix in self._usage.items()}
             )
             for index in range(len(self.models))
         ]
         fitted_on = {*train.benchmarks.unique(), *calibration.benchmarks.unique()}
+        if unscored := sorted(fitted_on - set(test.benchmarks.unique())):
+            log.warning(
+                "%s has no test rows of %s, so no score covers it. It is only fitted on.",
+                *(self.path.name, ", ".join(unscored)),
+            )
+        ids, passages = self.ids.iloc[rows["test"]].reset_index(drop=True), None
+        if "passage" in self.table:
+            passages = _brief(self._column("passage", 0, rows["test"]), ids)
         contents = digest_files([self.path])[:12]
         return Evidence(
             pool=f"{self.path.stem}:{'+'.join(self.models)}",
             train=train,
             calibration=calibration,
             evaluation=test,
-            query_ids=self.ids.iloc[rows["test"]].reset_index(drop=True),
+            query_ids=ids,
+            passages=passages,
             answers={"base": Answers(frames)},
             out_of_domain=set(test.benchmarks.unique()) - fitted_on,
             facts={
@@ -99,6 +114,35 @@ class ReplayTable(OutcomeTable):
                 and not np.isnan(values := test.signals["confidence"].values[:, index]).any()
             ],
         )
+
+    def _measure(self, cost_by: CostBy, fitted: np.ndarray) -> None:
+        """Reads what each answer used and, unless costs are fixed, orders the members by that."""
+        wanted = {"dollars": ["cost_usd"], "compute": ["tokens_in", "tokens_out"]}.get(cost_by, [])
+        for name in wanted:
+            if name not in self.table:
+                raise InputError(f"cost_by={cost_by} needs a {name} column in {self.path.name}.")
+            self._refuse(np.isnan(self._numbers(name, 0, np.inf)), self.at, name, "a number")
+        self._measured = MEASURES.get(cost_by)
+        self._usage = self._usage_of("")
+        if self._measured:
+            weights = row_weights(self.benchmarks.iloc[fitted])
+            order = np.argsort(weights @ self._usage[self._measured][fitted], kind="stable")
+            self.models, self.costs = tuple(self.models[i] for i in order), self.costs[order]
+            self.at, self.correct = self.at[:, order], self.correct[:, order]
+            self._usage = {name: matrix[:, order] for name, matrix in self._usage.items()}
+
+    def _usage_of(self, prefix: str) -> dict[str, np.ndarray]:
+        usage = {}
+        for name in (name for name in USAGE if prefix + name in self.table):
+            try:
+                usage[name] = self._numbers(prefix + name, 0, np.inf)
+            except InputError as error:
+                if self._measured:
+                    raise
+                log.warning("%s Costs are fixed, so that column is left out.", error)
+        if self._measured == "compute" and "tokens_in" in usage:
+            usage["compute"] = self.costs * (usage["tokens_in"] + usage.get("tokens_out", 0))
+        return usage
 
     def _split(self, seed: int) -> tuple[dict[str, np.ndarray], str]:
         kinds = ["train", "calibration", "test"]
@@ -139,7 +183,9 @@ class ReplayTable(OutcomeTable):
             values = np.exp(self._numbers("logprob", -np.inf, 0))
             signals = dict.fromkeys(["confidence", "self_check"], Signal(values, charge=1.0))
         if "confidence" in self.table:
-            signals["confidence"] = Signal(self._numbers("confidence", 0, 1))
+            usage = {n: np.nan_to_num(m) for n, m in self._usage_of("confidence_").items()}
+            values, compute = self._numbers("confidence", 0, 1), usage.pop("compute", None)
+            signals["confidence"] = Signal(values, compute=compute, usage=usage)
         return signals
 
     def _outcomes(self, rows: np.ndarray, signals: dict[str, Signal], needs: set[str]) -> Outcomes:
@@ -158,4 +204,12 @@ class ReplayTable(OutcomeTable):
             responses=responses,
             signals={name: signal.take(rows) for name, signal in signals.items()},
             correct=self.correct[rows],
+            labels=self._numbers("soft_label", 0, 1)[rows] if "soft_label" in self.table else None,
+            real_costs=self._usage[self._measured][rows] if self._measured else None,
         )
+
+
+def _brief(passages: pd.Series, ids: pd.Series) -> pd.Series:
+    """A passage may be given as its whole text. A query with none stands alone."""
+    named = as_text(passages)
+    return named.where(named.str.len() <= 40, named.map(digest)).where(named != "", ids)

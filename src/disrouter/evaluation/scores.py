@@ -1,7 +1,6 @@
-"""The tables of a job."""
+"""The tables of a job at its own values of α."""
 
-from collections.abc import Iterator, Sequence
-from functools import cached_property
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import combinations
 from typing import Any
 
@@ -9,12 +8,14 @@ import numpy as np
 import pandas as pd
 
 from disrouter.evaluation.contest import Contest, Decisions
-from disrouter.metrics import curves
-from disrouter.metrics.scopes import Scopes, outcome
+from disrouter.evaluation.evidence import USAGE
+from disrouter.evaluation.losses import losses
+from disrouter.metrics.scopes import Interval
 from disrouter.metrics.utility import Weights
+from disrouter.types import LOSSES
 
 Row = dict[str, Any]
-_PER_ANSWER = ("unreadable", "cut", "shortened", "f1", "containment", "followed_up")
+_PER_ANSWER = ("unreadable", "cut", "shortened", "f1", "containment", "followed_up", "refused")
 _COMPARISON_COLUMNS = [
     "pool",
     "router",
@@ -32,22 +33,19 @@ class Scores:
     def __init__(self, contest: Contest, alphas: Sequence[float]) -> None:
         self.contest, self.alphas, self.evidence = contest, alphas, contest.evidence
         self.rows = self.evidence.evaluation
-        self.scopes = Scopes(self.rows.benchmarks, self.evidence.out_of_domain)
+        self.scopes = contest.scopes
         self.decided = contest.at(alphas)
         self._by_name = {(decided.router, decided.alpha): decided for decided in self.decided}
 
     def tables(self) -> dict[str, pd.DataFrame]:
+        intervals = self.scopes.intervals_of(decided.utility for decided in self.decided)
+        scored = zip(self.decided, intervals, strict=True)
         return {
-            "results": pd.DataFrame(
-                [row for decided in self.decided for row in self._results(decided)]
-            ),
+            "results": pd.DataFrame([row for pair in scored for row in self._results(*pair)]),
             "details": pd.DataFrame(
                 [row for decided in self.decided for row in self._details(decided)]
             ),
             "comparisons": pd.DataFrame(list(self._comparisons()), columns=_COMPARISON_COLUMNS),
-            "curves": self._curves,
-            "frontiers": pd.DataFrame(list(self._frontiers())),
-            "models": self._models,
         }
 
     def _get(self, name: str, alpha: float) -> Decisions:
@@ -61,9 +59,9 @@ class Scores:
             "scope": scope,
         }
 
-    def _results(self, decided: Decisions) -> Iterator[Row]:
+    def _results(self, decided: Decisions, intervals: Mapping[str, Interval]) -> Iterator[Row]:
         accuracy, cost = self.scopes.means(decided.correct), self.scopes.means(decided.cost)
-        intervals, spend = self.scopes.intervals(decided.utility), self._spend(decided)
+        spend = self._spend(decided)
         for scope, rows in self.scopes.rows.items():
             paper, blend = (
                 Weights.of(formula, decided.alpha).utility(accuracy[scope], cost[scope])
@@ -82,10 +80,7 @@ class Scores:
             }
 
     def _spend(self, decided: Decisions) -> dict[str, float]:
-        routes = decided.routes
-        written = self.evidence.answers[routes.source].matrix("compute")
-        paid = routes.charged > 0 if routes.written is None else routes.written
-        used = np.where(paid, written, 0).sum(1) + routes.overhead
+        used = self.evidence.used(decided.routes, "compute")
         largest = self.evidence.answers["base"].matrix("compute")[:, -1]
         if np.isnan(used).any() or np.isnan(largest).any():
             return dict.fromkeys(self.scopes.rows, np.nan)
@@ -95,16 +90,22 @@ class Scores:
     def _details(self, decided: Decisions) -> Iterator[Row]:
         model, answers = decided.routes.model, self.evidence.answers[decided.routes.source]
         easy = self.rows.correct[:, 0]
+        lost, kind = losses(decided, self.rows, self.contest.formula)
         measures = {
             **{
                 f"share.{name}": (model == i).astype(float)
                 for i, name in enumerate(self.rows.models)
             },
-            "hops": decided.routes.asked.sum(1) - 1.0,
+            "hops": decided.routes.path_lengths - 1.0,
             "cost_easy": np.where(easy, decided.cost, np.nan),
             "cost_hard": np.where(easy, np.nan, decided.cost),
             **{name: answers.chosen(name, model) for name in _PER_ANSWER},
+            **{f"lost.{name}": lost * (kind == place) for place, name in enumerate(LOSSES)},
         }
+        for name in USAGE:
+            used = self.evidence.used(decided.routes, name)
+            # A mean over only the queries whose price is known would mislead.
+            measures[name] = used + np.nan if np.isnan(used).any() else used
         means = {name: self.scopes.means(values) for name, values in measures.items()}
         means["oracle_gain_recovered"] = self._recovered(decided)
         for scope in self.scopes.rows:
@@ -128,70 +129,12 @@ class Scores:
         names += [name for name in self.contest.routers if name == "best_single"]
         for alpha in self.alphas:
             for first, second in combinations([self._get(name, alpha) for name in names], 2):
-                difference = first.utility - second.utility
-                means, intervals = self.scopes.means(difference), self.scopes.intervals(difference)
-                for scope, (low, high) in intervals.items():
+                stake = Weights.of(self.contest.formula, alpha).accuracy
+                for scope, found in self.scopes.paired(
+                    first.utility - second.utility, stake
+                ).items():
                     yield self._head(first, scope) | {
                         "against": second.router,
-                        "difference": means[scope],
-                        "low": low,
-                        "high": high,
-                        "outcome": outcome(low, high),
+                        **found._asdict(),
+                        "outcome": found.outcome,
                     }
-
-    @cached_property
-    def _curves(self) -> pd.DataFrame:
-        points = []
-        for name in self.contest.names:
-            for alpha in self.contest.curve_alphas(name):
-                decided = self._get(name, alpha)
-                strong = (decided.routes.model == len(self.rows.models) - 1).astype(float)
-                accuracy, cost, utility, share = map(
-                    self.scopes.means, (decided.correct, decided.cost, decided.utility, strong)
-                )
-                intervals = self.scopes.intervals(decided.utility)
-                points += [
-                    self._head(decided, scope)
-                    | {"accuracy": accuracy[scope], "cost": cost[scope], "utility": utility[scope]}
-                    | {"utility_low": intervals[scope][0], "utility_high": intervals[scope][1]}
-                    | {"largest_share": share[scope]}
-                    for scope in self.scopes.groups
-                ]
-        return pd.DataFrame(points)
-
-    @cached_property
-    def _models(self) -> pd.DataFrame:
-        return pd.DataFrame(
-            {
-                "pool": self.evidence.pool,
-                "model": name,
-                "scope": scope,
-                "accuracy": accuracy,
-                "cost": cost,
-            }
-            for index, (name, cost) in enumerate(
-                zip(self.rows.models, self.rows.costs, strict=True)
-            )
-            for scope, accuracy in self.scopes.means(
-                self.rows.correct[:, index].astype(float)
-            ).items()
-        )
-
-    def _frontiers(self) -> Iterator[Row]:
-        costs = self.rows.costs
-        for (router, scope), curve in self._curves.groupby(["router", "scope"], sort=False):
-            singles = self._models.loc[self._models["scope"] == scope, "accuracy"].tolist()
-            points = list(zip(curve["cost"], curve["accuracy"], strict=True))
-            row = {"pool": self.evidence.pool, "router": router, "scope": scope}
-            row |= {"aiq": curves.aiq(points, (costs[0], singles[0]), costs[-1])}
-            row |= dict.fromkeys(["apgr", "cpt50", "cpt80"], np.nan)
-            if len(singles) == 2 and singles[1] > singles[0]:
-                gaps = curves.gap_curve(
-                    zip(curve["largest_share"], curve["accuracy"], strict=True), *singles
-                )
-                row |= {
-                    "apgr": curves.apgr(gaps),
-                    "cpt50": curves.cpt(gaps, 0.5),
-                    "cpt80": curves.cpt(gaps, 0.8),
-                }
-            yield row

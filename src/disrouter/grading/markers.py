@@ -68,7 +68,9 @@ def stated_answers(response: str) -> list[str]:
 
     Remarks about an answer come after every real statement of one.
     """
-    stated, remarks, end = [], [], len(response)
+    stated: list[str] = []
+    remarks: list[str] = []
+    end = len(response)
     for marker in list(_MARKER.finditer(response))[: -_MOST_MARKERS - 1 : -1]:
         start, after = marker.span()
         line = response[max(response.rfind("\n", 0, start) + 1, start - 200) : start]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 class Answer:
     """`path` lists the members that were asked, ending with `model`, the one that answered.
 
-    `confidences` holds what each said before answering. The chain's last member says nothing.
+    `confidences` holds what each said before answering. A member may answer without being asked.
     """
 
     text: str
@@ -20,6 +20,8 @@ class Answer:
     prompt_tokens: int
     new_tokens: int
     cut: bool
+    # With rejections, if every member that was asked has a price.
+    cost_usd: float | None = None
 
     @property
     def confidence(self) -> float | None:

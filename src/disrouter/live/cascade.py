@@ -1,36 +1,40 @@
 """The live cascade."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
-from typing import get_args
+from tempfile import TemporaryDirectory
+from typing import Literal
 
-import numpy as np
-
-from disrouter.agents import Seat
 from disrouter.engines.memory import check_fits
 from disrouter.engines.stored import StoredModel
 from disrouter.engines.work import Work
 from disrouter.errors import InputError
-from disrouter.evaluation.blueprint import FILE, Blueprint, Wording
-from disrouter.grading import LETTERS, extract_answer
+from disrouter.evaluation.blueprint import Blueprint, Wording, unpacked
 from disrouter.live.answer import Answer
-from disrouter.live.member import LiveMember
+from disrouter.live.errand import Errand
+from disrouter.live.member import Caller, LiveMember
+from disrouter.live.source import Source
+from disrouter.live.walk import Walk
 from disrouter.metrics.utility import Weights
 from disrouter.progress import log
-from disrouter.routers import Context, Signal
+from disrouter.routers import Context
 from disrouter.routers.build import build_router
-from disrouter.routers.self_routing import SelfRouter
+from disrouter.routers.of_agents import AgentRouter
+from disrouter.routers.targets import Tradeoff, at_price
 from disrouter.store import Store
 from disrouter.store.adapters import open_adapter
-from disrouter.tracking.connection import Connection
-from disrouter.tracking.jobs import read_artifact
-from disrouter.tracking.registry import Registry
-from disrouter.types import MOST_CHARACTERS, Kind, Query
+from disrouter.tasks.splits import place
+from disrouter.types import Kind, Query
 
 
 class Cascade:
-    """A run's agents and stopping rule. Build one with `from_run`. Threads may share it."""
+    """A run's agents and rule. Build one with `from_run` or `from_folder`. Threads may share it.
+
+    `alpha`, or else `budget` or `keep` where one is set, serves a question that gives none.
+    """
 
     def __init__(
         self,
@@ -42,19 +46,23 @@ class Cascade:
         successor: str | None,
     ) -> None:
         self.blueprint, self.router, self.members, self.alpha = blueprint, router, members, alpha
-        self._rule = _rule_of(blueprint, router)
-        rows = blueprint.calibration(list(blueprint.members).index(next(iter(members))))
-        self._rule.fit(rows, rows, Context(store))
-        agent = self._rule.agent
-        if agent.source != blueprint.sources.get(agent.name, ""):
+        self.budget: float | None = None
+        self.keep: float | None = None
+        self.fingerprint = blueprint.fingerprint(router)
+        self._rule = rule = _rule_of(blueprint, router)
+        first = list(blueprint.members).index(next(iter(members)))
+        rows = blueprint.calibration(first if rule.forward_only or not successor else 0)
+        rule.restore(unpacked(blueprint.kept.get(router)))
+        rule.fit(rows, rows, Context(store))
+        if rule.agent.source != blueprint.sources.get(rule.agent.name, ""):
             log.warning(
-                "The code of agent.%s has changed since the run; so may its routes.", agent.name
+                "The code of agent.%s has changed since the run; so may its routes.", rule.method
             )
         self._successor = None
         if successor:
             from disrouter.live.successor import Successor
 
-            self._successor = Successor(successor)
+            self._successor = Successor(successor, self.fingerprint)
 
     @classmethod
     def from_run(
@@ -66,57 +74,73 @@ class Cascade:
         store_dir: str | Path = "store",
         member: str | None = None,
         successor: str | None = None,
+        experiment: str | None = None,
     ) -> "Cascade":
-        """Loads a parent or child run; None means the latest run that has agents.
+        """Loads a parent or child run; None means your latest in `experiment` that has agents.
 
         `router` defaults to the child's own, or else to the run's first `disrouter_` router. With
         `member`, only that agent lives here, and it passes queries to the `disrouter serve` at
         `successor`.
         """
-        connection = Connection(tracking_uri, create=False)
-        text, params = read_artifact(connection, run_id, FILE)
-        blueprint = Blueprint.parse(text)
-        router = router or params.get("router") or next(iter(blueprint.routers))
-        if router not in blueprint.routers:
-            raise InputError(
-                f"{router} cannot run live here. Choose from {', '.join(blueprint.routers)}."
-            )
-        names = list(blueprint.members)
+        source = Source.of_run(run_id, tracking_uri, experiment)
+        return cls._from(source, Store(Path(store_dir)), router, member, successor)
+
+    @classmethod
+    def from_folder(
+        cls,
+        path: str | Path,
+        *,
+        router: str | None = None,
+        member: str | None = None,
+        successor: str | None = None,
+    ) -> "Cascade":
+        """Loads what `disrouter export` wrote."""
+        source = Source.of_folder(Path(path).expanduser())
+        with TemporaryDirectory() as unused:  # Nothing live is stored.
+            return cls._from(source, Store(Path(unused)), router, member, successor)
+
+    @classmethod
+    def _from(
+        cls,
+        source: Source,
+        store: Store,
+        router: str | None,
+        member: str | None,
+        successor: str | None,
+    ) -> "Cascade":
+        blueprint, names = source.blueprint, list(source.blueprint.members)
+        router = source.router(router)
+        rule = _rule_of(blueprint, router)
         if member is not None and member not in names:
             raise InputError(f"The run has no member {member!r}. Choose from {', '.join(names)}.")
-        if bool(successor) != (member in names[:-1]):
+        closes_a_ring = member == names[-1] and not rule.forward_only
+        if bool(successor) != (member in names[:-1]) and not closes_a_ring:
             raise InputError(
                 f"Give a successor exactly when member is one of: {', '.join(names[:-1])}."
             )
-        here = [member] if member else names
-        check_fits(
-            {name: blueprint.members[name] for name in here}, blueprint.engine, together=True
-        )
-        store, registry = Store(Path(store_dir)), Registry(connection, "")
-        members, method = {}, _rule_of(blueprint, router).method
-        for name in here:
-            revision = blueprint.revisions[name]
-            pinned = blueprint.members[name].model_copy(update={"revision": revision or None})
-            model = StoredModel(name, pinned, blueprint.engine, store, Work())
-            if model.identity.revision != revision:
+        pinned = {
+            name: own.model_copy(update={"revision": blueprint.revisions[name] or None})
+            for name, own in blueprint.members.items()
+            if member in (None, name)
+        }
+        check_fits(pinned, blueprint.engine, together=True)
+        members = {}
+        for name, own in pinned.items():
+            model = StoredModel(name, own, blueprint.engine, store, Work())
+            if model.identity.revision != blueprint.revisions[name]:
                 raise InputError(
-                    f"{pinned.model} has changed since the run. Restore it, or run again."
+                    f"{own.model} has changed since the run. Restore it, or run again."
                 )
-            uri = blueprint.adapters[name].get(method)
-            members[name] = LiveMember(
-                model, open_adapter(registry.fetch(uri, store))[0] if uri else None
-            )
-        return cls(
-            blueprint,
-            router,
-            members,
-            store,
-            float(params.get("alpha", blueprint.alpha)),
-            successor,
-        )
+            uri = blueprint.adapters[name].get(rule.method)
+            adapter = open_adapter(source.adapter(uri, store))[0] if uri else None
+            assessor = blueprint.assessors.get(name) if rule.agent.learns_from_words else None
+            members[name] = LiveMember(model, adapter, unpacked(assessor))
+        return cls(blueprint, router, members, store, blueprint.alpha, successor)
 
     def load(self) -> None:
-        """Loads every member now, and not on its first question."""
+        """Loads every member now, and not on its first question, and checks the successor."""
+        if self._successor:
+            self._successor.check()
         for member in self.members.values():
             member.load()
 
@@ -127,64 +151,100 @@ class Cascade:
         *,
         choices: Sequence[str] | None = None,
         context: str = "",
-        kind: Kind | None = None,
+        kind: Kind | Literal["chat"] | None = None,
         max_new_tokens: int | None = None,
         on_text: Callable[[str], None] | None = None,
         task: str | None = None,
+        budget: float | None = None,
+        keep: float | None = None,
+        history: Sequence[Mapping[str, str]] = (),
+        stop: Sequence[str] = (),
     ) -> Answer:
-        """`kind` defaults to "choice" with `choices`, else "span". `alpha` defaults to the run's.
+        """`kind` defaults to "choice" with `choices`, to "chat" with `history`, and else to "span".
 
         `on_text` is given the reply so far, as it is written. `task` names the benchmark whose
         instruction and system prompt to use; by default, those that all of the run's share.
+        `history` holds earlier messages, each with its `role` and `content`.
         """
-        blueprint, agent = self.blueprint, self._rule.agent
-        alpha = self.alpha if alpha is None else alpha
-        weights = Weights.of(blueprint.utility, alpha)
-        kind = kind or (None if choices else blueprint.kinds.get(task or ""))
-        query = replace(_query(question, choices, context, kind), **dict(self._wording(task)))
-        limit = min(max_new_tokens or blueprint.max_new_tokens, blueprint.max_new_tokens)
-        scenario, chain = agent.signals[agent.signal_at(weights.cost)], self._rule.chain(weights)
-        prepaid = Signal(np.empty(0), agent.charge, includes_answer=agent.reads_answer).prepaid
-        confidences: dict[str, float] = {}
-        cost = 0.0
-        for index, gate in (*chain.gates, (chain.final, None)):
-            name = self._rule.calibration.models[index]
-            if (member := self.members.get(name)) is None:
-                break
-            seq2seq, price = member.model.identity.encoder_decoder, member.model.member.cost
-            style, longest, seed = blueprint.prompt, blueprint.max_new_tokens, blueprint.seed
-            seat = Seat(
-                style, longest, seq2seq, member.adapter, scenario, seed, blueprint.follow_up
+        if isinstance(choices, str):
+            raise InputError("Give choices as a list of options.")
+        options = tuple(str(choice).strip() for choice in ([] if choices is None else choices))
+        errand = self.errand(
+            Query("", "", question.strip(), "span", (), options, context.strip()),
+            kind,
+            task,
+            tuple((turn["role"], turn["content"]) for turn in history),
+            {"alpha": alpha, "budget": budget, "keep": keep},
+        )
+        caller = Caller(on_text, [stop] if isinstance(stop, str) else stop)
+        return self.carry(replace(errand, max_new_tokens=max_new_tokens), caller)
+
+    def errand(
+        self,
+        query: Query,
+        kind: Kind | Literal["chat"] | None,
+        task: str | None,
+        turns: tuple[tuple[str, str], ...],
+        aims: Mapping[str, float | None],
+    ) -> Errand:
+        """`aims` has an alpha, a budget or a keep, or none of them."""
+        chat = kind == "chat" or bool(turns and not (kind or task or query.choices))
+        kind = kind or ("choice" if query.choices else self.blueprint.kinds.get(task or "", "span"))
+        query = replace(query, kind="span" if kind == "chat" else kind, **dict(self._wording(task)))
+        return Errand(query, *self.setting(aims, query.question), task, turns=turns, chat=chat)
+
+    def carry(self, errand: Errand, caller: Caller) -> Answer:
+        walk = Walk(self.blueprint, self._rule, self.members, errand, caller)
+        if self._rule.forward_only:
+            lost = any(name in errand.heard for name in self.members)
+        else:
+            cut_off = errand.hops and len(self._rule.calibration.models) < len(
+                self.blueprint.members
             )
-            # A caller's own limit is not overrun by a follow-up.
-            short = seat if limit == longest else replace(seat, max_new_tokens=limit, follow_up=0)
-            last = name == list(blueprint.members)[-1]
-            answering = (short.request(query), None) if last else agent.answer(short, query)
-            reply = member.reply(*answering, None) if gate and agent.reads_answer else None
-            if gate:
-                calls = agent.checked_calls(seat, query, reply.text if reply else None)
-                confidences[name] = agent.checked_confidence(query, member.ask(calls))
-                cost += agent.charge * price
-                if not gate(np.array([confidences[name]]))[0]:
-                    continue
-            reply = reply or member.reply(*answering, on_text)
-            return Answer(
-                text=reply.text,
-                answer=extract_answer(reply.text, query.kind, query.choices),
-                model=name,
-                path=list(dict.fromkeys([*confidences, name])),
-                cost=cost + price * (1 - prepaid if gate else 1),
-                confidences=confidences,
-                alpha=alpha,
-                prompt_tokens=reply.prompt_tokens,
-                new_tokens=reply.new_tokens,
-                cut=reply.cut,
+            lost = bool(cut_off) or errand.hops > len(self.blueprint.members) ** 2
+        if lost:
+            raise InputError(
+                "The members' successors are out of order. Give each the next member and, for a "
+                "mesh, give the last the first."
             )
+        if answer := walk.run():
+            return answer
         if self._successor is None:
-            raise RuntimeError("the chain left this process, which has no successor")
-        rest = self._successor.ask(query, alpha, limit, task)
-        path, confidences = [*confidences, *rest.path], confidences | rest.confidences
-        return replace(rest, path=path, cost=cost + rest.cost, confidences=confidences)
+            raise RuntimeError("the query left this process, which has no successor")
+        onward = replace(errand, heard=walk.heard, hops=errand.hops + 1)
+        return walk.before(self._successor.ask(onward, caller))
+
+    def setting(
+        self, aims: Mapping[str, float | None], question: str = ""
+    ) -> tuple[float, Weights]:
+        """The α and weights for a question. A mix is drawn by its text, so it repeats."""
+        defaults = {"budget": self.budget, "keep": self.keep}
+        given, usual = ({n: v for n, v in d.items() if v is not None} for d in (aims, defaults))
+        (name, value), *others = (given or usual or {"alpha": self.alpha}).items()
+        if others:
+            raise InputError(f"Give {name} or {others[0][0]}, not both.")
+        if name == "alpha":
+            return value, Weights.of(self.blueprint.utility, value)
+        if not 0 < value <= (1 if name == "keep" else math.inf):
+            raise InputError(
+                f"{name} is {value}. Give a number above 0{' and up to 1' * (name == 'keep')}."
+            )
+        mix = self._tradeoff.mix(name, value)
+        price = mix.dearer if place(question, 0, "mix") < mix.share else mix.cheaper
+        return price, at_price(price)
+
+    def reach(self) -> str | None:
+        """A warning, if no setting meets the cascade's own budget or keep on calibration rows."""
+        for name, value in {"budget": self.budget, "keep": self.keep}.items():
+            if value is not None and not self._tradeoff.reaches(name, value):
+                return f"No setting reaches {name}={value:g}, so the nearest is used."
+        return None
+
+    @cached_property
+    def _tradeoff(self) -> Tradeoff:
+        if self._rule.agent.threshold is not None:
+            raise InputError(f"{self.router} has no calibration rows to choose by. Give alpha.")
+        return Tradeoff(self._rule, self._rule.calibration)
 
     def _wording(self, task: str | None) -> Wording:
         tasks = self.blueprint.tasks
@@ -195,22 +255,8 @@ class Cascade:
         return tasks[task]
 
 
-def _rule_of(blueprint: Blueprint, name: str) -> SelfRouter:
+def _rule_of(blueprint: Blueprint, name: str) -> AgentRouter:
     router = build_router(name, blueprint.routers[name], blueprint.agents, stored=True)
-    if not isinstance(router, SelfRouter):
+    if not isinstance(router, AgentRouter):
         raise InputError(f"{name} is no longer a cascade of agents. Restore its class.")
     return router
-
-
-def _query(question: str, choices: Sequence[str] | None, context: str, kind: Kind | None) -> Query:
-    options = () if choices is None else tuple(str(choice).strip() for choice in choices)
-    if not question.strip():
-        raise InputError("The question is empty. Ask something.")
-    if sum(map(len, (question, context, *options))) > MOST_CHARACTERS:
-        raise InputError(f"The question is over {MOST_CHARACTERS:,} characters. Shorten it.")
-    if isinstance(choices, str) or len(options) == 1 or len(options) > len(LETTERS):
-        raise InputError(f"Give choices as a list of 2 to {len(LETTERS)} options.")
-    kind = kind or ("choice" if options else "span")
-    if kind not in get_args(Kind) or (options and kind != "choice"):
-        raise InputError(f"kind must be one of {', '.join(get_args(Kind))}; with choices, choice.")
-    return Query("", "", question.strip(), kind, (), options, context.strip())

@@ -1,49 +1,94 @@
-"""A pool member that stays in memory and takes one question at a time."""
+"""A pool member that stays in memory."""
 
 import threading
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, cast
 
 from disrouter.engines.base import in_order
 from disrouter.engines.follow_up import with_follow_ups
 from disrouter.engines.stored import StoredModel
-from disrouter.types import Adapter, Call, OnText, Probe, Reply, Request, Result
+from disrouter.errors import AbandonedError
+from disrouter.live.lane import Lane
+from disrouter.store.store import Arrays
+from disrouter.types import Adapter, Call, Finish, OnText, Probe, Reply, Request, Result
+
+
+@dataclass(frozen=True)
+class Caller:
+    """Who is waiting for an answer: what they are sent, where it is cut, and whether they left."""
+
+    on_text: OnText | None = None
+    stop: Sequence[str] = ()
+    gone: Callable[[], bool] = field(default=lambda: False)
+
+    def cut(self, text: str) -> str:
+        return text[: min((text.find(end) for end in self.stop if end in text), default=None)]
+
+    def watch(self, text: str) -> bool:
+        stopped = (kept := self.cut(text)) != text
+        if self.on_text and not stopped:
+            # What may be the start of a stop string is held back.
+            starts = (n for end in self.stop for n in range(len(end)) if kept.endswith(end[:n]))
+            self.on_text(kept[: len(kept) - max(starts, default=0)].strip())
+        return stopped or self.gone()
+
+    def stay(self) -> None:
+        if self.gone():
+            raise AbandonedError
 
 
 class LiveMember:
-    """Questions are never batched, so an answer cannot depend on who else is asking."""
-
-    def __init__(self, model: StoredModel, adapter: Adapter | None) -> None:
-        self.model, self.engine, self.adapter = model, model.engine, adapter
-        self._turn: AbstractContextManager[Any] = nullcontext()
-        if self.engine.in_process:
-            self._turn = threading.RLock()
+    def __init__(
+        self, model: StoredModel, adapter: Adapter | None, assessor: Arrays | None = None
+    ) -> None:
+        self.model, self.engine = model, model.engine
+        self.adapter, self.assessor = adapter, assessor
+        self._loading = threading.Lock()
+        self._lane: Lane | None = None
 
     def load(self) -> None:
-        with self._turn:
-            self.engine.hold(self.adapter)
+        with self._loading:
+            if self._lane is None and self._is_here(self.adapter):
+                self.engine.hold(self.adapter)
+                self._lane = Lane(self.engine)
 
-    def ask(self, calls: Sequence[Call]) -> list[Result]:
+    def ask(self, calls: Sequence[Call], caller: Caller) -> list[Result]:
         """With the adapter on."""
         requests = [call for call in calls if isinstance(call, Request)]
         probes = [call for call in calls if isinstance(call, Probe)]
-        with self._turn:
-            self.load()
-            replies = iter(self._replies(requests, self.adapter))
-            verdicts = iter(in_order(self.engine.verdicts(probes, self.adapter)))
+        replies = iter(self._replies(requests, self.adapter, Caller(gone=caller.gone)))
+        verdicts = iter(self._run(probes, self.adapter, caller))
         return [next(replies) if isinstance(call, Request) else next(verdicts) for call in calls]
 
-    def reply(self, request: Request, adapter: Adapter | None, on_text: OnText | None) -> Reply:
-        with self._turn:
-            self.load()
-            return self._replies([request], adapter, on_text)[0]
+    def reply(self, request: Request, adapter: Adapter | None, caller: Caller) -> Reply:
+        (reply,) = self._replies([request], adapter, caller)
+        kept = caller.cut(reply.text)
+        return reply if kept == reply.text else replace(reply, text=kept, finish=Finish.END)
 
     def _replies(
-        self, requests: Sequence[Request], adapter: Adapter | None, on_text: OnText | None = None
+        self, requests: Sequence[Request], adapter: Adapter | None, caller: Caller
     ) -> list[Reply]:
-        return with_follow_ups(
-            requests,
-            lambda first: in_order(self.engine.generate(first, adapter, on_text)),
-            lambda more: in_order(self.engine.generate(more, adapter)),
-        )
+        def write(asked: Sequence[Request], reader: Caller) -> list[Reply]:
+            watched = [replace(request, watch=reader.watch) for request in asked]
+            return cast(list[Reply], self._run(watched, adapter, caller))
+
+        quiet = Caller(gone=caller.gone)
+        return with_follow_ups(requests, lambda r: write(r, caller), lambda r: write(r, quiet))
+
+    def _run(self, calls: Sequence[Any], adapter: Adapter | None, caller: Caller) -> list[Result]:
+        caller.stay()
+        if not calls:
+            return []
+        if self._is_here(adapter):
+            self.load()
+            results = cast(Lane, self._lane).run(calls, adapter, caller.gone)
+        else:
+            run: Any = self.engine.verdicts if isinstance(calls[0], Probe) else self.engine.generate
+            results = in_order(run(calls, adapter))
+        caller.stay()
+        return results
+
+    def _is_here(self, adapter: Adapter | None) -> bool:
+        """A served member's own weights are used only with its adapter."""
+        return self.engine.in_process or (self.engine.can_train and adapter is not None)

@@ -3,109 +3,79 @@
 import asyncio
 import json
 import secrets
+import threading
 import time
 import uuid
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import asdict
-from typing import Annotated, Any, Literal
+from typing import Any
 
 from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse, Response, StreamingResponse
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import ValidationError
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 
-from disrouter.config import Alpha, Count
-from disrouter.errors import InputError, ServerError
-from disrouter.evaluation.blueprint import Wording
+from disrouter.errors import AbandonedError, InputError, ServerError
 from disrouter.live.answer import Answer
 from disrouter.live.cascade import Cascade
-from disrouter.tasks.prompts import unwrapped
-from disrouter.types import Kind
+from disrouter.live.chat import Chat, FieldError
+from disrouter.live.member import Caller
 
 MOST_BYTES = 1 << 20
 _ERROR_TYPES = {
     401: "authentication_error",
+    409: "conflict_error",
     429: "rate_limit_error",
     500: "server_error",
     502: "server_error",
 }
+# A predecessor hears from us this often, and so can notice that its own caller has gone.
+_PULSE_SECONDS = 0.2
 
 
-class _Part(BaseModel):
-    type: Literal["text"]
-    text: str
+class _Exchange:
+    """One request under way on a worker thread. `texts` ends with None."""
 
+    def __init__(self, request: Request) -> None:
+        self.gone = threading.Event()
+        self.texts: asyncio.Queue[str | None] = asyncio.Queue()
+        self._loop = asyncio.get_running_loop()
+        self._listener = asyncio.create_task(self._listen(request))
 
-class _Message(BaseModel):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[_Part]
+    def start(self, threads: ThreadPoolExecutor, work: Callable[[], Answer]) -> None:
+        self.answer = self._loop.run_in_executor(threads, work)
+        self.answer.add_done_callback(self._finish)
 
-    @property
-    def text(self) -> str:
-        return (
-            self.content
-            if isinstance(self.content, str)
-            else "\n".join(p.text for p in self.content)
-        )
+    def on_text(self, text: str) -> None:
+        self._loop.call_soon_threadsafe(self.texts.put_nowait, text)
 
+    async def next_text(self, so_far: str, patience: float | None) -> str | None:
+        with suppress(TimeoutError):
+            return await asyncio.wait_for(self.texts.get(), patience)
+        return so_far
 
-class _Chat(BaseModel):
-    """Decoding is greedy, so sampling options are accepted and have no effect."""
+    async def _listen(self, request: Request) -> None:
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
+        self.gone.set()
 
-    messages: Annotated[list[_Message], Field(min_length=1)]
-    stream: bool | None = None
-    n: Literal[1] | None = None
-    max_tokens: Count | None = None
-    max_completion_tokens: Count | None = None
-    alpha: Alpha | None = None
-    choices: list[str] | None = None
-    context: str = ""
-    kind: Kind | None = None
-    task: str | None = None
-
-    def put_to(self, cascade: Cascade, on_text: Callable[[str], None] | None) -> Answer:
-        *earlier, last = self.messages
-        if last.role != "user":
-            raise InputError("The last message must be the user's question.")
-        question, choices, kind, task = last.text, self.choices, self.kind, self.task
-        passages = [*(message.text for message in earlier), self.context]
-        tasks, style = cascade.blueprint.tasks, cascade.blueprint.prompt
-        # A pool that has us as a member sends its whole prompt, which must not be wrapped twice.
-        own = {wording.instruction for wording in tasks.values()}
-        if not (choices or kind) and (sent := unwrapped(question, own - {""}, style)):
-            query, sent_style = sent
-            if sent_style != style:
-                raise InputError(
-                    f"This cascade answers with prompt={style}, not {sent_style}. "
-                    "Run with that, or serve another run."
-                )
-            question, choices, kind = query.question, list(query.choices), query.kind
-            wording = Wording(
-                instruction=query.instruction, system=earlier[0].text if earlier else ""
-            )
-            if task := next((name for name in tasks if tasks[name] == wording), None):
-                passages = passages[bool(earlier) :]
-                kind = cascade.blueprint.kinds[task] if query.instruction and not choices else kind
-            passages.append(query.context)
-        return cascade.ask(
-            question,
-            self.alpha,
-            choices=choices,
-            context="\n\n".join(passages),
-            kind=kind,
-            max_new_tokens=self.max_completion_tokens or self.max_tokens,
-            on_text=on_text,
-            task=task,
-        )
+    def _finish(self, answer: "asyncio.Future[Answer]") -> None:
+        if not answer.cancelled():
+            answer.exception()  # Otherwise asyncio logs one that no client is left to read.
+        self._listener.cancel()
+        self.texts.put_nowait(None)
 
 
 def create_app(cascade: Cascade, api_key: str | None = None, queue: int = 64) -> FastAPI:
     app = FastAPI(openapi_url=None)
     threads = ThreadPoolExecutor(queue)
-    under_way: set[asyncio.Future[Answer]] = set()
+    under_way: set[_Exchange] = set()
     started = int(time.time())
-    for failure in (HTTPException, InputError, ServerError, Exception):
+    gone = AbandonedError, ClientDisconnect
+    for failure in (HTTPException, InputError, ServerError, *gone, Exception):
         app.add_exception_handler(failure, lambda _, error: _error_response(error))
 
     def authorise(request: Request) -> None:
@@ -117,66 +87,61 @@ def create_app(cascade: Cascade, api_key: str | None = None, queue: int = 64) ->
     async def models(request: Request) -> dict[str, Any]:
         authorise(request)
         card = {"id": "disrouter", "object": "model", "created": started, "owned_by": "disrouter"}
-        return {"object": "list", "data": [card]}
+        return {"object": "list", "data": [card | {"cascade": cascade.fingerprint}]}
 
     @app.post("/v1/chat/completions")
     async def complete(request: Request) -> Response:
         authorise(request)
         chat = await _read(request)
-        if len(under_way) >= queue:
+        if chat.hop and chat.hop.cascade != cascade.fingerprint:
+            raise HTTPException(409, "It serves another run or router")
+        if sum(not other.gone.is_set() for other in under_way) >= queue:
             raise HTTPException(429, f"{queue} requests are already waiting. Try again shortly.")
-        loop = asyncio.get_running_loop()
-        texts: asyncio.Queue[str | None] = asyncio.Queue()
-
-        def on_text(text: str) -> None:
-            loop.call_soon_threadsafe(texts.put_nowait, text)
-
-        answer = loop.run_in_executor(
-            threads, chat.put_to, cascade, on_text if chat.stream else None
-        )
-        under_way.add(answer)
-        answer.add_done_callback(under_way.discard)
-        answer.add_done_callback(lambda _: texts.put_nowait(None))
-        head = {
+        exchange = _Exchange(request)
+        caller = Caller(exchange.on_text if chat.stream else None, chat.stop, exchange.gone.is_set)
+        exchange.start(threads, lambda: cascade.carry(chat.errand(cascade), caller))
+        under_way.add(exchange)
+        exchange.answer.add_done_callback(lambda _: under_way.discard(exchange))
+        head: dict[str, Any] = {
             "id": f"chatcmpl-{uuid.uuid4().hex}",
             "created": int(time.time()),
             "model": "disrouter",
-        }
+            "system_fingerprint": cascade.fingerprint,
+        } | ({"ignored": chat.ignored} if chat.ignored else {})
         # Wait for the first text, so that a failure before it still gets its status code.
-        if (first := await texts.get()) is None:
-            await answer
+        patience = _PULSE_SECONDS if chat.hop and chat.stream else None
+        if (first := await exchange.next_text("", patience)) is None:
+            await exchange.answer
         if chat.stream:
-            return StreamingResponse(
-                _events(head, first, texts, answer), media_type="text/event-stream"
-            )
-        message = {"role": "assistant", "content": answer.result().text}
-        return JSONResponse(
-            head | {"object": "chat.completion"} | _ending(answer.result(), message=message)
-        )
+            events = _events(head, first, exchange, patience, chat.stream_options or {})
+            return StreamingResponse(events, media_type="text/event-stream")
+        answer = exchange.answer.result()
+        message = {"role": "assistant", "content": answer.text}
+        return JSONResponse(head | {"object": "chat.completion"} | _ending(answer, message=message))
 
     return app
 
 
-async def _read(request: Request) -> _Chat:
+async def _read(request: Request) -> Chat:
     body = b""
     async for part in request.stream():
         body += part
         if len(body) > MOST_BYTES:
             raise HTTPException(413, f"The request is over {MOST_BYTES:,} bytes. Shorten it.")
     try:
-        return _Chat.model_validate_json(body)
+        return Chat.model_validate_json(body)
     except ValidationError as error:
         problem = error.errors()[0]
-        raise InputError(
-            f"{'.'.join(map(str, problem['loc'])) or 'body'}: {problem['msg']}."
-        ) from None
+        field = ".".join(map(str, problem["loc"])) or "body"
+        raise FieldError(field, f"{problem['msg']}.") from None
 
 
 async def _events(
     head: dict[str, Any],
     text: str | None,
-    texts: "asyncio.Queue[str | None]",
-    answer: "asyncio.Future[Answer]",
+    exchange: _Exchange,
+    patience: float | None,
+    options: dict[str, Any],
 ) -> AsyncIterator[str]:
     def event(fields: dict[str, Any]) -> str:
         return f"data: {json.dumps(head | {'object': 'chat.completion.chunk'} | fields)}\n\n"
@@ -184,18 +149,24 @@ async def _events(
     def delta(**fields: str) -> str:
         return event({"choices": [{"index": 0, "delta": fields, "finish_reason": None}]})
 
-    yield delta(role="assistant", content="")
     sent = ""
-    while text is not None:
-        # A character that spans tokens shows as U+FFFD until it is whole.
-        if text.startswith(sent) and not text.endswith("\ufffd"):
-            yield delta(content=text[len(sent) :])
-            sent = text
-        text = await texts.get()
-    if error := answer.exception():
+    try:
+        yield delta(role="assistant", content="")
+        while text is not None:
+            # A character that spans tokens shows as U+FFFD until it is whole.
+            if text.startswith(sent) and not text.endswith("\ufffd"):
+                yield delta(content=text[len(sent) :])
+                sent = text
+            text = await exchange.next_text(sent, patience)
+    finally:
+        exchange.gone.set()
+    if error := exchange.answer.exception():
         yield f"data: {bytes(_error_response(error).body).decode()}\n\n"
         return
-    yield event(_ending(answer.result(), delta={"content": answer.result().text[len(sent) :]}))
+    answer = exchange.answer.result()
+    yield event(ending := _ending(answer, delta={"content": answer.text[len(sent) :]}))
+    if options.get("include_usage"):
+        yield event(ending | {"choices": []})
     yield "data: [DONE]\n\n"
 
 
@@ -217,7 +188,10 @@ def _error_response(error: BaseException) -> JSONResponse:
         status, message = error.status_code, error.detail
     elif isinstance(error, InputError | ServerError):
         status, message = 400 if isinstance(error, InputError) else 502, str(error)
+    elif isinstance(error, AbandonedError | ClientDisconnect):
+        status, message = 499, "The client has gone."
+    param = error.field if isinstance(error, FieldError) else None
     kind = _ERROR_TYPES.get(status, "invalid_request_error")
     return JSONResponse(
-        {"error": {"message": message, "type": kind, "param": None, "code": None}}, status
+        {"error": {"message": message, "type": kind, "param": param, "code": None}}, status
     )

@@ -1,54 +1,85 @@
 """The next `disrouter serve` of a distributed cascade."""
 
-from dataclasses import fields
+from contextlib import suppress
+from dataclasses import astuple, fields
 
 import openai
 from pydantic import ValidationError
 
 from disrouter.config import Server, describe_problems
-from disrouter.engines.server import connect, reason
+from disrouter.engines.client import connect, reason
 from disrouter.errors import InputError, ServerError
 from disrouter.live.answer import Answer
-from disrouter.types import Query
+from disrouter.live.errand import Errand
+from disrouter.live.member import Caller
 
 _TIMEOUT = openai.Timeout(300, connect=3)
 
 
 class Successor:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, fingerprint: str) -> None:
         try:
-            self.url, self.client = url, connect(Server(url=url))
+            self.url, self.client, self.fingerprint = url, connect(Server(url=url)), fingerprint
         except ValidationError as error:
             raise InputError(describe_problems(error, "successor")) from None
 
-    def ask(
-        self, query: Query, alpha: float, max_new_tokens: int, task: str | None = None
-    ) -> Answer:
+    def check(self) -> None:
+        """One that is not up yet is checked with each query."""
+        with suppress(openai.APIError, AttributeError, ValueError):
+            for card in self.client.models.list(timeout=3):
+                self._must_match(getattr(card, "cascade", None))
+
+    def ask(self, errand: Errand, caller: Caller) -> Answer:
+        """By a stream, whose closing tells the successor that the caller has gone."""
+        query, text, routed = errand.query, "", None
+        hop = {"cascade": self.fingerprint, "weights": astuple(errand.weights)}
         extra = {
-            "alpha": alpha,
-            "task": task,
+            "alpha": min(errand.alpha, 1),
+            "task": errand.task,
             "context": query.context,
-            "kind": query.kind,
+            "kind": "chat" if errand.chat else query.kind,
             "choices": query.choices or None,
+            "hop": hop | {"alpha": errand.alpha, "heard": errand.heard, "count": errand.hops},
+            "messages": [
+                {"role": role, "content": content}
+                for role, content in (*errand.turns, ("user", query.question))
+            ],
         }
         try:
-            response = self.client.chat.completions.create(
+            with self.client.chat.completions.create(
                 model="disrouter",
-                messages=[{"role": "user", "content": query.question}],
-                max_tokens=max_new_tokens,
+                messages=[],
+                max_tokens=errand.max_new_tokens,
+                stop=list(caller.stop),
+                stream=True,
                 extra_body=extra,
                 timeout=_TIMEOUT,
-            )
+            ) as chunks:
+                for chunk in chunks:
+                    caller.stay()
+                    self._must_match(chunk.system_fingerprint)
+                    routed = getattr(chunk, "disrouter", routed)
+                    more = "".join(choice.delta.content or "" for choice in chunk.choices)
+                    if more and caller.on_text:
+                        caller.on_text(text := text + more)
         except openai.APIError as error:
             passed_on = error.body.get("message") if isinstance(error.body, dict) else None
             why = reason(Exception(passed_on) if passed_on else error, self.client)
+            if error.type == "invalid_request_error":
+                raise InputError(f"The successor at {self.url} refused the query: {why}.") from None
             raise ServerError(
                 f"The successor at {self.url} failed ({why}). "
                 "Start it, or check its address and $DISROUTER_SERVER_KEY."
             ) from None
-        routed = getattr(response, "disrouter", None)
         if not isinstance(routed, dict):
             raise ServerError(
                 f"The successor at {self.url} is not a `disrouter serve`. Check its address."
             )
-        return Answer(**{field.name: routed[field.name] for field in fields(Answer)})
+        return Answer(**{f.name: routed[f.name] for f in fields(Answer) if f.name in routed})
+
+    def _must_match(self, fingerprint: str | None) -> None:
+        if fingerprint not in (None, self.fingerprint):
+            raise ServerError(
+                f"The successor at {self.url} serves another run or router. Start both with the "
+                "same run= or folder=, and the same router=."
+            )

@@ -1,22 +1,40 @@
-"""Means and bootstrap intervals per benchmark and per group of benchmarks."""
+"""Means, intervals and paired tests, per benchmark and per group of benchmarks."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from scipy.special import stdtrit
 
 RESAMPLES = 2000
-_SEED = 0
-# The distinct values, and how often each occurs.
-_Tally = tuple[tuple[float, ...], tuple[int, ...]]
+# A benchmark with more passages than this is resampled in as many blocks of them.
+_MOST_BLOCKS = 2048
+# Agresti and Coull's z²: the queries, half won and half lost, that a paired test adds.
+_UNSEEN = 3.84
+Interval = tuple[float, float]
+
+
+class Difference(NamedTuple):
+    difference: float
+    low: float
+    high: float
+
+    @property
+    def outcome(self) -> str:
+        return outcome(self.low, self.high)
 
 
 class Scopes:
-    """A group's figure is the plain mean of its benchmarks, whatever their sizes."""
+    """A group's figure is the plain mean of its benchmarks, whatever their sizes.
 
-    def __init__(self, benchmarks: Any, out_of_domain: Collection[str] = ()) -> None:
+    Questions on one passage are not independent, so `passages` are what is resampled.
+    """
+
+    def __init__(
+        self, benchmarks: Any, out_of_domain: Collection[str] = (), passages: Any = None
+    ) -> None:
         codes, names = pd.factorize(pd.Series(benchmarks))
         self.benchmarks = {str(name): np.flatnonzero(codes == i) for i, name in enumerate(names)}
         groups = {
@@ -29,54 +47,88 @@ class Scopes:
             group: np.concatenate([self.benchmarks[name] for name in members])
             for group, members in self.groups.items()
         }
+        self._benchmark, self._sizes = codes, np.bincount(codes)
+        # Sorted, so that the order of the rows changes no interval.
+        own = np.arange(len(codes)) if passages is None else pd.factorize(passages, sort=True)[0]
+        keys, self._passage = np.unique(codes * len(codes) + own, return_inverse=True)
+        self._home = keys // max(len(codes), 1)
+        # Scopes × benchmarks: each one's share.
+        members = [self.groups.get(scope, [scope]) for scope in self.rows]
+        inside = np.array([[name in own for name in self.benchmarks] for own in members])
+        self._shares = inside / np.maximum(inside.sum(-1, keepdims=True), 1)
 
     def means(self, values: np.ndarray) -> dict[str, float]:
         """NaN marks a query that a measure does not apply to."""
-        each = {name: _mean(values[rows]) for name, rows in self.benchmarks.items()}
-        return each | {
-            group: _mean(np.array([each[name] for name in members]))
-            for group, members in self.groups.items()
+        known = ~np.isnan(values)
+        counts = np.bincount(self._benchmark, known)
+        each = np.bincount(self._benchmark, np.where(known, values, 0)) / np.maximum(counts, 1)
+        shares = self._shares * (counts > 0)
+        with np.errstate(invalid="ignore"):
+            means = (shares @ each / shares.sum(1)).tolist()
+        # To twelve digits, so that a long sum's rounding shows in no table.
+        return {scope: float(f"{mean:.12g}") for scope, mean in zip(self.rows, means, strict=True)}
+
+    def intervals(self, values: np.ndarray) -> dict[str, Interval]:
+        return self.intervals_of([values])[0]
+
+    def intervals_of(self, series: Iterable[np.ndarray]) -> list[dict[str, Interval]]:
+        """95% percentile intervals, resampling passages within each benchmark."""
+        counts = np.bincount(self._home)
+        blocks = np.minimum(counts, _MOST_BLOCKS)
+        place = np.arange(len(self._home)) - (counts.cumsum() - counts)[self._home]
+        starts = blocks.cumsum() - blocks
+        block = (starts[self._home] + place % _MOST_BLOCKS)[self._passage]
+        sums = np.stack([np.bincount(block), *(np.bincount(block, v) for v in series)], axis=1)
+        drawn = np.stack(
+            [
+                _resamples(int(size), name) @ sums[start : start + size]
+                for name, start, size in zip(self.benchmarks, starts, blocks, strict=True)
+            ]
+        )
+        means = np.tensordot(self._shares, drawn[..., 1:] / drawn[..., :1], axes=1)
+        bounds = np.percentile(means, [2.5, 97.5], axis=1).T.round(12).tolist()
+        return [dict(zip(self.rows, map(tuple, own), strict=True)) for own in bounds]
+
+    def paired(self, differences: np.ndarray, stake: float = 1.0) -> dict[str, Difference]:
+        """The mean of two routers' difference on each query, with a 95% interval.
+
+        It may have a row for each seed. `stake` is what a right answer is worth. Where few queries
+        differ, their spread says little: eight that each saved some cost hide how often a ninth
+        would have lost its answer. So the variance gets that of a few such queries as well.
+        """
+        by_seed = np.atleast_2d(differences)
+        pooled, size = by_seed.mean(0), self._sizes[self._benchmark]
+        each = np.stack([np.bincount(self._benchmark, row / size) for row in by_seed])
+        centred = (pooled - each.mean(0)[self._benchmark]) / size
+        passages = np.bincount(self._home)
+        spread = np.bincount(self._home, np.bincount(self._passage, centred) ** 2)
+        rows = self._shares**2 @ (spread * passages / np.maximum(passages - 1, 1))
+        moved = np.bincount(self._passage, (abs(by_seed) > 1e-12).any(0) / size)
+        # The squared weight of the passage that a typical differing query is in.
+        typical = self._shares**3 @ np.bincount(self._home, moved**3)
+        typical /= self._shares @ np.bincount(self._home, moved) + 1e-300
+        rows += _UNSEEN * typical * max(stake, abs(pooled).max() / 2) ** 2
+        means, repeats = each @ self._shares.T, len(by_seed)
+        seeds = means.var(0, ddof=1) / repeats if repeats > 1 else np.zeros_like(rows)
+        # Welch and Satterthwaite's degrees of freedom.
+        free = np.maximum((self._shares > 0) @ (passages - 1), 1)
+        share = seeds / (rows + seeds + 1e-300)
+        degrees = 1 / ((1 - share) ** 2 / free + share**2 / max(repeats - 1, 1))
+        reach = stdtrit(degrees, 0.975) * np.sqrt(rows + seeds)
+        return {
+            scope: Difference(mean, mean - half, mean + half)
+            for scope, mean, half in zip(
+                self.rows, means.mean(0).tolist(), reach.tolist(), strict=True
+            )
         }
 
-    def intervals(self, values: np.ndarray) -> dict[str, tuple[float, float]]:
-        """95% percentile intervals, resampling queries within each benchmark.
 
-        For a paired interval, pass the two routers' difference on each query.
-        """
-        # So that A − B and B − A draw the same resamples, and agree on a borderline tie.
-        sign = -1.0 if values.sum() < 0 else 1.0
-        tallies = tuple((name, _tally(sign * values[r])) for name, r in self.benchmarks.items())
-        groups = tuple((group, tuple(members)) for group, members in self.groups.items())
-        return dict(_bootstrap(tallies, groups, sign))
-
-
-def _mean(values: np.ndarray) -> float:
-    missing = np.isnan(values)
-    known = values[~missing] if missing.any() else values
-    return float(known.mean()) if len(known) else np.nan
-
-
-def _tally(values: np.ndarray) -> _Tally:
-    distinct, counts = np.unique(values, return_counts=True)
-    return tuple(distinct.tolist()), tuple(counts.tolist())
-
-
-# The jobs of a sweep over α share their curves, and routers often tie.
-@lru_cache(maxsize=4096)
-def _bootstrap(
-    tallies: tuple[tuple[str, _Tally], ...],
-    groups: tuple[tuple[str, tuple[str, ...]], ...],
-    sign: float,
-) -> dict[str, tuple[float, float]]:
-    rng, draws = np.random.default_rng(_SEED), {}
-    # Utility takes few values, so drawing how often each occurs is the same bootstrap, at any size.
-    for name, (distinct, counts) in tallies:
-        size = sum(counts)
-        sums = rng.multinomial(size, np.divide(counts, size), RESAMPLES) @ np.array(distinct)
-        draws[name] = sign * (sums / size)
-    draws |= {group: np.mean([draws[name] for name in names], axis=0) for group, names in groups}
-    low, high = np.percentile(list(draws.values()), [2.5, 97.5], axis=1)
-    return {scope: (float(a), float(b)) for scope, a, b in zip(draws, low, high, strict=True)}
+@lru_cache(maxsize=64)
+def _resamples(count: int, benchmark: str) -> np.ndarray:
+    """Resamples × items: how often each is drawn."""
+    rng = np.random.default_rng(list(benchmark.encode()))
+    drawn = rng.integers(count, size=(RESAMPLES, count)) + count * np.arange(RESAMPLES)[:, None]
+    return np.bincount(drawn.ravel(), minlength=drawn.size).reshape(drawn.shape).astype(np.uint8)
 
 
 def row_weights(benchmarks: Any) -> np.ndarray:

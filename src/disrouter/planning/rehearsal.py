@@ -11,7 +11,7 @@ import pandas as pd
 
 from disrouter.agents import Agent, Seat
 from disrouter.agents.trainer import Observer, Trainer
-from disrouter.config import Settings
+from disrouter.config import EngineSettings, Settings
 from disrouter.engines import hardware
 from disrouter.engines.hf.engine import HfEngine
 from disrouter.engines.identity import ModelIdentity
@@ -23,6 +23,7 @@ from disrouter.grading import Grade
 from disrouter.grading.open_ended import judging
 from disrouter.progress import log
 from disrouter.store.adapters import Manifest, open_adapter
+from disrouter.store.store import Arrays
 from disrouter.store.timings import Timing
 from disrouter.tasks.splits import Splits
 from disrouter.training.labels import Label, label
@@ -78,14 +79,16 @@ class _AbsentEngine(HfEngine):
 
 
 class RehearsedModel(StoredModel):
-    local_engine = _AbsentEngine
-
     def __init__(self, pending: Pending, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.pending = pending
         # Whether calls are being made from answers that are not yet written.
         self.guessing = False
-        self._has_replies = self.store.replies.has(self.identity.name)
+        self._has_replies = self.store.replies.has(self.stored_name)
+
+    def _local_kind(self, settings: EngineSettings) -> type[HfEngine]:
+        real = super()._local_kind(settings)
+        return _AbsentEngine if real is HfEngine else type("Absent", (_AbsentEngine, real), {})
 
     def _keep(self, key: str, table: pd.DataFrame) -> None:
         """A table may hold stand-ins, so none is kept."""
@@ -144,6 +147,10 @@ class RehearsedTrainer(Trainer):
     @cached_property
     def labels(self) -> list[Label]:
         return label(self.labeller, self.splits.train, self.settings)
+
+    @cached_property
+    def assessor(self) -> Arrays:
+        return {"usual": np.array([label.p for label in self.labels][:1])}
 
     def _reported(
         self, key: str, folder: Path, agent: Agent, start: Adapter | None

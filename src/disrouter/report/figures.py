@@ -9,11 +9,13 @@ from typing import Any
 import matplotlib as mpl
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 
-from disrouter.metrics.curves import frontier
+from disrouter.report import lines
 from disrouter.report.job import JobGroup
-from disrouter.report.terminal import FORMULAS
+from disrouter.report.lines import legend, title
+from disrouter.types import LOSSES
 
 _STYLE: Any = {
     "text.parse_math": False,
@@ -22,49 +24,41 @@ _STYLE: Any = {
     "axes.spines.top": False,
     "axes.spines.right": False,
     "legend.frameon": False,
-}
-_COLOURS = {
-    "disrouter_calibrated": "#d62728",
-    "disrouter_rl": "#ff7f0e",
-    "disrouter_sft": "#c9a800",
-    "routellm": "#1f77b4",
-    "frugalgpt": "#2ca02c",
-    "automix": "#9467bd",
-    "forc": "#17becf",
-    "graphrouter": "#e377c2",
-    "oracle": "#555555",
-    "best_single": "#000000",
-    "smallest": "#9db8d2",
-    "largest": "#8c564b",
-    "random": "#aaaaaa",
-}
-_REFERENCES = {
-    "oracle": ":",
-    "best_single": "--",
-    "smallest": "-.",
-    "largest": "-.",
-    "random": "-.",
+    "pdf.fonttype": 42,
 }
 
 
-def draw_figures(groups: Sequence[JobGroup], folder: Path) -> list[Path]:
+def draw_figures(groups: Sequence[JobGroup], folder: Path, as_pdf: bool = False) -> list[Path]:
+    """Returns the PNG files."""
     folder.mkdir(parents=True, exist_ok=True)
-    panels: dict[str, tuple[Callable[[Axes, JobGroup], None], float, float]] = {
-        "frontier": (_frontier, 7.5, 4.5),
-        "utility": (_utility, 7.5, 4.5),
-        "who_answers": (_who_answers, 7.5, 4.5),
-        "benchmarks": (_benchmarks, 8.5, 5.5),
+    panels: dict[str, tuple[Callable[[Axes, JobGroup], None], float]] = {
+        "frontier": (lines.frontier_panel, 5.2),
+        "utility": (lines.utility_panel, 4.8),
+        "who_answers": (_who_answers, 4.5),
+        "benchmarks": (_benchmarks, 5.5),
     }
+    # Jobs of format 1 have neither.
+    if as_pdf and all(len(group.table("members")) for group in groups):
+        panels["members"] = _members, 4.0
+    if as_pdf and all(f"lost.{LOSSES[0]}" in group.table("details") for group in groups):
+        panels["losses"] = _losses, 4.5
     figures = {}
     with mpl.rc_context(_STYLE):
-        for name, (draw, width, height) in panels.items():
-            figures[name], axes = _grid(len(groups), width, height, 2)
+        if len(groups) > 1:
+            figures["pools"], (panel,) = _grid(1, 10, 5.5, 1)
+            lines.pools_panel(panel, groups)
+        for name, (draw, height) in panels.items():
+            figures[name], axes = _grid(len(groups), 9, height, 2)
             for panel, group in zip(axes, groups, strict=True):
+                if name in ("frontier", "utility") and panel is not axes[0]:
+                    panel.sharey(axes[0])
                 draw(panel, group)
         if diagrams := _reliability(groups):
             figures["reliability"] = diagrams
         for name, figure in figures.items():
             figure.savefig(folder / f"{name}.png", dpi=110)
+            if as_pdf:
+                figure.savefig(folder / f"{name}.pdf")
     return [folder / f"{name}.png" for name in figures]
 
 
@@ -75,80 +69,48 @@ def _grid(count: int, width: float, height: float, most_columns: int) -> tuple[F
     return figure, [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
 
 
-def _title(axes: Axes, group: JobGroup, what: str) -> None:
-    label = group.label + (" (synthetic tasks)" if group.facts["synthetic"] else "")
-    axes.set_title(f"{what}\n{textwrap.fill(label, 70)}", loc="left")
+def _middle(alphas: Any) -> float:
+    return float(min(alphas, key=lambda value: abs(value - 0.5)))
 
 
-def _line(router: str, index: int) -> dict[str, Any]:
-    return {
-        "color": _COLOURS.get(router, mpl.colormaps["Dark2"](index % 8)),
-        "linestyle": _REFERENCES.get(router, "-"),
-        "linewidth": 2.0 if router == "disrouter_calibrated" else 1.2,
-    }
-
-
-def _legend(axes: Axes) -> None:
-    axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
-
-
-def _frontier(axes: Axes, group: JobGroup) -> None:
-    models = group.table("models", "all")
-    singles = list(zip(models["cost"], models["accuracy"], strict=True))
-    for index, (router, curve) in enumerate(
-        group.table("curves", "all").groupby("router", sort=False)
+def _members(axes: Axes, group: JobGroup) -> None:
+    table = group.table("members")
+    rows = table[
+        (table["alpha"] == _middle(table["alpha"])) & (table["router"] == table["router"].iloc[0])
+    ]
+    places = np.arange(len(rows))
+    axes.axvline(0, color="#bbbbbb", linewidth=1)
+    axes.hlines(places, rows["low"], rows["high"], color="black")
+    for label, colour, kept in (
+        ("in the best subset", "#d62728", True),
+        ("left out", "white", False),
     ):
-        style = _line(str(router), index)
-        points = list(zip(curve["cost"], curve["accuracy"], strict=True))
-        if router in ("smallest", "largest"):
-            continue  # They are the single models.
-        if router != "random":
-            axes.plot(
-                *zip(*frontier(points, singles[0], singles[-1][0]), strict=True),
-                label=router,
-                **style,
-            )
+        own = (rows["kept"] >= 0.5) == kept
         axes.scatter(
-            curve["cost"],
-            curve["accuracy"],
-            s=14,
-            color=style["color"],
-            label=router if router == "random" else None,
+            rows["worth"][own], places[own], c=colour, edgecolor="black", zorder=3, label=label
         )
-    axes.scatter(
-        models["cost"],
-        models["accuracy"],
-        marker="D",
-        s=45,
-        color="white",
-        edgecolor="black",
-        zorder=3,
-        label="single models",
+    axes.set_yticks(places, rows["model"])
+    axes.set(xlabel="utility lost without it, with its 95% interval", ylim=(len(rows) - 0.5, -0.5))
+    title(
+        axes,
+        group,
+        f"Each member's worth to {rows['router'].iloc[0]} at α = {rows['alpha'].iloc[0]:g}",
     )
-    for name, point in zip(models["model"], singles, strict=True):
-        axes.annotate(name, point, xytext=(4, -13), textcoords="offset points")
-    axes.margins(0.08)
-    axes.set(xlabel="mean cost of a query", ylabel="accuracy")
-    _title(axes, group, "Accuracy against cost over α: points and their upper hull")
-    _legend(axes)
+    legend(axes)
 
 
-def _utility(axes: Axes, group: JobGroup) -> None:
-    curves = group.table("curves", "all")
-    for index, (router, curve) in enumerate(curves.groupby("router", sort=False)):
-        style, curve = _line(str(router), index), curve.sort_values("alpha")
-        axes.plot(curve["alpha"], curve["utility"], marker=".", label=router, **style)
-        axes.fill_between(
-            curve["alpha"],
-            curve["utility_low"],
-            curve["utility_high"],
-            color=style["color"],
-            alpha=0.08,
-            linewidth=0,
-        )
-    axes.set(xlabel="α", ylabel=f"utility = {FORMULAS[group.facts['utility']]}")
-    _title(axes, group, "Utility against α, with 95% bands")
-    _legend(axes)
+def _losses(axes: Axes, group: JobGroup) -> None:
+    details = group.table("details", "all")
+    rows = details[details["alpha"] == (alpha := _middle(details["alpha"]))]
+    before = np.zeros(len(rows))
+    for name, colour in zip(LOSSES, ("#e69f00", "#d55e00", "#999999"), strict=True):
+        lost = rows[f"lost.{name}"].to_numpy()
+        left = np.where(lost < 0, 0, before)
+        axes.barh(rows["router"], lost, left=left, color=colour, label=name.replace("_", " "))
+        before = before + lost.clip(0)
+    axes.invert_yaxis()
+    title(axes, group, f"Utility lost against the oracle at α = {alpha:g}")
+    legend(axes)
 
 
 def _who_answers(axes: Axes, group: JobGroup) -> None:
@@ -165,24 +127,29 @@ def _who_answers(axes: Axes, group: JobGroup) -> None:
     shares = [str(column) for column in details if str(column).startswith("share.")]
     below = np.zeros(len(details))
     for share, shade in zip(shares, np.linspace(0.85, 0.1, len(shares)), strict=True):
-        label, colour = share.removeprefix("share."), mpl.colormaps["viridis"](shade)
-        axes.bar(places, details[share], 0.9 * step, bottom=below, color=colour, label=label)
+        shades = "viridis" if len(shares) < 7 else "turbo"
+        label, colour = share.removeprefix("share."), mpl.colormaps[shades](shade)
+        # One patch for all of a member's bars, since a sweep has hundreds.
+        left, top = places.to_numpy() - 0.45 * step, below + details[share].to_numpy()
+        corners = [(left, below), (left, top), (left + 0.9 * step, top), (left + 0.9 * step, below)]
+        bars = PolyCollection(list(np.transpose(corners, (2, 0, 1))), facecolor=colour, label=label)
+        axes.add_collection(bars)
         below = below + details[share].to_numpy()
     axes.set_xticks(range(len(routers)), routers, rotation=30, ha="right")
-    axes.set(ylabel="share of queries", ylim=(0, 1))
-    _title(
+    axes.set(ylabel="share of queries", ylim=(0, 1), xlim=(-0.6, len(routers) - 0.4))
+    title(
         axes,
         group,
         textwrap.fill(
             f"Who answers at α = {', '.join(f'{a:g}' for a in alphas)} (left to right)", 70
         ),
     )
-    _legend(axes)
+    legend(axes)
 
 
 def _benchmarks(axes: Axes, group: JobGroup) -> None:
     results = group.table("results")
-    alpha = min(results["alpha"], key=lambda value: abs(value - 0.5))
+    alpha = _middle(results["alpha"])
     grid = results[results["alpha"] == alpha].pivot_table("utility", "scope", "router", sort=False)
     axes.imshow(
         grid.sub(grid.median(axis=1), axis=0), cmap="RdBu", vmin=-0.7, vmax=0.7, aspect="auto"
@@ -191,7 +158,7 @@ def _benchmarks(axes: Axes, group: JobGroup) -> None:
         axes.text(column, row, f"{value:.2f}", ha="center", va="center", fontsize=8)
     axes.set_xticks(range(grid.shape[1]), grid.columns, rotation=30, ha="right")
     axes.set_yticks(range(grid.shape[0]), grid.index)
-    _title(axes, group, f"Utility at α = {alpha:g}; blue is above the row's median")
+    title(axes, group, f"Utility at α = {alpha:g}; blue is above the row's median")
 
 
 def _reliability(groups: Sequence[JobGroup]) -> Figure | None:
@@ -202,12 +169,12 @@ def _reliability(groups: Sequence[JobGroup]) -> Figure | None:
             rows = rows.reset_index(drop=True)
             # An agent is the same in every pool, so it is drawn once.
             if not any(rows.equals(drawn) for _, drawn in agents):
-                again = any(title == model for title, _ in agents)
+                again = any(name == model for name, _ in agents)
                 agents.append((f"{model} in {group.label}" if again else str(model), rows))
     if not agents:
         return None
-    figure, panels = _grid(len(agents), 5.6, 3.8, 2)
-    for axes, (title, rows) in zip(panels, agents, strict=True):
+    figure, panels = _grid(len(agents), 5.6, 3.8, 2 if len(agents) < 5 else 3)
+    for axes, (name, rows) in zip(panels, agents, strict=True):
         axes.plot([0, 1], [0, 1], color="#bbbbbb", linewidth=1)
         for agent, bins in rows.groupby("agent", sort=False):
             main = agent in ("calibrated", "recorded")
@@ -226,6 +193,6 @@ def _reliability(groups: Sequence[JobGroup]) -> Figure | None:
             xlim=(-0.03, 1.03),
             ylim=(-0.03, 1.03),
         )
-        axes.set_title(textwrap.fill(f"Reliability of {title}", 45), loc="left")
-        _legend(axes)
+        axes.set_title(textwrap.fill(f"Reliability of {name}", 45), loc="left")
+        legend(axes)
     return figure

@@ -1,20 +1,31 @@
 """A job's output folder."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import pyarrow.parquet as pq
 
 from disrouter.errors import InputError
+from disrouter.files import atomic
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 JOB_FILE = "job.json"
-_TEXT_COLUMNS = dict.fromkeys(
-    ["pool", "router", "against", "scope", "model", "agent", "outcome"], "str"
+_TABLES = (
+    "results details comparisons curves frontiers models self_assessment reliability audit grading "
+    "targets members subsets"
 )
+_MEASURED = (*(f"{name}.csv" for name in _TABLES.split()), "decisions.parquet", "examples.parquet")
+# All that a job may write. Its own file comes first, as that marks a job as finished.
+OUTPUTS = (JOB_FILE, *_MEASURED, "outcomes.parquet", "cascade.json", "work.json")
+_KEYS = ["pool", "router", "against", "scope", "model", "agent", "target"]
+_TEXT_COLUMNS = dict.fromkeys([*_KEYS, "outcome", "members"], "str")
+# Jobs that differ only in these are parts, or repeats, of one measurement.
+_WITHIN_A_GROUP = ("alpha", "routers", "pool.use", "seed", "budget", "keep")
 
 
 @dataclass
@@ -23,28 +34,59 @@ class Job:
     run_id: str
     facts: dict[str, Any]
     overrides: list[str] = field(default_factory=list)
+    # In bytes, since a CSV file that was cut short may still parse.
+    sizes: dict[str, int] = field(default_factory=dict)
 
     def save(self) -> None:
-        fields = {
-            "format": FORMAT_VERSION,
-            "run_id": self.run_id,
-            "facts": self.facts,
-            "overrides": self.overrides,
-        }
-        (self.folder / JOB_FILE).write_text(json.dumps(fields, indent=2), encoding="utf-8")
+        written = [path for name in _MEASURED if (path := self.folder / name).exists()]
+        self.sizes = {path.name: path.stat().st_size for path in written}
+        fields = {"format": FORMAT_VERSION} | {n: v for n, v in vars(self).items() if n != "folder"}
+        with atomic(self.folder / JOB_FILE) as scratch:
+            scratch.write_text(json.dumps(fields, indent=2), encoding="utf-8")
 
     @classmethod
     def open(cls, folder: Path) -> "Job":
-        fields = json.loads((folder / JOB_FILE).read_bytes())
-        if (version := fields.pop("format")) > FORMAT_VERSION:
-            raise InputError(f"The job in {folder} has format {version}. Upgrade disrouter.")
-        return cls(folder, **fields)
+        with _reading(folder / JOB_FILE) as path:
+            fields = json.loads(path.read_bytes())
+            if (version := fields.pop("format")) > FORMAT_VERSION:
+                raise InputError(f"The job in {folder} has format {version}. Upgrade disrouter.")
+            return cls(folder, **fields)
 
     def table(self, name: str) -> pd.DataFrame:
-        path = self.folder / f"{name}.csv"
-        if not path.exists():
-            return pd.DataFrame()
-        return pd.read_csv(path, dtype=_TEXT_COLUMNS, keep_default_na=False, na_values=[""])
+        with _reading(self.folder / f"{name}.csv") as path:
+            if not path.exists() and path.name not in self.sizes:
+                return pd.DataFrame()
+            text = path.read_bytes()
+            if len(text) < self.sizes.get(path.name, 0) or not text.endswith(b"\n"):
+                raise ValueError("cut short")
+            return pd.read_csv(path, dtype=_TEXT_COLUMNS, keep_default_na=False, na_values=[""])
+
+    def rows(self, name: str, columns: Sequence[str] | None = None) -> pd.DataFrame:
+        """A Parquet file; with `columns`, those of them that it has."""
+        with _reading(self.folder / f"{name}.parquet") as path, path.open("rb") as file:
+            stored = pq.ParquetFile(file)
+            held = [name for name in stored.schema_arrow.names if name in (columns or [name])]
+            return pd.DataFrame(stored.read(held).to_pandas())
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[Path]:
+    try:
+        yield path
+    except InputError:
+        raise
+    except (ValueError, KeyError, TypeError, AttributeError, OSError) as error:
+        raise InputError(
+            f"{path} is missing, truncated or damaged. Run that job again; its model calls are "
+            "in the store."
+        ) from error
+
+
+def clear_outputs(folder: Path, spared: Path | None = None) -> None:
+    """A folder may have served an earlier job, whose files stay with its own MLflow run."""
+    for path in [*(folder / name for name in OUTPUTS), *folder.glob("figures/*.png")]:
+        if not (spared and path.resolve() == spared.resolve()):
+            path.unlink(missing_ok=True)
 
 
 def find_jobs(folder: Path) -> list[Job]:
@@ -54,29 +96,58 @@ def find_jobs(folder: Path) -> list[Job]:
 
 @dataclass
 class JobGroup:
-    """The jobs of a sweep that differ only in α or in their routers."""
+    """The jobs of a sweep that differ only in α, their routers, their targets or their seed."""
 
     label: str
     jobs: list[Job]
+    _tables: dict[str, pd.DataFrame] = field(default_factory=dict, init=False, repr=False)
 
     @property
     def facts(self) -> dict[str, Any]:
         return self.jobs[0].facts
 
+    @property
+    def seeds(self) -> list[int]:
+        return sorted({job.facts["seed"] for job in self.jobs})
+
+    def by_seed(self, name: str) -> pd.DataFrame:
+        """Where two jobs measured one thing, the later stands."""
+        if name not in self._tables:
+            tables = [job.table(name).assign(seed=job.facts["seed"]) for job in self.jobs]
+            table = pd.concat([own for own in tables if len(own)] or tables, ignore_index=True)
+            same = None if name == "reliability" else [*_keys_of(table), "seed"]
+            self._tables[name] = table.drop_duplicates(same, keep="last")
+        return self._tables[name]
+
     def table(self, name: str, scope: str | None = None) -> pd.DataFrame:
-        table = pd.concat([job.table(name) for job in self.jobs]).drop_duplicates()
-        return table[table["scope"] == scope] if scope and len(table) else table
+        """With several seeds, each number is their mean."""
+        table = self.by_seed(name)
+        if scope and len(table):
+            table = table[table["scope"] == scope]
+        if name == "reliability" or not len(table) or len(self.seeds) == 1:
+            return table[table["seed"] == self.seeds[0]].drop(columns="seed")
+        repeats = table.drop(columns="seed").groupby(_keys_of(table), sort=False)
+        pooled = repeats.first().assign(**repeats.mean(numeric_only=True).to_dict("series"))
+        return pooled.reset_index()
+
+
+def _keys_of(table: pd.DataFrame) -> list[str]:
+    return [name for name in (*_KEYS, "alpha", "value") if name in table]
 
 
 def group_jobs(jobs: Sequence[Job]) -> list[JobGroup]:
     shared = set.intersection(*(set(job.overrides) for job in jobs))
-    groups: dict[str, list[Job]] = {}
+    groups: dict[tuple[str, str], list[Job]] = {}
     for job in jobs:
         own = [
             override
             for override in job.overrides
-            if override not in shared
-            and override.partition("=")[0] not in ("alpha", "routers", "pool.use")
+            if override not in shared and override.partition("=")[0] not in _WITHIN_A_GROUP
         ]
-        groups.setdefault(" ".join([job.facts["pool"], *own]), []).append(job)
-    return [JobGroup(label, members) for label, members in groups.items()]
+        label = " ".join([job.facts["pool"], *own])
+        groups.setdefault((label, job.facts["data.fingerprint"]), []).append(job)
+    labels = [label for label, _ in groups]
+    return [
+        JobGroup(f"{label} on {rows}" if labels.count(label) > 1 else label, members)
+        for (label, rows), members in groups.items()
+    ]

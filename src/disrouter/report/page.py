@@ -1,28 +1,33 @@
 """One self-contained HTML page for a sweep, and its table as Markdown and LaTeX."""
 
 import base64
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import jinja2
 import pandas as pd
 
-from disrouter.metrics.scopes import Scopes, outcome
-from disrouter.metrics.utility import Weights
+from disrouter.report import latex, listings
 from disrouter.report.figures import draw_figures
 from disrouter.report.job import Job, JobGroup, group_jobs
-from disrouter.report.paper_table import LEGEND, as_latex, as_markdown, paper_tables
+from disrouter.report.paper_table import LEGEND, as_markdown, paper_tables
+from disrouter.report.standings import Standings, winners
+from disrouter.report.summary import sentences
+from disrouter.tables import write_csv
 
 _SHOWN_CHARACTERS = 1500
 
 
 def write_report(jobs: Sequence[Job], folder: Path) -> Path:
     groups = group_jobs(jobs)
-    figures = draw_figures(groups, folder / "figures")
-    tables = list(paper_tables(groups))
-    (folder / "table.md").write_text(as_markdown(tables), encoding="utf-8")
-    (folder / "table.tex").write_text(as_latex(tables), encoding="utf-8")
+    every = [Standings(group) for group in groups]
+    examples = {group.label: _examples(group) for group in groups}
+    figures = draw_figures(groups, folder / "figures", as_pdf=True)
+    both = [paper_tables(standings) for standings in every]
+    overall, by_benchmark = ([table for pair in both for table in pair[side]] for side in (0, 1))
+    seeds, won = pd.concat(standings.seed_table() for standings in every), list(winners(every))
+    write_csv(seeds, folder / "seeds.csv")
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("disrouter.report", "."), autoescape=True
     )
@@ -30,51 +35,49 @@ def write_report(jobs: Sequence[Job], folder: Path) -> Path:
         sweep=jobs[0].facts["sweep"],
         jobs=len(jobs),
         synthetic=any(job.facts["synthetic"] for job in jobs),
-        winners=list(winners(groups)),
+        answer=(answer := sentences(every, won)),
+        winners=won,
         figures={path.stem: base64.b64encode(path.read_bytes()).decode() for path in figures},
-        tables=tables,
+        listings=_listings(groups, seeds),
+        tables=overall,
+        by_benchmark=by_benchmark,
         legend=LEGEND,
-        examples={group.label: _examples(group) for group in groups},
+        examples=examples,
     )
-    (folder / "report.html").write_text(page, encoding="utf-8")
+    for name, text in {
+        "table.md": as_markdown(overall),
+        "table.tex": latex.as_latex(overall, by_benchmark),
+        "paper.tex": latex.DOCUMENT,
+        "report.html": page,
+    }.items():
+        (folder / name).write_text(text, encoding="utf-8")
+    print(*answer, sep="\n")
     return folder / "report.html"
 
 
-def winners(groups: Sequence[JobGroup]) -> Iterator[dict[str, Any]]:
-    """The best pool and router at each α, among jobs with the same queries and formula."""
-    contests: dict[tuple[str, str, float], list[dict[Any, Any]]] = {}
+def _listings(groups: Sequence[JobGroup], seeds: pd.DataFrame) -> dict[str, list[Any]]:
+    """By heading, the tables for each group."""
+    found: dict[str, list[Any]] = {}
     for group in groups:
-        for job in group.jobs:
-            results = job.table("results")
-            for row in results[
-                (results["scope"] == "all") & (results["router"] != "oracle")
-            ].to_dict("records"):
-                key = (job.facts["utility"], job.facts["data.fingerprint.evaluation"], row["alpha"])
-                contests.setdefault(key, []).append(row | {"job": job, "label": group.label})
-    for (formula, _, alpha), entries in sorted(contests.items()):
-        best, *others = sorted(entries, key=lambda entry: -entry["utility"])
-        benchmarks, leading = _utilities(best, formula)
-        scopes = Scopes(benchmarks)
-        tied = [
-            entry
-            for entry in others
-            if outcome(*scopes.intervals(leading - _utilities(entry, formula)[1])["all"]) == "tie"
-        ]
-        yield best | {"formula": formula, "alpha": alpha, "tied": tied}
-
-
-def _utilities(entry: dict[Any, Any], formula: str) -> tuple[pd.Series, Any]:
-    rows = pd.read_parquet(
-        entry["job"].folder / "decisions.parquet",
-        columns=["benchmark", "correct", "cost"],
-        filters=[("router", "==", entry["router"]), ("alpha", "==", float(entry["alpha"]))],
-    )
-    utility = Weights.of(formula, entry["alpha"]).utility(rows["correct"], rows["cost"])
-    return rows["benchmark"], utility.to_numpy()
+        details = group.table("details", "all")
+        for heading, listing in {
+            "Budgets and accuracy to keep": listings.targets(group.table("targets")),
+            "Seeds": listings.seeds(seeds[seeds["pool"] == group.label]),
+            "Tokens and dollars": listings.dollars(details),
+            "What each member is worth": listings.members(group.table("members")),
+            "Which members to keep": listings.subsets(group.by_seed("subsets")),
+            "Where utility is lost": listings.losses(details),
+        }.items():
+            if listing:
+                found.setdefault(heading, []).append((group.label, listing))
+    return found
 
 
 def _examples(group: JobGroup) -> list[dict[str, Any]]:
-    rows = pd.concat([pd.read_parquet(job.folder / "examples.parquet") for job in group.jobs])
+    """Those of the first seed."""
+    jobs = [job for job in group.jobs if job.facts["seed"] == group.seeds[0]]
+    rows = pd.concat([job.rows("examples") for job in jobs])
+    rows = rows.drop_duplicates(["router", "alpha", "query_id"], keep="last")
     rows = rows.fillna(dict.fromkeys(["response", "gold"], ""))
     queries: dict[str, dict[str, Any]] = {}
     for row in rows.to_dict("records"):
@@ -84,6 +87,7 @@ def _examples(group: JobGroup) -> list[dict[str, Any]]:
                 "id": row["query_id"],
                 "question": row["question"][:_SHOWN_CHARACTERS],
                 "gold": row["gold"],
+                "right": ", ".join(row.get("right_models", ["not recorded"])) or "no one",
                 "responses": [],
                 "routes": [],
             },
@@ -95,12 +99,19 @@ def _examples(group: JobGroup) -> list[dict[str, Any]]:
             [
                 row["alpha"],
                 row["router"],
-                " → ".join(row["path"]),
+                " → ".join(
+                    map(_stop, row["path"], row.get("confidences", [None] * len(row["path"])))
+                ),
                 round(row["cost"], 4),
                 row["correct"],
                 query["responses"].index(response),
+                row.get("loss", "none"),
             ]
         )
     for query in queries.values():  # A cluster's jobs start in any order.
         query["routes"].sort(key=lambda route: route[0])
     return list(queries.values())
+
+
+def _stop(model: str, confidence: float | None) -> str:
+    return model if pd.isna(confidence) else f"{model} ({confidence:.2f})"

@@ -1,29 +1,21 @@
-"""The paper-style table: routers down, α across."""
+"""The paper's tables: utility with its interval, and accuracy, cost and utility side by side."""
 
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import pandas as pd
 
-from disrouter.report.job import JobGroup
+from disrouter.report.standings import Standings
 from disrouter.report.terminal import FORMULAS
 from disrouter.types import GROUPS
 
 LEGEND = (
-    "Utility with its 95% bootstrap interval. Bold: the best router but the oracle, and those tied "
-    "with it by a paired bootstrap. ▲ and ▼: significantly above and below best_single."
+    "Utility with its 95% interval, and in square brackets its spend, where known. Bold: the "
+    "best router but the oracle, and those tied with it by a paired test. ▲ and ▼: significantly "
+    "above and below best_single."
 )
-_LATEX_ESCAPES = {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "α": r"$\alpha$",
-    "−": "$-$",
-    "·": r"$\cdot$",
-    "<": "$<$",
-    ">": "$>$",
-}
 
 
 @dataclass(frozen=True)
@@ -33,67 +25,82 @@ class Cell:
     high: float
     leading: bool
     against_best_single: str
+    accuracy: float
+    cost: float
+    spend: float
 
     @property
     def mark(self) -> str:
         return {"better": " ▲", "worse": " ▼"}.get(self.against_best_single, "")
 
+    @property
+    def spent(self) -> str:
+        return "" if pd.isna(self.spend) else f" [{self.spend:.2f}]"
+
 
 @dataclass(frozen=True)
 class PaperTable:
+    """Routers down. Across are values of α or, at one α, benchmarks."""
+
     title: str
-    alphas: list[float]
+    columns: list[str]
     rows: dict[str, list[Cell | None]]
 
 
-def paper_tables(groups: Sequence[JobGroup]) -> Iterator[PaperTable]:
-    for group in groups:
-        results, comparisons = group.table("results"), group.table("comparisons")
-        split = set(GROUPS) <= set(results["scope"])
-        for scope in ("all", "in_domain", "out_of_domain") if split else ("all",):
-            scored, paired = (table[table["scope"] == scope] for table in (results, comparisons))
-            columns = {
-                a: _column(rows, paired[paired["alpha"] == a])
-                for a, rows in scored.groupby("alpha")
-            }
-            order = (
-                scored.groupby("router", sort=False)["utility"]
-                .mean()
-                .sort_values(ascending=False, kind="stable")
-            )
-            synthetic = ", synthetic" if group.facts["synthetic"] else ""
-            yield PaperTable(
-                f"{group.label}, {scope} ({scored['n'].iloc[0]} queries{synthetic}); "
-                f"utility = {FORMULAS[group.facts['utility']]}",
-                sorted(scored["alpha"].unique()),
-                {
-                    router: [column.get(router) for column in columns.values()]
-                    for router in order.index
-                },
-            )
+def paper_tables(standings: Standings) -> tuple[list[PaperTable], list[PaperTable]]:
+    """One for each group of benchmarks, and one by benchmark for each α."""
+    results, group = standings.results, standings.group
+    cells = dict(_cells(standings))
+    alphas, scopes = sorted(results["alpha"].unique()), list(results["scope"].unique())
+    notes = ", synthetic" * group.facts["synthetic"]
+    notes += f", {len(group.seeds)} seeds" * (len(group.seeds) > 1)
 
-
-def _column(rows: pd.DataFrame, paired: pd.DataFrame) -> dict[str, Cell]:
-    outcomes = dict(
-        zip(zip(paired["router"], paired["against"], strict=True), paired["outcome"], strict=True)
-    )
-    real = rows[rows["router"] != "oracle"].sort_values("utility", ascending=False, kind="stable")
-    leader = next(iter(real["router"]), None)
-
-    def leads(router: str) -> bool:
-        tied = "tie" in (outcomes.get((router, leader)), outcomes.get((leader, router)))
-        return router != "oracle" and (router == leader or tied)
-
-    return {
-        row["router"]: Cell(
-            row["utility"],
-            row["utility_low"],
-            row["utility_high"],
-            leads(row["router"]),
-            outcomes.get((row["router"], "best_single"), ""),
+    def table(scope: str, name: str, across: dict[str, tuple[float, str]]) -> PaperTable:
+        scored = results[results["scope"] == scope]
+        means = (
+            scored.groupby("router")["utility"].mean().sort_values(ascending=False, kind="stable")
         )
-        for row in rows.to_dict("records")
-    }
+        title = f"{standings.label}, {name} ({scored['n'].iloc[0]:.0f} queries{notes})"
+        return PaperTable(
+            f"{title}; utility = {FORMULAS[standings.formula]}",
+            list(across),
+            {
+                r: [cells.get((r, *place)) for place in across.values()]
+                for r in map(str, means.index)
+            },
+        )
+
+    shown = ("all", "in_domain", "out_of_domain") if set(GROUPS) <= set(scopes) else ("all",)
+    benchmarks = [scope for scope in scopes if scope not in GROUPS]
+    return [table(s, s, {f"α = {a:g}": (a, s) for a in alphas}) for s in shown], [
+        table("all", f"by benchmark at α = {a:g}", {name: (a, name) for name in benchmarks})
+        for a in (alphas if len(benchmarks) > 1 else [])
+    ]
+
+
+def _cells(standings: Standings) -> Iterator[tuple[tuple[str, float, str], Cell]]:
+    lead, over = cache(standings.lead), cache(standings.over_best_single)
+    for _, table in standings.results.groupby(["alpha", "scope"]):
+        rows = table.sort_values("router").to_dict("records")
+        real = [row for row in rows if row["router"] != "oracle"]
+        leader = max(real or rows, key=lambda row: row["utility"])["router"]
+        for row in rows:
+            router, alpha, scope = row["router"], row["alpha"], row["scope"]
+            behind, gain = lead(leader, alpha, router).get(scope), over(router, alpha).get(scope)
+            tied = router == leader or (behind is not None and behind.outcome == "tie")
+            yield (
+                (router, alpha, scope),
+                Cell(
+                    row["utility"],
+                    row["utility_low"],
+                    row["utility_high"],
+                    tied and router != "oracle",
+                    gain.outcome if gain else "",
+                    row["accuracy"],
+                    row["cost"],
+                    row["spend"],
+                ),
+            )
 
 
 def as_markdown(tables: Sequence[PaperTable]) -> str:
@@ -102,48 +109,15 @@ def as_markdown(tables: Sequence[PaperTable]) -> str:
 
     def write(cell: Cell) -> str:
         value = f"**{cell.utility:.3f}**" if cell.leading else f"{cell.utility:.3f}"
-        return f"{value} ({cell.low:.3f}, {cell.high:.3f}){cell.mark}"
+        return f"{value} ({cell.low:.3f}, {cell.high:.3f}){cell.mark}{cell.spent}"
 
     lines = [LEGEND]
     for table in tables:
         lines += ["", f"### {escape(table.title)}", ""]
-        lines.append(f"| router | {' | '.join(f'α = {alpha:g}' for alpha in table.alphas)} |")
-        lines.append("|---" * (len(table.alphas) + 1) + "|")
+        lines.append(f"| router | {' | '.join(map(escape, table.columns))} |")
+        lines.append("|---" * (len(table.columns) + 1) + "|")
         for router, cells in table.rows.items():
             lines.append(
                 f"| {escape(router)} | {' | '.join(write(c) if c else '' for c in cells)} |"
             )
-    return "\n".join(lines) + "\n"
-
-
-def as_latex(tables: Sequence[PaperTable]) -> str:
-    def escape(text: str) -> str:
-        return "".join(_LATEX_ESCAPES.get(c, f"\\{c}" if c in "&%$#_{}" else c) for c in text)
-
-    marks = {"better": r"$\uparrow$", "worse": r"$\downarrow$"}
-
-    def write(cell: Cell) -> str:
-        value = rf"\mathbf{{{cell.utility:.3f}}}" if cell.leading else f"{cell.utility:.3f}"
-        mark = marks.get(cell.against_best_single, "")
-        return rf"${value}$ {{\scriptsize $({cell.low:.3f}, {cell.high:.3f})$}}{mark}"
-
-    legend = escape(LEGEND).replace("▲", marks["better"]).replace("▼", marks["worse"])
-    lines = [r"% Needs \usepackage{booktabs}."]
-    for table in tables:
-        lines += [
-            r"\begin{table}",
-            r"\centering",
-            rf"\caption{{{escape(table.title)}. {legend}}}",
-            rf"\begin{{tabular}}{{{'l' * (len(table.alphas) + 1)}}}",
-            r"\toprule",
-            " & ".join(["Router", *(rf"$\alpha={alpha:g}$" for alpha in table.alphas)]) + r" \\",
-            r"\midrule",
-            *(
-                " & ".join([escape(router), *(write(c) if c else "" for c in cells)]) + r" \\"
-                for router, cells in table.rows.items()
-            ),
-            r"\bottomrule",
-            r"\end{tabular}",
-            r"\end{table}",
-        ]
     return "\n".join(lines) + "\n"

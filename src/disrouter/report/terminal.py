@@ -14,7 +14,10 @@ from rich.table import Table
 from rich.text import Text
 
 from disrouter.agents.trainer import Trainer
+from disrouter.progress import log
+from disrouter.report import listings
 from disrouter.report.job import Job
+from disrouter.report.listings import number, small
 
 FORMULAS = {"paper": "accuracy − α·cost", "blend": "α·accuracy + (1−α)·(1−cost)"}
 _ASSESSMENT = {
@@ -45,14 +48,27 @@ def show(
     console.print(Text(f"\n{title}", style="bold"), table)
 
 
-def number(value: float, form: str = ".3f") -> str:
-    return "" if pd.isna(value) else format(value, form)
+def show_listing(listing: listings.Listing | None, prefix: str = "") -> None:
+    if listing:
+        show(prefix + listing.title, listing.headers, listing.rows, listing.labels)
 
 
-def show_results(job: Job) -> None:
-    results, details, comparisons = (job.table(n) for n in ("results", "details", "comparisons"))
+def show_diagnosis(tables: Mapping[str, pd.DataFrame]) -> None:
+    """At the α nearest the middle; the files have them all."""
+    alpha = min(tables["details"]["alpha"], key=lambda value: abs(value - 0.5))
+    details, members, subsets = (
+        tables[name][tables[name]["alpha"] == alpha] if name in tables else pd.DataFrame()
+        for name in ("details", "members", "subsets")
+    )
+    show_listing(listings.losses(details[details["scope"] == "all"]))
+    show_listing(listings.members(members))
+    show_listing(listings.subsets(subsets))
+
+
+def show_results(job: Job, tables: Mapping[str, pd.DataFrame]) -> None:
+    results, details, comparisons = (tables[n] for n in ("results", "details", "comparisons"))
     shares = [column for column in details if str(column).startswith("share.")]
-    against = comparisons[comparisons["against"] == "best_single"]
+    against = comparisons[comparisons["against"] == "best_single"].astype({"alpha": float})
     keys = ["router", "alpha", "scope"]
     rows = results.merge(details, on=keys).merge(against, on=keys, how="left")
     rows = rows[rows["scope"] == "all"]
@@ -62,6 +78,7 @@ def show_results(job: Job) -> None:
         f"utility = {FORMULAS[job.facts['utility']]}"
     )
     print(f"'answered by' is the % for {' / '.join(str(s).removeprefix('share.') for s in shares)}")
+    priced = bool(rows["cost_usd"].notna().any())
     for alpha, group in rows.groupby("alpha"):
         show(
             f"α = {alpha:g}",
@@ -70,9 +87,10 @@ def show_results(job: Job) -> None:
                 "utility",
                 "95% interval",
                 "vs best single",
+                "spend",
                 "accuracy",
                 "cost",
-                "spend",
+                *["$ per 1,000"] * priced,
                 "answered by",
             ],
             [
@@ -83,15 +101,23 @@ def show_results(job: Job) -> None:
                     ""
                     if pd.isna(row["outcome"])
                     else f"{row['difference']:+.3f} {row['outcome']:6}",
-                    number(row["accuracy"]),
-                    number(row["cost"]),
                     number(row["spend"], ".2f"),
+                    number(row["accuracy"]),
+                    small(row["cost"]),
+                    *[small(1000 * row["cost_usd"])] * priced,
                     "/".join(f"{100 * row[share]:.0f}" for share in shares),
                 ]
                 for row in group.sort_values("utility", ascending=False, kind="stable").to_dict(
                     "records"
                 )
             ],
+        )
+    show_listing(listings.targets(tables.get("targets", pd.DataFrame())))
+    if len(dear := rows[rows["spend"] > 1.005]):
+        log.warning(
+            "These take more compute than always asking the largest model (spend over 1): %s. "
+            "cost_by=compute makes routers pay for that.",
+            ", ".join(f"{r.router} at α={r.alpha:g} ({r.spend:.2f})" for r in dear.itertuples()),
         )
 
 
@@ -109,6 +135,7 @@ def show_grading(table: pd.DataFrame) -> None:
         "unreadable": "unreadable",
         "cut": "cut",
         "gold_elsewhere": "gold elsewhere",
+        "refused": "refused",
         "followed_up": "followed up",
     }
     if len(table):

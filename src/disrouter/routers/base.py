@@ -1,9 +1,10 @@
 """What a router is given and what it returns. Arrays are queries × models, cheapest model first."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -19,7 +20,8 @@ class Signal:
 
     `charge` is the multiple of the model's cost that asking incurs: 0 before an answer is written.
     It covers the answer too, unless `includes_answer` is false. `compute` is parameters × tokens
-    beyond the answer's; where `shared`, an answer reuses that work.
+    beyond the answer's, and `usage` its tokens and dollars; where `shared`, an answer reuses that
+    work. With `prepays`, the charge counts towards an answer that is not yet written.
     """
 
     values: np.ndarray
@@ -27,15 +29,41 @@ class Signal:
     compute: np.ndarray | None = None
     shared: np.ndarray | bool = False
     includes_answer: bool = True
+    usage: dict[str, np.ndarray] = field(default_factory=dict)
+    prepays: bool = False
 
     @property
     def prepaid(self) -> float:
         """The share of an answer's cost that asking has already paid."""
-        return min(self.charge, 1.0) * self.includes_answer
+        return min(self.charge, 1.0) * (self.includes_answer or self.prepays)
 
     def take(self, rows: np.ndarray) -> Self:
-        """The values and their price on some rows."""
-        return replace(self, values=self.values[rows], compute=None, shared=False)
+        return self._each(lambda matrix: matrix[rows])
+
+    def only(self, members: Sequence[int]) -> Self:
+        shared = np.broadcast_to(self.shared, self.values.shape[1])[list(members)]
+        return replace(self._each(lambda matrix: matrix[:, members]), shared=shared)
+
+    def routes(
+        self, model: np.ndarray, read: np.ndarray, source: str, order: np.ndarray | None = None
+    ) -> "Routes":
+        """What it takes to read the signal wherever `read` says, and then have `model` answer."""
+        answers = model[:, None] == np.arange(read.shape[1])
+        charged = read * self.charge + answers * (1 - read * self.prepaid)
+        # Where it is read and answers, rounding must not leave the charge short of 1.
+        charged = np.maximum(charged, answers)
+        written = answers | (read & bool(self.includes_answer and self.charge))
+        beyond = read & ~(answers & self.shared)
+        overhead = 0.0 if self.compute is None else np.where(beyond, self.compute, 0).sum(1)
+        return Routes(model, read | answers, charged, overhead, source, written, self, read, order)
+
+    def _each(self, cut: Callable[[np.ndarray], np.ndarray]) -> Self:
+        return replace(
+            self,
+            values=cut(self.values),
+            compute=None if self.compute is None else cut(self.compute),
+            usage={name: cut(matrix) for name, matrix in self.usage.items()},
+        )
 
 
 @dataclass(frozen=True)
@@ -55,10 +83,26 @@ class Observed:
 
 @dataclass(frozen=True, kw_only=True)
 class Outcomes(Observed):
-    """Queries with whether each base model was right, and, by signal, each agent's own answer."""
+    """Queries with whether each base model was right, and, by signal, each agent's own answer.
+
+    `labels` holds the agents' soft labels where there are any. `real_costs` is what each answer
+    came to, where `costs` is only what is expected.
+    """
 
     correct: np.ndarray
     own_correct: dict[str, np.ndarray] = field(default_factory=dict)
+    labels: np.ndarray | None = None
+    real_costs: np.ndarray | None = None
+
+    @property
+    def targets(self) -> np.ndarray:
+        """What to learn from: a soft label, or else whether the answer was right."""
+        labels = np.nan if self.labels is None else self.labels
+        return np.where(np.isnan(labels), self.correct, labels).astype(float)
+
+    @property
+    def paid(self) -> np.ndarray:
+        return self.costs if self.real_costs is None else self.real_costs
 
     @cached_property
     def row_weights(self) -> np.ndarray:
@@ -66,7 +110,7 @@ class Outcomes(Observed):
 
     def utilities(self, weights: Weights) -> np.ndarray:
         """What each model alone would earn on each query."""
-        return np.asarray(weights.utility(self.correct, self.costs))
+        return np.asarray(weights.utility(self.correct, self.paid))
 
     def mean_utility(self, choice: np.ndarray, weights: Weights) -> float:
         return float(self.row_weights @ self.utilities(weights)[np.arange(len(self)), choice])
@@ -83,9 +127,33 @@ class Outcomes(Observed):
             questions=None if self.questions is None else self.questions.iloc[rows],
             responses=None if self.responses is None else self.responses.iloc[rows],
             signals={name: signal.take(rows) for name, signal in self.signals.items()},
-            correct=self.correct[rows],
-            own_correct={name: own[rows] for name, own in self.own_correct.items()},
+            **self._matrices(lambda matrix: matrix[rows]),
         )
+
+    def only(self, members: Sequence[int]) -> Self:
+        """As a smaller pool would have recorded them."""
+        members = list(members)
+        signals = {name: signal.only(members) for name, signal in self.signals.items()}
+        matrices = self._matrices(lambda matrix: matrix[:, members])
+        # In a run, a pool's last member has no agent.
+        for name, signal in signals.items():
+            if np.isnan(self.signals[name].values[:, -1]).all():
+                signal.values[:, -1] = np.nan
+        for own in matrices["own_correct"].values():
+            own[:, -1] = matrices["correct"][:, -1]
+        return replace(
+            self,
+            models=tuple(self.models[index] for index in members),
+            costs=self.costs[members],
+            responses=None if self.responses is None else self.responses.iloc[:, members],
+            signals=signals,
+            **matrices,
+        )
+
+    def _matrices(self, cut: Callable[[np.ndarray], np.ndarray]) -> dict[str, Any]:
+        held = {"correct": self.correct, "labels": self.labels, "real_costs": self.real_costs}
+        own = {name: cut(matrix) for name, matrix in self.own_correct.items()}
+        return {n: cut(m) for n, m in held.items() if m is not None} | {"own_correct": own}
 
 
 Labelled = Outcomes  # Its former name.
@@ -98,6 +166,8 @@ class Routes:
     `overhead` is parameters × tokens beyond the answers that were written, such as a router's own.
     `source` names whose answers count: the base models', or those of agents in one scenario.
     `written` marks the answers that were written; unset, it is wherever there is a charge.
+    `read` marks whose `signal` was read. `order` lists each path, padded with −1; unset, a path
+    rises in cost. `Signal.routes` works all of these out.
     """
 
     model: np.ndarray
@@ -106,6 +176,18 @@ class Routes:
     overhead: np.ndarray | float = 0.0
     source: str = "base"
     written: np.ndarray | None = None
+    signal: Signal | None = None
+    read: np.ndarray | None = None
+    order: np.ndarray | None = None
+
+    @property
+    def paths(self) -> np.ndarray:
+        """Every query's path, one after another."""
+        return self.asked.nonzero()[1] if self.order is None else self.order[self.order >= 0]
+
+    @property
+    def path_lengths(self) -> np.ndarray:
+        return np.asarray((self.asked if self.order is None else self.order >= 0).sum(1))
 
     @classmethod
     def direct(cls, model: np.ndarray, models: int, overhead: np.ndarray | float = 0.0) -> "Routes":
@@ -115,21 +197,24 @@ class Routes:
 
 @dataclass(frozen=True)
 class Context:
-    """The job's store, for keeping what a router has fitted, its `seed` and `engine.device`."""
+    """The job's store, to keep what a router has fitted, its `seed`, and its engine settings."""
 
     store: Store
     seed: int = 0
     device: str = "auto"
+    dtype: str = "float32"
 
 
 class Router(ABC):
     """`fit` runs once for a job, and `route` once for each α.
 
     `route` gets the evaluation queries without their outcomes, so it cannot be fitted to them.
-    `needs` may hold: calibration, train, questions, responses, and any agent's signal.
+    `needs` may hold: calibration, train, labels, questions, responses, and any agent's signal.
     """
 
     needs: frozenset[str] = frozenset({"train", "calibration"})
+    # The needs that it can do without, where a recorded table lacks them.
+    optional: frozenset[str] = frozenset()
     # If not, the router's curve has only the paper's three scenarios and the job's own α.
     refits_cheaply: bool = True
 

@@ -11,9 +11,10 @@ from disrouter.building import build
 from disrouter.config import Settings
 from disrouter.errors import InputError
 from disrouter.routers.base import Router
+from disrouter.routers.of_agents import AgentRouter
 from disrouter.routers.self_routing import SelfRouter
 
-_SPLITS, _TEXTS = ("calibration", "train"), ("questions", "responses")
+_SPLITS, _FIELDS = ("calibration", "train"), ("questions", "responses", "labels")
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,8 @@ class Needs:
     agents: tuple[Agent, ...]
     # Whether some router may take an agent's answer where the agent itself would reject.
     every_answer: bool = False
+    # Whether the training rows come with the agents' soft labels.
+    labels: bool = False
 
     @classmethod
     def of(cls, routers: Mapping[str, Router], settings: Settings) -> "Needs":
@@ -32,8 +35,10 @@ class Needs:
         agents = [build_agent(name, settings.agent) for name in names]
         writers = {agent.signal for agent in agents if agent.own_answers}
         every = any(writers & set(r.needs) and not _keeps_to_verdicts(r) for r in routers.values())
+        if settings.targets or settings.cost_by != "fixed":
+            wanted.add("calibration")
         splits = tuple(split for split in _SPLITS if split in wanted)
-        return cls(splits, _with_control(agents, settings), every)
+        return cls(splits, _with_control(agents, settings), every, {"labels", "train"} <= wanted)
 
     @classmethod
     def for_training(cls, settings: Settings) -> "Needs":
@@ -50,7 +55,7 @@ def build_routers(settings: Settings) -> dict[str, Router]:
         name: build_router(name, settings.router_spec(name), settings.agent)
         for name in settings.routers
     }
-    known = {*_SPLITS, *_TEXTS, *_signals(settings)}
+    known = {*_SPLITS, *_FIELDS, *_signals(settings)}
     for name, router in routers.items():
         if unknown := set(router.needs) - known:
             raise InputError(
@@ -61,7 +66,7 @@ def build_routers(settings: Settings) -> dict[str, Router]:
 
 def build_router(name: str, spec: Mapping[str, Any], agents: Specs, stored: bool = False) -> Router:
     router = build(f"router.{name}", spec, Router, stored)  # type: ignore[type-abstract]
-    if isinstance(router, SelfRouter):
+    if isinstance(router, AgentRouter):
         router.use(build_agent(router.method, agents, stored))
     return router
 

@@ -1,7 +1,8 @@
 """The cascade's decision rule, shared by evaluation, `ask` and `serve`. Pure: no I/O, no torch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,6 +13,13 @@ from disrouter.routers.base import Outcomes, Routes, Signal
 Gate = Callable[[np.ndarray], np.ndarray]
 
 
+class Step(NamedTuple):
+    """Where a live query goes next: to be answered there, or for that member's confidence."""
+
+    member: int
+    answers: bool
+
+
 @dataclass(frozen=True)
 class Chain:
     """Gated models in the order asked, then one that always answers. The rest are left out."""
@@ -20,24 +28,20 @@ class Chain:
     final: int
 
     def route(self, signal: Signal, source: str = "base") -> Routes:
-        count = len(signal.values)
-        model = np.full(count, self.final)
-        asked = np.zeros(signal.values.shape, dtype=bool)
-        charged = np.zeros(signal.values.shape, dtype=np.float32)
-        overhead = np.zeros(count)
-        shared = np.broadcast_to(signal.shared, signal.values.shape[1])
-        waiting = np.ones(count, dtype=bool)
+        model = np.full(len(signal.values), self.final)
+        read = np.zeros(signal.values.shape, dtype=bool)
+        waiting = np.ones(len(model), dtype=bool)
         for index, gate in self.gates:
             answers = waiting & gate(signal.values[:, index])
-            model[answers] = index
-            asked[:, index] = waiting
-            charged[:, index] = waiting * signal.charge + answers * (1 - signal.prepaid)
-            if signal.compute is not None:
-                overhead += signal.compute[:, index] * (waiting & ~(answers & shared[index]))
+            model[answers], read[:, index] = index, waiting
             waiting &= ~answers
-        asked[:, self.final] = charged[:, self.final] = waiting
-        written = asked if signal.prepaid else model[:, None] == np.arange(len(shared))
-        return Routes(model, asked, charged, overhead, source, written)
+        return signal.routes(model, read, source)
+
+    def step(self, heard: Mapping[int, float]) -> Step:
+        for index, gate in self.gates:
+            if index not in heard or gate(np.array([heard[index]]))[0]:
+                return Step(index, answers=index in heard)
+        return Step(self.final, answers=True)
 
     def label(self, names: Sequence[str]) -> str:
         return " > ".join(names[index] for index in (*dict(self.gates), self.final))
@@ -66,9 +70,9 @@ def fit_backwards(
     earned = alone[:, -1]
     for index in reversed(range(len(rows.models) - 1)):
         price = weights.cost * rows.costs[index]
-        unpaid = (1 - min(charge, 1.0) * includes_answer) * price
-        gate = fit_gate(index, earned, unpaid)
-        answering = weights.utility(rows.correct[:, index], 0) - unpaid
+        prepaid = min(charge, 1.0) * includes_answer * price
+        gate = fit_gate(index, earned, price - prepaid)
+        answering = alone[:, index] + prepaid
         gated = np.where(gate(values[:, index]), answering, earned) - charge * price
         choices = [
             (Chain((), index), alone[:, index]),

@@ -1,53 +1,43 @@
 """DiSRouter: each agent judges itself, and answers or passes the query on."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cached_property
 from typing import Literal
 
 import numpy as np
 from pydantic.dataclasses import dataclass
 from scipy.special import expit, logit
 
-from disrouter.agents import Agent
-from disrouter.agents.calibrated import CalibratedAgent
-from disrouter.agents.paper import RlAgent, SftAgent
-from disrouter.config import STRICT, Positive
+from disrouter.config import STRICT, Cost, Positive
 from disrouter.metrics.utility import Weights
-from disrouter.routers.base import Context, Observed, Outcomes, Router, Routes
-from disrouter.routers.chain import Chain, Gate, at_least, fit_backwards
+from disrouter.routers.base import Context, Observed, Outcomes, Routes, Signal
+from disrouter.routers.chain import Chain, Gate, Step, at_least, fit_backwards
+from disrouter.routers.of_agents import AgentRouter
 
 _LEAST_PROBABILITY = 1e-6
-_PACKAGED: dict[str, type[Agent]] = {"calibrated": CalibratedAgent, "sft": SftAgent, "rl": RlAgent}
+# Passing on may earn less than a straight line says on this share of queries, the least sure.
+_HOPELESS_SHARE = 0.2
+Curve = Callable[[np.ndarray], np.ndarray]
 
 
 @dataclass(config=STRICT)
-class SelfRouter(Router):
+class SelfRouter(AgentRouter):
     """The cascade of one kind of agent, which answers from its `threshold` on.
 
     With none, it answers where p − α·cost is at least what passing on is expected to earn, given p.
+    `verdict_cost` is charged for each confidence, in answers, beyond the agent's own `charge`.
     """
 
     rule: Literal["fitted", "local"] = "fitted"
     gamma: Positive = 0.5
     method: str = "calibrated"
+    two_sided: bool = True
+    verdict_cost: Cost = 0.0
 
     needs = frozenset()
 
-    @cached_property
-    def agent(self) -> Agent:
-        """The package's own kind, until `use` gives the one from a job's config."""
-        agent = _PACKAGED[self.method]()
-        agent.name = self.method
-        return agent
-
-    def use(self, agent: Agent) -> None:
-        self.agent = agent
-        self.needs |= {agent.signal, *["calibration"] * (agent.threshold is None)}
-        self.refits_cheaply &= not agent.scenarios
-
     @property
     def runs_live(self) -> bool:
-        """Whether its chain is all that decides, as it is in `ask` and `serve`."""
         return type(self).route is SelfRouter.route
 
     def fit(self, train: Outcomes, calibration: Outcomes, context: Context) -> None:
@@ -56,8 +46,17 @@ class SelfRouter(Router):
 
     def route(self, queries: Observed, weights: Weights) -> Routes:
         name = self.agent.signal_at(weights.cost)
-        source = name if self.agent.own_answers else "base"
-        return self.chain(weights).route(queries.signals[name], source)
+        return self.chain(weights).route(self.signal(queries, name), self._source(name))
+
+    def step(self, question: str, heard: Mapping[int, float], weights: Weights) -> Step:
+        return self.chain(weights).step(heard)
+
+    def signal(self, rows: Observed, name: str) -> Signal:
+        signal = rows.signals[name]
+        if not self.verdict_cost:
+            return signal
+        written = bool(signal.includes_answer and signal.charge)
+        return replace(signal, charge=signal.charge + self.verdict_cost, includes_answer=written)
 
     def describe(self, weights: Weights) -> dict[str, str]:
         scenario = self.agent.signals[self.agent.signal_at(weights.cost)]
@@ -72,23 +71,22 @@ class SelfRouter(Router):
         if (fixed := self.agent.threshold) is not None:
             return Chain(tuple((index, at_least(fixed)) for index in range(last)), last)
 
-        def gate(index: int, slope: float, threshold: float) -> Gate:
-            return lambda confidence: slope * self.probability(index, confidence, name) >= threshold
+        def gate(index: int, margin: Curve) -> Gate:
+            return lambda confidence: margin(self.probability(index, confidence, name)) >= 0
 
         if self.rule == "local":
-            threshold = (1 - weights.cost) ** self.gamma
-            return Chain(tuple((index, gate(index, 1.0, threshold)) for index in range(last)), last)
+            least = (1 - weights.cost) ** self.gamma
+            return Chain(tuple((i, gate(i, lambda p: p - least)) for i in range(last)), last)
         rows = self._rows(name)
-        signal = rows.signals[name]
+        signal = self.signal(rows, name)
 
         def fit_gate(index: int, passing: np.ndarray, price: float) -> Gate:
-            p = self.probability(index, signal.values[:, index], name)
-            slope, intercept = _line(p, passing, rows.row_weights)
-            return gate(index, weights.accuracy - slope, intercept + price - weights.offset)
+            seen = self.probability(index, signal.values[:, index], name)
+            expected = _expectation(seen, passing, rows.row_weights, self.two_sided)
+            return gate(index, lambda p: weights.utility(p, 0) - price - expected(p))
 
-        return fit_backwards(
-            rows, signal.charge, signal.values, weights, fit_gate, signal.includes_answer
-        )
+        prepays = bool(signal.prepaid)
+        return fit_backwards(rows, signal.charge, signal.values, weights, fit_gate, prepays)
 
     def probability(
         self, index: int, confidence: np.ndarray, signal: str = "confidence"
@@ -100,11 +98,6 @@ class SelfRouter(Router):
             self._calibrations[signal, index] = _logistic(_log_odds(said), right, rows.row_weights)
         scale, shift = self._calibrations[signal, index]
         return np.asarray(expit(scale * _log_odds(confidence) + shift))
-
-    def _rows(self, signal: str) -> Outcomes:
-        """The calibration rows, with the outcomes of the answers that this kind would give."""
-        rows = self.calibration
-        return replace(rows, correct=rows.own_correct[signal]) if self.agent.own_answers else rows
 
 
 @dataclass(config=STRICT)
@@ -135,6 +128,27 @@ def _logistic(x: np.ndarray, correct: np.ndarray, weights: np.ndarray) -> tuple[
         return 0.0, float(logit((correct.sum() + 1) / (len(correct) + 2)))
     fit = LogisticRegression().fit(x[:, None], correct, sample_weight=weights * len(x))
     return float(fit.coef_[0, 0]), float(fit.intercept_[0])
+
+
+def _expectation(p: np.ndarray, y: np.ndarray, weights: np.ndarray, may_bend: bool) -> Curve:
+    """A line that, as far as the rows bear it out, bends down where p is lowest.
+
+    The gate then has two sides: a query that no one is likely to answer stays with the cheap model.
+    """
+    slope, intercept = _line(p, y, weights)
+    knee = float(np.quantile(p, _HOPELESS_SHARE))
+    hinge_slope, hinge_intercept = _line(p, np.minimum(p - knee, 0), weights)
+
+    def bend(x: np.ndarray) -> np.ndarray:
+        """The part of the hinge that no line explains."""
+        return np.asarray(np.minimum(x - knee, 0) - hinge_slope * x - hinge_intercept)
+
+    shape, left = bend(p), y - slope * p - intercept
+    size, depth = weights @ shape**2, 0.0
+    if may_bend and size > 1e-12 and (found := weights @ (shape * left) / size) > 0:
+        noise = ((weights * shape * (left - found * shape)) ** 2).sum() / size**2
+        depth = max(found - noise / found, 0.0)  # James and Stein's shrinkage.
+    return lambda x: slope * x + intercept + depth * bend(x)
 
 
 def _line(x: np.ndarray, y: np.ndarray, weights: np.ndarray) -> tuple[float, float]:

@@ -1,6 +1,7 @@
 """The reference points: the oracle and the routers that ignore the query."""
 
 import numpy as np
+import pandas as pd
 
 from disrouter.metrics.utility import Weights
 from disrouter.routers.base import Observed, Outcomes, Router
@@ -53,3 +54,18 @@ class BestSingle(Router):
     def _best(self, weights: Weights) -> int:
         rows = self.calibration
         return int((rows.row_weights @ rows.utilities(weights)).round(12).argmax())
+
+
+class BestPerBenchmark(BestSingle):
+    """It is told each query's benchmark, which no live router is. One it has not seen gets the
+    best single model.
+    """
+
+    def route(self, queries: Observed, weights: Weights) -> np.ndarray:
+        rows = self.calibration
+        means = pd.DataFrame(rows.utilities(weights)).groupby(rows.benchmarks.to_numpy()).mean()
+        best = queries.benchmarks.map(means.round(12).idxmax(axis="columns"))
+        return np.asarray(best.fillna(self._best(weights)), dtype=int)
+
+    def describe(self, weights: Weights) -> dict[str, str]:
+        return {"told": "the benchmark"}

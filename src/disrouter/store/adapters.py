@@ -13,6 +13,9 @@ FORMAT_VERSION = 1
 MANIFEST = "disrouter.json"
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
+# One verdict, by which another engine's use of the adapter is checked.
+CHECK = "verdict.json"
+FILES = (MANIFEST, CONFIG, WEIGHTS, CHECK, "README.md")
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,15 @@ def question_text(query: Query) -> str:
     return "\n".join([query.question, *(["Options:", *options] if options else [])])
 
 
+def routed_text(query: Query) -> str:
+    """What routers read. The passage comes last, since they keep only the start of a long text."""
+    return f"{question_text(query)}\n\n{query.context}".strip()
+
+
+def transcript(turns: Iterable[tuple[str, str]]) -> str:
+    return "\n".join(f"{role.capitalize()}: {text}" for role, text in turns)
+
+
 def about(query: Query, asking: str, lead: str = "") -> Prompt:
     """The query, with its passage and its task's system prompt, and then `asking`."""
     return Prompt(

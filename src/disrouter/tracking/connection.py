@@ -3,15 +3,18 @@
 import logging
 import os
 import re
+import sqlite3
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
 
 from filelock import FileLock
 
 from disrouter.errors import DisrouterError, InputError, ServerError, first_line
 from disrouter.files import atomic
+from disrouter.tracking.moves import artifacts_beside, follow_move, moved_along
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -19,9 +22,10 @@ if TYPE_CHECKING:
 _OPENS_ON_ITS_RUNS = {"mlflow.experimentKind": "custom_model_development"}
 _SQLITE = "sqlite:///"
 _MOST_METRICS, _MOST_PARAMS, _LONGEST_PARAM = 900, 100, 6000
-# MLflow's own retries take minutes to report a server that is down.
+# A wrong address is reported in seconds. A server that has answered gets a minute to come back.
+_RETRIES, _AT_FIRST, _ONCE_REACHED = "MLFLOW_HTTP_REQUEST_MAX_RETRIES", "3", "6"
+_USERS_RETRIES = os.environ.get(_RETRIES)
 _DEFAULTS = {
-    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2",
     "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "1",
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "30",
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
@@ -51,6 +55,7 @@ class Connection:
     def __init__(self, uri: str | None, create: bool = True) -> None:
         for name, value in _DEFAULTS.items():
             os.environ.setdefault(name, value)
+        os.environ[_RETRIES] = _USERS_RETRIES or _AT_FIRST
         from mlflow import MlflowClient
 
         logging.getLogger("mlflow").setLevel(logging.WARNING)
@@ -75,11 +80,17 @@ class Connection:
                 with atomic(self.database) as scratch:
                     MlflowClient(f"{_SQLITE}{scratch}")
             self._client = MlflowClient(self.uri, self.uri)
+            self._former = follow_move(self.database) if self.database else []
+
+    def located(self, model: str) -> str:
+        """Where a run's model is now, if its folder has moved with the runs."""
+        return moved_along(model, self._former, self.database.parent) if self.database else model
 
     @contextmanager
     def client(self) -> Iterator["MlflowClient"]:
         with self._guarded():
             yield self._client
+        os.environ[_RETRIES] = _USERS_RETRIES or _ONCE_REACHED
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
@@ -89,12 +100,8 @@ class Connection:
         try:
             with self._lock:
                 yield
-        except (MlflowException, SQLAlchemyError) as error:
-            remedy = (
-                "Check its disk space and that the file is whole"
-                if self.database
-                else "Start the server"
-            )
+        except (MlflowException, SQLAlchemyError, sqlite3.Error) as error:
+            remedy = self._remedy(str(error))
             why = first_line(Exception(without_secrets(str(error))))
             message = (
                 f"Cannot use MLflow at {self.uri} ({why}). {remedy}, or change "
@@ -102,13 +109,23 @@ class Connection:
             )
             raise ServerError(without_secrets(message)) from None
 
+    def _remedy(self, said: str) -> str:
+        if self.database:
+            return "Check its disk space and that the file is whole"
+        if "Host header" in said:
+            host = urlsplit(self.uri).netloc.rpartition("@")[2]
+            return f"The server does not know this name for itself: give it --allowed-hosts {host}"
+        if re.search(r"code 40[13]|UNAUTHENTICATED|PERMISSION_DENIED", said):
+            return "Check $MLFLOW_TRACKING_USERNAME and _PASSWORD, or _TOKEN, and your permissions"
+        return "Start the server"
+
     def experiment(self, name: str) -> str:
         from mlflow.exceptions import MlflowException
 
         with self.client() as client:
             if (found := client.get_experiment_by_name(name)) is None:
                 # Without a location, artifacts would follow the working directory.
-                location = (self.database.parent / "artifacts").as_uri() if self.database else None
+                location = artifacts_beside(self.database).as_uri() if self.database else None
                 try:
                     return str(client.create_experiment(name, location, _OPENS_ON_ITS_RUNS))
                 except MlflowException:
@@ -128,7 +145,8 @@ class Connection:
         try:
             yield run_id
         except BaseException as error:
-            status = "KILLED" if isinstance(error, KeyboardInterrupt) else "FAILED"
+            # A signal, or a scheduler that queues the job again, ends it without an Exception.
+            status = "FAILED" if isinstance(error, Exception) else "KILLED"
             with suppress(DisrouterError, OSError), self.client() as client:
                 client.set_terminated(run_id, status)
             raise

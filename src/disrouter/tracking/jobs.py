@@ -8,17 +8,16 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from importlib.metadata import PackageNotFoundError, distribution, version
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import pandas as pd
 
 from disrouter import __version__
 from disrouter.config import Settings
-from disrouter.errors import InputError
-from disrouter.report.job import Job
-from disrouter.tracking.connection import Connection
+from disrouter.report.job import OUTPUTS, Job
+from disrouter.tracking.connection import Connection, without_secrets
 from disrouter.tracking.registry import assessment_metrics
+from disrouter.tracking.search import USER, user
 from disrouter.verbs import reads
 
 _LIBRARIES = ("torch", "transformers", "peft", "datasets", "mlflow", "hydra-core")
@@ -32,33 +31,51 @@ _CHILD_FACTS = (
     "data.fingerprint",
     "synthetic",
     "grader.version",
+    "cost_by",
 )
+# By table: the numbers that name a row, and the start of its metrics' names.
+_PARENT_METRICS = {
+    "grading": ((), "grading/{model}/{source}"),
+    "targets": (("value",), "{target}/{value:g}/{router}"),
+    "members": (("alpha",), "members/{alpha:g}/{model}"),
+    "subsets": (("alpha",), "best_subset/{alpha:g}"),
+}
 _KEYS = ["pool", "router", "alpha", "scope"]
-_ARTIFACTS = (".csv", ".parquet", ".json")
 
 
 class JobRun:
-    def __init__(self, connection: Connection, experiment: str, run_id: str, sweep: str) -> None:
+    def __init__(
+        self, connection: Connection, experiment: str, run_id: str, settings: Settings
+    ) -> None:
         self.connection, self.experiment = connection, experiment
-        self.id, self.sweep = run_id, sweep
+        self.id, self.sweep = run_id, settings.launch
+        self.every_scope = settings.tracking.child_metrics == "all"
 
     def log_results(
         self,
         job: Job,
         tables: Mapping[str, pd.DataFrame],
         describe: Callable[[str, float], dict[str, str]],
+        swept: Sequence[str] = (),
     ) -> None:
         assessed = tables.get("self_assessment")
         metrics = {} if assessed is None else assessment_metrics(assessed, "self_assessment")
-        for row in job.table("grading").to_dict("records"):
-            prefix = f"grading/{row.pop('model')}/{row.pop('source')}"
-            metrics |= {f"{prefix}/{name}": value for name, value in row.items()}
+        for name, (keys, prefix) in _PARENT_METRICS.items():
+            for row in tables[name].to_dict("records") if name in tables else []:
+                start = prefix.format_map({str(key): value for key, value in row.items()})
+                metrics |= {
+                    f"{start}/{column}": value
+                    for column, value in row.items()
+                    if column not in keys and not isinstance(value, str)
+                }
         self.connection.log(self.id, job.facts, {0: metrics})
         shared = {name: job.facts[name] for name in _CHILD_FACTS}
         shared["overrides"] = " ".join(o for o in job.overrides if not o.startswith("alpha="))
         tags = {"kind": "router", "sweep": self.sweep, "mlflow.parentRunId": self.id}
-        for (router, alpha), child in _child_metrics(tables).items():
-            with self.connection.run(self.experiment, f"{router} α={alpha:g}", tags) as run_id:
+        own = [o for o in swept if o.partition("=")[0] not in ("alpha", "routers", "pool.use")]
+        for (router, alpha), child in _child_metrics(tables, self.every_scope).items():
+            name = without_secrets(" ".join([f"{router} α={alpha:g}", job.facts["pool"], *own]))
+            with self.connection.run(self.experiment, name, tags) as run_id:
                 params = shared | {"router": router, "alpha": alpha} | describe(router, alpha)
                 self.connection.log(run_id, params, {0: child})
 
@@ -67,8 +84,8 @@ class JobRun:
         seconds = {f"seconds/{stage}": value for stage, value in work["seconds"].items()}
         self.connection.log(self.id, metrics={0: counts | seconds})
         with self.connection.client() as client:
-            for path in sorted(job.folder.iterdir()):
-                if path.suffix in _ARTIFACTS:
+            for path in (job.folder / name for name in OUTPUTS):
+                if path.exists():
                     client.log_artifact(self.id, str(path))
 
 
@@ -77,7 +94,7 @@ def job_run(
     connection: Connection, settings: Settings, name: str, verb: str = "run"
 ) -> Iterator[JobRun]:
     experiment = connection.experiment(settings.tracking.experiment)
-    tags = {"kind": "job", "sweep": settings.launch} | _provenance()
+    tags = {"kind": "job", "sweep": settings.launch, USER: user()} | _provenance()
     with connection.run(experiment, name, tags) as run_id:
         config = settings.model_dump(mode="json", exclude={"tracking"})
         config["router"] = {router: settings.router_spec(router) for router in settings.routers}
@@ -87,7 +104,7 @@ def job_run(
             key for key in values if verb == "replay" and not reads(verb, key.partition(".")[2])
         }
         connection.log(run_id, {key: value for key, value in values.items() if key not in unread})
-        yield JobRun(connection, experiment, run_id, settings.launch)
+        yield JobRun(connection, experiment, run_id, settings)
 
 
 def log_figures(connection: Connection, run_id: str, figures: Sequence[Path]) -> None:
@@ -97,74 +114,26 @@ def log_figures(connection: Connection, run_id: str, figures: Sequence[Path]) ->
         client.set_tag(run_id, "figures", "true")
 
 
-def finished_jobs(
-    connection: Connection, sweep: str | None = None, most: int = 50_000
-) -> list[Any]:
-    """Parent runs, newest first."""
-    if sweep and "'" in sweep:
-        raise InputError(f"{sweep!r} is no sweep's name. Copy the `sweep` tag of one of its runs.")
-    wanted = "tags.kind = 'job' AND attributes.status = 'FINISHED'"
-    wanted += f" AND tags.sweep = '{sweep}'" if sweep else ""
+def log_seeds(connection: Connection, run_id: str, table: pd.DataFrame, path: Path) -> None:
+    metrics = {
+        f"seeds/{row['pool']}/{row['router']}/{row['alpha']:g}/{name}": row[name]
+        for row in table.to_dict("records")
+        for name in ("utility_mean", "utility_sd")
+    }
+    connection.log(run_id, metrics={0: metrics})
     with connection.client() as client:
-        experiments = [experiment.experiment_id for experiment in client.search_experiments()]
-        return list(
-            client.search_runs(experiments, wanted, max_results=most, order_by=["start_time DESC"])
-        )
+        client.log_artifact(run_id, str(path))
 
 
-def download_sweep(connection: Connection, sweep: str | None, folder: Path) -> list[Job]:
-    """The finished jobs of a sweep; by default, of the latest one."""
-    sweep = sweep or next(
-        (run.data.tags["sweep"] for run in finished_jobs(connection, most=1)), None
-    )
-    runs = finished_jobs(connection, sweep)
-    if not runs:
-        raise InputError(
-            f"No finished job is in {sweep or 'any sweep'}. Check the name and tracking.uri."
-        )
-    jobs = []
-    with connection.client() as client:
-        for run in reversed(runs):
-            (target := folder / run.info.run_id).mkdir()
-            jobs.append(Job.open(Path(client.download_artifacts(run.info.run_id, "", str(target)))))
-    return jobs
-
-
-def read_artifact(
-    connection: Connection, run_id: str | None, name: str
-) -> tuple[bytes, dict[str, str]]:
-    """A job's file, given its run, a child's, or None for the latest job that has the file.
-
-    Also returns the parameters of the run that was named.
-    """
-    from mlflow.exceptions import MlflowException
-
-    with connection.client() as client, TemporaryDirectory() as folder:
-        try:
-            runs = [client.get_run(run_id)] if run_id else finished_jobs(connection, most=200)
-        except MlflowException as error:
-            if error.error_code not in ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE"):
-                raise
-            raise InputError(
-                f"There is no run {run_id!r}. Check the id and tracking.uri."
-            ) from None
-        for run in runs:
-            parent = run.data.tags.get("mlflow.parentRunId", run.info.run_id)
-            if name in [artifact.path for artifact in client.list_artifacts(parent)]:
-                path = Path(client.download_artifacts(parent, name, folder))
-                return path.read_bytes(), run.data.params
-    raise InputError(
-        f"{f'Run {run_id} has no' if run_id else 'No run has'} agents to load. Use a finished "
-        "`disrouter run` whose routers include a disrouter_ one."
-    )
-
-
-def _child_metrics(tables: Mapping[str, pd.DataFrame]) -> dict[tuple[str, float], dict[str, float]]:
+def _child_metrics(
+    tables: Mapping[str, pd.DataFrame], every_scope: bool
+) -> dict[tuple[str, float], dict[str, float]]:
     children: dict[tuple[str, float], dict[str, float]] = {}
     for row in tables["results"].to_dict("records"):
         metrics = children.setdefault((row["router"], row["alpha"]), {"alpha": row["alpha"]})
         values = {str(name): value for name, value in row.items() if name not in (*_KEYS, "n")}
-        metrics |= {f"{row['scope']}/{name}": value for name, value in values.items()}
+        if every_scope:
+            metrics |= {f"{row['scope']}/{name}": value for name, value in values.items()}
         if row["scope"] == "all":
             metrics |= values
     details, paired, frontiers = (

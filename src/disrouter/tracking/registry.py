@@ -11,15 +11,16 @@ from typing import Any
 
 import pandas as pd
 
-from disrouter.errors import InputError
+from disrouter.errors import InputError, ServerError
 from disrouter.files import atomic
 from disrouter.hashing import digest
+from disrouter.progress import log
 from disrouter.store import Store
 from disrouter.store.adapters import Manifest
 from disrouter.tracking.connection import Connection
 from disrouter.types import Adapter
 
-_FLUSH_SECONDS = 10
+_FLUSH_SECONDS, _PAUSE_SECONDS = 10, 600
 _MODEL_URI = re.compile(r"models:/([^/@]+)(?:/(\d+)|@(\w+))")
 
 
@@ -91,6 +92,26 @@ class Registry:
             )
 
 
+def add_version(
+    connection: Connection, name: str, run_id: str, folder: Path, place: str, **notes: Any
+) -> str:
+    """Logs a folder to a run, and registers it. Returns its address."""
+    from mlflow.exceptions import MlflowException
+
+    name = re.sub(r"[^\w.-]", "_", name)[:250]
+    with connection.client() as client:
+        client.log_artifacts(run_id, str(folder), place)
+        try:
+            client.create_registered_model(name)
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_ALREADY_EXISTS":
+                raise
+        source = f"{client.get_run(run_id).info.artifact_uri}/{place}"
+        return (
+            f"models:/{name}/{client.create_model_version(name, source, run_id, **notes).version}"
+        )
+
+
 def assessment_metrics(table: pd.DataFrame, prefix: str) -> dict[str, float]:
     rows = table[table["scope"] == "all"].drop(columns=["scope", "n"]).to_dict("records")
     return {
@@ -110,27 +131,22 @@ class _TrainingRun:
     def step(self, step: int, metrics: dict[str, float]) -> None:
         self._waiting[step] = metrics
         if time.monotonic() - self._flushed > _FLUSH_SECONDS:
-            self._flush()
+            try:
+                self._flush()
+            except ServerError:
+                log.warning(
+                    "MLflow does not answer. Training goes on, and keeps its curves for later."
+                )
+                self._flushed = time.monotonic() + _PAUSE_SECONDS
 
     def register(self, adapter: Adapter, manifest: Manifest) -> None:
-        from mlflow.exceptions import MlflowException
-
         self._flush()
         totals = {"total_tokens": manifest.tokens, "total_seconds": manifest.seconds}
         self.connection.log(self.run_id, metrics={0: totals})
-        name = re.sub(r"[^\w.-]", "_", f"{Path(manifest.model).name}-{manifest.method}")
+        name = f"{Path(manifest.model).name}-{manifest.method}"
         card = (adapter.path / "README.md").read_text(encoding="utf-8").rpartition("---\n\n")[2]
-        with self.connection.client() as client:
-            client.log_artifacts(self.run_id, str(adapter.path), "adapter")
-            try:
-                client.create_registered_model(name)
-            except MlflowException as error:
-                if error.error_code != "RESOURCE_ALREADY_EXISTS":
-                    raise
-            source = f"{client.get_run(self.run_id).info.artifact_uri}/adapter"
-            client.create_model_version(
-                name, source, self.run_id, {"digest": adapter.digest}, description=card
-            )
+        notes = {"tags": {"digest": adapter.digest}, "description": card}
+        add_version(self.connection, name, self.run_id, adapter.path, "adapter", **notes)
 
     def _flush(self) -> None:
         self.connection.log(self.run_id, metrics=self._waiting)

@@ -10,10 +10,12 @@ from jinja2 import TemplateError
 
 from disrouter.engines.template import for_rendering
 from disrouter.errors import InputError, first_line
-from disrouter.types import Probe, Prompt
+from disrouter.tasks.prompts import transcript
+from disrouter.types import Finish, Probe, Prompt, Reply, Request
 
 # Attention's memory grows with the square of the length, so even T5 needs a limit.
 _MOST_RELATIVE_POSITIONS = 4096
+_ARGUMENTS = "member's chat_template_kwargs"
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,11 @@ class Codec:
             end = min(offsets[keep - 1][1], len(prompt.passage) - 1) if keep > 0 else 0
             prompt, shortened = replace(prompt, passage=prompt.passage[:end]), True
             tokens = self._render(prompt)
+        if len(tokens) + reserved > self.positions and prompt.turns:
+            raise InputError(
+                f"The conversation's {len(tokens):,} tokens leave no room in the model's "
+                f"{self.positions:,} positions. Leave out earlier messages."
+            )
         if len(tokens) + reserved > self.positions:
             reply = f" and a reply of {reserved}" if reserved else ""
             raise InputError(
@@ -78,6 +85,19 @@ class Codec:
                 f"`context`{', or lower generation.max_new_tokens' if reply else ''}."
             )
         return Tokens(tokens, lead, shortened)
+
+    def fitted(self, request: Request) -> Request:
+        """A chat's reply gets the room that its conversation leaves."""
+        if not request.free or self.encoder_decoder:
+            return request
+        room = self.positions - len(self.encode(request.prompt, 1))
+        return replace(request, max_new_tokens=min(request.max_new_tokens, room))
+
+    def reply(self, prompt: Tokens, tokens: list[int], finish: Finish) -> Reply:
+        # Decoded with the lead, since a token's text can depend on what comes before it.
+        lead = self.decode(list(prompt.lead))
+        text = self.decode([*prompt.lead, *tokens])[len(lead) :]
+        return Reply(text.strip(), finish, len(prompt), len(tokens), prompt.shortened)
 
     def plain(self, text: str) -> tuple[int, ...]:
         return tuple(self.tokenizer.encode(self._defuse(text), add_special_tokens=False))
@@ -105,18 +125,21 @@ class Codec:
     def _render(self, prompt: Prompt) -> tuple[int, ...]:
         messages = [turn | {"content": self._defuse(turn["content"])} for turn in prompt.messages]
         joined = "\n\n".join(turn["content"] for turn in messages)
+        if any(turn["role"] == "assistant" for turn in messages):
+            joined = f"{transcript((m['role'], m['content']) for m in messages)}\nAssistant:"
         if self.encoder_decoder:
             return tuple(self.tokenizer.encode(joined, verbose=False))
         if not self.tokenizer.chat_template:
             return tuple(self.tokenizer.encode(f"{joined}\n", verbose=False))
-        if prompt.system and not self._takes_a_system_turn:
-            messages = [{"role": "user", "content": joined}]
+        if messages[0]["role"] == "system" and not self._takes_a_system_turn:
+            system, first, *later = messages
+            messages = [first | {"content": f"{system['content']}\n\n{first['content']}"}, *later]
         try:
             chat = self._chat(messages)
         except (TemplateError, TypeError) as error:
             raise InputError(
                 f"The chat template of {self.tokenizer.name_or_path} failed ({first_line(error)}). "
-                "Check the member's chat_template_kwargs."
+                f"Check the {'roles of the messages' if prompt.turns else _ARGUMENTS}."
             ) from error
         return tuple(self.tokenizer.encode(chat, add_special_tokens=False, verbose=False))
 

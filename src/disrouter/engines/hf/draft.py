@@ -1,6 +1,7 @@
 """A reply while it is being written."""
 
 from collections.abc import Callable, Iterable
+from typing import cast
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from disrouter.engines.stopping import answer_line_end, loops
 from disrouter.grading.markers import REJECTION, is_rejection
 from disrouter.grading.reply import opened_block
 from disrouter.hashing import derive_seed
-from disrouter.types import Finish, Request
+from disrouter.types import Finish, Reply, Request
 
 # A rejection opens its reply, so it is whole within this many tokens.
 _REJECTION_TOKENS = 32
@@ -51,10 +52,17 @@ class Draft:
                 return
         if self.on_text:
             self.on_text(self.codec.decode(self.tokens).strip())
+        if self.request.watch and self.request.watch(self.codec.decode(self.tokens).lstrip()):
+            self.finish = Finish.END
+
+    def reply(self) -> Reply:
+        return self.codec.reply(self.prompt, self.tokens, cast(Finish, self.finish))
 
     def _ending(self, token: int) -> Finish | None:
         if token in self.codec.end_tokens:
             return Finish.END
+        if self.request.free:
+            return Finish.LENGTH if len(self.tokens) >= self.request.max_new_tokens else None
         # Decoding the reply at each token would take longer than a GPU's step. The pieces of its
         # last line, though not its exact text, tell when that is worth it.
         piece, count = self.codec.piece(token), len(self.tokens)

@@ -69,9 +69,10 @@ class EncoderDecoder:
     def forward(
         self, ids: torch.Tensor, states: torch.Tensor, mask: torch.Tensor, cache: Any, kept: int
     ) -> torch.Tensor:
-        # These models have no `logits_to_keep`, so trim what enters the head instead.
+        # These models have no `logits_to_keep`, so trim what enters the head instead. Given a
+        # strided slice, torch would copy the head's weights once for each row.
         head = self.model.get_output_embeddings()
-        with head.register_forward_pre_hook(lambda _, inputs: (inputs[0][:, -kept:],)):
+        with head.register_forward_pre_hook(lambda _, given: (given[0][:, -kept:].contiguous(),)):
             logits: torch.Tensor = self.model(
                 encoder_outputs=BaseModelOutput(last_hidden_state=states),
                 attention_mask=mask,

@@ -4,11 +4,11 @@ import gc
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from disrouter.config import EngineSettings, Member
 from disrouter.engines import hardware
-from disrouter.engines.base import Engine
+from disrouter.engines.base import Engine, OpenBatch
 from disrouter.engines.identity import ModelIdentity, count_parameters, identify
 from disrouter.engines.template import template_arguments
 from disrouter.hashing import digest
@@ -34,7 +34,7 @@ class HfEngine(Engine):
         self.device, self.dtype = self._placement()
         self.identity = self._identify()
         self.template = template_arguments(self.identity, member.chat_template_kwargs)
-        self.key_parts = self.dtype, settings.max_prompt_tokens
+        self.key_parts: tuple[Any, ...] = self.dtype, settings.max_prompt_tokens
         self._model: LoadedModel | None = None
 
     def _placement(self) -> tuple[str, str]:
@@ -89,6 +89,13 @@ class HfEngine(Engine):
 
     def hold(self, adapter: Adapter | None) -> None:
         self.loaded().hold(adapter)
+
+    def open_batch(self) -> OpenBatch | None:
+        from disrouter.engines.hf.llama import Llama
+        from disrouter.engines.hf.open_batch import FlatBatch
+
+        (model := self.loaded()).recheck()
+        return FlatBatch(model, model.network) if isinstance(model.network, Llama) else None
 
     def unload(self) -> None:
         if self._model is not None:

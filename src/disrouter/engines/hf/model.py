@@ -71,25 +71,18 @@ class LoadedModel:
         adapter: Adapter | None = None,
         on_text: OnText | None = None,
     ) -> Iterator[dict[int, Reply]]:
-        with self._under(adapter):
-            for batch in self.sample(requests, on_text):
+        with self.under(adapter):
+            for batch in self.sample(list(map(self.codec.fitted, requests)), on_text):
                 yield {index: self.reply(*written) for index, written in batch.items()}
 
     def reply(self, prompt: Tokens, tokens: list[int], finish: Finish) -> Reply:
-        # Decoded with the lead, since a token's text can depend on what comes before it.
-        lead = self.codec.decode(list(prompt.lead))
-        text = self.codec.decode([*prompt.lead, *tokens])[len(lead) :]
-        return Reply(text.strip(), finish, len(prompt), len(tokens), prompt.shortened)
+        return self.codec.reply(prompt, tokens, finish)
 
     def sample(
         self, requests: Sequence[Request], on_text: OnText | None = None
     ) -> Iterator[dict[int, tuple[Tokens, list[int], Finish]]]:
         """`generate` in tokens, under whatever adapter is attached."""
-        if not self._checked and isinstance(self.network, DecoderOnly):
-            self._checked = True
-            if problem := fault(self.network, self.codec):
-                later, size = PATHS[PATHS.index(type(self.network)) + 1 :], self.network.pass_tokens
-                self.network = self._first_that_works(later, size, {self.network.path: problem})
+        self.recheck()
         askers: dict[Any, list[int]] = defaultdict(list)
         for index, request in enumerate(requests):
             askers[request.prompt, request.max_new_tokens].append(index)
@@ -113,6 +106,14 @@ class LoadedModel:
             items = [item for item in range(len(prompts)) if leads[item] == lead]
             yield from self._in_batches(items, lengths, [len(g) for g in groups], run, refills)
 
+    def recheck(self) -> None:
+        """Leaves a fast path that a newly attached adapter has broken."""
+        if not self._checked and isinstance(self.network, DecoderOnly):
+            self._checked = True
+            if problem := fault(self.network, self.codec):
+                later, size = PATHS[PATHS.index(type(self.network)) + 1 :], self.network.pass_tokens
+                self.network = self._first_that_works(later, size, {self.network.path: problem})
+
     def verdicts(
         self, probes: Sequence[Probe], adapter: Adapter | None = None
     ) -> Iterator[dict[int, Verdict]]:
@@ -126,7 +127,7 @@ class LoadedModel:
             }
 
         lengths = [len(prompt) for prompt in prompts]
-        with self._under(adapter):
+        with self.under(adapter):
             yield from self._in_batches(list(range(len(probes))), lengths, [1] * len(probes), run)
 
     judge = verdicts
@@ -161,7 +162,7 @@ class LoadedModel:
             self._held = lora.attach(self.model, adapter)
             self._checked = not self.network.release()
 
-    def _under(self, adapter: Adapter | None) -> AbstractContextManager[Any]:
+    def under(self, adapter: Adapter | None) -> AbstractContextManager[Any]:
         if self._held is None:
             return self.adapted(adapter) if adapter else nullcontext()
         return nullcontext() if adapter else self._held.disable_adapter()

@@ -78,29 +78,29 @@ class SlotLoop:
 
     def write(self, drafts: Sequence[Draft], cache_tokens: int, pass_tokens: int) -> None:
         # Taken from the end, longest first, so that any freed stretch fits whatever comes next.
-        waiting = sorted(drafts, key=lambda draft: (self._room(draft), draft.prompt.followed_by()))
-        rooms = [self._room(draft) for draft in reversed(waiting[-self.pace.most_rows :])]
+        waiting = sorted(drafts, key=lambda draft: (self.room(draft), draft.prompt.followed_by()))
+        rooms = [self.room(draft) for draft in reversed(waiting[-self.pace.most_rows :])]
         edges = [
             edge for edge in accumulate(rooms, initial=0) if edge <= max(cache_tokens, rooms[0])
         ]
-        cache = self._cache_for(edges[-1], rooms[0], cache_tokens)
+        cache = self.cache_for(edges[-1], rooms[0], cache_tokens)
         free = edges[-2::-1]
         active: dict[int, Draft] = {}
         while waiting or active:
             if len(free) >= _REFILL_SHARE * (len(free) + len(active)):
                 while waiting and free:
-                    active |= self._admit(cache, waiting, free, pass_tokens)
-            written = self._look(cache, active)
+                    active |= self.admit(cache, waiting, free, pass_tokens)
+            written = self.look(cache, active)
             for (start, draft), tokens in zip(list(active.items()), written, strict=True):
                 draft.extend(tokens)
                 if draft.finish:
                     del active[start]
                     free.append(start)
 
-    def _room(self, draft: Draft) -> int:
+    def room(self, draft: Draft) -> int:
         return len(draft.prompt) + draft.request.max_new_tokens + self.pace.look_every
 
-    def _cache_for(self, tokens: int, longest: int, most: int) -> FlatCache:
+    def cache_for(self, tokens: int, longest: int, most: int) -> FlatCache:
         # Idle rows write to the last few places.
         spare = self.pace.look_every
         if not self.cache or self.cache.tokens < tokens + spare or self.cache.longest < longest:
@@ -112,7 +112,7 @@ class SlotLoop:
             self.cache = FlatCache(self.model, size, max(longest, _LEAST_LONGEST), by_head)
         return self.cache
 
-    def _admit(
+    def admit(
         self, cache: FlatCache, waiting: list[Draft], free: list[int], pass_tokens: int
     ) -> dict[int, Draft]:
         """Reads one pass of prompts, but for their last tokens, into free stretches."""
@@ -143,7 +143,7 @@ class SlotLoop:
         self.read(tree, mix)
         return admitted
 
-    def _look(self, cache: FlatCache, active: dict[int, Draft]) -> list[list[int]]:
+    def look(self, cache: FlatCache, active: dict[int, Draft]) -> list[list[int]]:
         """Takes a few steps, and returns each row's new tokens."""
         count, steps, drafts = len(active), self.pace.look_every, active.values()
         heat = [draft.request.temperature for draft in drafts]

@@ -26,14 +26,14 @@ def embed(texts: Sequence[str], encoder: str, context: Context) -> tuple[np.ndar
         from disrouter.engines.hf.loading import load_pretrained
 
         device = hardware.resolve_device(context.device)
-        model, tokenizer = load_pretrained(AutoModel, identity, device, "float32")
+        model, tokenizer = load_pretrained(AutoModel, identity, device, context.dtype)
         ids = tokenizer(list(texts), truncation=True, max_length=_MOST_TOKENS)["input_ids"]
         lengths = [len(row) for row in ids]
         vectors = torch.zeros(len(ids), model.config.hidden_size)
         with torch.no_grad(), progress("embedding queries", sum(lengths)) as advance:
             for batch in by_length(lengths, hardware.pass_tokens(device)):
                 tokens, mask = pad([ids[index] for index in batch], model.device)
-                states = model(input_ids=tokens, attention_mask=mask).last_hidden_state
+                states = model(input_ids=tokens, attention_mask=mask).last_hidden_state.float()
                 vectors[batch] = torch.nn.functional.normalize(
                     (states * mask[..., None]).sum(1)
                 ).cpu()
@@ -43,5 +43,6 @@ def embed(texts: Sequence[str], encoder: str, context: Context) -> tuple[np.ndar
             "compute": np.array(lengths, float) * model.num_parameters(),
         }
 
-    stored = context.store.arrays(digest("embed", identity.key, list(texts)), "embedding", compute)
+    key = digest("embed", identity.key, list(texts), *{context.dtype} - {"float32"})
+    stored = context.store.arrays(key, "embedding", compute)
     return stored["vectors"], stored["compute"]

@@ -10,14 +10,14 @@ from disrouter.metrics.utility import Weights
 from disrouter.routers.base import Observed, Routes
 from disrouter.routers.baselines.scorer import Scorer
 from disrouter.routers.baselines.scorer_settings import ScorerSettings
-from disrouter.routers.baselines.tuning import LearnedRouter, questions, tuned_price
+from disrouter.routers.baselines.tuning import LearnedRouter, questions
 
 
 @dataclass(config=STRICT)
 class Forc(LearnedRouter):
     scorer: ScorerSettings = Field(default_factory=ScorerSettings)
 
-    needs = frozenset({"train", "calibration", "questions"})
+    needs = frozenset({"train", "labels", "calibration", "questions"})
 
     def __post_init__(self) -> None:
         self.scorer.check()
@@ -26,14 +26,10 @@ class Forc(LearnedRouter):
         return [self.scorer.model]
 
     def route(self, queries: Observed, weights: Weights) -> Routes:
-        tuning, _ = self._predictor.score(questions(self.calibration))
-        price = tuned_price(weights.accuracy * tuning, self.calibration, weights)
+        tuning = self.tuned(self._predictor.score(questions(self.calibration))[0], weights)
         predicted, compute = self._predictor.score(questions(queries))
-        models = len(queries.models)
-        return Routes.direct(
-            (weights.accuracy * predicted - price).argmax(1), models, compute * models
-        )
+        return Routes.direct(tuning.choose(predicted), len(queries.models), compute)
 
     @cached_property
     def _predictor(self) -> Scorer:
-        return Scorer(self.scorer, self.context, questions(self.train), self.train.correct, "forc")
+        return Scorer(self.scorer, self.context, questions(self.train), self.train.targets, "forc")

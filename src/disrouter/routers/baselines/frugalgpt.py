@@ -78,7 +78,7 @@ class FrugalGpt(LearnedRouter):
 
 
 def _chains(scores: np.ndarray) -> Iterator[Chain]:
-    grids = [thresholds(column) for column in scores.T]
+    grids = [thresholds(column, 0.5) for column in scores.T]
     for length in range(1, _LONGEST_CHAIN + 1):
         for *gated, final in combinations(range(len(grids)), length):
             for cuts in product(*(grids[index] for index in gated)):

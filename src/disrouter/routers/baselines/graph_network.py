@@ -54,10 +54,14 @@ class GraphNetwork(torch.nn.Module):
         embedded: torch.Tensor = self.query_in((queries - self.centre) / self.spread)
         return embedded
 
-    def learn(self, best: np.ndarray, epochs: int) -> Iterator[None]:
-        """Hides half the edges and learns the best model for their queries. Pauses for checks."""
+    def learn(self, rewards: np.ndarray, epochs: int) -> Iterator[None]:
+        """Hides half the edges and learns the best model for their queries. Pauses for checks.
+
+        Each model is weighted by what it earned above the query's worst. The single best would be
+        the cheapest that is right, at every α, and is not the best in expectation.
+        """
         optimiser = torch.optim.AdamW(self.parameters(), lr=3e-3, weight_decay=0.01)
-        targets = torch.tensor(best)
+        targets = torch.tensor(rewards).float()
         for epoch in range(1, epochs + 1):
             order = torch.randperm(len(targets))
             hidden, visible = order[: (len(order) + 1) // 2], order[len(order) // 2 :]
@@ -70,7 +74,7 @@ class GraphNetwork(torch.nn.Module):
 
     @torch.no_grad()
     def scores(self, queries: np.ndarray) -> np.ndarray:
-        """The probability that each model is the best one for each query."""
+        """Each model's share of the reward that is expected for each query."""
         return np.asarray(
             self(torch.tensor(queries), torch.arange(len(self.queries))).softmax(1).numpy()
         )

@@ -11,7 +11,7 @@ from disrouter.hashing import digest
 from disrouter.metrics.utility import Weights
 from disrouter.routers.base import Observed, Routes
 from disrouter.routers.baselines.embedding import MINILM, embed
-from disrouter.routers.baselines.tuning import LearnedRouter, questions, tuned_price
+from disrouter.routers.baselines.tuning import LearnedRouter, Tuning, questions
 from disrouter.store.store import Arrays
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ class GraphRouter(LearnedRouter):
     width: Count = 32
     epochs: Count = 300
 
-    needs = frozenset({"train", "calibration", "questions"})
+    needs = frozenset({"train", "labels", "calibration", "questions"})
     refits_cheaply = False
 
     def __post_init__(self) -> None:
@@ -35,20 +35,19 @@ class GraphRouter(LearnedRouter):
 
     def route(self, queries: Observed, weights: Weights) -> Routes:
         rows = [
-            [questions(split), split.benchmarks.tolist(), split.correct.tolist()]
+            [questions(split), split.benchmarks.tolist(), split.targets.tolist()]
             for split in (self.train, self.calibration)
         ]
-        recipe = [identify(self.encoder).key, self.width, self.epochs, self.context.seed]
-        key = digest(
-            "graphrouter", recipe, weights, self._descriptions(), queries.costs.tolist(), rows
-        )
+        context, level = self.context, self.levels(weights).tolist()
+        recipe = [identify(self.encoder).key, self.width, self.epochs, context.seed, context.dtype]
+        key = digest("graphrouter 2", recipe, weights, self._descriptions(), level, rows)
         features, compute = self._features(queries)
         store = self.context.store
 
         def choose() -> Arrays:
             fitted = store.arrays(key, "graphrouter", lambda: self._train(weights))
             scores = self._network().load(fitted).scores(features)
-            return {"model": (scores - fitted["price"]).argmax(1)}
+            return {"model": Tuning(fitted["trust"].item(), fitted["bonus"]).choose(scores)}
 
         asked = digest(key, questions(queries), queries.benchmarks.tolist())
         return Routes.direct(
@@ -56,16 +55,19 @@ class GraphRouter(LearnedRouter):
         )
 
     def _train(self, weights: Weights) -> Arrays:
-        """Keeps the epoch, and the price of cost, that earn most on the calibration rows."""
-        network, tuning = self._network(), self._features(self.calibration)[0]
-        best = self.train.utilities(weights).round(12).argmax(1)
+        """Keeps the epoch whose tuned choices earn most on the calibration rows."""
+        network, features = self._network(), self._features(self.calibration)[0]
+        rewards = weights.utility(self.train.targets, self.train.costs)
         kept: tuple[float, Arrays] = (-np.inf, {})
-        for _ in network.learn(best, self.epochs):
-            scores = network.scores(tuning)
-            price = tuned_price(scores, self.calibration, weights)
-            earned = self.calibration.mean_utility((scores - price).argmax(1), weights)
-            if earned >= kept[0]:
-                kept = (earned, network.weights() | {"price": price})
+        for _ in network.learn(rewards - rewards.min(1, keepdims=True), self.epochs):
+            scores = network.scores(features)
+            tuning = self.tuned(scores, weights)
+            earned = self.calibration.mean_utility(tuning.choose(scores), weights)
+            if earned > kept[0]:
+                kept = (
+                    earned,
+                    network.weights() | {n: np.array(v) for n, v in tuning._asdict().items()},
+                )
         return kept[1]
 
     def _network(self) -> "GraphNetwork":
@@ -73,7 +75,7 @@ class GraphRouter(LearnedRouter):
 
         models = embed(self._descriptions(), self.encoder, self.context)[0]
         rows = self.train
-        edges = np.stack([rows.correct, np.broadcast_to(rows.costs, rows.correct.shape)], axis=-1)
+        edges = np.stack([rows.targets, np.broadcast_to(rows.costs, rows.correct.shape)], axis=-1)
         return GraphNetwork(self._features(rows)[0], models, edges, self.width, self.context.seed)
 
     def _descriptions(self) -> list[str]:

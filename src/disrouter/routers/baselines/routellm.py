@@ -24,7 +24,7 @@ class RouteLlm(LearnedRouter):
     encoder: str = MINILM
     width: Count = 128
 
-    needs = frozenset({"train", "calibration", "questions"})
+    needs = frozenset({"train", "labels", "calibration", "questions"})
 
     def __post_init__(self) -> None:
         identify(self.encoder)
@@ -48,68 +48,89 @@ class RouteLlm(LearnedRouter):
     def _best(self, weights: Weights) -> tuple[int, int, np.ndarray, float]:
         vectors = self._tuning_vectors
 
-        def earns(candidate: tuple[int, int, np.ndarray, float]) -> float:
-            weak, strong, direction, threshold = candidate
-            choice = np.where(vectors @ direction > threshold, strong, weak)
-            return round(self.calibration.mean_utility(choice, weights), 12)
-
-        candidates = [
-            (weak, strong, direction, threshold)
-            for (weak, strong), direction in self._directions.items()
-            for threshold in (np.inf, -np.inf, *thresholds(vectors @ direction))
-        ]
-        return max(candidates, key=earns)
+        rows, level = self.calibration, self.levels(weights)
+        # Each model's level comes from all the rows that `best_single` has.
+        earnings = rows.utilities(weights)
+        earnings = rows.row_weights[:, None] * (earnings - rows.row_weights @ earnings + level)
+        best: tuple[float, tuple[int, int, np.ndarray, float]] | None = None
+        for (weak, strong), directions in self._directions.items():
+            for direction in directions:
+                scores = vectors @ direction
+                cuts = np.array([np.inf, -np.inf, *thresholds(scores, 0.0)])
+                gains = (scores > cuts[:, None]) @ (earnings[:, strong] - earnings[:, weak])
+                earned = (earnings[:, weak].sum() + gains).round(12)
+                if best is None or earned.max() > best[0]:
+                    best = earned.max(), (weak, strong, direction, cuts[earned.argmax()])
+        assert best is not None
+        return best[1]
 
     @cached_property
     def _tuning_vectors(self) -> np.ndarray:
         return embed(questions(self.calibration), self.encoder, self.context)[0]
 
     @cached_property
-    def _directions(self) -> dict[tuple[int, int], np.ndarray]:
-        """For each pair, the vector whose product with a query is the strong model's log-odds."""
-        pairs = combinations(range(len(self.train.models)), 2)
-        return {pair: self._fit_pair(list(pair)) for pair in pairs}
+    def _directions(self) -> dict[tuple[int, int], list[np.ndarray]]:
+        """For each pair, vectors whose product with a query is the strong model's log-odds.
 
-    def _fit_pair(self, pair: list[int]) -> np.ndarray:
-        texts, correct = questions(self.train), self.train.correct[:, pair]
+        One drops ties, as the paper does. That learns nothing where the weak model never wins, so
+        the other gives it the ties.
+        """
+        pairs = combinations(range(len(self.train.models)), 2)
+        return {
+            pair: [self._fit_pair(list(pair), ties) for ties in (False, True)] for pair in pairs
+        }
+
+    def _fit_pair(self, pair: list[int], ties: bool) -> np.ndarray:
+        texts, targets = questions(self.train), self.train.targets[:, pair]
+        context = self.context
 
         def compute() -> Arrays:
-            vectors, won = _battles(embed(texts, self.encoder, self.context)[0], correct)
-            fits = [_factorise(vectors, won, self.width, p, self.context.seed) for p in _PENALTIES]
+            vectors, wins = embed(texts, self.encoder, context)[0], _wins(targets, ties)
+            fits = [_factorise(vectors, wins, self.width, p, context.seed) for p in _PENALTIES]
             return {"directions": np.stack(fits)}
 
-        recipe = [identify(self.encoder).key, self.width, self.context.seed]
-        key = digest("routellm", recipe, texts, correct.tolist())
-        directions = self.context.store.arrays(key, "routellm", compute)["directions"]
-        vectors, won = _battles(self._tuning_vectors, self.calibration.correct[:, pair])
-        log_losses = np.logaddexp(0, np.where(won, -1, 1) * (directions @ vectors.T)).sum(1)
+        recipe = [identify(self.encoder).key, self.width, context.seed, context.dtype, ties]
+        key = digest("routellm", recipe, texts, targets.tolist())
+        directions = context.store.arrays(key, "routellm", compute)["directions"]
+        weak, strong = _wins(self.calibration.targets[:, pair], ties)
+        odds = directions @ self._tuning_vectors.T
+        log_losses = np.logaddexp(0, odds) @ weak + np.logaddexp(0, -odds) @ strong
         return np.asarray(directions[log_losses.argmin()])
 
 
-def _battles(vectors: np.ndarray, correct: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The queries that just one of the two got right, and whether that was the strong one."""
-    decided = correct[:, 0] != correct[:, 1]
-    return vectors[decided], correct[decided, 1]
+def _wins(targets: np.ndarray, ties: bool) -> np.ndarray:
+    """For the weak model and then the strong one, the chance that it wins each query."""
+    weak, strong = targets.T
+    upset = strong * (1 - weak)
+    return np.stack([1 - upset if ties else weak * (1 - strong), upset])
 
 
 def _factorise(
-    vectors: np.ndarray, won: np.ndarray, width: int, penalty: float, seed: int
+    vectors: np.ndarray, wins: np.ndarray, width: int, penalty: float, seed: int
 ) -> np.ndarray:
     """score(model, query) = readout · (unit(model) ⊙ projection(query))."""
     import torch
 
-    if not len(won):
+    battles = wins.sum(0)
+    if not battles.any():
         return np.zeros(vectors.shape[1], dtype=np.float32)
     torch.manual_seed(seed)
     models = torch.randn(2, width, requires_grad=True)
     projection = torch.zeros(width, vectors.shape[1], requires_grad=True)
     readout = torch.ones(width, requires_grad=True)
     optimiser = torch.optim.Adam([models, projection, readout], lr=1e-2)
-    queries, targets = torch.tensor(vectors), torch.tensor(won).float()
+    fought = battles > 0
+    queries, targets, weights = (
+        torch.tensor(x).float()
+        for x in (vectors[fought], wins[1, fought] / battles[fought], battles[fought])
+    )
+    weights /= weights.mean()
     for _ in range(_STEPS):
         weak, strong = torch.nn.functional.normalize(models)
         direction = (readout * (strong - weak)) @ projection
-        loss = torch.nn.functional.binary_cross_entropy_with_logits(queries @ direction, targets)
+        loss = torch.nn.functional.binary_cross_entropy_with_logits(
+            queries @ direction, targets, weights
+        )
         optimiser.zero_grad()
         (loss + penalty * direction.square().sum()).backward()
         optimiser.step()

@@ -26,10 +26,17 @@ class Scorer:
     @cached_property
     def _key(self) -> str:
         recipe = self.settings.model_dump() | {"model": identify(self.settings.model).key}
-        return digest("scorer", recipe, self.context.seed, list(self.texts), self.correct.tolist())
+        return digest(
+            "scorer 2",
+            recipe,
+            self.context.seed,
+            self.context.dtype,
+            list(self.texts),
+            self.correct.tolist(),
+        )
 
     def score(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
-        """P(correct) for each text and tag, and the parameters × tokens of one tag's pass."""
+        """P(correct) for each text and tag, and the parameters × tokens of its pass."""
 
         def compute() -> Arrays:
             from disrouter.routers.baselines.scorer_network import ScorerNetwork

@@ -1,4 +1,4 @@
-"""The scorer's network. The layers below the trained ones read each text once, for every tag."""
+"""The scorer's network. Every model's tag goes before the text, so one pass serves them all."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -37,7 +37,9 @@ class ScorerNetwork(torch.nn.Module):
         self.upper = bert.transformer.layer[frozen:]
         torch.manual_seed(context.seed)
         self.tags = torch.nn.Parameter(0.5 * torch.randn(tags, bert.config.dim))
-        self.head = torch.nn.Linear(2 * bert.config.dim, 1)
+        self.head = torch.nn.Linear(bert.config.dim, 1, bias=False)
+        self.own_heads = torch.nn.Linear(bert.config.dim, tags, bias=False)
+        self.in_bfloat16 = context.dtype == "bfloat16"
         self.prior = torch.nn.Parameter(torch.zeros(tags))
         self.to(device).eval()
 
@@ -45,11 +47,13 @@ class ScorerNetwork(torch.nn.Module):
         with torch.no_grad():
             states = encoded(texts, self._read, self.pass_tokens, self.states_dir)
         device = self.tags.device
-        rows = [torch.cat([tag[None], state.to(device)]) for state in states for tag in self.tags]
+        rows = [torch.cat([self.tags, state.to(device)]) for state in states]
         _, mask = pad([[0] * len(row) for row in rows], device)
-        hidden = _through(self.upper, pad_sequence(rows, batch_first=True), mask)
+        with torch.autocast(device.type, torch.bfloat16, enabled=self.in_bfloat16):
+            hidden = _through(self.upper, pad_sequence(rows, batch_first=True), mask).float()
         mean = (hidden * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
-        logits: torch.Tensor = self.head(torch.cat([hidden[:, 0], mean], 1)).view(len(texts), -1)
+        tagged = hidden[:, : len(self.tags)]
+        logits: torch.Tensor = self.head(tagged)[..., 0] + self.own_heads(mean)
         return logits + self.prior
 
     def fit(self, texts: Sequence[str], correct: np.ndarray) -> Arrays:
@@ -57,11 +61,10 @@ class ScorerNetwork(torch.nn.Module):
         ids, size = self._tokenise(texts), self.settings.batch_size
         targets = torch.tensor(correct, dtype=torch.float32, device=self.tags.device)
         self.prior.data = targets.mean(0).logit(eps=0.01)
-        torch.nn.init.zeros_(self.head.weight)
-        torch.nn.init.zeros_(self.head.bias)
-        new = {"params": [self.tags, self.prior, *self.head.parameters()], "lr": _NEW_WEIGHTS_RATE}
+        heads = [torch.nn.init.zeros_(head.weight) for head in (self.head, self.own_heads)]
+        new = {"params": [self.tags, self.prior, *heads], "lr": _NEW_WEIGHTS_RATE}
         optimiser = torch.optim.AdamW(
-            [{"params": self.upper.parameters()}, new], lr=self.settings.learning_rate
+            [{"params": self.upper.parameters()}, new], lr=self.settings.learning_rate, fused=True
         )
         rng = np.random.default_rng(self.seed)
         order = np.concatenate([rng.permutation(len(ids)) for _ in range(self.settings.epochs)])
@@ -92,7 +95,7 @@ class ScorerNetwork(torch.nn.Module):
             for rows in self._passes(ids, list(range(len(ids)))):
                 probability[rows] = self([ids[index] for index in rows]).sigmoid().cpu()
                 advance(len(rows))
-        compute = np.array([len(text) + 1.0 for text in ids]) * self.size
+        compute = np.array([len(text) + len(self.tags) for text in ids], float) * self.size
         return {"probability": probability.numpy(), "compute": compute}
 
     def _passes(self, ids: Sequence[Ids], rows: list[int]) -> list[list[int]]:

@@ -1,0 +1,51 @@
+"""One verdict that is stored with an adapter. vLLM may ignore parts of one, with only a warning."""
+
+import json
+import math
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+
+from disrouter.errors import ServerError
+from disrouter.progress import log
+from disrouter.store.adapters import CHECK, CONFIG
+from disrouter.types import Adapter, Probe, Prompt, Verdict
+
+# In log-odds. Two engines in bf16 differ by a tenth or two.
+_TOLERANCE = 0.4
+_SUREST = 0.99
+
+
+def write_check(folder: Path, probe: Probe, verdict: Verdict) -> None:
+    # Rounded, so that a resumed training leaves the same bytes.
+    fields = {"format": 1, "probe": asdict(probe), "probability": round(verdict.probability, 4)}
+    (folder / CHECK).write_text(json.dumps(fields), encoding="utf-8")
+
+
+def adapts_the_head(adapter: Adapter) -> bool:
+    path = adapter.path / CONFIG
+    return path.exists() and "lm_head" in str(json.loads(path.read_bytes()).get("target_modules"))
+
+
+def check_adapter(name: str, adapter: Adapter, read: Callable[[Probe], Verdict]) -> None:
+    if not (adapter.path / CHECK).exists():
+        risk = ", and it adapts the output head, which vLLM may ignore" * adapts_the_head(adapter)
+        log.warning(
+            "%s's adapter has no stored verdict to check it by%s. Train it again.", name, risk
+        )
+        return
+    stored = json.loads((adapter.path / CHECK).read_bytes())
+    prompt = stored["probe"].pop("prompt")
+    turns = tuple(map(tuple, prompt.pop("turns")))
+    found = read(Probe(Prompt(**prompt, turns=turns), **stored["probe"])).probability
+    if abs(_log_odds(found) - _log_odds(stored["probability"])) > _TOLERANCE:
+        raise ServerError(
+            f"{name}'s adapter gives the verdict {found:.3f} there, and gave "
+            f"{stored['probability']:.3f} where it was trained. Check that vLLM has the same "
+            "weights and chat template, unquantised, and read its log for layers that it ignored."
+        )
+
+
+def _log_odds(probability: float) -> float:
+    probability = min(max(probability, 1 - _SUREST), _SUREST)
+    return math.log(probability / (1 - probability))

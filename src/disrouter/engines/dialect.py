@@ -1,0 +1,193 @@
+"""What differs among servers of OpenAI's chat API: the fields they take, and how they reply."""
+
+import json
+import math
+import re
+import threading
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from disrouter.grading import is_rejection
+from disrouter.grading.reply import answering_part, is_thinking
+from disrouter.types import Finish, Probe
+
+Fields = dict[str, Any]
+# So that labels are drawn from the model's own distribution, whatever the server's defaults.
+# `transformers serve` also ignores the temperature unless it is told to sample.
+SAMPLING = {
+    "top_p": 1.0,
+    "top_k": 0,
+    "min_p": 0.0,
+    "generation_config": '{"do_sample": true, "top_k": 0, "top_p": 1.0}',
+}
+LOGPROBS = {"logprobs": True, "top_logprobs": 20}
+_FEWER_LOGPROBS = 5
+_DISPENSABLE = (*SAMPLING, "top_logprobs", "logprobs", "seed", "temperature", "n")
+_TOO_LONG = re.compile(
+    r"context[ _](?:length|size|window)|maximum model length|(?:prompt|input)[^.]{0,30}too long"
+    r"|too many (?:input )?tokens|input token count|`inputs` (?:tokens|must have less)",
+    re.IGNORECASE,
+)
+_FILTERED = re.compile(
+    r"content[ _](?:filter|policy|management)|invalid_prompt|moderation|safety", re.IGNORECASE
+)
+_AT_THE_LIMIT = {"length", "max_tokens", "model_length", "max_output_tokens"}
+_SAYING = ("error", "message", "detail", "msg", "loc", "code", "type", "param")
+
+
+class Dialect:
+    """Learns from each refusal. Threads share one."""
+
+    def __init__(self, extra: Mapping[str, Any]) -> None:
+        self._extra, self._lock = extra, threading.Lock()
+        self.refused: set[str] = set()
+
+    def worded(self, fields: Fields) -> Fields:
+        with self._lock:
+            refused = set(self.refused)
+        body = {name: value for name, value in fields.items() if name not in refused}
+        if "max_tokens" in refused or self._extra.get("max_tokens", 0) is None:
+            body["max_completion_tokens"] = fields["max_tokens"]
+        if "top_logprobs" in refused and "logprobs" in body:
+            body["top_logprobs"] = _FEWER_LOGPROBS
+        body = {
+            name: value for name, value in (body | dict(self._extra)).items() if value is not None
+        }
+        return {n: v for n, v in body.items() if n != "top_logprobs" or body.get("logprobs")}
+
+    def learn(self, sent: Fields, complaint: str) -> str | None:
+        """The field that the complaint is about, if a request can do without it."""
+        ours = [
+            n for n in (*_DISPENSABLE, "max_tokens") if n in sent and self._extra.get(n) is None
+        ]
+        named = [
+            name for name in ours if re.search(rf"(?<![\w\\]){name}\b", complaint, re.IGNORECASE)
+        ]
+        if "logprobs" in ours and re.search(r"log[ _-]?prob", complaint, re.IGNORECASE):
+            named.append("logprobs")
+        # A limit that is only too high is no reason to rename it.
+        if "max_completion_tokens" not in complaint and not re.search(
+            "(?i)unsupported|not supported|unknown|unrecognized", complaint
+        ):
+            named = [name for name in named if name != "max_tokens"]
+        # Servers word their limit on choices in many ways.
+        if (field := next(iter(named), "n" if "n" in ours else None)) is None:
+            return None
+        if field == "top_logprobs" and sent[field] == _FEWER_LOGPROBS:
+            field = "logprobs"
+        with self._lock:
+            self.refused.add(field)
+        return field
+
+
+def complaint_in(text: str) -> str:
+    """An error's own words, without the request that some servers echo."""
+
+    def words(value: Any) -> Iterator[str]:
+        if isinstance(value, dict):
+            value = [value[key] for key in _SAYING if value.get(key)]
+        yield from (
+            (w for item in value for w in words(item)) if isinstance(value, list) else [str(value)]
+        )
+
+    try:
+        return " ".join(words(json.loads(text)))
+    except ValueError:
+        return text
+
+
+def is_too_long(complaint: str) -> bool:
+    return _TOO_LONG.search(complaint) is not None
+
+
+def is_filtered(complaint: str) -> bool:
+    return _FILTERED.search(complaint) is not None
+
+
+@dataclass(frozen=True)
+class Choice:
+    text: str
+    finish: Finish
+    # Whether it thought, in its text or beside it.
+    thought: bool = False
+    # The first token's alternatives, with their probabilities.
+    first: tuple[tuple[str, float], ...] = ()
+    prompt_tokens: int = 0
+    new_tokens: int = 0
+    shortened: bool = False
+
+    @property
+    def is_blank(self) -> bool:
+        """Empty, and with no reason given."""
+        return not self.text.strip() and self.finish == Finish.END
+
+
+def choices_in(response: Mapping[str, Any]) -> list[Choice]:
+    """Usage covers all the choices, so it is shared out by their lengths."""
+    listed, usage = response.get("choices") or [], response.get("usage") or {}
+    read = usage.get("prompt_tokens") or usage.get("input_tokens") or 0
+    written = usage.get("completion_tokens") or usage.get("output_tokens") or 0
+    messages = [choice.get("message") or {"content": choice.get("text")} for choice in listed]
+    texts = [_text_of(message.get("content")) for message in messages]
+    found = []
+    for choice, message, text in zip(listed, messages, texts, strict=True):
+        why = str(choice.get("finish_reason")).lower()
+        finish = Finish.LENGTH if why in _AT_THE_LIMIT else Finish.END
+        if message.get("refusal") or is_filtered(why):
+            finish = Finish.REFUSED
+        parts = message.get("content") if isinstance(message.get("content"), list) else []
+        thought = (
+            message.get("reasoning_content") or message.get("reasoning") or "thinking" in str(parts)
+        )
+        thought = bool(thought) or is_thinking(text[:20])
+        share = (len(text) + 1) / (sum(map(len, texts)) + len(texts))
+        first = _alternatives(choice.get("logprobs") or {})
+        found.append(Choice(text, finish, thought, first, read, round(written * share)))
+    return found
+
+
+def _text_of(content: Any) -> str:
+    if isinstance(content, list):
+        parts = [part if isinstance(part, dict) else {"text": part} for part in content]
+        return "".join(
+            p.get("text") or "" for p in parts if p.get("type", "text") in ("text", "output_text")
+        )
+    return content or ""
+
+
+def _alternatives(logprobs: Mapping[str, Any]) -> tuple[tuple[str, float], ...]:
+    if logprobs.get("content"):
+        pairs = [
+            (o["token"], o["logprob"]) for o in logprobs["content"][0].get("top_logprobs") or []
+        ]
+    else:  # As the older completions API gives them.
+        pairs = list(((logprobs.get("top_logprobs") or [None])[0] or {}).items())
+    return tuple((token, math.exp(value)) for token, value in pairs if value is not None)
+
+
+def probability(probe: Probe, choice: Choice, trained: bool) -> float | None:
+    """From the first token's alternatives where the server gives them, else from the text.
+
+    A `trained` adapter means one token for each side; a prompted model may spell it several ways.
+    """
+
+    def mass(side: str) -> float:
+        if trained:
+            starts = [pair for pair in choice.first if pair[0] and side.startswith(pair[0])]
+            return max(starts, key=lambda pair: len(pair[0]), default=("", 0.0))[1]
+        spelled = ((token.strip().lower(), p) for token, p in choice.first)
+        return sum(p for token, p in spelled if token and side.lower().startswith(token))
+
+    if probe.yes and (trained or not choice.thought):
+        yes, no = mass(probe.yes), mass(probe.no)
+        if yes + no > (0.1 if probe.must_be_read else 0):
+            # A side that is not among the alternatives is less likely than any of them.
+            unseen = min(p for _, p in choice.first) / 2 * (len(choice.first) >= _FEWER_LOGPROBS)
+            return (yes or unseen) / ((yes or unseen) + (no or unseen))
+    if not (text := answering_part(choice.text).strip(" \n*\"'").lower()):
+        return None
+    if is_rejection(text) or re.match(rf"{re.escape(probe.no.lower())}\b", text):
+        return 0.0
+    # Against a rejection, anything else is an answer.
+    return 1.0 if text.startswith(probe.yes.lower()) or is_rejection(probe.no) else None

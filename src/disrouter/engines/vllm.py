@@ -1,0 +1,228 @@
+"""vLLM in this process, for replies and verdicts. transformers trains, and the two take turns."""
+
+import gc
+import json
+import math
+import os
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from importlib.util import find_spec
+from itertools import count
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+from disrouter.engines import hardware
+from disrouter.engines.adapter_check import adapts_the_head, check_adapter
+from disrouter.engines.base import OpenBatch, in_order
+from disrouter.engines.hf.codec import Codec
+from disrouter.engines.hf.draft import Draft
+from disrouter.engines.hf.engine import HfEngine
+from disrouter.engines.identity import download
+from disrouter.errors import InputError, first_line
+from disrouter.hashing import derive_seed
+from disrouter.progress import log
+from disrouter.store.adapters import CONFIG
+from disrouter.types import Adapter, Finish, OnText, Probe, Reply, Request, Verdict
+
+if TYPE_CHECKING:
+    from disrouter.engines.hf.model import LoadedModel
+
+_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+# Results go to the store this many at a time.
+_BATCH = 256
+# Arguments that change only speed and memory, and so are not part of a reply's key.
+_SAME_REPLIES = {
+    *("gpu_memory_utilization", "tensor_parallel_size", "pipeline_parallel_size", "enforce_eager"),
+    *("max_num_seqs", "max_num_batched_tokens", "enable_chunked_prefill", "enable_prefix_caching"),
+}
+
+
+class VllmEngine(HfEngine):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        if not find_spec("vllm"):
+            raise InputError(
+                "engine.backend=vllm needs its extra: pip install '.[vllm]' in a clone."
+            )
+        if self.identity.encoder_decoder:
+            raise InputError(
+                f"vLLM cannot run {self.identity.name}, an encoder-decoder. "
+                "Use engine.backend=transformers."
+            )
+        telling = {k: v for k, v in self.settings.vllm.items() if k not in _SAME_REPLIES}
+        self.key_parts = (*self.key_parts, "vllm", telling)
+        self._llm: Any = None
+        self._rank = 16
+        # vLLM serves a cached adapter for an id that it has seen, so each digest has its own.
+        self._loras: dict[str, Any] = {}
+        self._ids = count(1)
+
+    @property
+    def precision(self) -> str:
+        return f"{super().precision}, vLLM"
+
+    @property
+    def place(self) -> str:
+        return f"{super().place}, vLLM"
+
+    def generate(
+        self,
+        requests: Sequence[Request],
+        adapter: Adapter | None = None,
+        on_text: OnText | None = None,
+    ) -> Iterator[dict[int, Reply]]:
+        lora, codec = self._start(adapter), self.codec
+        drafts = [
+            Draft(r, codec.encode(r.prompt, r.max_new_tokens), codec, on_text) for r in requests
+        ]
+
+        def options(request: Request) -> dict[str, Any]:
+            seed = derive_seed(request.prompt, request.seed, request.sample)
+            drawing = {
+                "temperature": request.temperature,
+                "seed": seed if request.temperature else None,
+            }
+            # The draft ends a reply, by the rule of every engine.
+            return drawing | {"max_tokens": request.max_new_tokens, "ignore_eos": True}
+
+        def take(index: int, output: Any) -> Reply | None:
+            draft = drafts[index]
+            draft.extend(output.token_ids[len(draft.tokens) :])
+            draft.finish = draft.finish or (Finish.LENGTH if output.finish_reason else None)
+            return draft.reply() if draft.finish else None
+
+        return self._run([(d.prompt.followed_by(), options(d.request)) for d in drafts], lora, take)
+
+    def verdicts(
+        self, probes: Sequence[Probe], adapter: Adapter | None = None
+    ) -> Iterator[dict[int, Verdict]]:
+        lora = self._start(adapter)
+        prompts = [self.codec.encode(probe.prompt, 1) for probe in probes]
+        sides = [list(self.codec.sides(probe)) for probe in probes]
+
+        def take(index: int, output: Any) -> Verdict | None:
+            if not output.logprobs:
+                return None
+            yes, no = (output.logprobs[0][side].logprob for side in sides[index])
+            probability = (1 + math.tanh((yes - no) / 2)) / 2
+            return Verdict(probability, len(prompts[index]), prompts[index].shortened)
+
+        asked = [
+            (prompt.followed_by(), {"temperature": 0, "max_tokens": 1, "logprob_token_ids": own})
+            for prompt, own in zip(prompts, sides, strict=True)
+        ]
+        return self._run(asked, lora, take)
+
+    def loaded(self) -> "LoadedModel":
+        self._stop()
+        return super().loaded()
+
+    def hold(self, adapter: Adapter | None) -> None:
+        self._start(adapter)
+
+    def open_batch(self) -> OpenBatch | None:
+        return None
+
+    def unload(self) -> None:
+        self._stop()
+        super().unload()
+
+    @cached_property
+    def codec(self) -> Codec:
+        from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+
+        name, how = self.identity.name, self.identity.load_arguments
+        config = AutoConfig.from_pretrained(name, **how)
+        try:
+            generation = GenerationConfig.from_pretrained(name, revision=how["revision"])
+        except OSError:
+            generation = GenerationConfig.from_model_config(config)
+        model = SimpleNamespace(config=config, generation_config=generation)
+        tokenizer = AutoTokenizer.from_pretrained(name, **how)
+        codec = Codec(tokenizer, model, self.settings.max_prompt_tokens, self.template)
+        codec.context = codec.positions = self._llm.llm_engine.model_config.max_model_len
+        return codec
+
+    def _run(
+        self,
+        asked: Sequence[tuple[Sequence[int], dict[str, Any]]],
+        lora: Any,
+        take: Callable[[int, Any], Any],
+    ) -> Iterator[dict[int, Any]]:
+        """Steps vLLM's own loop, so that a request leaves it as soon as `take` has a result."""
+        from vllm import SamplingParams
+
+        engine, done = self._llm.llm_engine, {}
+        open_requests = {str(next(self._ids)): index for index in range(len(asked))}
+        try:
+            for name, index in open_requests.items():
+                tokens, options = asked[index]
+                params = SamplingParams(detokenize=False, **options)
+                engine.add_request(
+                    name, {"prompt_token_ids": list(tokens)}, params, lora_request=lora
+                )
+            while open_requests:
+                for output in engine.step():
+                    index = open_requests.get(output.request_id, -1)
+                    if index >= 0 and (result := take(index, output.outputs[0])):
+                        done[open_requests.pop(output.request_id)] = result
+                        if not output.finished:
+                            engine.abort_request([output.request_id])
+                if len(done) >= _BATCH or not open_requests:
+                    yield done
+                    done = {}
+        finally:
+            if open_requests:
+                engine.abort_request(list(open_requests))
+
+    def _start(self, adapter: Adapter | None) -> Any:
+        """Returns vLLM's request for the adapter, which is checked when first used."""
+        if adapter and adapts_the_head(adapter):
+            raise InputError(
+                f"The adapter in {adapter.path} adapts the output head, which vLLM cannot serve. "
+                "Train it again, or use engine.backend=transformers."
+            )
+        if adapter and (rank := json.loads((adapter.path / CONFIG).read_bytes())["r"]) > self._rank:
+            self._rank = next((size for size in _RANKS if size >= rank), rank)
+            self._stop()
+        if self._llm is None:
+            super().unload()
+            self._llm = self._build()
+            self.on_load()
+        if adapter and adapter.digest not in self._loras:
+            from vllm.lora.request import LoRARequest
+
+            self._loras[adapter.digest] = LoRARequest(
+                adapter.digest, next(self._ids), str(adapter.path)
+            )
+            check_adapter(
+                self.identity.name, adapter, lambda p: in_order(self.verdicts([p], adapter))[0]
+            )
+        return self._loras[adapter.digest] if adapter else None
+
+    def _build(self) -> Any:
+        download(self.identity)
+        log.info("Starting vLLM on %s", self.identity.name)
+        os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+        # torch may already have started threads or CUDA here, which a fork would not survive.
+        os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+        from vllm import LLM
+
+        usual = {"dtype": self.dtype, "enable_lora": True, "max_lora_rank": self._rank}
+        usual |= {"generation_config": "vllm", "load_format": "safetensors"}
+        try:
+            return LLM(
+                self.identity.name, **self.identity.load_arguments | usual | self.settings.vllm
+            )
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise InputError(
+                f"vLLM cannot start on {self.identity.name} ({first_line(error)}). Read its log "
+                "above, and check engine.vllm."
+            ) from error
+
+    def _stop(self) -> None:
+        if self._llm is not None:
+            self._llm.llm_engine.engine_core.shutdown()
+            self._llm = None
+            gc.collect()
+            hardware.release_memory()

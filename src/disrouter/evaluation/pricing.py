@@ -1,0 +1,70 @@
+"""Costs from compute or dollars. Routers see each member's mean, and pay what a query came to."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from disrouter.config import Settings
+from disrouter.errors import InputError
+from disrouter.evaluation.evidence import MEASURES, Evidence
+from disrouter.progress import log
+from disrouter.routers import Outcomes, Signal
+from disrouter.types import CostBy
+
+
+def check_priced(settings: Settings) -> None:
+    for name, member in settings.pool.chosen.items():
+        key = f"+pool.members.{name}"
+        if settings.cost_by == "dollars" and member.price is None:
+            raise InputError(
+                f"{name} has no price. Give it in dollars for a million tokens: "
+                f"'{key}.price={{input:0.1,output:0.4}}'."
+            )
+        if settings.cost_by == "compute" and member.server and not member.parameters:
+            raise InputError(f"{name} is served, so its size is unknown. Give {key}.parameters.")
+
+
+def priced(evidence: Evidence, cost_by: CostBy) -> Evidence:
+    """Turns the amounts in `real_costs` into costs, of which the dearest member's mean is 1."""
+    if (measure := MEASURES.get(cost_by)) is None:
+        return evidence
+    fitted, scored = evidence.calibration, evidence.evaluation
+    means, scored_means = (rows.row_weights @ rows.paid for rows in (fitted, scored))
+    for name, mean in zip(fitted.models, means + scored_means, strict=True):
+        if np.isnan(mean):
+            raise InputError(f"{name}'s server reports no token counts. Use cost_by=fixed.")
+    dearest = int(means.argmax())
+    fitted_unit, unit = float(means[dearest]), float(scored_means[dearest])
+    if not (fitted_unit and unit):
+        raise InputError(f"By {cost_by}, no member costs anything. Check the prices.")
+    if (np.diff(means) < 0).any():
+        order = ", ".join(fitted.models[index] for index in means.argsort(kind="stable"))
+        log.warning(
+            "Members are asked in order of `cost`, but by %s the order is %s.", cost_by, order
+        )
+
+    def repriced(name: str, signal: Signal) -> Signal:
+        if (seen := fitted.signals.get(name)) is None or len(means) == 1:
+            return signal
+        if (fees := seen.compute if measure == "compute" else seen.usage.get(measure)) is None:
+            return signal
+        fee = np.nansum(fitted.row_weights @ fees[:, :-1]) / max(means[:-1].sum(), 1e-300)
+        written = bool(signal.includes_answer and signal.charge)
+        shared = bool(np.broadcast_to(signal.shared, len(means))[:-1].all())
+        return replace(signal, charge=written + fee, includes_answer=written, prepays=shared)
+
+    def scaled(rows: Outcomes, by: float) -> Outcomes:
+        signals = {name: repriced(name, signal) for name, signal in rows.signals.items()}
+        return replace(rows, costs=means / fitted_unit, real_costs=rows.paid / by, signals=signals)
+
+    calibration = scaled(fitted, fitted_unit)
+    return replace(
+        evidence,
+        train=calibration if evidence.train is fitted else scaled(evidence.train, fitted_unit),
+        calibration=calibration,
+        evaluation=scaled(scored, unit),
+        facts=evidence.facts | {"cost.unit": unit},
+        measure=measure,
+        unit=unit,
+        fitted_unit=fitted_unit,
+    )

@@ -1,0 +1,130 @@
+"""A request to OpenAI's chat API, and the errand that it makes."""
+
+from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints
+
+from disrouter.config import Alpha, Count, Positive, Share
+from disrouter.errors import InputError
+from disrouter.evaluation.blueprint import Wording
+from disrouter.live.cascade import Cascade
+from disrouter.live.errand import Errand
+from disrouter.metrics.utility import Weights
+from disrouter.tasks.prompts import unwrapped
+from disrouter.types import Kind, Query
+
+# Fields that ask for what a cascade cannot give, with the values that ask for nothing.
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    "response_format": ({"type": "text"},),
+    "tool_choice": ("none", "auto"),
+    "function_call": ("none", "auto"),
+    "tools": (),
+    "functions": (),
+    "logprobs": (),
+    "top_logprobs": (),
+    "logit_bias": (),
+    "modalities": (["text"],),
+    "audio": (),
+    "web_search_options": (),
+}
+# Decoding is greedy. Clients send these as a matter of course, so they are named and not refused.
+_IGNORED = ("temperature", "frequency_penalty", "presence_penalty", "reasoning_effort")
+_Stop = Annotated[str, StringConstraints(min_length=1, max_length=256)]
+
+
+class FieldError(InputError):
+    def __init__(self, field: str, problem: str) -> None:
+        super().__init__(f"{field}: {problem}")
+        self.field = field
+
+
+class _Part(BaseModel):
+    type: Literal["text"]
+    text: str
+
+
+class _Message(BaseModel):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: str | list[_Part]
+
+    @property
+    def turn(self) -> tuple[str, str]:
+        parts = [self.content] if isinstance(self.content, str) else [p.text for p in self.content]
+        return self.role.replace("developer", "system"), "\n".join(parts)
+
+
+class _Hop(BaseModel):
+    """What a query carries from one member's process to the next."""
+
+    cascade: str
+    weights: tuple[float, float, float]
+    alpha: float
+    heard: dict[str, Annotated[float, Field(ge=0, le=1)]]
+    count: int
+
+
+class Chat(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    messages: Annotated[list[_Message], Field(min_length=1)]
+    stream: bool | None = None
+    stream_options: dict[str, Any] | None = None
+    n: Literal[1] | None = None
+    max_tokens: Count | None = None
+    max_completion_tokens: Count | None = None
+    stop: Annotated[
+        list[_Stop],
+        Field(max_length=16),
+        BeforeValidator(lambda s: [s] if s and isinstance(s, str) else s or []),
+    ] = []
+    alpha: Alpha | None = None
+    budget: Positive | None = None
+    keep: Share | None = None
+    choices: list[str] | None = None
+    context: str = ""
+    kind: Kind | Literal["chat"] | None = None
+    task: str | None = None
+    hop: _Hop | None = None
+
+    @property
+    def ignored(self) -> list[str]:
+        return [name for name in _IGNORED if (self.model_extra or {}).get(name)]
+
+    def errand(self, cascade: Cascade) -> Errand:
+        self._refuse_unsupported()
+        *turns, (role, question) = (message.turn for message in self.messages)
+        if role != "user":
+            raise FieldError("messages", "the last must be the user's.")
+        options = tuple(choice.strip() for choice in self.choices or ())
+        query = Query("", "", question.strip(), "span", (), options, self.context.strip())
+        kind, task, blueprint = self.kind, self.task, cascade.blueprint
+        # A pool that has us as a member sends its whole prompt, which must not be wrapped twice.
+        own = {wording.instruction for wording in blueprint.tasks.values()}
+        if not (options or kind) and (sent := unwrapped(question, own - {""}, blueprint.prompt)):
+            query, style = sent
+            if style != blueprint.prompt:
+                raise InputError(
+                    f"This cascade answers with prompt={blueprint.prompt}, not {style}. "
+                    "Run with that, or serve another run."
+                )
+            kind = query.kind
+            wording = Wording(instruction=query.instruction, system=turns[0][1] if turns else "")
+            if task := next((name for name, w in blueprint.tasks.items() if w == wording), None):
+                turns = turns[1:]
+                kind = blueprint.kinds[task] if query.instruction and not query.choices else kind
+        aims = {"alpha": self.alpha, "budget": self.budget, "keep": self.keep}
+        errand = cascade.errand(query, kind, task, tuple(turns), aims)
+        errand = replace(errand, max_new_tokens=self.max_completion_tokens or self.max_tokens)
+        if (hop := self.hop) is None:
+            return errand
+        weights = Weights(*hop.weights)
+        return replace(errand, alpha=hop.alpha, weights=weights, heard=hop.heard, hops=hop.count)
+
+    def _refuse_unsupported(self) -> None:
+        given = dict(self.model_extra or {})
+        if given.get("tool_choice") == "none":
+            given.pop("tools", None)
+        for name, harmless in _UNSUPPORTED.items():
+            if given.get(name) and given[name] not in harmless:
+                raise FieldError(name, "a cascade does not support this. Leave it out.")

@@ -1,0 +1,58 @@
+"""One question on its way through a cascade."""
+
+from dataclasses import dataclass, field, replace
+from typing import get_args
+
+from disrouter.errors import InputError
+from disrouter.grading import LETTERS
+from disrouter.metrics.utility import Weights
+from disrouter.tasks.prompts import transcript
+from disrouter.types import MOST_CHARACTERS, Kind, Prompt, Query, Request
+
+# A chat's reply, where the caller gives no limit and the run's is shorter.
+_CHAT_TOKENS = 512
+
+
+@dataclass(frozen=True)
+class Errand:
+    """`turns` came before the question. In a `chat`, the answering member gets no instruction."""
+
+    query: Query
+    alpha: float
+    weights: Weights
+    task: str | None = None
+    max_new_tokens: int | None = None
+    turns: tuple[tuple[str, str], ...] = ()
+    chat: bool = False
+    # The confidences that other processes have gathered, and how many it has passed through.
+    heard: dict[str, float] = field(default_factory=dict)
+    hops: int = 0
+
+    def __post_init__(self) -> None:
+        query = self.query
+        texts = query.question, query.context, *query.choices, *(text for _, text in self.turns)
+        if not query.question.strip():
+            raise InputError("The question is empty. Ask something.")
+        if sum(map(len, texts)) > MOST_CHARACTERS:
+            raise InputError(f"The question is over {MOST_CHARACTERS:,} characters. Shorten it.")
+        if len(query.choices) == 1 or len(query.choices) > len(LETTERS):
+            raise InputError(f"Give choices as a list of 2 to {len(LETTERS)} options.")
+        if query.kind not in get_args(Kind) or (query.choices and query.kind != "choice"):
+            kinds = ", ".join(get_args(Kind))
+            raise InputError(f"kind must be chat or one of {kinds}; with choices, choice.")
+
+    @property
+    def assessed(self) -> Query:
+        """What agents judge. They know only single questions, so earlier turns are its passage."""
+        passage = f"{transcript(self.turns)}\n\n{self.query.context}".strip()
+        return replace(self.query, context=passage)
+
+    def conversation(self, longest: int) -> Request:
+        prompt = Prompt(self.query.question, self.query.context, turns=self.turns)
+        return Request(prompt, self.max_new_tokens or max(longest, _CHAT_TOKENS), free=True)
+
+    def after_turns(self, request: Request) -> Request:
+        """The caller's system message takes the place of the task's."""
+        own = any(role == "system" for role, _ in self.turns)
+        system = "" if own else request.prompt.system
+        return replace(request, prompt=replace(request.prompt, turns=self.turns, system=system))

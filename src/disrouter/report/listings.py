@@ -1,0 +1,144 @@
+"""Small tables as text, which the terminal and the report both show. Each is None if empty."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from disrouter.types import LOSSES
+
+Row = Mapping[Any, Any]
+
+
+@dataclass(frozen=True)
+class Listing:
+    title: str
+    headers: list[str]
+    rows: list[list[str]]
+    # This many columns, from the left, are names and not numbers.
+    labels: int
+
+
+def number(value: float, form: str = ".3f") -> str:
+    return "" if pd.isna(value) else format(value, form)
+
+
+def small(value: float) -> str:
+    """Real prices span a thousandfold, so a low cost keeps its digits."""
+    return number(value, ".3f" if value >= 0.1 or not value else "#.3g")
+
+
+def _listing(
+    title: str, table: pd.DataFrame, labels: int, columns: Mapping[str, Callable[[Row], str]]
+) -> Listing | None:
+    rows = [[write(row) for write in columns.values()] for row in table.to_dict("records")]
+    filled = [place for place in range(len(columns)) if any(row[place] for row in rows)]
+    headers = [list(columns)[place] for place in filled]
+    rows = [[row[place] for place in filled] for row in rows]
+    return Listing(title, headers, rows, labels) if rows else None
+
+
+def _yes(share: float) -> str:
+    return f"{share:.0%} of seeds" if 0 < share < 1 else "yes" if share else "no"
+
+
+def _lead(row: Row, name: str) -> str:
+    return f"{row[name]:+.3f} ({row['low']:+.3f}, {row['high']:+.3f})"
+
+
+_SETTING: dict[str, Callable[[Row], str]] = {
+    "α": lambda row: f"{row['alpha']:g}",
+    "router": lambda row: row["router"],
+}
+
+
+def targets(table: pd.DataFrame) -> Listing | None:
+    def bounded(row: Row, name: str) -> str:
+        return f"{small(row[name])} ({small(row[f'{name}_low'])}, {small(row[f'{name}_high'])})"
+
+    return _listing(
+        "Chosen on the calibration rows, and scored on the evaluation rows with 95% intervals",
+        table,
+        2,
+        {
+            "target": lambda row: f"{row['target']} {row['value']:g}",
+            "router": lambda row: row["router"],
+            "accuracy": lambda row: bounded(row, "accuracy"),
+            "of the best": lambda row: f"{row['kept']:.1%}",
+            "cost": lambda row: bounded(row, "cost"),
+            "$ per 1,000": lambda row: small(1000 * row["cost_usd"]),
+            "met": lambda row: _yes(row["met"]),
+        },
+    )
+
+
+def seeds(table: pd.DataFrame) -> Listing | None:
+    def spread(name: str) -> Callable[[Row], str]:
+        return lambda row: f"{row[f'{name}_mean']:.3f} ± {row[f'{name}_sd']:.3f}"
+
+    measures = {name: spread(name) for name in ("utility", "accuracy", "cost")}
+    return _listing(
+        "Mean ± standard deviation over seeds",
+        table[table["seeds"] > 1].sort_values("alpha", kind="stable"),
+        2,
+        _SETTING | {"seeds": lambda row: str(row["seeds"])} | measures,
+    )
+
+
+def dollars(details: pd.DataFrame) -> Listing | None:
+    if "cost_usd" not in details or details[["cost_usd", "tokens_in"]].isna().all(axis=None):
+        return None
+    return _listing(
+        "Means for a query, rejections included",
+        details,
+        2,
+        _SETTING
+        | {
+            "tokens read": lambda row: number(row["tokens_in"], ",.0f"),
+            "tokens written": lambda row: number(row["tokens_out"], ",.1f"),
+            "$ per 1,000 queries": lambda row: small(1000 * row["cost_usd"]),
+        },
+    )
+
+
+def members(table: pd.DataFrame) -> Listing | None:
+    return _listing(
+        "The utility that the pool loses without each member, with its 95% interval",
+        table,
+        3,
+        _SETTING
+        | {
+            "member": lambda row: row["model"],
+            "worth": lambda row: _lead(row, "worth"),
+            "keep": lambda row: _yes(row["kept"]),
+        },
+    )
+
+
+def subsets(table: pd.DataFrame) -> Listing | None:
+    return _listing(
+        "The best subset by the calibration rows, scored on the evaluation rows",
+        table.drop_duplicates([name for name in table if name != "seed"]) if len(table) else table,
+        3,
+        _SETTING
+        | {
+            "members": lambda row: row["members"].replace("+", ", "),
+            "utility": lambda row: number(row["utility"]),
+            "vs the whole pool": lambda row: _lead(row, "difference"),
+        },
+    )
+
+
+def losses(details: pd.DataFrame) -> Listing | None:
+    def part(name: str) -> Callable[[Row], str]:
+        return lambda row: number(row[f"lost.{name}"])
+
+    if f"lost.{LOSSES[0]}" not in details:
+        return None
+    return _listing(
+        "Utility lost against the oracle, much of which is the oracle's luck",
+        details[details["router"] != "oracle"],
+        2,
+        _SETTING | {name.replace("_", " "): part(name) for name in LOSSES},
+    )

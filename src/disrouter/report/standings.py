@@ -1,0 +1,173 @@
+"""Compares routers across jobs: queries are paired by id, and seeds are repeats."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from disrouter.hashing import digest
+from disrouter.metrics.scopes import Difference, Scopes
+from disrouter.metrics.utility import Weights
+from disrouter.report.job import JobGroup
+
+_READ = ["router", "alpha", "benchmark", "query_id", "passage", "correct", "cost"]
+# Routers that have nothing to fit or serve, simplest first.
+SIMPLE = ("smallest", "largest", "best_single", "best_per_benchmark", "random")
+
+
+class Standings:
+    """One group's results, and each router's utility on each query."""
+
+    def __init__(self, group: JobGroup) -> None:
+        self.group, self.label, self.formula = group, group.label, group.facts["utility"]
+        # By router and α, then by seed.
+        self.utilities: dict[tuple[str, float], dict[int, np.ndarray]] = {}
+        for job in group.jobs:
+            for key, rows in job.rows("decisions", _READ).groupby(["router", "alpha"], sort=False):
+                router, alpha = str(key[0]), float(str(key[1]))
+                self._queries = rows = rows.sort_values(["benchmark", "query_id"])
+                earned = Weights.of(self.formula, alpha).utility(rows["correct"], rows["cost"])
+                self.utilities.setdefault((router, alpha), {})[job.facts["seed"]] = (
+                    earned.to_numpy()
+                )
+
+    @cached_property
+    def scopes(self) -> Scopes:
+        queries, listed = self._queries, self.group.facts.get("out_of_domain")
+        if listed is None:  # Format 1 did not say. A guess is used only where the counts agree.
+            listed = ["squad", "hellaswag", "headqa"]
+        scopes = Scopes(queries["benchmark"], listed, queries.get("passage", queries["query_id"]))
+        self._agreeing = {
+            row["scope"]
+            for row in self.group.table("results").to_dict("records")
+            if len(scopes.rows.get(row["scope"], ())) == row["n"]
+        }
+        return scopes
+
+    @cached_property
+    def contest(self) -> tuple[Any, ...]:
+        """Groups that agree in this have utilities on one scale, for the same queries."""
+        facts = self.group.facts
+        ids = digest(self._queries["query_id"].tolist())
+        return self.formula, facts["data.fingerprint.evaluation"], ids, facts.get("cost.unit", 0)
+
+    @cached_property
+    def results(self) -> pd.DataFrame:
+        """Means over seeds, with intervals over both seeds and rows."""
+        table = self.group.table("results")
+        if len(self.group.seeds) == 1:
+            return table
+        bounds = {
+            (*key, scope): found[1:]
+            for key, by_seed in self.utilities.items()
+            if _varies(by_seed)
+            for scope, found in self.scopes.paired(np.stack(list(by_seed.values())), 0).items()
+        }
+        keys = table[["router", "alpha", "scope"]].itertuples(index=False, name=None)
+        own = table[["utility_low", "utility_high"]].to_numpy()
+        low, high = np.array([bounds.get(key, own[row]) for row, key in enumerate(keys)]).T
+        return table.assign(utility_low=low, utility_high=high)
+
+    @property
+    def unmoved(self) -> list[str]:
+        """The routers for which no seed changed any query's utility."""
+        moved = {router for (router, _), own in self.utilities.items() if _varies(own)}
+        repeated = dict.fromkeys(
+            router for (router, _), own in self.utilities.items() if len(own) > 1
+        )
+        return [router for router in repeated if router not in moved]
+
+    def lead(
+        self, router: str, alpha: float, against: str, there: "Standings | None" = None
+    ) -> dict[str, Difference]:
+        ours, theirs = self.utilities[router, alpha], (there or self).utilities[against, alpha]
+        if seeds := sorted(set(ours) & set(theirs)):
+            differences = np.stack([ours[seed] - theirs[seed] for seed in seeds])
+        else:
+            differences = np.stack(list(ours.values())) - np.mean(list(theirs.values()), axis=0)
+        found = self.scopes.paired(differences, Weights.of(self.formula, alpha).accuracy)
+        return {scope: lead for scope, lead in found.items() if scope in self._agreeing}
+
+    def over_best_single(self, router: str, alpha: float) -> dict[str, Difference]:
+        if ("best_single", alpha) in self.utilities:
+            return self.lead(router, alpha, "best_single")
+        # A job compares with it even when it is not one of the routers.
+        table = self.group.table("comparisons")
+        if len(self.group.seeds) > 1 or not len(table):
+            return {}
+        own = (table["router"] == router) & (table["alpha"] == alpha)
+        rows = table[own & (table["against"] == "best_single")].set_index("scope")
+        return {
+            str(scope): Difference(*row[list(Difference._fields)]) for scope, row in rows.iterrows()
+        }
+
+    def seed_table(self) -> pd.DataFrame:
+        table = self.group.by_seed("results")
+        repeats = table[table["scope"] == "all"].groupby(["router", "alpha"], sort=False)
+        columns = {"seeds": repeats.size()}
+        for name in ("utility", "accuracy", "cost"):
+            columns |= {
+                f"{name}_mean": repeats[name].mean(),
+                f"{name}_sd": repeats[name].std().round(12),
+            }
+        pooled = pd.DataFrame(columns).reset_index()
+        pooled.insert(0, "pool", self.label)
+        return pooled
+
+
+def _varies(by_seed: dict[int, np.ndarray]) -> bool:
+    first, *others = by_seed.values()
+    return any(not np.allclose(first, other, rtol=0, atol=1e-12) for other in others)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A pool and a router at one α, with its row of results."""
+
+    standings: Standings
+    row: dict[Any, Any]
+
+    @property
+    def modesty(self) -> tuple[float, ...]:
+        """Lowest for the cheapest and, at about one cost, for the simplest."""
+        router, members = self.row["router"], self.row["pool"].count("+")
+        rank = SIMPLE.index(router) if router in SIMPLE else len(SIMPLE)
+        return round(self.row["cost"], 2), rank, members, -self.row["utility"]
+
+
+@dataclass(frozen=True)
+class Winner:
+    """Of the leader and those tied with it, `named` is the cheapest and simplest."""
+
+    named: Entry
+    tied: list[Entry]
+
+
+def winners(every: Sequence[Standings]) -> Iterator[Winner]:
+    """One for each α, among groups with the same queries and scale. The oracle is left out."""
+    contests: dict[tuple[Any, ...], list[Entry]] = {}
+    for standings in every:
+        for row in standings.results.query("scope == 'all' and router != 'oracle'").to_dict(
+            "records"
+        ):
+            contests.setdefault((*standings.contest, row["alpha"]), []).append(
+                Entry(standings, row)
+            )
+    for key in sorted(contests):
+        best, *others = sorted(
+            contests[key], key=lambda e: (-round(e.row["utility"], 12), e.modesty)
+        )
+        router, alpha = best.row["router"], best.row["alpha"]
+        tied = [
+            other
+            for other in others
+            if best.standings.lead(router, alpha, other.row["router"], other.standings)[
+                "all"
+            ].outcome
+            == "tie"
+        ]
+        named, *rest = sorted([best, *tied], key=lambda entry: entry.modesty)
+        yield Winner(named, rest)

@@ -1,0 +1,97 @@
+"""A sweep's answer, in a few sentences."""
+
+from collections.abc import Iterator, Sequence
+
+import pandas as pd
+
+from disrouter.report.standings import SIMPLE, Standings, Winner
+
+_MOST_TARGETS = 4
+
+
+def sentences(every: Sequence[Standings], won: Sequence[Winner]) -> list[str]:
+    if not won:
+        return []
+    middle = min(won, key=lambda winner: abs(winner.named.row["alpha"] - 0.5))
+    return [
+        _choice(middle),
+        *_gains(every),
+        *_targets(every),
+        *_members(middle),
+        *about_seeds(every),
+    ]
+
+
+def _choice(winner: Winner) -> str:
+    row, label = winner.named.row, winner.named.standings.label
+    why = "It leads every other clearly."
+    if winner.tied:
+        why = f"It is the cheapest and simplest of {len(winner.tied) + 1} that tie for the lead."
+    if row["spend"] > 1.005:
+        why += f" But it takes {row['spend']:.2f} times the compute of the largest model alone."
+    return (
+        f"At α = {row['alpha']:g}, choose {row['router']} on {label}: utility "
+        f"{row['utility']:.3f}, with accuracy {row['accuracy']:.3f} at a cost of "
+        f"{row['cost']:.3g}. {why}"
+    )
+
+
+def _gains(every: Sequence[Standings]) -> Iterator[str]:
+    found = [
+        (leads["all"], router, alpha, standings.label)
+        for standings in every
+        for router, alpha in standings.utilities
+        if router not in ("oracle", *SIMPLE)
+        and (leads := standings.over_best_single(router, alpha))
+    ]
+    if better := [item for item in found if item[0].outcome == "better"]:
+        lead, router, alpha, label = max(better)
+        paying, settings = (len({item[2:] for item in items}) for items in (better, found))
+        where = f" on {label}" if len(every) > 1 else ""
+        yield (
+            f"A router beats the pool's best single model in {paying} of {settings} settings. The "
+            f"largest gain is {router}'s{where} at α = {alpha:g}: {lead.difference:+.3f} "
+            f"({lead.low:+.3f}, {lead.high:+.3f})."
+        )
+    elif found:
+        yield "Routing does not pay here: no router is significantly above the best single model."
+
+
+def _targets(every: Sequence[Standings]) -> Iterator[str]:
+    table = pd.concat(s.group.table("targets").assign(pool=s.label) for s in every)
+    # Costs from compute or dollars are on each pool's own scale.
+    if not len(table) or len({standings.contest for standings in every}) > 1:
+        return
+    goals = list(table[table["router"] != "oracle"].groupby(["target", "value"]))
+    for (target, value), rows in goals[:_MOST_TARGETS]:
+        goal = (
+            f"a budget of {value:g}"
+            if target == "budget"
+            else f"keeping {value:.4g} of the best accuracy"
+        )
+        if (met := rows[rows["met"] == 1]).empty:
+            yield f"For {goal}, no router's setting held on the evaluation rows."
+            continue
+        best = met.iloc[int((met["accuracy"] if target == "budget" else -met["cost"]).argmax())]
+        where = f" on {best['pool']}" if len(every) > 1 else ""
+        yield (
+            f"For {goal}, the best that held is {best['router']}{where}: accuracy "
+            f"{best['accuracy']:.3f} at a cost of {best['cost']:.3g}."
+        )
+
+
+def _members(winner: Winner) -> Iterator[str]:
+    table, alpha = winner.named.standings.group.by_seed("subsets"), winner.named.row["alpha"]
+    if len(table) and len(rows := table[table["alpha"] == alpha]):
+        kept = " or, by seed, ".join(rows["members"].str.replace("+", ", ").unique())
+        yield f"For {rows['router'].iloc[0]} at α = {alpha:g}, the members to keep are {kept}."
+
+
+def about_seeds(every: Sequence[Standings]) -> Iterator[str]:
+    if repeated := [standings for standings in every if len(standings.group.seeds) > 1]:
+        count = max(len(standings.group.seeds) for standings in repeated)
+        still = [r for r in repeated[0].unmoved if all(r in other.unmoved for other in repeated)]
+        everyone = {router for standings in repeated for router, _ in standings.utilities}
+        which = "any router" if set(still) == everyone else ", ".join(still)
+        same = f" The seed changes nothing for {which}." if still else ""
+        yield f"Figures are means of {count} seeds, and comparisons cover seeds and rows.{same}"

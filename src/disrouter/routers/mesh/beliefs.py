@@ -1,0 +1,140 @@
+"""Each member's chance of being right, given a query's words and any of the confidences.
+
+A confidence becomes a normal score, less what the words predict of it: its surprise. Surprises
+are jointly normal, and each member's log-odds are linear in them. So one fit serves every set of
+confidences, and says how far one more would move each chance.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.optimize import minimize
+from scipy.special import expit, ndtri
+
+# The prior deviation of each group of coefficients. Those that all members share are freer, since
+# a decision turns on the differences between members, and noise in those is what loses.
+_PRIORS = {
+    "skill": 3.0,
+    "wording": 1.0,
+    "wording_by_member": 0.5,
+    "own": 1.0,
+    "own_in_topic": 0.2,
+    "own_in_topic_by_member": 0.2,
+    "others": 0.3,
+    "others_by_member": 0.2,
+    "others_in_topic": 0.1,
+}
+# Turns a share of members that are right into log-odds, near one half.
+_EASE_SCALE = 4.0
+_MOST_ITERATIONS = 150
+
+
+@dataclass(frozen=True)
+class Outlook:
+    """Queries × members: the mean and variance of the log-odds.
+
+    `moves[i]` is the change in the mean for each deviation of member i's confidence.
+    """
+
+    mean: np.ndarray
+    variance: np.ndarray
+    moves: dict[int, np.ndarray]
+
+
+def chance(mean: np.ndarray, variance: np.ndarray) -> np.ndarray:
+    """MacKay's approximation to the logistic of a normal variable."""
+    return np.asarray(expit(mean / np.sqrt(1 + np.pi * np.maximum(variance, 0) / 8)))
+
+
+class Beliefs:
+    def __init__(self, wording: np.ndarray, confidences: np.ndarray, correct: np.ndarray) -> None:
+        self._seen = np.sort(confidences, axis=0)
+        # A member with no agent, or with one that always says the same, has nothing to tell.
+        self.can_tell = self._seen[-1] > self._seen[0]
+        given, scores = _scaled(wording), self._scores(confidences)
+        self._usual = np.linalg.solve(given.T @ given + np.eye(given.shape[1]), given.T @ scores)
+        surprises = self.surprises(wording, confidences)
+        self._covariance = surprises.T @ surprises / len(scores) + 1e-6 * np.eye(len(self.can_tell))
+        self._parts = _fit(given, surprises, correct)
+
+    def surprises(self, wording: np.ndarray, confidences: np.ndarray) -> np.ndarray:
+        left = self._scores(confidences) - _scaled(wording) @ self._usual
+        return np.where(np.isnan(confidences), 0.0, left)
+
+    def outlook(self, wording: np.ndarray, surprises: np.ndarray, known: np.ndarray) -> Outlook:
+        """For queries that have all heard the members that `known` marks."""
+        base, across, own, others = _terms(self._parts, _scaled(wording))
+        slopes = across + own[:, :, None] * np.eye(len(known)) + others[:, :, None]
+        spread = self._covariance
+        gain = np.linalg.solve(spread[np.ix_(known, known)], spread[known])
+        left = spread - spread[:, known] @ gain
+        shifts = left @ slopes
+        return Outlook(
+            base + np.einsum("qi,qij->qj", surprises[:, known] @ gain, slopes),
+            np.einsum("qij,qij->qj", slopes, shifts),
+            {
+                int(i): shifts[:, i] / np.sqrt(left[i, i])
+                for i in np.flatnonzero(self.can_tell & ~known)
+            },
+        )
+
+    def _scores(self, confidences: np.ndarray) -> np.ndarray:
+        ranks = [
+            seen.searchsorted(said, "left") + seen.searchsorted(said, "right") + 1
+            for seen, said in zip(self._seen.T, confidences.T, strict=True)
+        ]
+        shares = np.transpose(ranks) / (2 * len(self._seen) + 2)
+        return np.asarray(ndtri(shares.clip(0.01, 0.99)) * self.can_tell)
+
+
+def _scaled(wording: np.ndarray) -> np.ndarray:
+    return np.column_stack([wording[:, :-1], _EASE_SCALE * wording[:, -1]])
+
+
+def _terms(parts: dict[str, np.ndarray], given: np.ndarray) -> tuple[np.ndarray, ...]:
+    """The log-odds with no surprise, and their slopes: on each, on its own, and on their sum."""
+    topics = given[:, :-1]
+    return (
+        parts["skill"] + given @ (parts["wording"] + parts["wording_by_member"]),
+        np.diag(parts["own"]) + parts["others"] + parts["others_by_member"],
+        topics @ (parts["own_in_topic"] + parts["own_in_topic_by_member"]),
+        topics @ parts["others_in_topic"],
+    )
+
+
+def _fit(given: np.ndarray, surprises: np.ndarray, correct: np.ndarray) -> dict[str, np.ndarray]:
+    """The most probable coefficients under `_PRIORS`."""
+    topics, total = given[:, :-1], surprises.sum(1, keepdims=True)
+
+    def gradients(errors: np.ndarray) -> dict[str, np.ndarray]:
+        worded, heard = given.T @ errors, surprises.T @ errors
+        in_topic = topics.T @ (errors * surprises)
+        return {
+            "skill": errors.sum(0),
+            "wording": worded.sum(1, keepdims=True),
+            "wording_by_member": worded,
+            "own": np.diag(heard),
+            "own_in_topic": in_topic.sum(1, keepdims=True),
+            "own_in_topic_by_member": in_topic,
+            "others": heard.sum(1, keepdims=True),
+            "others_by_member": heard,
+            "others_in_topic": topics.T @ (errors.sum(1, keepdims=True) * total),
+        }
+
+    like = gradients(np.zeros(correct.shape))
+    ends = np.cumsum([part.size for part in like.values()])
+
+    def unpacked(free: np.ndarray) -> dict[str, np.ndarray]:
+        pieces = zip(like, np.split(free, ends[:-1]), strict=True)
+        return {name: _PRIORS[name] * piece.reshape(like[name].shape) for name, piece in pieces}
+
+    def loss(free: np.ndarray) -> tuple[float, np.ndarray]:
+        base, across, own, others = _terms(unpacked(free), given)
+        odds = base + surprises @ across + own * surprises + others * total
+        slopes = [_PRIORS[n] * g.ravel() for n, g in gradients(expit(odds) - correct).items()]
+        misfit = (np.logaddexp(0, odds) - correct * odds).sum()
+        return misfit + free @ free / 2, np.concatenate(slopes) + free
+
+    options = {"maxiter": _MOST_ITERATIONS}
+    best = minimize(loss, np.zeros(ends[-1]), jac=True, method="L-BFGS-B", options=options)
+    return unpacked(best.x)

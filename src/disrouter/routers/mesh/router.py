@@ -1,0 +1,137 @@
+"""The mesh's rule: ask another member only while that is expected to repay what asking costs."""
+
+from collections.abc import Mapping
+from functools import cached_property
+
+import numpy as np
+from pydantic.dataclasses import dataclass
+
+from disrouter.agents import Agent
+from disrouter.config import STRICT, Cost
+from disrouter.errors import InputError
+from disrouter.hashing import digest
+from disrouter.metrics.utility import Weights
+from disrouter.routers.base import Context, Observed, Outcomes, Routes, Signal
+from disrouter.routers.chain import Step
+from disrouter.routers.mesh.beliefs import Beliefs, chance
+from disrouter.routers.of_agents import AgentRouter
+from disrouter.store.store import Arrays
+from disrouter.training.wording import fit_wording, read_wording, unworded
+
+# Gauss and Hermite's points and weights, for a mean over what a member might say.
+_SAYINGS, _ODDS = np.polynomial.hermite_e.hermegauss(9)
+_MOST_FITTED_ROWS = 20_000
+_ROWS_AT_ONCE = 20_000
+
+
+@dataclass(config=STRICT)
+class Mesh(AgentRouter):
+    """`least_gain` is the utility that a confidence must promise beyond its price.
+
+    A free one still takes compute, and this keeps the mesh from asking everyone.
+    """
+
+    method: str = "calibrated"
+    least_gain: Cost = 0.0005
+
+    needs = frozenset({"calibration", "questions"})
+    optional = frozenset({"questions", "confidence"})
+    forward_only = False
+
+    def use(self, agent: Agent) -> None:
+        if agent.threshold is not None or agent.scenarios:
+            raise InputError(
+                f"A mesh needs one probability from each member, and {agent.name} gives a verdict "
+                "or one for each scenario. Use method=calibrated."
+            )
+        super().use(agent)
+
+    def fit(self, train: Outcomes, calibration: Outcomes, context: Context) -> None:
+        super().fit(train, calibration, context)
+        rows = self._rows(self.agent.signal)
+        self._fitted = np.sort(np.random.default_rng(0).permutation(len(rows))[:_MOST_FITTED_ROWS])
+        if len(self._fitted) < len(rows):
+            rows = rows.take(self._fitted)
+        if rows.questions is not None and not self._words:
+            given = rows.questions.tolist(), rows.benchmarks.tolist(), rows.correct.mean(1)
+            key = digest("wording", *given[:2], given[2].tolist())
+            self._words = context.store.arrays(key, "mesh", lambda: fit_wording(*given))
+        wording = self._words.get("held_out", unworded(len(rows)))
+        said = self.signal(rows, self.agent.signal).values
+        self._beliefs = Beliefs(wording, said, rows.correct)
+        self._read: tuple[object, np.ndarray] = None, wording
+
+    @cached_property
+    def _words(self) -> Arrays:
+        return {}
+
+    def kept(self) -> Arrays:
+        return self._words
+
+    def restore(self, kept: Arrays) -> None:
+        self._words = kept
+
+    def signal(self, rows: Observed, name: str) -> Signal:
+        return rows.signals.get(name) or Signal(np.full((len(rows), len(rows.models)), np.nan))
+
+    def route(self, queries: Observed, weights: Weights) -> Routes:
+        signal, wording = self.signal(queries, self.agent.signal), self._wording(queries)
+        surprises = self._beliefs.surprises(wording, signal.values)
+        count, members = surprises.shape
+        model, read = np.full(count, -1), np.zeros((count, members), dtype=bool)
+        order = np.full((count, members + 1), -1, dtype=np.int16)
+        for turn in range(members + 1):
+            waiting = np.flatnonzero(model < 0)
+            # Queries that have heard the same members are worked out together.
+            heard = np.unique(np.packbits(read[waiting], axis=1), axis=0, return_inverse=True)[1]
+            for alike in (waiting[heard.ravel() == group] for group in np.unique(heard)):
+                for rows in np.array_split(alike, -(-len(alike) // _ROWS_AT_ONCE)):
+                    known = read[rows[0]].copy()
+                    member, answers = self._next(wording[rows], surprises[rows], known, weights)
+                    model[rows[answers]] = member[answers]
+                    read[rows[~answers], member[~answers]] = True
+                    stays = member == order[rows, turn - 1]
+                    order[rows, turn] = np.where(stays, -1, member)
+        return signal.routes(model, read, self._source(self.agent.signal), order)
+
+    def step(self, question: str, heard: Mapping[int, float], weights: Weights) -> Step:
+        wording = read_wording(self._words, [question]) if self._words else unworded(1)
+        said = np.array([[heard.get(i, np.nan) for i in range(len(self.calibration.models))]])
+        surprises = self._beliefs.surprises(wording, said)
+        member, answers = self._next(wording, surprises, ~np.isnan(said[0]), weights)
+        return Step(int(member[0]), bool(answers[0]))
+
+    def _next(
+        self, wording: np.ndarray, surprises: np.ndarray, known: np.ndarray, weights: Weights
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """For each query, a member, and whether it is to answer or to give its confidence."""
+        signal = self.signal(self.calibration, self.agent.signal)
+        outlook = self._beliefs.outlook(wording, surprises, known)
+        prices = weights.cost * self.calibration.costs
+        unpaid = prices * (1 - signal.prepaid * known)
+        now = (weights.accuracy * chance(outlook.mean, outlook.variance) - unpaid).round(12)
+        member, best, answers = now.argmax(1), now.max(1), np.ones(len(now), dtype=bool)
+        for index, move in outlook.moves.items():
+            after = chance(
+                outlook.mean + _SAYINGS[:, None, None] * move, outlook.variance - move**2
+            )
+            then = weights.accuracy * after - unpaid
+            then[..., index] += signal.prepaid * prices[index]
+            worth = _ODDS @ then.max(2) / _ODDS.sum() - signal.charge * prices[index]
+            better = worth - self.least_gain > best
+            member[better], best[better] = index, worth[better] - self.least_gain
+            answers &= ~better
+        return member, answers
+
+    def _wording(self, queries: Observed) -> np.ndarray:
+        if not self._words:
+            return unworded(len(queries))
+        # Scoring the rows that it was fitted on, as a budget does, must not flatter it.
+        own = queries.benchmarks is self.calibration.benchmarks
+        if own and len(self._fitted) == len(queries):
+            return self._words["held_out"]
+        if queries.questions is None:
+            return np.tile(self._words["held_out"].mean(0), (len(queries), 1))
+        if self._read[0] is not queries.questions:
+            self._read = queries.questions, read_wording(self._words, queries.questions.tolist())
+        return self._read[1]

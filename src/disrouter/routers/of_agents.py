@@ -1,0 +1,63 @@
+"""What the routers made of agents share. Only these can run live."""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+
+from disrouter.agents import Agent
+from disrouter.agents.calibrated import CalibratedAgent
+from disrouter.agents.paper import RlAgent, SftAgent
+from disrouter.metrics.utility import Weights
+from disrouter.routers.base import Observed, Outcomes, Router, Signal
+from disrouter.routers.chain import Step
+from disrouter.store.store import Arrays
+
+_PACKAGED: dict[str, type[Agent]] = {"calibrated": CalibratedAgent, "sft": SftAgent, "rl": RlAgent}
+
+
+class AgentRouter(Router):
+    # The kind of agent, by its name in the config.
+    method: str
+    # Whether a query only ever moves to dearer members.
+    forward_only = True
+
+    @cached_property
+    def agent(self) -> Agent:
+        """The package's own kind, until `use` gives the one from a job's config."""
+        agent = _PACKAGED[self.method]()
+        agent.name = self.method
+        return agent
+
+    def use(self, agent: Agent) -> None:
+        self.agent = agent
+        self.needs |= {agent.signal, *["calibration"] * (agent.threshold is None)}
+        self.refits_cheaply &= not agent.scenarios
+
+    @property
+    def runs_live(self) -> bool:
+        """Whether `step` decides as `route` does."""
+        return True
+
+    @abstractmethod
+    def step(self, question: str, heard: Mapping[int, float], weights: Weights) -> Step:
+        """One query's next move, given the confidences that it has gathered, by member."""
+
+    def signal(self, rows: Observed, name: str) -> Signal:
+        """The signal at the price that this router pays for it."""
+        return rows.signals[name]
+
+    def kept(self) -> Arrays:
+        """What it learned from the questions, which a live cascade does not have."""
+        return {}
+
+    def restore(self, kept: Arrays) -> None:
+        """Called before `fit`, on the same queries."""
+
+    def _source(self, signal: str) -> str:
+        return signal if self.agent.own_answers else "base"
+
+    def _rows(self, signal: str) -> Outcomes:
+        """The calibration rows, with the outcomes of the answers that this kind would give."""
+        rows = self.calibration
+        return replace(rows, correct=rows.own_correct[signal]) if self.agent.own_answers else rows

@@ -1,0 +1,66 @@
+"""Chooses a router's setting for a budget, or for an accuracy to keep, on its calibration rows."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from disrouter.metrics.curves import frontier
+from disrouter.metrics.utility import Weights
+from disrouter.routers.base import Outcomes, Router, Routes
+from disrouter.routers.simple import Oracle
+
+# The accuracy that a unit of cost is worth: the paper's α, carried on until only cost counts.
+_PRICES = (*(step / 20 for step in range(21)), 1.25, 1.5, 2.0, 3.0, 5.0, 10.0, 30.0, 100.0, 1e6)
+_FEW_PRICES = (0.0, 0.2, 0.5, 0.8, 1e6)
+
+
+def at_price(price: float) -> Weights:
+    return Weights(1.0, price) if price <= 1 else Weights(1 / price, 1.0)
+
+
+@dataclass(frozen=True)
+class Mix:
+    """A `share` of the queries, drawn at random, is routed at the price that spends more."""
+
+    cheaper: float
+    dearer: float
+    share: float
+
+
+def on_calibration(router: Router, rows: Outcomes, weights: Weights) -> tuple[float, float]:
+    """Its cost and accuracy."""
+    routes = router.route(rows if type(router) is Oracle else rows.blinded(), weights)
+    if not isinstance(routes, Routes):
+        routes = Routes.direct(np.asarray(routes), len(rows.models))
+    correct = rows.correct if routes.source == "base" else rows.own_correct[routes.source]
+    cost = rows.row_weights @ (routes.charged * rows.paid).sum(1)
+    accuracy = rows.row_weights @ correct[np.arange(len(rows)), routes.model]
+    return round(float(cost), 12), round(float(accuracy), 12)
+
+
+class Tradeoff:
+    """The settings of a fitted router that no other, or mix of others, beats on `rows`."""
+
+    def __init__(self, router: Router, rows: Outcomes) -> None:
+        alike: dict[tuple[float, float], list[float]] = {}
+        for price in _PRICES if router.refits_cheaply else _FEW_PRICES:
+            alike.setdefault(on_calibration(router, rows, at_price(price)), []).append(price)
+        self._price = {point: own[len(own) // 2] for point, own in alike.items()}
+        cheapest = min(alike, key=lambda point: (point[0], -point[1]))
+        self._hull = frontier(list(alike), cheapest, max(alike)[0] + 1)[:-1]
+        self._best_member = float((rows.row_weights @ rows.correct).max())
+
+    def reaches(self, target: str, value: float) -> bool:
+        if target == "budget":
+            return self._hull[0][0] <= value + 1e-9
+        return self._hull[-1][1] >= value * self._best_member - 1e-9
+
+    def mix(self, target: str, value: float) -> Mix:
+        """For a target out of reach, the setting that comes nearest."""
+        axis, wanted = (0, value) if target == "budget" else (1, value * self._best_member)
+        for low, high in pairwise(self._hull):
+            if wanted < high[axis]:
+                share = max((wanted - low[axis]) / (high[axis] - low[axis]), 0.0)
+                return Mix(self._price[low], self._price[high], share)
+        return Mix(self._price[self._hull[-1]], self._price[self._hull[-1]], 0.0)

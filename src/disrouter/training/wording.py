@@ -1,0 +1,88 @@
+"""What a question's words say: which kind of question it is, and how hard for its kind."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from scipy.special import softmax
+
+from disrouter.store.store import Arrays
+
+_BUCKETS = 1 << 15
+_MOST_CHARACTERS = 2000
+_MOST_TOPICS = 32
+_FOLDS = 5
+_LEAST_ROWS = 4 * _FOLDS
+
+
+def fit_wording(questions: Sequence[str], benchmarks: Sequence[str], ease: np.ndarray) -> Arrays:
+    """Ridge regressions on TF-IDF. The topics that they learn to tell are these rows' benchmarks.
+
+    `held_out` has each row's features from the folds that did not see it, as a new query's are.
+    """
+    from sklearn.linear_model import LogisticRegression, Ridge
+
+    if len(questions) < _LEAST_ROWS:
+        return {}
+    _, topic, sizes = np.unique(benchmarks, return_inverse=True, return_counts=True)
+    topic = np.minimum(np.argsort(np.argsort(-sizes, kind="stable")), _MOST_TOPICS - 1)[topic]
+    topics = np.eye(topic.max() + 1)[topic]
+    ease = ease - (np.bincount(topic, ease) / np.bincount(topic))[topic]
+    counts = _counts(questions)
+    rarity = np.log((1 + len(topic)) / (1 + np.bincount(counts.indices, minlength=_BUCKETS))) + 1
+    words, targets = _weighted(counts, rarity), np.column_stack([topics, ease])
+    penalties = np.array([*[1.0] * topics.shape[1], 10.0])
+    folds = np.random.default_rng(0).permutation(len(topic)) % _FOLDS
+    scores = np.zeros(targets.shape)
+    weights, offsets = np.zeros((_BUCKETS, len(penalties))), np.zeros(len(penalties))
+    for held in (folds == fold for fold in range(_FOLDS)):
+        fit = Ridge(penalties).fit(words[~held], targets[~held])
+        scores[held] = fit.predict(words[held])
+        weights, offsets = weights + fit.coef_.T / _FOLDS, offsets + fit.intercept_ / _FOLDS
+    # Rows: the scores, and then 1. With two topics, scikit-learn gives only the second's column.
+    to_topics = np.zeros((len(penalties), topics.shape[1]))
+    if topics.shape[1] > 1:
+        odds = LogisticRegression(C=10, class_weight="balanced", max_iter=300)
+        odds.fit(scores[:, :-1], topic)
+        to_topics[:, -len(odds.coef_) :] = np.vstack([odds.coef_.T, odds.intercept_])
+    return {
+        "rarity": rarity.astype(np.float32),
+        "weights": weights.astype(np.float32),
+        "offsets": offsets,
+        "to_topics": to_topics,
+        "held_out": _features(scores, to_topics),
+    }
+
+
+def read_wording(fitted: Arrays, questions: Sequence[str]) -> np.ndarray:
+    """Queries × features: the probability of each topic, and then the ease."""
+    scores = _weighted(_counts(questions), fitted["rarity"]) @ fitted["weights"]
+    return _features(scores + fitted["offsets"], fitted["to_topics"])
+
+
+def unworded(count: int) -> np.ndarray:
+    """The features where there is no text: one topic, and the usual ease."""
+    return np.tile([1.0, 0.0], (count, 1))
+
+
+def _features(scores: np.ndarray, to_topics: np.ndarray) -> np.ndarray:
+    topics = softmax(scores[:, :-1] @ to_topics[:-1] + to_topics[-1], axis=1)
+    return np.column_stack([topics, scores[:, -1]])
+
+
+def _counts(questions: Sequence[str]) -> Any:
+    from sklearn.feature_extraction.text import HashingVectorizer
+
+    # Hashed, so that what is fitted holds none of the rows' words.
+    hashing = HashingVectorizer(
+        n_features=_BUCKETS, alternate_sign=False, norm=None, token_pattern=r"\w+|[^\w\s]"
+    )
+    return hashing.transform(question[:_MOST_CHARACTERS] for question in questions)
+
+
+def _weighted(counts: Any, rarity: np.ndarray) -> Any:
+    from sklearn.preprocessing import normalize
+
+    words = counts.copy()
+    words.data = (1 + np.log(words.data)) * rarity[words.indices]
+    return normalize(words)

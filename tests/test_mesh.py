@@ -1,0 +1,87 @@
+"""The mesh on planted problems."""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.special import expit
+from test_routers import COSTS, earned, simulated
+
+from disrouter.routers import Outcomes, Signal, Weights
+from disrouter.routers.mesh import Mesh
+from disrouter.routers.self_routing import Calibrated
+
+WEIGHTS = Weights.of("paper", 0.3)
+
+
+def fitted(rows, store, kind=Mesh):
+    (router := kind()).fit(rows, rows, store)
+    return router
+
+
+def topical(seed, count=1200):
+    """Small is the best at sums, and large at history. Only the words tell which a query is."""
+    rng = np.random.default_rng(seed)
+    sums = rng.random(count) < 0.5
+    words = np.where(sums, "add up the number", "who ruled in year")
+    p = np.where(sums[:, None], [0.9, 0.5, 0.6], [0.1, 0.3, 0.9])
+    return Outcomes(
+        ("small", "middle", "large"),
+        COSTS,
+        pd.Series(np.where(sums, "sums", "history")),
+        pd.Series([f"{word} {rng.integers(99)}" for word in words]),
+        correct=rng.random(p.shape) < p,
+    )
+
+
+def test_with_free_true_confidences_it_nears_the_best_possible_rule(context):
+    test = simulated(1, 20_000)
+    routes = fitted(simulated(0), context).route(test.blinded(), WEIGHTS)
+    ideal = WEIGHTS.utility(test.signals["confidence"].values, COSTS).argmax(1)
+    assert earned(routes, test, WEIGHTS) == pytest.approx(
+        test.mean_utility(ideal, WEIGHTS), abs=0.005
+    )
+    chain = fitted(simulated(0), context, Calibrated).route(test.blinded(), WEIGHTS)
+    assert earned(routes, test, WEIGHTS) > earned(chain, test, WEIGHTS) + 0.005
+    assert (routes.charged.sum(1) == 1).all()
+    dearest_heard = (routes.read * np.arange(3)).max(1)
+    assert (routes.model < dearest_heard).mean() > 0.1  # It goes back to a cheaper member.
+
+
+@pytest.mark.parametrize("charge", [0.0, 1.0])
+def test_one_query_at_a_time_goes_the_same_way_and_pays_for_what_was_written(context, charge):
+    router, test = fitted(simulated(0, charge=charge), context), simulated(1, 60, charge)
+    routes, said = router.route(test.blinded(), WEIGHTS), test.signals["confidence"].values
+    paths = np.split(routes.paths, routes.path_lengths.cumsum()[:-1])
+    for row, path in enumerate(paths):
+        heard = {}
+        while not (step := router.step("", heard, WEIGHTS)).answers:
+            heard[step.member] = said[row, step.member]
+        assert [*heard, *[step.member] * (step.member not in list(heard)[-1:])] == list(path)
+        written = {step.member, *(heard if charge else ())}
+        assert routes.charged[row] @ COSTS == pytest.approx(COSTS[list(written)].sum())
+    assert routes.read.any()
+
+
+def test_every_verdict_counts_towards_spend(context):
+    test = simulated(1, 50)
+    signal = replace(test.signals["confidence"], compute=np.full((50, 3), [1, 10, 100]))
+    queries = replace(test, signals={"confidence": signal}).blinded()
+    routes = fitted(simulated(0), context).route(queries, WEIGHTS)
+    assert list(routes.overhead) == list(routes.read @ [1, 10, 100])
+
+
+def test_it_does_not_pay_for_confidences_that_say_nothing(context):
+    def noisy(seed):
+        values = expit(np.random.default_rng(seed + 9).normal(size=(4000, 3)))
+        return replace(simulated(seed), signals={"confidence": Signal(values, 1.0)})
+
+    routes = fitted(noisy(0), context).route(noisy(1).blinded(), Weights.of("paper", 0.15))
+    assert (set(routes.model), routes.read.any()) == ({2}, False)
+
+
+def test_it_reads_the_words_and_not_the_benchmarks_name(context):
+    router, test = fitted(topical(0), context), topical(1)
+    nameless = replace(test, benchmarks=pd.Series(["?"] * len(test))).blinded()
+    assert list(router.route(nameless, WEIGHTS).model) == list(2 * (test.benchmarks == "history"))

@@ -1,0 +1,225 @@
+"""The questions that follow a sweep: budgets, dollars, seeds, members, losses, and the paper."""
+
+import re
+import shutil
+import subprocess
+
+import numpy as np
+import pandas as pd
+import pytest
+from harness import Workspace
+
+COSTS = "costs={weak:0.1,idle:0.5,big:0.9}"
+
+
+def recorded():
+    """Weak is right on half, and knows it. Idle is never right. Big misses only one in ten."""
+    rows = [
+        {
+            "query_id": f"{n:03}",
+            "benchmark": ["a_&%", "[数学]"][n // 10 % 2],
+            "split": "train" if n < 200 else "test",
+            "question": "Why?",
+            "model": model,
+            "correct": int(right),
+            "confidence": 0.9 if right else 0.1,
+            "cost_usd": price * (1 + n % 2),
+            "tokens_in": 10,
+            "tokens_out": 5 + n % 2,
+        }
+        for n in range(400)
+        for model, right, price in (
+            ("weak", n % 2 == 0, 1e-6),
+            ("idle", 0, 1e-5),
+            ("big", n % 10 != 1, 1e-3),
+        )
+    ]
+    return pd.DataFrame(rows)
+
+
+@pytest.fixture(scope="module")
+def place(models, tmp_path_factory):
+    workspace = Workspace(tmp_path_factory.mktemp("questions"), models)
+    recorded().to_csv(workspace.root / "t.csv", index=False)
+    routers = "routers=[disrouter_calibrated,best_single,largest,random,oracle]"
+    goals = "budget=[0.05,0.3]", "keep=0.9"
+    workspace.seeds = workspace.jobs(
+        "replay", "-m", "table=t.csv", COSTS, routers, "alpha=0.2", "seed=0,1,2", *goals
+    )
+    workspace.command("report")
+    return workspace
+
+
+def overall(job, name):
+    table = job.table(name)
+    return (table[table["scope"] == "all"] if "scope" in table else table).set_index("router")
+
+
+pytestmark = pytest.mark.xdist_group("questions")
+
+
+def test_a_budget_is_filled_by_mixing_two_settings(place):
+    table = place.seeds[0].table("targets").set_index(["router", "target", "value"])
+    assert list(place.seeds[0].table("targets"))[:7] == [
+        "pool",
+        "router",
+        "target",
+        "value",
+        "accuracy",
+        "cost",
+        "met",
+    ]
+    found = table[["accuracy", "cost", "met"]].astype(float)
+    # A quarter of the way from weak to big; half of the way to the cascade's 0.9 at a cost of 0.5.
+    assert list(found.loc["best_single", "budget", 0.3]) == pytest.approx([0.6, 0.3, 1])
+    assert list(found.loc["disrouter_calibrated", "budget", 0.3]) == pytest.approx([0.7, 0.3, 1])
+    assert list(found.loc["disrouter_calibrated", "keep", 0.9]) == pytest.approx([0.81, 0.41, 1])
+    assert list(found.loc["best_single", "budget", 0.05]) == pytest.approx([0.5, 0.1, 0])
+    assert (table["accuracy_low"] < table["accuracy"]).all()
+    logged = place.mlflow.get_run(place.seeds[0].run_id).data.metrics
+    assert logged["budget/0.3/best_single/accuracy"] == pytest.approx(0.6)
+
+
+def test_a_setting_is_chosen_without_the_evaluation_rows(place):
+    table = recorded()
+    unsure = (table["split"] == "test") & (table["model"] == "weak")
+    table.assign(confidence=table["confidence"].mask(unsure, 0.1)).to_csv(
+        place.root / "u.csv", index=False
+    )
+    (job,) = place.jobs(
+        "replay",
+        "-m",
+        "table=u.csv",
+        COSTS,
+        "routers=[disrouter_calibrated]",
+        "alpha=0.2",
+        "budget=0.3",
+    )
+    assert list(job.table("targets").iloc[0][["cost", "met"]]) == [pytest.approx(0.5), False]
+
+
+def test_dollars_are_scaled_by_the_dearest_and_unseen_before_deciding(place):
+    table, jobs = recorded(), []
+    longer = table["cost_usd"].mask((table["split"] == "test") & (table["model"] == "weak"), 1.0)
+    routers = "routers=[disrouter_calibrated,disrouter_mesh,largest]"
+    for rows in (table, table.assign(cost_usd=longer)):
+        rows.to_csv(place.root / "d.csv", index=False)
+        jobs += place.jobs(
+            "replay",
+            "-m",
+            "table=d.csv",
+            "cost_by=dollars",
+            "pool.use=[big,weak]",
+            routers,
+            "alpha=0.2",
+        )
+    results, details = overall(jobs[0], "results"), overall(jobs[0], "details")
+    assert jobs[0].facts["pool"] == "d:weak+big"
+    assert results.loc["largest", "cost"] == pytest.approx(1)
+    assert details.loc["disrouter_calibrated", "cost_usd"] == pytest.approx((1e-6 + 2e-3) / 2)
+    assert results.loc["disrouter_calibrated", "cost"] == pytest.approx((1e-6 + 2e-3) / 2 / 1.5e-3)
+    first, second = (job.rows("decisions") for job in jobs)
+    assert list(first["model"]) == list(second["model"])
+    assert list(first["cost"]) == pytest.approx(list(first["cost_usd"] / 1.5e-3))
+
+
+def test_seeds_are_repeats_and_not_rivals(place):
+    seeds = pd.read_csv(place.root / "report/seeds.csv").set_index("router")
+    each = [overall(job, "results").loc["random", "utility"] for job in place.seeds]
+    assert list(seeds.loc["random", ["seeds", "utility_mean", "utility_sd"]]) == pytest.approx(
+        [3, np.mean(each), np.std(each, ddof=1)]
+    )
+    page = (place.root / "report/report.html").read_text()
+    assert "choose disrouter_calibrated on t:weak+idle+big: utility 0.800" in page
+    assert (
+        "The seed changes nothing for disrouter_calibrated, best_single, largest, oracle." in page
+    )
+    names = [
+        run.info.run_name
+        for run in place.runs(
+            f"tags.sweep = '{place.seeds[0].facts['sweep']}' AND tags.kind = 'router'"
+        )
+    ]
+    assert len(set(names)) == len(names) == 15
+
+
+def test_each_members_worth_and_the_best_subset(place):
+    members = place.seeds[0].table("members").set_index("model")
+    # Without weak, big earns 0.72; without big, weak earns 0.48.
+    assert list(members["worth"]) == pytest.approx([0.08, 0, 0.32])
+    assert list(members["outcome"]) == ["better", "tie", "better"]
+    assert list(place.seeds[0].table("subsets")["members"]) == ["weak+big"]
+
+
+def test_lost_utility_is_split_by_its_cause(place):
+    job = place.seeds[0]
+    lost, utility = overall(job, "details").filter(like="lost."), overall(job, "results")["utility"]
+    assert list(lost.sum(axis=1)) == pytest.approx(list(utility["oracle"] - utility))
+    assert list(lost.loc["largest"]) == pytest.approx([0.5 * 0.16, 0, 0.1 * 0.16])
+    row = (
+        job.rows("decisions")
+        .query("router == 'disrouter_calibrated' and query_id == '203'")
+        .iloc[0]
+    )
+    assert (row["question"], list(row["path"]), list(row["right_models"])) == (
+        "Why?",
+        ["weak", "big"],
+        ["big"],
+    )
+    assert (row["confidences"][0], row["loss"]) == (0.1, "none")
+
+
+def test_the_papers_tables_hold_every_benchmark_and_compile(place):
+    folder = place.root / "report"
+    text = (folder / "table.tex").read_text()
+    assert r"a\_\&\%" in text and text.isascii()
+    assert r"largest & 0.900 & 0.900 & $0.720$ & 0.900 & 0.900 & $0.720$ \\" in text
+    assert (folder / "figures/frontier.pdf").read_bytes().startswith(b"%PDF")
+    if shutil.which("pdflatex"):
+        subprocess.run(
+            ["pdflatex", "-halt-on-error", "paper.tex"],
+            cwd=folder,
+            check=True,
+            stdin=subprocess.DEVNULL,
+        )
+
+
+def test_jobs_are_compared_by_id_and_a_tie_names_the_cheaper(place):
+    table = recorded().query("model != 'idle'")
+    twin = table.query("model == 'big'").assign(model="twin")
+    twin.loc[twin["query_id"] == "201", "correct"] = 1
+    pd.concat([twin.sample(frac=1, random_state=0), table]).to_csv(
+        place.root / "s.csv", index=False
+    )
+    pools = "costs={weak:0.1,big:0.8,twin:0.9}", "pool.use=[weak,big],[weak,twin]"
+    place.jobs(
+        "replay",
+        "-m",
+        "table=s.csv",
+        *pools,
+        "alpha=0",
+        "routers=[largest],[smallest],[best_single]",
+    )
+    place.command("report", "out=ties")
+    page, cells = ((place.root / "ties" / name).read_text() for name in ("report.html", "table.md"))
+    assert "choose largest on s:weak+big" in page and "tie with 3" in page
+    assert re.findall(r"\| (\w+) \| \*\*", cells) == ["best_single", "largest"] * 2
+
+
+def test_a_benchmark_with_no_rows_to_score_is_named(place, capsys):
+    table = recorded()
+    table.assign(benchmark=table["benchmark"].mask(table["query_id"] < "010", "unscored")).to_csv(
+        place.root / "b.csv", index=False
+    )
+    place.jobs(
+        "replay",
+        "-m",
+        "table=b.csv",
+        COSTS,
+        "routers=[smallest]",
+        "alpha=0.5",
+        "tracking.child_metrics=overall",
+    )
+    assert "no test rows of unscored" in capsys.readouterr().err
+    metrics = place.runs("params.pool = 'b:weak+idle+big' AND tags.kind = 'router'")[0].data.metrics
+    assert "utility" in metrics and "all/utility" not in metrics
