@@ -191,9 +191,7 @@ def measure(engine, queries, limit):
                 settings = training_settings(len(queries), limit)
                 objective = partial(agent.objective, engine, seat, labels, settings)
                 checkpoint = Path(scratch, f"{method}.checkpoint")
-                history = fit_adapter(
-                    engine, objective, settings, folder, checkpoint, start, head=agent.adapts_head
-                )
+                history = fit_adapter(engine, objective, settings, folder, checkpoint, start)
                 counts += [step["tokens"] for step in history]
             adapters[method] = Adapter(folder, method)
         with timed("verdicts") as counts:

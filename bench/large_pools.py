@@ -77,6 +77,7 @@ def summary(pools):
 if __name__ == "__main__":
     if len(sys.argv) < 2 or not Path(sys.argv[1]).is_dir():
         sys.exit(__doc__)
-    tables = {r: summary(list(replayed(Path(sys.argv[1]), r, sys.argv[2:]))) for r in ROUTERS}
+    folder, given = Path(sys.argv[1]), sys.argv[2:]
+    tables = {rule: summary(list(replayed(folder, rule, given))) for rule in ROUTERS}
     for rule, table in tables.items():
         print(f"\nConfidence {rule}; cells are in thousandths, by pool and then α\n{table}")

@@ -68,12 +68,10 @@ def test_results_can_be_recomputed_from_the_decisions(finished):
         "pool router alpha scope n accuracy cost spend utility utility_low utility_high "
         "utility_paper utility_blend"
     )
-    assert (
-        " ".join(decisions)
-        == "router alpha benchmark query_id model path response answer gold correct cost"
-    )
+    released = "router alpha benchmark query_id model path response answer gold correct cost"
+    assert " ".join(decisions).startswith(released)
     assert set(results["pool"]) == {"tiny:small+middle+large"}
-    assert results["router"].nunique() == 13
+    assert results["router"].nunique() == 16
     assert [is_correct(d.response, d.gold, "number") for d in decisions.itertuples()] == list(
         decisions["correct"]
     )
@@ -172,7 +170,7 @@ def test_mlflow_has_a_parent_with_a_child_for_each_router_and_alpha(finished):
     job = finished.first
     children = finished.runs(f"tags.mlflow.parentRunId = '{job.run_id}'")
     results = job.table("results").query("scope == 'all'").set_index(["router", "alpha"])
-    assert len(children) == len(results) == 39
+    assert len(children) == len(results) == 48
     for child in children:
         params, metrics = child.data.params, child.data.metrics
         row = results.loc[params["router"], float(params["alpha"])]
@@ -257,7 +255,7 @@ def test_a_runs_export_replays_to_the_same_results(finished):
         "replay", f"table={job.folder}/outcomes.parquet", f"costs={{{costs}}}"
     )
     both = job.table("results").merge(replayed.table("results"), on=["router", "alpha", "scope"])
-    assert both["router"].nunique() == 6
+    assert both["router"].nunique() == 8
     assert list(both["utility_x"]) == pytest.approx(list(both["utility_y"]))
 
 

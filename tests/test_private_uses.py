@@ -60,14 +60,19 @@ def test_padded_merge_reads_the_keys_and_values_of_a_caches_layers():
     )
 
 
-def test_set_readout_writes_pefts_lora_a_lora_b_and_scaling():
-    engine, _ = build("qwen2")
-    width = engine.model.config.hidden_size
-    direction, state = torch.randn(2, width)
-    with engine.adapted(lora.new_config(engine.model, 4, False, head=True)):
-        lora.set_readout(head := engine.model.get_output_embeddings(), direction, 3, 4)
-        logits = head(state)
-    assert (logits[3] - logits[4]).item() == pytest.approx((direction @ state).item(), abs=1e-4)
+@pytest.mark.parametrize(("family", "ending"), [("qwen2", "down_proj"), ("t5", "wo")])
+def test_the_readout_uses_pefts_lora_a_lora_b_and_out_features(family, ending):
+    engine, _ = build(family)
+    with engine.adapted(lora.new_config(engine.model, 4, True)):
+        names = {m: n for n, m in engine.model.named_modules() if n.endswith(ending)}
+        assert (layer := lora.last_writer(engine.model)) is list(names)[-1]
+        reads, writes = lora.factors(layer)
+        state = torch.randn(reads.shape[1])
+        before = layer(state)
+        writes.data[:, 0] = 1
+        assert (layer(state) - before).detach() == pytest.approx(
+            2 * (reads[0] @ state).item(), abs=1e-3
+        )
 
 
 def test_recomputing_sets_training_on_each_gradient_checkpointing_layer_without_dropout():

@@ -17,7 +17,7 @@ def recorded():
     rows = [
         {
             "query_id": f"{n:03}",
-            "benchmark": ["a_&%", "[数学]"][n // 10 % 2],
+            "benchmark": ["a_&%", "[δοκιμή]"][n // 10 % 2],
             "split": "train" if n < 200 else "test",
             "question": "Why?",
             "model": model,

@@ -83,9 +83,10 @@ def test_a_run_killed_in_every_stage_ends_as_an_unbroken_one(models, tmp_path):
 
 
 @pytest.mark.slow
-def test_ctrl_c_marks_the_runs_as_killed(workspace):
-    log, code = stop_when(workspace, STAGES["training"], signal.SIGINT)
-    assert (code, "Traceback" in log) == (130, False)
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_marks_the_runs_as_killed(workspace, how):
+    log, code = stop_when(workspace, STAGES["training"], how)
+    assert (code, "Traceback" in log) == (128 + how, False)
     assert [run.info.status for run in workspace.runs("tags.kind = 'job'")] == ["KILLED"]
 
 

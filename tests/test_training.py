@@ -13,8 +13,9 @@ from sklearn.linear_model import LogisticRegression
 
 from disrouter.agents import Seat
 from disrouter.agents.build import build_agent
-from disrouter.agents.calibrated import CalibratedAgent
+from disrouter.agents.calibrated import CalibratedAgent, asked_if_able
 from disrouter.agents.paper import SCENARIOS, RlAgent, SftAgent, balanced, natural_weights
+from disrouter.engines.adapter_check import adapts_the_head
 from disrouter.engines.base import in_order
 from disrouter.engines.hf.model import LoadedModel
 from disrouter.engines.identity import identify
@@ -52,7 +53,6 @@ def fit(engine, method, labels, folder, *overrides, **options):
         settings,
         folder,
         folder.with_suffix(".checkpoint"),
-        head=agent.adapts_head,
         **options,
     )
     return Adapter(folder, folder.name), history
@@ -189,9 +189,10 @@ def test_the_calibrated_agent_learns_soft_labels(models, tmp_path):
         CalibratedAgent().calls(Seat("direct", 6, False, adapter), q, None)[0] for q in unseen
     ]
     verdicts = in_order(engine.verdicts(probes, adapter))
-    assert [v.probability for v in verdicts] == pytest.approx(
-        [shares[q.benchmark] for q in unseen], abs=0.1
-    )
+    errors = [
+        abs(v.probability - shares[q.benchmark]) for v, q in zip(verdicts, unseen, strict=True)
+    ]
+    assert np.mean(errors) < 0.05 and max(errors) < 0.15
 
 
 def test_rl_moves_the_policy_to_answer_exactly_above_the_threshold(models, tmp_path):
@@ -326,3 +327,15 @@ def test_running_out_of_memory_repeats_the_step_in_smaller_passes(models, tmp_pa
     )
     with pytest.raises(InputError, match="One training example does not fit"):
         on_a_device_for(5)
+
+
+def test_the_readout_alone_gives_the_soft_labels_and_leaves_the_output_head_alone(models, tmp_path):
+    engine, queries = load(models, "middle"), world.questions(160)
+    shares = {"colour": 0.9, "animal": 0.6, "metal": 0.3, "tree": 0.1}
+    labels = labels_with([shares[query.benchmark] for query in queries[:120]])
+    untuned = "calibrated.epochs=1", "calibrated.learning_rate=1e-9"
+    adapter, _ = fit(engine, "calibrated", labels, tmp_path / "adapter", *untuned)
+    said = in_order(engine.verdicts(list(map(asked_if_able, queries[120:])), adapter))
+    wanted = [shares[query.benchmark] for query in queries[120:]]
+    assert np.abs(np.subtract([verdict.probability for verdict in said], wanted)).mean() < 0.06
+    assert not adapts_the_head(adapter)

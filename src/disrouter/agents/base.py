@@ -82,9 +82,10 @@ class Agent(ABC):
 
     # The kind whose adapter this one's training continues.
     starts_from: str | None = None
-    adapts_head = False
     # Raise it when a change would give other weights. With None, any edit of the file does.
     version: int | None = None
+    # One whose adapters still serve, where the store has them and the engine can run them.
+    former_version: int | None = None
     # For `plan`: the time of a trained token, in tokens read, on each device.
     effort: Mapping[str, float] = {"cpu": 2.5, "cuda": 10}
 

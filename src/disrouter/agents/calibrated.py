@@ -35,8 +35,9 @@ class CalibratedAgent(Agent):
     """
 
     learns_from_words = True
-    adapts_head = True
-    version = 1
+    version = 2
+    # Its readout was in the output head.
+    former_version = 1
     effort: Mapping[str, float] = {"cpu": 2.0, "cuda": 10}
 
     def calls(self, seat: Seat, query: Query, response: str | None) -> list[Probe]:

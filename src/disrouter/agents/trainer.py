@@ -101,8 +101,15 @@ class Trainer:
         # The labels hold all that the stop rule changes, unless the training writes replies too.
         model = self.model.key if "max_new_tokens" in recipe else self.model.lasting_key
         version = vars(type(agent)).get("version") or [agent.version, agent.source]
-        parts = version, model, self._labels_digest, recipe, start and start.digest
-        key = digest(*parts, *self.model.engine.weights_key)
+        parts = model, self._labels_digest, recipe, start and start.digest
+        key = digest(version, *parts, *self.model.engine.weights_key)
+        # Only transformers has made one, and the engine is in `model`.
+        former = digest(vars(type(agent)).get("former_version"), *parts)
+        if (
+            not self.model.store.adapter_dir(key).exists()
+            and self.model.store.adapter_dir(former).exists()
+        ):
+            key = former
         return self._reported(key, self.model.store.adapter_dir(key), agent, start)
 
     def _reported(
@@ -151,7 +158,6 @@ class Trainer:
                 start,
                 run.step,
                 stage,
-                agent.adapts_head,
             )
             self._leave_a_verdict(agent, Adapter(scratch, key))
             inherited = open_adapter(start.path)[1].topics if start else []

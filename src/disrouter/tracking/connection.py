@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from filelock import FileLock
+from sqlalchemy import make_url
 
 from disrouter.errors import DisrouterError, InputError, ServerError, first_line
 from disrouter.files import atomic
@@ -35,12 +36,17 @@ _DEFAULTS = {
 def resolve_uri(uri: str | None) -> str:
     uri = uri or os.environ.get("MLFLOW_TRACKING_URI") or f"{_SQLITE}mlruns/mlflow.db"
     if uri.startswith(_SQLITE):
-        return f"{_SQLITE}{Path(uri.removeprefix(_SQLITE)).expanduser().resolve()}"
+        return _address(Path(make_url(uri).database or "").expanduser().resolve(), uri)
     if uri.startswith("file:") or not ("://" in uri or uri == "databricks"):
         raise InputError(
             f"The tracking address {uri} is a folder. Write sqlite:///FOLDER/mlflow.db."
         )
     return uri
+
+
+def _address(database: Path, like: str = _SQLITE) -> str:
+    """SQLAlchemy escapes whatever in a path would end it."""
+    return str(make_url(like).set(database=str(database)))
 
 
 def without_secrets(text: str) -> str:
@@ -63,7 +69,7 @@ class Connection:
         logging.getLogger("mlflow.store.db.utils").setLevel(logging.CRITICAL)
         self.uri = resolve_uri(uri)
         self.database = (
-            Path(self.uri.removeprefix(_SQLITE)) if self.uri.startswith(_SQLITE) else None
+            Path(make_url(self.uri).database or "") if self.uri.startswith(_SQLITE) else None
         )
         self._lock: AbstractContextManager[Any] = nullcontext()
         if self.database:
@@ -78,7 +84,7 @@ class Connection:
             if self.database and not self.database.exists():
                 # Built aside, since a kill during MLflow's migrations leaves a database it refuses.
                 with atomic(self.database) as scratch:
-                    MlflowClient(f"{_SQLITE}{scratch}")
+                    MlflowClient(_address(scratch))
             self._client = MlflowClient(self.uri, self.uri)
             self._former = follow_move(self.database) if self.database else []
 

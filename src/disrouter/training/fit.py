@@ -25,15 +25,14 @@ def fit_adapter(
     start: Adapter | None = None,
     report: Report = lambda step, metrics: None,
     stage: str = "training",
-    head: bool = False,
 ) -> list[Metrics]:
-    """The objective is built once the adapter is attached. `head` adapts the output head too."""
+    """The objective is built once the adapter is attached."""
     model = loaded.model
     recompute = settings.training.gradient_checkpointing
     if recompute is None:
         recompute = model.num_parameters() > _CHECKPOINT_ABOVE_PARAMETERS
     decoder_alone = settings.lora.layers == "decoder"
-    source = start or lora.new_config(model, settings.lora.rank, decoder_alone, head)
+    source = start or lora.new_config(model, settings.lora.rank, decoder_alone)
     torch.manual_seed(settings.seed)
     frugal = recompute and model.supports_gradient_checkpointing
     with loaded.adapted(source) as wrapper, lora.checkpointing(model) if frugal else nullcontext():

@@ -1,14 +1,16 @@
 """Teaches a probe to give a probability.
 
 The loss is the log score against the soft label p. It is a proper scoring rule, and the examples
-are not balanced, so its minimum is the true probability. The head's LoRA is solved for first, as a
-logistic regression, and the other layers are tuned under it. From a random start, a few hundred
-labels teach little more than which benchmark a query is from.
+are not balanced, so its minimum is the true probability. From a random start, a few hundred labels
+teach little more than which benchmark a query is from. So one rank of the last layer's LoRA is
+solved for first, as a logistic regression, and the other layers are tuned under it. That readout
+stays out of the output head, whose LoRA vLLM refuses or ignores.
 """
 
 import math
 from collections.abc import Sequence
 from random import Random
+from typing import Any
 
 import numpy as np
 import torch
@@ -32,19 +34,18 @@ def predict(
     learning_rate: float = 5e-5,
     seed: int = 0,
 ) -> Objective:
-    """All probes have the same two sides, and the agent sets `adapts_head`."""
+    """All probes have the same two sides."""
     inputs = [model.codec.encode(probe.prompt) for probe in probes]
     rng, everyone = Random(seed), range(len(probes))
     order = [index for _ in range(epochs) for index in rng.sample(everyone, len(probes))]
-    head = model.model.get_output_embeddings()
+    readout = lora.last_writer(model.model)
 
     def step(index: int) -> Metrics:
         batch = order[index * batch_size : (index + 1) * batch_size]
         lengths = [len(inputs[example]) for example in batch]
         tokens, total = sum(lengths), 0.0
-        if index == 0:
-            direction = fit_readout(_final_states(model, inputs), np.array(p))
-            lora.set_readout(head, direction, *model.codec.sides(probes[0]))
+        if index == 0 and readout:
+            _solve(model, readout, inputs, probes, p)
             tokens += sum(map(len, inputs))
         for positions in micro_batches(model, lengths):
             rows = [batch[position] for position in positions]
@@ -53,24 +54,43 @@ def predict(
             loss = log_loss(margins, wanted, reduction="sum") / len(batch)
             loss.backward()
             total += loss.item()
-        head.zero_grad()
+        if readout:
+            readout.zero_grad()
         return {"loss": total, "tokens": tokens}
 
     return Objective(math.ceil(len(order) / batch_size), learning_rate, step)
 
 
-@torch.no_grad()
-def _final_states(model: LoadedModel, inputs: Sequence[Tokens]) -> torch.Tensor:
-    """What enters the output head after each prompt."""
-    head, seen, order = model.model.get_output_embeddings(), [], []
-    hook = head.register_forward_hook(
-        lambda _, given, __: seen.append(given[0].flatten(0, -2).clone())
-    )
-    with hook, progress("fitting the readout", len(inputs)) as advance:
-        for lead in {tokens.lead for tokens in inputs}:
-            alike = [index for index, tokens in enumerate(inputs) if tokens.lead == lead]
-            for positions in micro_batches(model, [len(inputs[index]) for index in alike]):
-                order += [alike[position] for position in positions]
-                model.network.logits([inputs[alike[i]] for i in positions], [()] * len(positions))
-                advance(len(positions))
-    return torch.cat(seen)[torch.tensor(order).argsort()]
+def _solve(
+    model: LoadedModel,
+    layer: Any,
+    inputs: Sequence[Tokens],
+    probes: Sequence[Probe],
+    p: Sequence[float],
+) -> None:
+    """The rank writes along Yes less No. The margin is then nearly linear in what the rank reads,
+    and its gradient gives the features, whatever lies between that layer and the head.
+    """
+    reads, writes = lora.factors(layer)
+    yes, no = model.model.get_output_embeddings().weight[list(model.codec.sides(probes[0]))]
+    with torch.no_grad():
+        reads[0], writes[:, 0] = 0, (yes.float() - no.float()).to(writes)
+
+    def linearised(rows: list[int]) -> dict[int, tuple[torch.Tensor, float]]:
+        margins = model.margins([inputs[i] for i in rows], [probes[i] for i in rows])
+        return {
+            row: (
+                torch.autograd.grad(margin, reads, retain_graph=True)[0][0].clone(),
+                margin.item(),
+            )
+            for row, margin in zip(rows, margins, strict=True)
+        }
+
+    found: dict[int, tuple[torch.Tensor, float]] = {}
+    with progress("fitting the readout", len(inputs)) as advance:
+        for rows in micro_batches(model, list(map(len, inputs))):
+            found |= linearised(rows)
+            advance(len(rows))
+    features, untuned = zip(*(found[row] for row in range(len(inputs))), strict=True)
+    with torch.no_grad():
+        reads[0] = fit_readout(torch.stack(features), np.array(p), np.array(untuned))

@@ -9,24 +9,27 @@ _FOLDS = 5
 _MOST_ITERATIONS = 300
 
 
-def fit_readout(states: torch.Tensor | np.ndarray, p: torch.Tensor | np.ndarray) -> torch.Tensor:
-    """The vector whose product with a state is the log-odds of p, on the states' device.
+def fit_readout(
+    states: torch.Tensor | np.ndarray, p: torch.Tensor | np.ndarray, start: np.ndarray | None = None
+) -> torch.Tensor:
+    """The vector whose product with a state, added to `start`, is the log-odds of p.
 
-    An output head has no bias. The states' large common mean does that job.
+    LoRA has no bias. The states' large common mean does that job.
     """
     states = torch.as_tensor(states).double()
     p = torch.as_tensor(p).to(states)
-    spread = states.std(0, correction=0) + 1e-3 * states.abs().mean()
+    spread = states.std(0, correction=0) + 1e-3 * states.abs().mean() + 1e-30
     scaled = states / spread
     # Along the principal axes the curvature is nearly diagonal, so a change of scale evens it out.
-    variances, axes = torch.linalg.eigh(scaled.T @ scaled)
+    _, sizes, axes = torch.linalg.svd(scaled, full_matrices=False)
+    variances, axes = sizes**2, axes.T
     rotated = scaled @ axes
     penalties = 1 / p.new_tensor(_INVERSE_PENALTIES)
     scale = (variances.clamp(min=0)[:, None, None] / 4 + penalties).rsqrt()
     # One fit for each penalty and fold, and for one more fold that holds nothing out.
     folds = torch.arange(len(p), device=p.device) % _FOLDS
     held = (folds[:, None] == torch.arange(_FOLDS + 1, device=p.device))[:, :, None]
-    free = p.new_zeros(len(axes), _FOLDS + 1, len(penalties), requires_grad=True)
+    free = p.new_zeros(len(sizes), _FOLDS + 1, len(penalties), requires_grad=True)
 
     def losses() -> torch.Tensor:
         margins = torch.tensordot(rotated, free * scale, dims=1)
@@ -49,5 +52,9 @@ def fit_readout(states: torch.Tensor | np.ndarray, p: torch.Tensor | np.ndarray)
     ).step(objective)
     with torch.no_grad():
         best = int((losses() * held).sum((0, 1)).argmin())
-        direction: torch.Tensor = axes @ (free * scale)[:, -1, best] / spread
+        weights = (free * scale)[:, -1, best]
+        if start is not None:
+            # `start` has no noise, so it is cancelled far more closely than p is fitted.
+            weights = weights - rotated.T @ p.new_tensor(start) / (variances + 1)
+        direction: torch.Tensor = axes @ weights / spread
     return direction

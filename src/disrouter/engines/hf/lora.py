@@ -95,15 +95,17 @@ def is_adapted(module: torch.nn.Module) -> bool:
     return any(isinstance(inner, BaseTunerLayer) for inner in module.modules())
 
 
-@torch.no_grad()
-def set_readout(head: Any, direction: torch.Tensor, yes: int, no: int) -> None:
-    """Makes the head's LoRA turn logit(yes) − logit(no) into the product with `direction`."""
-    if not is_adapted(head):
-        raise InputError("This objective trains the output head. Set the agent's `adapts_head`.")
-    base = head.get_base_layer().weight
-    down, up = head.lora_A["default"].weight, head.lora_B["default"].weight
-    down[0] = direction.to(down) - (base[yes].float() - base[no].float())
-    up[yes, 0] = 1 / head.scaling["default"]
+def last_writer(model: Any) -> Any:
+    """The last adapted layer whose output has the width that the output head reads, if any has."""
+    head = model.get_output_embeddings()
+    adapted: list[Any] = [m for m in model.modules() if isinstance(m, BaseTunerLayer)]
+    fitting = [m for m in adapted if m is not head and m.out_features == head.weight.shape[1]]
+    return fitting[-1] if fitting else None
+
+
+def factors(layer: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """A layer's LoRA weights: the one that reads its input, and the one that writes its output."""
+    return layer.lora_A["default"].weight, layer.lora_B["default"].weight
 
 
 @contextmanager
