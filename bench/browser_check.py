@@ -20,7 +20,6 @@ from playwright.sync_api import expect, sync_playwright
 
 from disrouter.cli import main as disrouter
 from disrouter.tracking.connection import Connection
-from disrouter.tracking.jobs import finished_jobs
 
 OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
 
@@ -56,14 +55,19 @@ def check_report(page, out):
     first = page.locator("#routes").inner_text() + page.locator("#question").inner_text()
     page.locator("#query").select_option(index=1)
     assert page.locator("#routes").inner_text() + page.locator("#question").inner_text() != first
+    page.locator("#loss").select_option("answered_wrongly")
+    assert all("answered wrongly" in row for row in page.locator("#routes tr").all_inner_texts())
     page.screenshot(path=out / "report.png", full_page=True)
     assert not problems, problems
 
 
 def check_mlflow(page, address, router, out):
     connection = Connection(None, create=False)
-    sweep = finished_jobs(connection, most=1)[0].data.tags["sweep"]
-    jobs = finished_jobs(connection, sweep)
+    with connection.client() as client:
+        experiments = [client.get_experiment_by_name("disrouter").experiment_id]
+        jobs = client.search_runs(experiments, "tags.kind = 'job'", order_by=["start_time DESC"])
+    sweep = jobs[0].data.tags["sweep"]
+    jobs = [job for job in jobs if job.data.tags["sweep"] == sweep]
     experiment = f"{address}/#/experiments/{jobs[0].info.experiment_id}"
     page.goto(f"{experiment}/runs")
     page.get_by_role("button", name="Model training").click()

@@ -11,6 +11,7 @@ import sys
 import time
 from contextlib import contextmanager
 from functools import cached_property, partial
+from importlib.util import find_spec
 from pathlib import Path
 from random import Random
 from tempfile import TemporaryDirectory
@@ -30,7 +31,7 @@ from disrouter.agents import Seat
 from disrouter.agents.calibrated import CalibratedAgent, asked_if_able
 from disrouter.agents.paper import RlAgent, SftAgent
 from disrouter.cli.launch import compose
-from disrouter.engines import hardware
+from disrouter.engines import hardware, vllm
 from disrouter.engines.base import in_order
 from disrouter.engines.hf import model as loaded
 from disrouter.engines.hf.draft import Draft
@@ -60,6 +61,7 @@ def main():
     parser.add_argument("--new-tokens", type=int, default=128 if device == "cuda" else 16)
     parser.add_argument("--replies", type=int, default=1000 if device == "cuda" else 8)
     parser.add_argument("--mirror", help="take the replies' prompts from the ten benchmarks here")
+    parser.add_argument("--vllm", help="engine.vllm for the peer; a GPU runs it if installed")
     options = parser.parse_args()
 
     queries = long_queries(options.rows)
@@ -78,9 +80,15 @@ def main():
         measure(engine, queries, options.new_tokens)
         if not isinstance(engine.network, Llama):
             sys.exit("The engine left its fast path; the warning above says why.")
-        del engine
-        gc.collect()
-        hardware.release_memory()
+        with TemporaryDirectory() as folder:
+            if peer := (device == "cuda" and find_spec("vllm")) or options.vllm:
+                engine.model.save_pretrained(folder)
+                tokenizer.save_pretrained(folder)
+            del engine
+            gc.collect()
+            hardware.release_memory()
+            if peer:
+                measure_vllm(folder, asked, options.vllm or "{}")
     if "0.5b" in options.shapes:
         print(f"\nThe target for 0.5b's greedy replies is {TARGET:,} tokens/s on an H200.")
     with TemporaryDirectory() as folder:
@@ -166,6 +174,18 @@ def measure_replies(engine, asked):
             stopwatch(engine.model.device, stage) as counts,
         ):
             counts += [reply.new_tokens for reply in in_order(engine.generate(requests))]
+
+
+def measure_vllm(folder, asked, arguments):
+    """The same replies, ended at the same drawn lengths. Its memory is in another process."""
+    member = config.Member(model=folder, cost=0)
+    engine = vllm.VllmEngine(member, compose([f"++engine.vllm={arguments}"]).engine)
+    engine.hold(None)
+    for stage in ("vLLM warming up", "vLLM greedy replies"):
+        with patch.object(vllm, "Draft", Planted), stopwatch(torch.device("cpu"), stage) as counts:
+            replies = engine.generate([Request(prompt, 512) for prompt in asked])
+            counts += [reply.new_tokens for reply in in_order(replies)]
+    engine.unload()
 
 
 def measure(engine, queries, limit):

@@ -126,9 +126,9 @@ def program_serving(command, folder, **environment):
     """An installed server on a free loopback port. Yields its address once it is healthy."""
     with dead_port() as port:
         address = f"http://127.0.0.1:{port}"
-    program = Path(sys.executable).with_name(command[0])
+    program = Path(sys.executable).parent / command[0]
     with subprocess.Popen(
-        [program, *command[1:], "--host=127.0.0.1", f"--port={port}"],
+        [program, *command[1:], "--host", "127.0.0.1", "--port", str(port)],
         cwd=folder,
         env=os.environ | environment,
         start_new_session=True,

@@ -1,10 +1,20 @@
 """Jobs that start together, on an empty store and an empty MLflow database."""
 
+import logging
+import time
+from types import SimpleNamespace
+
 import pytest
-from harness import program_serving, work_of
+import requests
+from fastapi import FastAPI, Request, Response
+from harness import program_serving, serving, work_of
+from test_questions import COSTS, recorded
 
 from disrouter import Cascade
+from disrouter.errors import ServerError
 from disrouter.report.job import find_jobs
+from disrouter.tracking.connection import Connection
+from disrouter.tracking.registry import Registry
 
 pytestmark = pytest.mark.slow
 SWEEP = (
@@ -50,3 +60,60 @@ def test_a_real_mlflow_server_holds_the_runs_and_the_agents(workspace, monkeypat
         cascade = Cascade.from_run(job.run_id, store_dir=workspace.root / "elsewhere")
         assert cascade.ask("Box 1: which digit is iron?", kind="number").path == ["middle", "large"]
     assert not (workspace.root / "mlruns/mlflow.db").exists()
+
+
+def test_a_tracking_server_may_be_down_for_a_while_or_not_know_its_name(tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false")
+    command = ["mlflow", "server", "--workers=1", "--backend-store-uri=sqlite:///served.db"]
+    front, state = FastAPI(), {"down until": 0, "host": "127.0.0.1"}
+    with program_serving(command, tmp_path) as address:
+
+        @front.api_route("/{path:path}", methods=["GET", "POST"])
+        async def relay(request: Request):
+            if time.monotonic() < state["down until"]:
+                return Response(status_code=503)
+            headers = {"host": state["host"], "content-type": "application/json"}
+            url = f"{address}{request.url.path}?{request.url.query}"
+            reply = requests.request(
+                request.method, url, data=await request.body(), headers=headers
+            )
+            return Response(reply.content, reply.status_code)
+
+        with serving(front) as url:
+            connection = Connection(url.removesuffix("/v1"))
+            with Registry(connection, "e").training({"model": "m", "method": "sft"}) as run:
+                state["down until"], run._flushed = time.monotonic() + 10, 0
+                run.step(0, {"loss": 1.5})
+            with connection.client() as client:
+                assert client.get_run(run.run_id).data.metrics == {"loss": 1.5}
+            state["host"] = "unlisted.example"
+            with pytest.raises(ServerError, match="--allowed-hosts 127"):
+                connection.experiment("e")
+
+
+def test_a_sweep_joins_a_ray_cluster_that_is_already_running(workspace, monkeypatch):
+    import ray
+
+    cluster = ray.init(num_cpus=1, include_dashboard=False, object_store_memory=100 << 20)
+    try:
+        monkeypatch.setenv("RAY_ADDRESS", cluster.address_info["gcs_address"])
+        recorded().to_csv(workspace.root / "t.csv", index=False)
+        sweep = "-m", f"table={workspace.root}/t.csv", COSTS, "routers=[smallest]", "alpha=0.2,0.8"
+        homes = f"tracking.uri={workspace.uri}", f"store.dir={workspace.root}/store"
+        assert workspace.spawn("replay", *sweep, *homes, "cluster=ray").wait() == 0
+    finally:
+        ray.shutdown()
+    assert len(find_jobs(workspace.root / "multirun")) == 2
+
+
+def test_a_job_that_submitit_queues_again_is_not_marked_as_failed(workspace):
+    from submitit.core.job_environment import SignalHandler
+
+    def requeued():
+        # What submitit's handler does once it has asked Slurm to queue the job again.
+        SignalHandler._exit(SimpleNamespace(_logger=logging.getLogger(), env=None))
+
+    connection = Connection(workspace.uri)
+    with pytest.raises(SystemExit), connection.run(connection.experiment("e"), "job", {}):
+        requeued()
+    assert [run.info.status for run in workspace.runs("")] == ["KILLED"]

@@ -65,7 +65,8 @@ def test_the_readout_uses_pefts_lora_a_lora_b_and_out_features(family, ending):
     engine, _ = build(family)
     with engine.adapted(lora.new_config(engine.model, 4, True)):
         names = {m: n for n, m in engine.model.named_modules() if n.endswith(ending)}
-        assert (layer := lora.last_writer(engine.model)) is list(names)[-1]
+        layer = lora.last_writer(engine.model)
+        assert layer is list(names)[-1]
         reads, writes = lora.factors(layer)
         state = torch.randn(reads.shape[1])
         before = layer(state)

@@ -8,6 +8,7 @@ hydra:
     ray:
       init:
         include_dashboard: false
+        object_store_memory: null  # The launcher would set one, and Ray then refuses to join.
       remote:
         num_cpus: 1
         num_gpus: 0  # 1 on a cluster with GPUs

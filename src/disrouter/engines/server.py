@@ -136,8 +136,8 @@ class ServerEngine(Engine):
             )
         return UnreadableVerdictError(
             f"{self.name} at {self.server.url} gives no verdict: it said neither "
-            f"{probe.yes or 'an answer'} nor {probe.no}, but {choice.text[:40]!r}. {fix}, then "
-            "run the same command; finished work is kept."
+            f"{probe.yes or 'an answer'} nor {probe.no}, but {choice.text[:40]!r}. {fix}, "
+            "then run the same command; finished work is kept."
         )
 
     def _complete(
