@@ -5,6 +5,7 @@ built-in synthetic tasks. Its first run takes up to an hour, unless `store.dir` 
 """
 
 import argparse
+import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -42,17 +43,37 @@ def sweep(folder, options):
     mirrored = any(override.startswith("data.root=") for override in options.overrides)
     run = ["run", "experiment=cpu" if mirrored else "experiment=demo", *options.overrides]
     print("11 values of α by 4 pools, with the three agents and the simple baselines")
-    for name, overrides in {
-        "first run": ["pool.use=null"],
-        "as 44 jobs": ["-m", f"alpha={ALPHAS}", POOLS],
-        "as 4 jobs": ["-m", f"alpha=[{ALPHAS}]", POOLS],
-    }.items():
-        usage = measured(folder, *run, *overrides)
-        print(
-            f"  {name}: {usage}; {usage.work['model_calls']:,} model calls; "
-            f"{usage.work['score']:.0f} s scoring and {usage.work['log']:.0f} s logging",
-            flush=True,
-        )
+    print(f"  first run: {measured(folder, *run, 'pool.use=null')}", flush=True)
+    for metrics in ("all", "overall"):
+        for jobs, alphas in {44: ALPHAS, 4: f"[{ALPHAS}]"}.items():
+            own = ["-m", f"alpha={alphas}", POOLS, f"tracking.child_metrics={metrics}"]
+            usage = measured(folder, *run, *own, f"launch={metrics}{jobs}")
+            print(
+                f"  {jobs} jobs, {metrics} metrics: {usage}; {usage.work['model_calls']:,} model "
+                f"calls; {usage.work['route']:.0f} s routing, {usage.work['score']:.0f} s scoring "
+                f"and {usage.work['log']:.0f} s logging",
+                flush=True,
+            )
+        print(f"  MLflow alone: {floor(folder, f'{metrics}4')}", flush=True)
+
+
+def floor(folder, launch):
+    """A bare client logs a sweep's child runs again, with three calls for each."""
+    from mlflow import MlflowClient
+    from mlflow.entities import Metric, Param
+
+    client = MlflowClient(f"sqlite:///{folder}/db/mlflow.db")
+    experiment = client.get_experiment_by_name("disrouter").experiment_id
+    runs = client.search_runs([experiment], f"tags.sweep = '{launch}' AND tags.kind = 'router'")
+    again = client.create_experiment(launch, f"{folder}/artifacts")
+    started = time.perf_counter()
+    for data in (run.data for run in runs):
+        run_id = client.create_run(again, tags=data.tags).info.run_id
+        metrics = [Metric(name, value, 0, 0) for name, value in data.metrics.items()]
+        client.log_batch(run_id, metrics, [Param(*pair) for pair in data.params.items()])
+        client.set_terminated(run_id)
+    seconds, count = time.perf_counter() - started, sum(len(run.data.metrics) for run in runs)
+    return f"{seconds:.0f} s for {len(runs)} child runs and {count:,} metrics"
 
 
 def rows(folder, options):

@@ -76,8 +76,8 @@ def test_a_missing_answer_is_asked_for_stored_paid_for_reported_and_served(
     assert audit["gold_elsewhere"].all() and smallest(without)["accuracy"] == 0
 
     planned, job = plan(workspace, *common), workspace.run(*common)
-    # One for each of its 48 calibration and 40 evaluation replies, and nothing is written again.
-    assert planned["model_calls"] == work_of(job)["model_calls"] == 88
+    # One for each of its label, calibration and evaluation replies. Nothing is written again.
+    assert planned["model_calls"] == work_of(job)["model_calls"] == 96 + 48 + 40
     assert list(smallest(job)[["accuracy", "spend"]]) == [1, 2]
     assert list(job.table("grading")["followed_up"]) == [1, 0]
     assert job.table("audit").empty and "biases the routing" not in capsys.readouterr().err

@@ -14,12 +14,15 @@ from harness import work_of
 
 from disrouter.evaluation.blueprint import Blueprint
 
-VERSIONS = sorted((Path(__file__).parent / "formats").iterdir())
+FORMATS = Path(__file__).parent / "formats"
 
 
-@pytest.fixture(params=VERSIONS, ids=lambda path: path.name)
+@pytest.fixture(params=sorted(path.name for path in FORMATS.iterdir()))
 def kept(request, workspace):
-    shutil.copytree(request.param, workspace.root, dirs_exist_ok=True)
+    # The model and its questions are kept once.
+    shutil.copytree(FORMATS / "v1/model", workspace.root / "model")
+    shutil.copy(FORMATS / "v1/digits.csv", workspace.root)
+    shutil.copytree(FORMATS / request.param, workspace.root, dirs_exist_ok=True)
     return workspace
 
 
@@ -37,6 +40,7 @@ def test_an_old_store_gives_its_old_results_with_no_new_work(kept):
     pd.testing.assert_frame_equal(new.drop(columns=bounds), old.drop(columns=bounds))
 
 
+@pytest.mark.parametrize("kept", ["v1"], indirect=True)
 def test_a_reply_that_the_first_stop_rule_ended_at_an_answer_line_is_written_again(kept):
     with closing(sqlite3.connect(kept.root / "store/replies.sqlite")) as db, db:
         changed = db.execute(

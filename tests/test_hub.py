@@ -154,6 +154,24 @@ def test_a_users_hub_task_loads_and_is_mirrored_for_use_offline(hub, fresh, work
     assert "(A) None" in outcomes["question"].iloc[0] and hub.requests == 0
 
 
+def test_a_template_is_found_behind_a_proxy_that_drops_the_hubs_error_codes(hub, fresh):
+    settings = json.dumps({"chat_template": "{{ enable_thinking }}"}).encode()
+    hub.push("models/lab/tiny", {"config.json": b"{}", "tokenizer_config.json": settings})
+    answer = hub.answer
+
+    def proxied(*request):
+        status, headers, body = answer(*request)
+        return status, {} if status == 404 else headers, body
+
+    hub.answer = proxied
+    script = """
+from disrouter.engines.identity import identify
+from disrouter.engines.template import template_arguments
+print(template_arguments(identify("lab/tiny"), {}))
+"""
+    assert fresh(script).strip() == "{'enable_thinking': False}"
+
+
 def test_each_failure_is_told_as_what_it_is(hub, fresh, tmp_path):
     hub.push_benchmark("squad", lambda *_: pa.table({"question": ["Why?", "How?"]}))
     del hub.refs["datasets/ucinlp/drop", "main"]

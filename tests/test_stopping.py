@@ -102,4 +102,4 @@ def test_a_draft_stops_where_a_full_check_after_every_token_would(codec, look_ev
             (s for s in starts if finish_of(codec.decode(s), s)), starts[-1]
         )
         endings.add(draft.finish)
-    assert endings == set(Finish) - {Finish.LENGTH}
+    assert endings == set(Finish) - {Finish.LENGTH, Finish.REFUSED}

@@ -131,8 +131,8 @@ class ServerEngine(Engine):
         fix = "Use a model that follows the instruction"
         if choice.thought or choice.finish == Finish.LENGTH:
             fix = (
-                "If it thinks first, turn that off with chat_template_kwargs={enable_thinking:false}"
-                " or server.extra={reasoning_effort:none}"
+                "If it thinks first, turn that off with server.extra={reasoning_effort:none} "
+                "or chat_template_kwargs={enable_thinking:false}"
             )
         return UnreadableVerdictError(
             f"{self.name} at {self.server.url} gives no verdict: it said neither "

@@ -158,8 +158,8 @@ class StoredModel:
             former = {
                 digest(self.lasting_key, own, c): k for k, c in calls.items() if k not in found
             }
-            held = self.store.replies.get(list(former)).items()
-            found |= {former[old]: v for old, v in held if v.get("probability", 0.5) != 0.5}
+            verdicts = self.store.replies.get(list(former)).items()
+            found |= {former[old]: v for old, v in verdicts if v.get("probability", 0.5) != 0.5}
         earlier = {
             digest(model, own, fields): (key, call)
             for key, call in calls.items()
