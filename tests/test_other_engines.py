@@ -72,7 +72,8 @@ def assert_it_serves_as_transformers_does(far, near):
     assert sum(map(str.__eq__, texts(far, GREEDY), texts(near, GREEDY))) >= len(GREEDY) - 1
     assert odds(far, PROBES) == pytest.approx(odds(near, PROBES), abs=0.08)
     assert len(set(texts(far, DRAWN))) > 2
-    long = [Request(Prompt("Why?", "word " * 900), 4), Request(Prompt("word " * 900), 4)]
+    passage = " ".join(query.context for query in QUERIES) * 8
+    long = [Request(Prompt("Who is named first?", passage), 4), Request(Prompt(passage), 4)]
     fitted, refused = far.generate("test", long)
     assert (fitted.shortened, bool(fitted.text), refused.finish) == (True, True, Finish.REFUSED)
 

@@ -58,6 +58,35 @@ def overall(job, name):
 pytestmark = pytest.mark.xdist_group("questions")
 
 
+def test_a_benchmark_that_is_not_scored_does_not_loosen_a_budget(workspace):
+    table = recorded()
+    easy = table.query("split == 'train'").assign(benchmark="easy", correct=1, confidence=0.9)
+    easy["query_id"] += "e"
+    pd.concat([table, easy]).to_csv(workspace.root / "t.csv", index=False)
+    (job,) = workspace.jobs(
+        "replay",
+        "-m",
+        "table=t.csv",
+        COSTS,
+        "routers=[disrouter_calibrated]",
+        "alpha=0.2",
+        "budget=0.3",
+    )
+    assert list(job.table("targets").loc[0, ["accuracy", "cost"]]) == pytest.approx([0.7, 0.3])
+
+
+def test_a_benchmark_that_is_not_scored_sets_no_price(workspace):
+    table = recorded()
+    wordy = table.query("split == 'train'").assign(benchmark="wordy")
+    wordy["query_id"] += "w"
+    wordy.loc[wordy["model"] == "weak", "cost_usd"] = 1.0
+    pd.concat([table, wordy]).to_csv(workspace.root / "t.csv", index=False)
+    own = "cost_by=dollars", "pool.use=[big,weak]", "routers=[best_single]", "alpha=0.8"
+    (job,) = workspace.jobs("replay", "-m", "table=t.csv", *own)
+    assert (job.facts["pool"], job.facts["costs"]) == ("t:weak+big", "0.001, 1")
+    assert set(job.rows("decisions")["model"]) == {"weak"}
+
+
 def test_a_budget_is_filled_by_mixing_two_settings(place):
     table = place.seeds[0].table("targets").set_index(["router", "target", "value"])
     assert list(place.seeds[0].table("targets"))[:7] == [

@@ -70,6 +70,7 @@ class Blueprint(Section):
     # What routers, and members with no weights, learned from questions: zips of arrays, in base64.
     kept: dict[str, str] = {}
     assessors: dict[str, str] = {}
+    unscored: list[str] = []
     # The calibration rows: each one's benchmark, and each member's outcome and confidences.
     benchmarks: list[str]
     correct: list[list[bool]]
@@ -180,6 +181,7 @@ def write_blueprint(
             if len(models) > 1
         },
         real_costs=None if rows.real_costs is None else rows.real_costs.tolist(),
+        unscored=contest.evidence.unscored,
         benchmarks=rows.benchmarks.tolist(),
         correct=rows.correct.tolist(),
         signals={

@@ -79,6 +79,12 @@ class Evidence:
     unit: float = 1.0
     fitted_unit: float = 1.0
 
+    @property
+    def unscored(self) -> list[str]:
+        """The benchmarks that are only fitted on."""
+        fitted, scored = (set(r.benchmarks.unique()) for r in (self.calibration, self.evaluation))
+        return sorted(fitted - scored)
+
     def used(self, routes: Routes, measure: str) -> np.ndarray:
         """Each query's compute, tokens or dollars, over its answers and its confidences."""
         answers = self.answers[routes.source]

@@ -7,6 +7,7 @@ import numpy as np
 from disrouter.config import Settings
 from disrouter.errors import InputError
 from disrouter.evaluation.evidence import MEASURES, Evidence
+from disrouter.metrics.scopes import scored_weights
 from disrouter.progress import log
 from disrouter.routers import Outcomes, Signal
 from disrouter.types import CostBy
@@ -29,7 +30,8 @@ def priced(evidence: Evidence, cost_by: CostBy) -> Evidence:
     if (measure := MEASURES.get(cost_by)) is None:
         return evidence
     fitted, scored = evidence.calibration, evidence.evaluation
-    means, scored_means = (rows.row_weights @ rows.paid for rows in (fitted, scored))
+    shares = scored_weights(fitted.benchmarks, evidence.unscored)
+    means, scored_means = shares @ fitted.paid, scored.row_weights @ scored.paid
     for name, mean in zip(fitted.models, means + scored_means, strict=True):
         if np.isnan(mean):
             raise InputError(f"{name}'s server reports no token counts. Use cost_by=fixed.")
@@ -48,14 +50,18 @@ def priced(evidence: Evidence, cost_by: CostBy) -> Evidence:
             return signal
         if (fees := seen.compute if measure == "compute" else seen.usage.get(measure)) is None:
             return signal
-        fee = np.nansum(fitted.row_weights @ fees[:, :-1]) / max(means[:-1].sum(), 1e-300)
+        fee = np.nansum(shares @ fees[:, :-1]) / max(means[:-1].sum(), 1e-300)
         written = bool(signal.includes_answer and signal.charge)
         shared = bool(np.broadcast_to(signal.shared, len(means))[:-1].all())
         return replace(signal, charge=written + fee, includes_answer=written, prepays=shared)
 
     def scaled(rows: Outcomes, by: float) -> Outcomes:
         signals = {name: repriced(name, signal) for name, signal in rows.signals.items()}
-        return replace(rows, costs=means / fitted_unit, real_costs=rows.paid / by, signals=signals)
+        # A benchmark that is not scored teaches who is right, but not what an answer costs.
+        paid = np.where(
+            rows.benchmarks.isin(evidence.unscored).to_numpy()[:, None], means, rows.paid
+        )
+        return replace(rows, costs=means / fitted_unit, real_costs=paid / by, signals=signals)
 
     calibration = scaled(fitted, fitted_unit)
     return replace(

@@ -9,7 +9,7 @@ from disrouter.errors import InputError
 from disrouter.evaluation.evidence import MEASURES, USAGE, Answers, Evidence, SelfAssessment
 from disrouter.evaluation.outcome_table import OutcomeTable
 from disrouter.hashing import digest, digest_files
-from disrouter.metrics.scopes import row_weights
+from disrouter.metrics.scopes import scored_weights
 from disrouter.progress import log
 from disrouter.routers import Outcomes, Router, Signal
 from disrouter.tables import as_text
@@ -51,7 +51,7 @@ class ReplayTable(OutcomeTable):
 
     def evidence(self, seed: int, needs: set[str], cost_by: CostBy = "fixed") -> Evidence:
         rows, how = self._split(seed)
-        self._measure(cost_by, rows["calibration"])
+        self._measure(cost_by, rows["calibration"], rows["test"])
         signals = self._signals() if needs & {"confidence", "self_check"} else {}
         if "confidence" in signals:
             # A run's export has confidences on its calibration and test rows only.
@@ -115,7 +115,7 @@ class ReplayTable(OutcomeTable):
             ],
         )
 
-    def _measure(self, cost_by: CostBy, fitted: np.ndarray) -> None:
+    def _measure(self, cost_by: CostBy, fitted: np.ndarray, scored: np.ndarray) -> None:
         """Reads what each answer used and, unless costs are fixed, orders the members by that."""
         wanted = {"dollars": ["cost_usd"], "compute": ["tokens_in", "tokens_out"]}.get(cost_by, [])
         for name in wanted:
@@ -125,7 +125,8 @@ class ReplayTable(OutcomeTable):
         self._measured = MEASURES.get(cost_by)
         self._usage = self._usage_of("")
         if self._measured:
-            weights = row_weights(self.benchmarks.iloc[fitted])
+            unscored = set(self.benchmarks.unique()) - set(self.benchmarks.iloc[scored].unique())
+            weights = scored_weights(self.benchmarks.iloc[fitted], unscored)
             order = np.argsort(weights @ self._usage[self._measured][fitted], kind="stable")
             self.models, self.costs = tuple(self.models[i] for i in order), self.costs[order]
             self.at, self.correct = self.at[:, order], self.correct[:, order]

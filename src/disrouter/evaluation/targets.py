@@ -18,11 +18,12 @@ class Targets:
     def __init__(self, contest: Contest) -> None:
         self.contest = contest
         self.tradeoffs: dict[str, Tradeoff] = {}
+        unscored = contest.evidence.unscored
         for name in contest.names:
             if (rows := contest.calibration_of(name)) is None:
                 log.warning("%s has no calibration rows, so it gets no budget or keep.", name)
             else:
-                self.tradeoffs[name] = Tradeoff(contest.routers[name], rows)
+                self.tradeoffs[name] = Tradeoff(contest.routers[name], rows, unscored)
 
     def table(self, targets: Sequence[tuple[str, float]]) -> pd.DataFrame:
         return pd.DataFrame([self._row(name, *goal) for goal in targets for name in self.tradeoffs])

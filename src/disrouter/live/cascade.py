@@ -244,7 +244,7 @@ class Cascade:
     def _tradeoff(self) -> Tradeoff:
         if self._rule.agent.threshold is not None:
             raise InputError(f"{self.router} has no calibration rows to choose by. Give alpha.")
-        return Tradeoff(self._rule, self._rule.calibration)
+        return Tradeoff(self._rule, self._rule.calibration, self.blueprint.unscored)
 
     def _wording(self, task: str | None) -> Wording:
         tasks = self.blueprint.tasks

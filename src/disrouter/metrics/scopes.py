@@ -137,6 +137,13 @@ def row_weights(benchmarks: Any) -> np.ndarray:
     return np.asarray(1 / (np.bincount(codes)[codes] * len(names)))
 
 
+def scored_weights(benchmarks: pd.Series, unscored: Collection[str]) -> np.ndarray:
+    """`row_weights` without the benchmarks that are only fitted on, unless they all are."""
+    weights = row_weights(benchmarks)
+    kept = weights * ~benchmarks.isin(unscored).to_numpy()
+    return np.asarray(kept / kept.sum() if kept.any() else weights)
+
+
 def outcome(low: float, high: float) -> str:
     """Reads a paired interval. A lead within noise is a tie."""
     return "better" if low > 1e-12 else "worse" if high < -1e-12 else "tie"

@@ -34,14 +34,16 @@ _ASSESSMENT = {
 def show(
     title: str, headers: Sequence[str], rows: Iterable[Sequence[str]], labels: int = 1
 ) -> None:
-    """Prints plain text as a table. The first `labels` columns are aligned to the left."""
+    """Prints plain text as a table, but no empty column. The first `labels` align to the left."""
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)
-    for index, header in enumerate(headers):
+    rows = list(rows)
+    filled = [index for index in range(len(headers)) if any(row[index] for row in rows)]
+    for index in filled:
         table.add_column(
-            Text(header), justify="left" if index < labels else "right", overflow="fold"
+            Text(headers[index]), justify="left" if index < labels else "right", overflow="fold"
         )
     for row in rows:
-        table.add_row(*map(Text, row))
+        table.add_row(*(Text(row[index]) for index in filled))
     console = Console(highlight=False)
     if not console.is_terminal:
         console.width = 160

@@ -1,11 +1,13 @@
 """Chooses a router's setting for a budget, or for an accuracy to keep, on its calibration rows."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
 
 from disrouter.metrics.curves import frontier
+from disrouter.metrics.scopes import scored_weights
 from disrouter.metrics.utility import Weights
 from disrouter.routers.base import Outcomes, Router, Routes
 from disrouter.routers.simple import Oracle
@@ -28,28 +30,36 @@ class Mix:
     share: float
 
 
-def on_calibration(router: Router, rows: Outcomes, weights: Weights) -> tuple[float, float]:
+def on_calibration(
+    router: Router, rows: Outcomes, weights: Weights, shares: np.ndarray | None = None
+) -> tuple[float, float]:
     """Its cost and accuracy."""
+    shares = rows.row_weights if shares is None else shares
     routes = router.route(rows if type(router) is Oracle else rows.blinded(), weights)
     if not isinstance(routes, Routes):
         routes = Routes.direct(np.asarray(routes), len(rows.models))
     correct = rows.correct if routes.source == "base" else rows.own_correct[routes.source]
-    cost = rows.row_weights @ (routes.charged * rows.paid).sum(1)
-    accuracy = rows.row_weights @ correct[np.arange(len(rows)), routes.model]
+    cost = shares @ (routes.charged * rows.paid).sum(1)
+    accuracy = shares @ correct[np.arange(len(rows)), routes.model]
     return round(float(cost), 12), round(float(accuracy), 12)
 
 
 class Tradeoff:
-    """The settings of a fitted router that no other, or mix of others, beats on `rows`."""
+    """The settings of a fitted router that no other, or mix of others, beats on `rows`.
 
-    def __init__(self, router: Router, rows: Outcomes) -> None:
+    A target is for the benchmarks that are scored, so the `unscored` ones have no say in it.
+    """
+
+    def __init__(self, router: Router, rows: Outcomes, unscored: Sequence[str] = ()) -> None:
+        shares = scored_weights(rows.benchmarks, unscored)
         alike: dict[tuple[float, float], list[float]] = {}
         for price in _PRICES if router.refits_cheaply else _FEW_PRICES:
-            alike.setdefault(on_calibration(router, rows, at_price(price)), []).append(price)
+            point = on_calibration(router, rows, at_price(price), shares)
+            alike.setdefault(point, []).append(price)
         self._price = {point: own[len(own) // 2] for point, own in alike.items()}
         cheapest = min(alike, key=lambda point: (point[0], -point[1]))
         self._hull = frontier(list(alike), cheapest, max(alike)[0] + 1)[:-1]
-        self._best_member = float((rows.row_weights @ rows.correct).max())
+        self._best_member = float((shares @ rows.correct).max())
 
     def reaches(self, target: str, value: float) -> bool:
         if target == "budget":
