@@ -9,6 +9,8 @@ import pandas as pd
 import pytest
 from harness import Workspace
 
+from disrouter.report.job import Job, group_jobs
+
 COSTS = "costs={weak:0.1,idle:0.5,big:0.9}"
 
 
@@ -85,6 +87,12 @@ def test_a_benchmark_that_is_not_scored_sets_no_price(workspace):
     (job,) = workspace.jobs("replay", "-m", "table=t.csv", *own)
     assert (job.facts["pool"], job.facts["costs"]) == ("t:weak+big", "0.001, 1")
     assert set(job.rows("decisions")["model"]) == {"weak"}
+
+
+def test_a_large_pool_goes_by_its_size_where_that_tells_it_apart(tmp_path):
+    pools = ["t:a+b", *(f"t:{'+'.join(names)}" for names in ("abcdefg", "abcdefh", "abcdefgh"))]
+    jobs = [Job(tmp_path, "", {"pool": pool, "data.fingerprint": ""}, []) for pool in pools]
+    assert [group.label for group in group_jobs(jobs)] == [*pools[:3], "t: 8 members"]
 
 
 def test_a_budget_is_filled_by_mixing_two_settings(place):

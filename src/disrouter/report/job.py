@@ -24,6 +24,7 @@ _MEASURED = (*(f"{name}.csv" for name in _TABLES.split()), "decisions.parquet", 
 OUTPUTS = (JOB_FILE, *_MEASURED, "outcomes.parquet", "cascade.json", "work.json")
 _KEYS = ["pool", "router", "against", "scope", "model", "agent", "target"]
 _TEXT_COLUMNS = dict.fromkeys([*_KEYS, "outcome", "members"], "str")
+_MOST_NAMED = 6
 # Jobs that differ only in these are parts, or repeats, of one measurement.
 _WITHIN_A_GROUP = ("alpha", "routers", "pool.use", "seed", "budget", "keep")
 
@@ -135,7 +136,18 @@ def _keys_of(table: pd.DataFrame) -> list[str]:
     return [name for name in (*_KEYS, "alpha", "value") if name in table]
 
 
+def _brief_names(pools: set[str]) -> dict[str, str]:
+    """A large pool goes by its size, unless another would share that name."""
+    brief = {pool: f"{pool.partition(':')[0]}: {pool.count('+') + 1} members" for pool in pools}
+    taken = list(brief.values())
+    return {
+        pool: name if pool.count("+") >= _MOST_NAMED and taken.count(name) == 1 else pool
+        for pool, name in brief.items()
+    }
+
+
 def group_jobs(jobs: Sequence[Job]) -> list[JobGroup]:
+    names = _brief_names({job.facts["pool"] for job in jobs})
     shared = set.intersection(*(set(job.overrides) for job in jobs))
     groups: dict[tuple[str, str], list[Job]] = {}
     for job in jobs:
@@ -144,7 +156,7 @@ def group_jobs(jobs: Sequence[Job]) -> list[JobGroup]:
             for override in job.overrides
             if override not in shared and override.partition("=")[0] not in _WITHIN_A_GROUP
         ]
-        label = " ".join([job.facts["pool"], *own])
+        label = " ".join([names[job.facts["pool"]], *own])
         groups.setdefault((label, job.facts["data.fingerprint"]), []).append(job)
     labels = [label for label, _ in groups]
     return [

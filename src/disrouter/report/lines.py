@@ -119,7 +119,7 @@ def frontier_panel(axes: Axes, group: JobGroup) -> None:
             axes.scatter(own["cost"], own["accuracy"], s=7, color=colour, label=label)
     _singles(axes, models)
     axes.set(xlabel="mean cost of a query", ylabel="accuracy", xscale="log" if log else "linear")
-    title(axes, group, "Accuracy against cost: dots are values of α, lines their upper hull")
+    title(axes, group, "Accuracy against cost: small dots are values of α, lines their upper hull")
     legend(axes)
 
 

@@ -27,6 +27,8 @@ def _choice(winner: Winner) -> str:
     why = "It leads every other clearly."
     if winner.tied:
         why = f"It is the cheapest and simplest of {len(winner.tied) + 1} that tie for the lead."
+    if row["router"] == "best_per_benchmark":
+        why += " But it must be told each query's benchmark."
     if row["spend"] > 1.005:
         why += f" But it takes {row['spend']:.2f} times the compute of the largest model alone."
     return (
