@@ -98,12 +98,13 @@ def test_a_sweep_joins_a_ray_cluster_that_is_already_running(workspace, monkeypa
     try:
         monkeypatch.setenv("RAY_ADDRESS", cluster.address_info["gcs_address"])
         recorded().to_csv(workspace.root / "t.csv", index=False)
-        sweep = "-m", f"table={workspace.root}/t.csv", COSTS, "routers=[smallest]", "alpha=0.2,0.8"
-        homes = f"tracking.uri={workspace.uri}", f"store.dir={workspace.root}/store"
-        assert workspace.spawn("replay", *sweep, *homes, "cluster=ray").wait() == 0
+        # The cluster was started in another folder, and these paths are relative.
+        sweep = "-m", "table=t.csv", COSTS, "routers=[smallest]", "alpha=0.2,0.8"
+        assert workspace.spawn("replay", *sweep, "cluster=ray").wait() == 0
     finally:
         ray.shutdown()
     assert len(find_jobs(workspace.root / "multirun")) == 2
+    assert len(workspace.runs("tags.kind = 'job'")) == 2
 
 
 def test_a_job_that_submitit_queues_again_is_not_marked_as_failed(workspace):

@@ -219,7 +219,6 @@ def test_a_real_inference_server_answers_as_the_same_model_does_in_process(tmp_p
         )
         assert far.generate("test", greedy) == near.generate("test", greedy)
         assert len({reply.text for reply in far.generate("test", drawn)}) > 1
-        probes = [asked_if_able(query) for query in queries]
-        assert [v.probability >= 0.5 for v in far.verdicts("test", probes)] == [
-            v.probability >= 0.5 for v in near.verdicts("test", probes)
-        ]
+        # This server gives no log-probabilities, and this model writes neither Yes nor No.
+        with pytest.raises(ServerError, match="gives no verdict"):
+            far.verdicts("test", [asked_if_able(query) for query in queries])

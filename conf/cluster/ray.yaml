@@ -4,6 +4,8 @@ defaults:
   - override /hydra/launcher: ray
 
 hydra:
+  sweep:
+    dir: ${hydra.runtime.cwd}/multirun/${launch}  # Workers start in the cluster's folder.
   launcher:
     ray:
       init:

@@ -63,11 +63,13 @@ def launch(verb: str, arguments: Sequence[str]) -> None:
 
 def job(verb: str, config: DictConfig) -> float | None:
     """One job. What it returns is the metric for Hydra's sweepers."""
+    current = HydraConfig.get()
+    if not current.job.chdir:
+        os.chdir(current.runtime.cwd)  # A Ray worker starts elsewhere, and paths may be relative.
     settings = settings_of(config)
     for owner, keys in OWN_KEYS.items():
         if misplaced := [key for key in keys if owner != verb and getattr(settings, key)]:
             raise InputError(f"{misplaced[0]} has no effect on `{verb}`. Use `disrouter {owner}`.")
-    current = HydraConfig.get()
     overrides = [o for o in current.overrides.task if not o.startswith("launch=")]
     for key in (override.partition("=")[0].lstrip("+~") for override in overrides):
         is_setting = key.partition(".")[0] in Settings.model_fields
