@@ -1,4 +1,7 @@
+import gc
 import os
+import sqlite3
+from contextlib import closing
 
 os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
 os.environ.pop("MLFLOW_TRACKING_URI", None)
@@ -7,6 +10,7 @@ import pytest
 import world
 from filelock import FileLock
 from harness import Workspace
+from mlflow.store.db import utils as mlflow_database
 
 from disrouter.routers import Context
 from disrouter.store import Store
@@ -18,6 +22,26 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "finished" in item.fixturenames:
             item.add_marker(pytest.mark.xdist_group("finished"))
+    gc.freeze()  # Or each full collection walks all that torch and transformers define.
+
+
+@pytest.fixture(scope="session", autouse=True)
+def migrated_once():
+    """MLflow takes seconds to build an empty database, so later ones are copies of the first."""
+    migrate = mlflow_database._initialize_tables
+
+    def copied(engine):
+        with closing(sqlite3.connect(engine.url.database)) as new:
+            if empty.execute("PRAGMA page_count").fetchone()[0]:
+                empty.backup(new)
+            else:
+                migrate(engine)
+                new.backup(empty)
+
+    empty = sqlite3.connect(":memory:", check_same_thread=False)
+    with closing(empty), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(mlflow_database, "_initialize_tables", copied)
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -54,6 +54,7 @@ def test_a_damaged_folder_is_refused_by_name(finished, folder, tmp_path):
             finished.command("ask", "Why?", f"folder={tmp_path / place}")
 
 
+@pytest.mark.slow
 def test_mlflow_loads_it_from_the_registry(finished, folder):
     program = (
         "import mlflow, sys; mlflow.set_tracking_uri(sys.argv[1])\n"
