@@ -4,7 +4,7 @@ READY := .venv/.installed
 PIP := $(BIN)/pip install --quiet -c constraints.txt
 export MLFLOW_DISABLE_TELEMETRY := true
 
-.PHONY: help install demo run sweep ui lint test test-slow browser-check wheel-check bench gpu-check method-check
+.PHONY: help install demo run sweep ui lint test test-long test-slow browser-check wheel-check bench gpu-check method-check
 
 help: ## List the targets. ARGS= passes overrides or options.
 	@awk -F':.*## ' '/^[a-z-]+:.*## /{printf "%-14s %s\n", $$1, $$2}' Makefile
@@ -42,7 +42,10 @@ lint: $(READY) ## ruff on all code, mypy on the source
 test: $(READY) ## The tests, which need no network
 	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
 
-test-slow: .venv/.extra-submitit .venv/.extra-ray ## Tests that kill processes or start real servers and clusters
+test-long: $(READY) ## Tests that run several whole jobs, or kill processes
+	$(BIN)/pytest -n 2 --dist loadgroup -m long $(ARGS)
+
+test-slow: .venv/.extra-submitit .venv/.extra-ray ## Tests that start real servers and clusters
 	$(BIN)/pytest -m slow $(ARGS)
 
 browser-check: .venv/.extra-browser ## Drive the MLflow UI and the report in Chromium, after a sweep

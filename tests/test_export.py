@@ -54,7 +54,7 @@ def test_a_damaged_folder_is_refused_by_name(finished, folder, tmp_path):
             finished.command("ask", "Why?", f"folder={tmp_path / place}")
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_mlflow_loads_it_from_the_registry(finished, folder):
     program = (
         "import mlflow, sys; mlflow.set_tracking_uri(sys.argv[1])\n"
@@ -72,7 +72,7 @@ def test_mlflow_loads_it_from_the_registry(finished, folder):
     assert ended.stdout.strip() == "['large', 'middle']"
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_mlflow_serves_it(folder, tmp_path):
     command = ["mlflow", "models", "serve", f"--model-uri={folder}", "--env-manager=local"]
     row = {"question": QUESTIONS[1], "kind": "number"}

@@ -63,6 +63,7 @@ def assert_live_as_evaluated(finished, job, router):
     return rows
 
 
+@pytest.mark.long
 def test_the_manuals_agent_is_planned_trained_charged_swept_and_served(finished, example, capsys):
     source = example("extending.md", "agreement.py")
     mine = ("+agent.agreement._target_=agreement.Practised", "routers=[disrouter_agreement]")

@@ -15,6 +15,7 @@ from disrouter.tracking.search import download_sweep
 REPLAY = ["replay", "table=t.csv", COSTS, "alpha=0.5", "routers=[smallest]"]
 
 
+@pytest.mark.long
 def test_a_moved_project_answers_reports_and_writes_in_its_new_place(
     workspace, models, tmp_path_factory
 ):
@@ -57,6 +58,7 @@ def test_a_reused_launch_keeps_none_of_the_earlier_jobs_files(workspace):
         (folder / name).write_bytes(whole)
 
 
+@pytest.mark.long
 def test_with_no_run_named_a_colleagues_is_not_taken(workspace, monkeypatch):
     recorded().to_csv(workspace.root / "t.csv", index=False)
     for user, experiment in (("me", "disrouter"), ("me", "other"), ("colleague", "disrouter")):

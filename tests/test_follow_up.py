@@ -56,6 +56,7 @@ def script(monkeypatch):
         yield script
 
 
+@pytest.mark.long
 def test_a_missing_answer_is_asked_for_stored_paid_for_reported_and_served(
     script, workspace, capsys
 ):
@@ -150,6 +151,7 @@ def open_ended(workspace, script):
     )
 
 
+@pytest.mark.long
 def test_a_judge_grades_labels_rewards_and_scores_through_the_store(workspace, script, open_ended):
     routers = ("routers=[disrouter_rl,disrouter_calibrated]", "sft.examples=160", "rl.examples=16")
     planned, job = plan(workspace, *open_ended, *routers), workspace.run(*open_ended, *routers)

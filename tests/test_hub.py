@@ -137,7 +137,7 @@ def test_the_hub_gives_a_mirrors_queries_online_and_then_offline(hub, fresh, tmp
     assert hub.requests == 0
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_users_hub_task_loads_and_is_mirrored_for_use_offline(hub, fresh, workspace, tmp_path):
     task = "{hub:allenai/ai2_arc,subset:ARC-Easy,splits:{train:train,test:validation}}"
     own = (f"+task.science={task}", "data.file=null", "pool.use=[large]", "routers=[largest]")
@@ -229,7 +229,7 @@ def test_an_error_that_is_not_the_hubs_is_not_blamed_on_it(error, monkeypatch, t
         assert caught.value is error
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_run_works_offline_after_mirror(hub, fresh, workspace, models, tmp_path):
     def contents(folder):
         return {path.name: path.read_bytes() for path in folder.iterdir()}

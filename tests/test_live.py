@@ -90,7 +90,7 @@ def test_a_child_run_brings_its_router_and_alpha(finished):
         load(finished, run_id="nope")
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_program_that_still_holds_a_cascade_exits(finished):
     program = (
         "import sys; from disrouter import Cascade; run, uri, question = sys.argv[1:]\n"

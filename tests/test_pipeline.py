@@ -216,6 +216,7 @@ def test_rl_curves_are_logged_for_each_scenario(finished):
     assert run.data.metrics["total_tokens"] > 0 < run.data.metrics["total_seconds"]
 
 
+@pytest.mark.long
 def test_a_sweep_over_alpha_and_pools_trains_nothing_and_loads_no_model(finished):
     assert work_of(finished.first)["adapters_trained"] == 6
     routers = f"routers=[{','.join(AGENTS)},best_single]"

@@ -42,6 +42,7 @@ def plan(workspace, *overrides):
     return json.loads((workspace.root / "outputs" / name / "plan.json").read_text())
 
 
+@pytest.mark.long
 def test_a_plan_counts_what_the_run_then_does(workspace, capsys):
     def follow(*overrides):
         planned = plan(workspace, *BRIEF, *SIZES, *overrides)
@@ -66,6 +67,7 @@ def test_a_plan_counts_what_the_run_then_does(workspace, capsys):
     assert "no pool model will load" in capsys.readouterr().out
 
 
+@pytest.mark.long
 def test_an_agent_writes_only_where_it_answers_or_is_checked(finished, tmp_path):
     workspace = Workspace(tmp_path, finished.models)
     shutil.copytree(finished.root / "store", workspace.root / "store")
@@ -91,6 +93,7 @@ def test_an_agent_writes_only_where_it_answers_or_is_checked(finished, tmp_path)
     pd.testing.assert_frame_equal(sampled[forced_only], first_ten[forced_only])
 
 
+@pytest.mark.long
 def test_a_later_launch_grades_nothing_again_unless_the_golds_change(workspace, monkeypatch):
     overrides = (*BRIEF, *SIZES, "routers=[disrouter_sft]", "pool.use=[middle,large]")
     first = workspace.run(*overrides)

@@ -60,6 +60,7 @@ def overall(job, name):
 pytestmark = pytest.mark.xdist_group("questions")
 
 
+@pytest.mark.long
 def test_a_benchmark_that_is_not_scored_does_not_loosen_a_budget(workspace):
     table = recorded()
     easy = table.query("split == 'train'").assign(benchmark="easy", correct=1, confidence=0.9)
@@ -221,6 +222,7 @@ def test_the_papers_tables_hold_every_benchmark_and_compile(place):
         )
 
 
+@pytest.mark.long
 def test_jobs_are_compared_by_id_and_a_tie_names_the_cheaper(place):
     table = recorded().query("model != 'idle'")
     twin = table.query("model == 'big'").assign(model="twin")

@@ -59,7 +59,7 @@ def stop_when(workspace, reached, how):
     return process.communicate()[1], process.returncode
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_run_killed_in_every_stage_ends_as_an_unbroken_one(models, tmp_path):
     whole, broken = (Workspace(tmp_path / name, models) for name in ("whole", "broken"))
     expected, logs = whole.run(*QUICK), ""
@@ -82,7 +82,7 @@ def test_a_run_killed_in_every_stage_ends_as_an_unbroken_one(models, tmp_path):
     assert len(broken.mlflow.search_model_versions()) == 2
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_marks_the_runs_as_killed(workspace, how):
     log, code = stop_when(workspace, STAGES["training"], how)
@@ -90,7 +90,7 @@ def test_a_signal_marks_the_runs_as_killed(workspace, how):
     assert [run.info.status for run in workspace.runs("tags.kind = 'job'")] == ["KILLED"]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_full_disk_gives_a_short_error_and_finished_work_survives(workspace):
     def limit_file_size():
         resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))

@@ -177,6 +177,7 @@ def test_a_served_member_with_no_adapter_assesses_itself_by_prompt(upstream, fin
 
 
 @pytest.mark.parametrize("weights", [False, True])
+@pytest.mark.long
 def test_a_served_member_is_labelled_there_and_learns_its_confidence_here(
     upstream, finished, weights
 ):

@@ -98,6 +98,7 @@ def test_the_exact_and_the_sampled_policy_gradient_both_climb_the_expected_rewar
         assert slope.tolist() == pytest.approx((p * (1 - p) * gains).tolist(), rel=0.03)
 
 
+@pytest.mark.long
 def test_rl_values_the_greedy_answer_and_not_a_sampled_one(models, tmp_path):
     engine, queries = load(models, "large"), world.questions(64)
     known = [query for query in queries if query.benchmark != "tree"]
@@ -195,6 +196,7 @@ def test_the_calibrated_agent_learns_soft_labels(models, tmp_path):
     assert np.mean(errors) < 0.05 and max(errors) < 0.15
 
 
+@pytest.mark.long
 def test_rl_moves_the_policy_to_answer_exactly_above_the_threshold(models, tmp_path):
     # The thresholds are 0.89, 0.71 and 0.45. The answer to a word is right on a set share of
     # queries that look alike, so no training can change its competence.
