@@ -40,7 +40,7 @@ class GraphRouter(LearnedRouter):
         ]
         context, level = self.context, self.levels(weights).tolist()
         recipe = [identify(self.encoder).key, self.width, self.epochs, context.seed, context.dtype]
-        key = digest("graphrouter 2", recipe, weights, self._descriptions(), level, rows)
+        key = digest("graphrouter 3", recipe, weights, self._descriptions(), level, rows)
         features, compute = self._features(queries)
         store = self.context.store
 
@@ -55,19 +55,19 @@ class GraphRouter(LearnedRouter):
         )
 
     def _train(self, weights: Weights) -> Arrays:
-        """Keeps the epoch whose tuned choices earn most on the calibration rows."""
+        """Keeps the epoch whose choices, tuned or not, earn most on the calibration rows."""
         network, features = self._network(), self._features(self.calibration)[0]
         rewards = weights.utility(self.train.targets, self.train.costs)
         kept: tuple[float, Arrays] = (-np.inf, {})
         for _ in network.learn(rewards - rewards.min(1, keepdims=True), self.epochs):
             scores = network.scores(features)
-            tuning = self.tuned(scores, weights)
-            earned = self.calibration.mean_utility(tuning.choose(scores), weights)
-            if earned > kept[0]:
-                kept = (
-                    earned,
-                    network.weights() | {n: np.array(v) for n, v in tuning._asdict().items()},
-                )
+            # The scores are shares of reward, whose small leads a tuning for accuracies can undo.
+            as_it_is = Tuning(1.0, np.zeros(scores.shape[1]))
+            for tuning in (self.tuned(scores, weights), as_it_is):
+                earned = self.calibration.mean_utility(tuning.choose(scores), weights)
+                if earned > kept[0]:
+                    chosen = {name: np.array(value) for name, value in tuning._asdict().items()}
+                    kept = (earned, network.weights() | chosen)
         return kept[1]
 
     def _network(self) -> "GraphNetwork":
