@@ -162,6 +162,7 @@ def test_an_agent_that_would_give_wrong_figures_is_refused(finished, kind, said)
         )
 
 
+@pytest.mark.long
 def test_a_subclass_of_our_agent_or_cascade_is_served_or_else_named(finished, capsys):
     job = finished.run(
         *PAIR,

@@ -173,6 +173,7 @@ print(template_arguments(identify("lab/tiny"), {}))
     assert fresh(script).strip() == "{'enable_thinking': False}"
 
 
+@pytest.mark.long
 def test_each_failure_is_told_as_what_it_is(hub, fresh, tmp_path):
     hub.push_benchmark("squad", lambda *_: pa.table({"question": ["Why?", "How?"]}))
     del hub.refs["datasets/ucinlp/drop", "main"]

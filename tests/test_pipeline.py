@@ -243,6 +243,7 @@ def test_a_sweep_over_alpha_and_pools_trains_nothing_and_loads_no_model(finished
     assert "tiny:small+middle+large" in page
 
 
+@pytest.mark.long
 def test_a_pool_of_one_answers_everything(finished):
     results = finished.run("pool.use=[middle]", "alpha=0.5").table("results")
     assert set(results["accuracy"]) == {0.5}
@@ -260,6 +261,7 @@ def test_a_runs_export_replays_to_the_same_results(finished):
     assert list(both["utility_x"]) == pytest.approx(list(both["utility_y"]))
 
 
+@pytest.mark.long
 def test_a_new_agent_is_registered_and_joins_a_pool_without_retraining_the_others(finished, capsys):
     folder = shutil.copytree(finished.models["middle"], finished.root / "newcomer")
     (folder / "notes.txt").write_text("Makes it another model.")
@@ -290,6 +292,7 @@ def test_a_new_agent_is_registered_and_joins_a_pool_without_retraining_the_other
         finished.run(override, CALIBRATED, f"data.file={leaky}")
 
 
+@pytest.mark.long
 def test_a_model_that_is_always_wrong_gets_a_warning_and_passes_everything_on(finished, capsys):
     trees = [q for q in world.questions(96) if q.benchmark == "tree"]
     path = finished.root / "trees.jsonl"

@@ -78,6 +78,7 @@ def test_a_benchmark_that_is_not_scored_does_not_loosen_a_budget(workspace):
     assert list(job.table("targets").loc[0, ["accuracy", "cost"]]) == pytest.approx([0.7, 0.3])
 
 
+@pytest.mark.long
 def test_a_benchmark_that_is_not_scored_sets_no_price(workspace):
     table = recorded()
     wordy = table.query("split == 'train'").assign(benchmark="wordy")
