@@ -24,16 +24,18 @@ def progress(stage: str, total: float) -> Iterator[Callable[[float], None]]:
             yield lambda amount: bar.advance(task, amount)
         return
 
-    started = reported = time.monotonic()
-    done = 0.0
+    reported, done = time.monotonic(), 0.0
+    first: tuple[float, float] | None = None
 
     def advance(amount: float) -> None:
-        nonlocal done, reported
+        nonlocal done, first, reported
         done += amount
         now = time.monotonic()
-        if now - reported >= LOG_EVERY_SECONDS and 0 < done < total:
+        # The pace leaves out the first step, which may also load a model or fit a readout.
+        started, uncounted = first = first or (now, done)
+        if now - reported >= LOG_EVERY_SECONDS and uncounted < done < total:
             reported = now
-            left = timedelta(seconds=round((now - started) * (total - done) / done))
+            left = timedelta(seconds=round((now - started) * (total - done) / (done - uncounted)))
             log.info("%s: %.0f%%, about %s left", stage, 100 * done / total, left)
 
     yield advance

@@ -1,0 +1,14 @@
+import logging
+from types import SimpleNamespace
+
+from disrouter import progress
+
+
+def test_a_slow_first_step_does_not_inflate_the_time_left(monkeypatch, caplog):
+    clock = iter([0, 600, 602, 604])
+    monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+    monkeypatch.setattr(progress, "log", logging.getLogger(__name__))
+    with caplog.at_level(logging.INFO), progress.progress("training", 10) as advance:
+        for _ in range(3):
+            advance(1)
+    assert caplog.messages == ["training: 20%, about 0:00:16 left"]
