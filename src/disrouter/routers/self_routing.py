@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import lru_cache
 from typing import Literal
 
 import numpy as np
@@ -95,7 +96,8 @@ class SelfRouter(AgentRouter):
         if (signal, index) not in self._calibrations:
             rows = self._rows(signal)
             said, right = rows.signals[signal].values[:, index], rows.correct[:, index]
-            self._calibrations[signal, index] = _logistic(_log_odds(said), right, rows.row_weights)
+            columns = np.stack([_log_odds(said), right, rows.row_weights], dtype=float)
+            self._calibrations[signal, index] = _logistic(columns.tobytes())
         scale, shift = self._calibrations[signal, index]
         return np.asarray(expit(scale * _log_odds(confidence) + shift))
 
@@ -121,9 +123,12 @@ def _log_odds(probability: np.ndarray) -> np.ndarray:
     return np.asarray(logit(np.clip(probability, _LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY)))
 
 
-def _logistic(x: np.ndarray, correct: np.ndarray, weights: np.ndarray) -> tuple[float, float]:
+@lru_cache(32)
+def _logistic(columns: bytes) -> tuple[float, float]:
+    """Kept by content, since a member has the same fit in every subset of its pool."""
     from sklearn.linear_model import LogisticRegression
 
+    x, correct, weights = np.frombuffer(columns).reshape(3, -1)
     if correct.all() or not correct.any():
         return 0.0, float(logit((correct.sum() + 1) / (len(correct) + 2)))
     fit = LogisticRegression().fit(x[:, None], correct, sample_weight=weights * len(x))
