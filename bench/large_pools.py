@@ -31,6 +31,15 @@ ROUTERS = {"charged": f"{AGENTS},{OTHERS}", "free": AGENTS}
 ALPHAS = (0.2, 0.5, 0.8)
 
 
+def shared_forc(name, table):
+    members = dict.fromkeys(m for own, pool in POOLS if own == name for m in pool.split())
+    return [
+        "router.forc._target_=shared_forc.SharedForc",
+        f"+router.forc.table={table}",
+        f"+router.forc.members=[{','.join(members)}]",
+    ]
+
+
 def replayed(folder, rule, overrides):
     for place, (name, members) in enumerate(POOLS):
         table, members, launch = folder / f"{name}.parquet", members.split(), f"{rule}{place}"
@@ -39,6 +48,7 @@ def replayed(folder, rule, overrides):
             rows.assign(confidence=np.exp(rows.pop("logprob"))).to_parquet(table)
         costs = ",".join(map("{}:{}".format, members, COSTS[len(members)]))
         own = [f"table={table}", f"costs={{{costs}}}", f"routers=[{ROUTERS[rule]}]"]
+        own += shared_forc(name, table)
         given = [o for o in overrides if rule == "charged" or not o.startswith("routers=")]
         main(["replay", *own, "member_worth=false", f"launch={launch}", *given])
         yield name, Standings(JobGroup(name, find_jobs(Path("outputs", launch))))

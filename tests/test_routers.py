@@ -7,7 +7,9 @@ import numpy as np
 import pandas as pd
 import pytest
 import world
+from shared_forc import SharedForc
 
+from disrouter.evaluation.replay_table import ReplayTable
 from disrouter.routers import Outcomes, Signal, Weights
 from disrouter.routers.baselines.automix import AutoMix
 from disrouter.routers.baselines.forc import Forc
@@ -184,6 +186,31 @@ def test_a_baseline_learns_from_soft_labels_and_without_a_signal_is_the_best_sin
     ]
     (router := learned(name, models)).fit(*noise, context)
     assert (router.route(test.blinded(), Weights.of("paper", 0.2)).model == 2).mean() > 0.85
+
+
+def test_the_benchmarks_forc_serves_every_pool_of_a_table_from_one_fit(models, context, tmp_path):
+    rows, table, weights = digits(320, 0), tmp_path / "table.csv", Weights.of("paper", 0.3)
+    pd.DataFrame(
+        {"query_id": i, "split": "train" if i < 240 else "test", "question": question}
+        | {"model": name, "correct": int(correct)}
+        for i, question in enumerate(rows.questions)
+        for name, correct in zip(rows.models, rows.correct[i], strict=True)
+    ).to_csv(table)
+
+    def routed(router, members):
+        found = ReplayTable(table, world.COSTS, members).evidence(0, router.needs)
+        router.fit(found.train, found.calibration, context)
+        routes = router.route(found.evaluation.blinded(), weights)
+        oracle = found.evaluation.utilities(weights).max(1).mean()
+        assert earned(routes, found.evaluation, weights) > oracle - 0.02
+        return list(routes.model)
+
+    plain, everyone = learned("forc", models), list(rows.models)
+    expected, stored = routed(plain, everyone), set(context.store.root.glob("fits/*/*"))
+    assert routed(SharedForc(plain.scorer, str(table), everyone), everyone) == expected
+    routed(SharedForc(plain.scorer, str(table), everyone), everyone[1:])
+    assert stored
+    assert set(context.store.root.glob("fits/*/*")) == stored
 
 
 def test_automix_tells_a_rare_no_from_a_sure_yes_and_its_check_can_be_free(context):
