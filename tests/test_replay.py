@@ -6,8 +6,11 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from matplotlib.colors import to_hex
+from matplotlib.figure import Figure
 
 from disrouter.evaluation.replay_table import ReplayTable
+from disrouter.report import lines
 from disrouter.tables import write_csv
 
 COSTS = "costs={weak:0.1,big-1.5:0.9}"
@@ -62,6 +65,21 @@ def test_a_logprob_is_charged_and_a_confidence_is_not(finished, tmp_path):
     assert paired.loc["best_single", "difference"] == pytest.approx(0.2)
     frontier = job.table("frontiers").query("scope == 'all'").iloc[0]
     assert list(frontier[["aiq", "apgr", "cpt50"]]) == pytest.approx([0.875, 0.75, 0.25])
+
+
+def test_a_router_that_trains_for_each_alpha_has_a_curve_up_to_the_best_model(finished, tmp_path):
+    table = recorded().assign(question="The same words")
+    # From α = 0.2 up, the weak model's 90% is the better buy.
+    table["correct"] |= table["query_id"].astype(int) % 10 != 1
+    (job,) = replay(finished, tmp_path, table, "-m", "alpha=0.5", "routers=[graphrouter]")
+    assert job.table("frontiers").query("scope == 'all'")["aiq"].item() == pytest.approx(0.95)
+
+
+def test_no_two_lines_of_a_figure_share_a_colour():
+    names = ["mine", "yours", "theirs", "disrouter_charged", *lines._COLOURS]
+    drawn = {name: [(0, height), (1, height)] for height, name in enumerate(names)}
+    colours = lines._draw(Figure().subplots(), drawn)
+    assert len({to_hex(colour) for colour in colours.values()}) == len(names)
 
 
 def test_the_report_is_self_contained_and_keeps_text_as_text(finished, tmp_path):

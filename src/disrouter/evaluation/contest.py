@@ -14,6 +14,7 @@ from disrouter.metrics.scopes import Scopes
 from disrouter.metrics.utility import Weights
 from disrouter.progress import log
 from disrouter.routers import Context, Outcomes, Router, Routes
+from disrouter.routers.of_agents import AgentRouter
 from disrouter.routers.self_routing import SelfRouter
 from disrouter.routers.simple import BestSingle, Oracle
 
@@ -73,7 +74,12 @@ class Contest:
         return [self.route(name, alpha) for alpha in alphas for name in self.names]
 
     def curve_alphas(self, name: str) -> list[float]:
-        return CURVE_ALPHAS if self.routers[name].refits_cheaply else [s.alpha for s in SCENARIOS]
+        router, few = self.routers[name], [scenario.alpha for scenario in SCENARIOS]
+        if router.refits_cheaply:
+            return CURVE_ALPHAS
+        # A curve that stops short of the ends loses AIQ, but agents have only their scenarios.
+        trained = isinstance(router, AgentRouter) and router.agent.scenarios
+        return few if trained else [0.0, *few, 1.0]
 
     def describe(self, name: str, alpha: float) -> dict[str, str]:
         return self.routers[name].describe(Weights.of(self.formula, alpha))

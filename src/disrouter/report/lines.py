@@ -3,13 +3,15 @@ each line has its markers at places of its own.
 """
 
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import cycle
 from typing import Any
 
 import matplotlib as mpl
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.colors import to_hex
 
 from disrouter.metrics.curves import Point, aiq, frontier
 from disrouter.report.job import JobGroup
@@ -58,19 +60,28 @@ def _folded(label: str, width: int) -> str:
     return textwrap.fill(label.replace("+", "+ "), width, break_on_hyphens=False).replace("+ ", "+")
 
 
+def _spare_colours(names: Iterable[str]) -> list[str]:
+    """For lines with no colour of their own: those that no other line in the figure has."""
+    taken = {_COLOURS.get(name) for name in names}
+    palette = [mpl.colormaps["tab10"](step) for step in range(10)]
+    palette += [mpl.colormaps["tab20b"](step) for step in range(0, 20, 2)]
+    return [colour for colour in map(to_hex, palette) if colour not in taken]
+
+
 def _draw(axes: Axes, lines: Mapping[str, Sequence[Point]], log: bool = False) -> dict[str, Any]:
     """Returns each line's colour."""
     alike: dict[bytes, list[str]] = {}
     for name, points in lines.items():
         alike.setdefault(np.round(points, 6).tobytes(), []).append(name)
     colours: dict[str, Any] = {}
+    spare = cycle(_spare_colours(lines))
     for place, names in enumerate(alike.values()):
         x, y = np.array(lines[names[0]]).T
         spaced = np.geomspace if log else np.linspace
         fine = spaced(x[0], x[-1], _MARKS * len(alike) * 8 + 2)
         marks = fine[1 + 8 * place : -1 : 8 * len(alike)]
         along = np.union1d(fine, x)
-        colour = _COLOURS.get(names[0], mpl.colormaps["tab10"](place % 10))
+        colour = _COLOURS.get(names[0]) or next(spare)
         colours |= dict.fromkeys(names, colour)
         axes.plot(
             along,

@@ -215,7 +215,7 @@ class Router(ABC):
     needs: frozenset[str] = frozenset({"train", "calibration"})
     # The needs that it can do without, where a recorded table lacks them.
     optional: frozenset[str] = frozenset()
-    # If not, the router's curve has only the paper's three scenarios and the job's own α.
+    # If not, the router's curve has only the paper's three α, with 0 and 1.
     refits_cheaply: bool = True
 
     def fit(self, train: Outcomes, calibration: Outcomes, context: Context) -> None:
