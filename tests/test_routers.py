@@ -11,15 +11,18 @@ from shared_forc import SharedForc
 
 from disrouter.evaluation.replay_table import ReplayTable
 from disrouter.routers import Outcomes, Signal, Weights
+from disrouter.routers.baselines import scorer_network
 from disrouter.routers.baselines.automix import AutoMix
 from disrouter.routers.baselines.forc import Forc
 from disrouter.routers.baselines.frugalgpt import FrugalGpt
 from disrouter.routers.baselines.graphrouter import GraphRouter
 from disrouter.routers.baselines.knn import Knn
 from disrouter.routers.baselines.routellm import RouteLlm
+from disrouter.routers.baselines.scorer import Scorer
 from disrouter.routers.chain import Chain, at_least
 from disrouter.routers.self_routing import Calibrated
 from disrouter.routers.simple import BestPerBenchmark, BestSingle, Oracle, Uniform
+from disrouter.store.store import Store
 
 COSTS = np.array(list(world.COSTS.values()))
 
@@ -186,6 +189,31 @@ def test_a_baseline_learns_from_soft_labels_and_without_a_signal_is_the_best_sin
     ]
     (router := learned(name, models)).fit(*noise, context)
     assert (router.route(test.blinded(), Weights.of("paper", 0.2)).model == 2).mean() > 0.85
+
+
+def test_an_interrupted_scorer_goes_on_and_ends_as_an_unbroken_one(
+    models, context, tmp_path, monkeypatch
+):
+    rows, saved_steps, save = digits(48, 0), [], scorer_network.save_checkpoint
+    settings, texts = learned("forc", models).scorer, list(rows.questions)
+
+    def scores(context):
+        return Scorer(settings, context, texts, rows.targets, "forc").score(texts)[0]
+
+    def save_and_stop_once(path, optimiser, history):
+        save(path, optimiser, history)
+        saved_steps.append(len(history))
+        if len(saved_steps) == 5:
+            raise KeyboardInterrupt
+
+    unbroken = scores(replace(context, store=Store(tmp_path / "unbroken")))
+    monkeypatch.setattr(scorer_network, "_CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(scorer_network, "save_checkpoint", save_and_stop_once)
+    with pytest.raises(KeyboardInterrupt):
+        scores(context)
+    assert (scores(context) == unbroken).all()
+    assert saved_steps[:8] == [1, 2, 3, 4, 5, 6, 7, 8]
+    assert not list(context.store.root.glob("checkpoints/*"))
 
 
 def test_the_benchmarks_forc_serves_every_pool_of_a_table_from_one_fit(models, context, tmp_path):

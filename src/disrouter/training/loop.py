@@ -4,25 +4,22 @@ A step is a function of its number and the weights alone: there is no dropout an
 random state, so a checkpoint holds only the weights, AdamW's moments and the curves.
 """
 
-import json
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
 
 from disrouter.engines.hf.batching import by_length
 from disrouter.engines.hf.codec import Tokens
 from disrouter.engines.hf.lora import recomputing
 from disrouter.engines.hf.model import LoadedModel
 from disrouter.errors import DisrouterError
-from disrouter.files import atomic
-from disrouter.progress import log, progress
+from disrouter.progress import progress
+from disrouter.training.checkpoint import Metrics as Metrics
+from disrouter.training.checkpoint import resume, save_checkpoint
 
-Metrics = dict[str, float]
 Report = Callable[[int, Metrics], None]
 _WARMUP_SHARE = 0.05
 _MOST_GRADIENT_NORM = 1.0
@@ -48,7 +45,7 @@ def optimise(
 ) -> list[Metrics]:
     """After running out of memory, calls `shrink` and takes the same step again."""
     optimiser = torch.optim.AdamW(weights, weight_decay=0.0)
-    history = _resume(checkpoint, weights, optimiser)
+    history = resume(checkpoint, optimiser)
     for step, metrics in enumerate(history):
         report(step, metrics)
     warmup = max(1, round(_WARMUP_SHARE * objective.steps))
@@ -63,7 +60,7 @@ def optimise(
             optimiser.step()
             history.append(metrics | {"seconds": time.monotonic() - started})
             if len(history) % checkpoint_every == 0:
-                _save(checkpoint, weights, optimiser, history)
+                save_checkpoint(checkpoint, optimiser, history)
             report(step, history[-1])
             advance(1)
     return history
@@ -99,39 +96,3 @@ def reply_log_probs(
     targets = torch.tensor([token for reply in replies for token in reply], device=logits.device)
     losses = torch.nn.functional.cross_entropy(logits, targets, reduction="none")
     return -torch.stack([row.sum() for row in losses.split([len(reply) for reply in replies])])
-
-
-def _save(
-    path: Path,
-    weights: Sequence[torch.nn.Parameter],
-    optimiser: torch.optim.Optimizer,
-    history: list[Metrics],
-) -> None:
-    tensors = {}
-    for index, weight in enumerate(weights):
-        tensors[f"{index}.weight"] = weight.detach()
-        tensors |= {f"{index}.{name}": value for name, value in optimiser.state[weight].items()}
-    with atomic(path) as scratch:
-        scratch.write_bytes(save(tensors, {"history": json.dumps(history)}))
-
-
-def _resume(
-    path: Path, weights: Sequence[torch.nn.Parameter], optimiser: torch.optim.Optimizer
-) -> list[Metrics]:
-    if not path.exists():
-        return []
-    state: dict[int, dict[str, torch.Tensor]] = {}
-    try:
-        with safe_open(path, "pt") as file:
-            history: list[Metrics] = json.loads(file.metadata()["history"])
-            for key in list(file.keys()):
-                index, name = key.split(".")
-                state.setdefault(int(index), {})[name] = file.get_tensor(key).clone()
-    except SafetensorError:
-        log.warning("%s is damaged; training starts again", path)
-        return []
-    for position, weight in enumerate(weights):
-        weight.data.copy_(state[position].pop("weight"))
-    optimiser.load_state_dict({**optimiser.state_dict(), "state": state})
-    log.info("Resuming after step %d", len(history))
-    return history

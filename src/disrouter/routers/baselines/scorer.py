@@ -42,9 +42,11 @@ class Scorer:
             from disrouter.routers.baselines.scorer_network import ScorerNetwork
 
             network = ScorerNetwork(self.settings, self.context, self.correct.shape[1], self.name)
+            checkpoint = store.checkpoint(self._key)
             fitted = store.arrays(
-                self._key, self.name, lambda: network.fit(self.texts, self.correct)
+                self._key, self.name, lambda: network.fit(self.texts, self.correct, checkpoint)
             )
+            checkpoint.unlink(missing_ok=True)
             return network.predict(fitted, texts)
 
         store = self.context.store

@@ -1,6 +1,8 @@
 """The scorer's network. Every model's tag goes before the text, so one pass serves them all."""
 
+import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,8 +20,10 @@ from disrouter.progress import log, progress
 from disrouter.routers.base import Context
 from disrouter.routers.baselines.scorer_settings import ScorerSettings
 from disrouter.store.store import Arrays
+from disrouter.training.checkpoint import resume, save_checkpoint
 
 _NEW_WEIGHTS_RATE = 2e-3
+_CHECKPOINT_SECONDS = 180
 
 
 class ScorerNetwork(torch.nn.Module):
@@ -56,7 +60,9 @@ class ScorerNetwork(torch.nn.Module):
         logits: torch.Tensor = self.head(tagged)[..., 0] + self.own_heads(mean)
         return logits + self.prior
 
-    def fit(self, texts: Sequence[str], correct: np.ndarray) -> Arrays:
+    def fit(
+        self, texts: Sequence[str], correct: np.ndarray, checkpoint: Path | None = None
+    ) -> Arrays:
         log.info("%s: training on %d queries", self.name, len(texts))
         ids, size = self._tokenise(texts), self.settings.batch_size
         targets = torch.tensor(correct, dtype=torch.float32, device=self.tags.device)
@@ -69,18 +75,18 @@ class ScorerNetwork(torch.nn.Module):
         rng = np.random.default_rng(self.seed)
         order = np.concatenate([rng.permutation(len(ids)) for _ in range(self.settings.epochs)])
         batches = [order[start : start + size] for start in range(0, len(order), size)]
-        decay = torch.optim.lr_scheduler.LinearLR(optimiser, 1.0, 0.0, len(batches))
-        with progress(f"{self.name}: training", len(batches)) as advance:
-            for batch in batches:
+        rates = [group["lr"] for group in optimiser.param_groups]
+        history, saved = resume(checkpoint, optimiser) if checkpoint else [], time.monotonic()
+        with progress(f"{self.name}: training", len(batches) - len(history)) as advance:
+            for batch in batches[len(history) :]:
+                for group, rate in zip(optimiser.param_groups, rates, strict=True):
+                    group["lr"] = rate * (1 - len(history) / len(batches))
                 optimiser.zero_grad()
-                for rows in self._passes(ids, batch.tolist()):
-                    loss = torch.nn.functional.binary_cross_entropy_with_logits(
-                        self([ids[index] for index in rows]), targets[rows], reduction="sum"
-                    )
-                    (loss / len(batch)).backward()
-                torch.nn.utils.clip_grad_norm_(self.parameters(), 1.0)
+                history.append({"loss": self._gradients(ids, targets, batch.tolist())})
                 optimiser.step()
-                decay.step()
+                if checkpoint and time.monotonic() - saved >= _CHECKPOINT_SECONDS:
+                    save_checkpoint(checkpoint, optimiser, history)
+                    saved = time.monotonic()
                 advance(1)
         return {n: p.detach().cpu().numpy() for n, p in self.named_parameters() if p.requires_grad}
 
@@ -97,6 +103,17 @@ class ScorerNetwork(torch.nn.Module):
                 advance(len(rows))
         compute = np.array([len(text) + len(self.tags) for text in ids], float) * self.size
         return {"probability": probability.numpy(), "compute": compute}
+
+    def _gradients(self, ids: Sequence[Ids], targets: torch.Tensor, batch: list[int]) -> float:
+        total = 0.0
+        for rows in self._passes(ids, batch):
+            loss = torch.nn.functional.binary_cross_entropy_with_logits(
+                self([ids[index] for index in rows]), targets[rows], reduction="sum"
+            )
+            (loss / len(batch)).backward()
+            total += loss.item()
+        torch.nn.utils.clip_grad_norm_(self.parameters(), 1.0)
+        return total / len(batch)
 
     def _passes(self, ids: Sequence[Ids], rows: list[int]) -> list[list[int]]:
         plan = by_length([len(ids[row]) for row in rows], self.pass_tokens, slack=0.3)
