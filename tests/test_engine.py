@@ -86,12 +86,12 @@ def test_batched_greedy_text_equals_plain_generate_one_prompt_at_a_time(pair):
     requests = [
         Request(prompt, limit) for prompt, limit in zip(prompts, (3, 35, 7, 12, 5, 6), strict=True)
     ]
-    for request, (_, tokens, _) in zip(requests, in_order(engine.sample(requests)), strict=True):
+    for request, draft in zip(requests, in_order(engine.write(requests)), strict=True):
         inputs = plain_inputs(engine, request.prompt)
         written = reference.generate(
             **inputs, max_new_tokens=request.max_new_tokens, do_sample=False
         )
-        assert tokens == written[0, list(inputs.values())[-1].shape[1] :].tolist()
+        assert draft.tokens == written[0, list(inputs.values())[-1].shape[1] :].tolist()
 
 
 def test_verdicts_equal_a_plain_forward_pass(pair):
@@ -121,7 +121,7 @@ def test_samples_follow_the_models_distribution_and_share_one_pass_over_the_prom
     engine.model.get_input_embeddings().register_forward_pre_hook(
         lambda _, ids: passes.append(ids[0].numel())
     )
-    drawn = in_order(engine.sample([Request(PROMPTS[0], 1, 0.5, 0, n) for n in range(2000)]))
+    drawn = in_order(engine.write([Request(PROMPTS[0], 1, 0.5, 0, n) for n in range(2000)]))
     # Each sample reads only the last token for itself.
     assert sum(passes) < 2000 + 12 * len(engine.codec.encode(PROMPTS[0]))
     expected = (reference(**plain_inputs(engine, PROMPTS[0])).logits[0, -1] / 0.5).softmax(0)
@@ -161,11 +161,11 @@ def test_replies_and_verdicts_do_not_depend_on_the_size_of_a_pass(pair):
 
 def test_generation_stops_at_any_of_the_models_end_tokens():
     engine, reference = build("qwen2")
-    ((_, tokens, finish),) = in_order(engine.sample([Request(PROMPTS[0], 8)]))
+    ((_, tokens, finish),) = in_order(engine.write([Request(PROMPTS[0], 8)]))
     assert finish == Finish.LENGTH
     reference.generation_config.eos_token_id = [1, tokens[2]]
     ((_, stopped, finish),) = in_order(
-        LoadedModel(reference, world.tokenizer()).sample([Request(PROMPTS[0], 8)])
+        LoadedModel(reference, world.tokenizer()).write([Request(PROMPTS[0], 8)])
     )
     assert (stopped, finish) == (tokens[:3], Finish.END)
 

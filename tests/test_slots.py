@@ -36,7 +36,7 @@ def mixed_requests(temperature=0.0):
 
 
 def tokens_of(engine, requests):
-    return [tokens for _, tokens, _ in in_order(engine.sample(requests))]
+    return [draft.tokens for draft in in_order(engine.write(requests))]
 
 
 def plain_tokens(engine, model, requests):
@@ -66,8 +66,8 @@ def test_rows_are_refilled_within_a_small_cache(monkeypatch, gathered_bytes):
     engine.network.release()
     engine.model.get_decoder().register_forward_pre_hook(lambda *_: events.append("read"))
     engine.model.lm_head.register_forward_pre_hook(lambda *_: events.append("step"))
-    batches = list(engine.sample(requests))
-    assert [x[1] for x in in_order(batches)] == plain_tokens(engine, reference, requests)
+    batches = list(engine.write(requests))
+    assert [x.tokens for x in in_order(batches)] == plain_tokens(engine, reference, requests)
     assert engine.network.loop.cache.tokens <= 251
     assert " ".join(events).count("step read") >= 2 * len(batches)
 
@@ -108,10 +108,10 @@ def test_graphs_follow_a_live_adapter_and_never_outlive_it(graphs, tmp_path):
 def test_a_resumed_run_forms_the_batches_of_an_unbroken_one():
     (engine, _), requests = build("qwen2"), mixed_requests(1.0)
     engine.batch_tokens = 120
-    first, *rest = ([requests[i] for i in batch] for batch in engine.sample(requests))
+    first, *rest = ([requests[i] for i in batch] for batch in engine.write(requests))
     left = [request for request in requests if request not in first]
     assert len(rest) > 1
-    assert [[left[i] for i in batch] for batch in engine.sample(left)] == rest
+    assert [[left[i] for i in batch] for batch in engine.write(left)] == rest
 
 
 @pytest.mark.parametrize("fault", ["wrong", "raises"])

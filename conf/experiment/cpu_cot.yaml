@@ -1,16 +1,20 @@
 # @package _global_
-# SmolLM2 135M, 360M and 1.7B with chain of thought, on small samples of the ten benchmarks: a few
-# core-hours. Add engine.dtype=bfloat16 on a CPU that has bf16 units.
+# Granite 4.0 350M before SmolLM2 1.7B, with a short chain of thought, on samples of GSM8K and ARC.
+# Costs are proportional to size. It takes about two hours on 2 cores, and 16 GB of memory.
 defaults:
-  - override /pool: smollm2
+  - override /pool: granite_smollm2
 
-routers: [disrouter_calibrated, disrouter_rl, disrouter_sft, oracle, best_single, smallest, largest, random]
-control: false
-data: {train_size: 10, calibration_size: 8, eval_size: 10, forced_size: 2}
-generation: {max_new_tokens: 192}
-engine: {max_prompt_tokens: 448, batch_tokens: 24576}
-labels: {samples: 4}
-sft: {examples: 160, batch_size: 4, learning_rate: 5e-4}
-rl: {examples: 48, batch_size: 8, learning_rate: 1e-4}
-calibrated: {epochs: 1}
-training: {checkpoint_every: 2}
+benchmarks: [gsm8k, arc]
+routers: [disrouter_probe, disrouter_early_exit, disrouter_logprob, oracle, best_single, smallest,
+          largest, random]
+task:
+  gsm8k:
+    instruction: >-
+      Reason step by step in at most three short sentences. Then end with "Answer:" and a number.
+  arc:
+    instruction: >-
+      Explain your reasoning in two or three sentences before you choose.
+      Finish with "Answer:" and the letter of the right option.
+data: {train_size: 400, calibration_size: 80, eval_size: 300}
+generation: {max_new_tokens: 160, follow_up_tokens: 12}
+engine: {batch_tokens: 20480}

@@ -34,9 +34,14 @@ Location = Annotated[Path, AfterValidator(Path.expanduser)]
 _SECRET_FIELD = re.compile(
     r'"([\w-]*(?:api[_-]?key|secret|password|authorization))":', re.IGNORECASE
 )
+_PACKAGED = Path(__file__).parent / "conf"
+CONF_DIR = _PACKAGED if _PACKAGED.is_dir() else Path(__file__).parents[2] / "conf"
 STRICT = ConfigDict(extra="forbid")
 PACKAGED_AGENTS = {
     "calibrated": {"_target_": "disrouter.agents.calibrated.CalibratedAgent"},
+    "probe": {"_target_": "disrouter.agents.probe.ProbeAgent"},
+    "early_exit": {"_target_": "disrouter.agents.early_exit.EarlyExitAgent"},
+    "logprob": {"_target_": "disrouter.agents.logprob.LogprobAgent"},
     "sft": {"_target_": "disrouter.agents.paper.SftAgent"},
     "rl": {"_target_": "disrouter.agents.paper.RlAgent"},
     "self_check": {"_target_": "disrouter.agents.self_check.SelfCheckAgent"},
@@ -60,12 +65,19 @@ def _listed(value: Any) -> Any:
     return value if isinstance(value, list) else [value]
 
 
+def _with_packaged(own: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    """A packaged kind can be given arguments without repeating its `_target_`."""
+    return {
+        name: PACKAGED_AGENTS.get(name, {}) | own.get(name, {}) for name in PACKAGED_AGENTS | own
+    }
+
+
 Names = Annotated[list[Name], BeforeValidator(_listed), AfterValidator(_distinct)]
 Alphas = Annotated[list[Alpha], BeforeValidator(_listed), AfterValidator(_distinct)]
 Budgets = Annotated[list[Positive], BeforeValidator(_listed), AfterValidator(_distinct)]
 Share = Annotated[float, Field(gt=0, le=1, strict=True)]
 Shares = Annotated[list[Share], BeforeValidator(_listed), AfterValidator(_distinct)]
-Agents = Annotated[dict[Name, dict[str, Any]], AfterValidator(lambda own: PACKAGED_AGENTS | own)]
+Agents = Annotated[dict[Name, dict[str, Any]], AfterValidator(_with_packaged)]
 
 
 class Section(BaseModel):

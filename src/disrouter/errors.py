@@ -17,6 +17,10 @@ class ServerError(DisrouterError):
     """A model server or the tracking server failed."""
 
 
+class NoLogprobsError(ServerError):
+    """A server's replies come without the log-probabilities that were asked for."""
+
+
 class UnreadableVerdictError(ServerError):
     """A served model does not reply in a way that gives a verdict."""
 

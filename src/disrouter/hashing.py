@@ -4,7 +4,7 @@ import hashlib
 import json
 import sys
 from collections.abc import Iterable
-from dataclasses import is_dataclass
+from dataclasses import fields, is_dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,8 @@ def _fields(value: Any) -> dict[str, Any]:
         raise TypeError(f"cannot digest a {type(value).__name__}")
     # A field that a later release added leaves the digests of stored work as they were.
     added = getattr(value, "DIGESTED_IF_SET", ())
-    return {name: held for name, held in vars(value).items() if held or name not in added}
+    unset = {f.name for f in fields(value) if f.name in added and vars(value)[f.name] == f.default}
+    return {name: held for name, held in vars(value).items() if name not in unset}
 
 
 def digest(*parts: Any) -> str:

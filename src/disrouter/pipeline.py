@@ -12,6 +12,7 @@ from disrouter.evaluation.collector import Collector
 from disrouter.evaluation.pricing import check_priced
 from disrouter.evaluation.replay_table import ReplayTable
 from disrouter.evaluation.self_assessment import assessment_tables
+from disrouter.evaluation.support import obstacle
 from disrouter.metrics.scopes import Scopes
 from disrouter.planning.plan import summarise
 from disrouter.planning.rehearsal import Pending, Rehearsal
@@ -33,14 +34,12 @@ class Pipeline(Stages):
         settings = self.settings
         check_priced(settings)
         self.check_memory(settings.pool.chosen)
-        routers = build_routers(settings)
-        needs = Needs.of(routers, settings)
-        trainers = self.trainers(needs)
+        routers, needs, trainers = self.prepare()
         with job_run(self.connection, settings, settings.pool.label) as run:
             clear_outputs(self.folder)
-            evidence, adapters = self.collect(trainers, needs)
+            evidence, members = self.collect(trainers, needs)
             analysis = self.route(routers, evidence)
-            write_blueprint(self.folder, trainers, adapters, analysis.contest)
+            write_blueprint(self.folder, trainers, members, self.registry.uri, analysis.contest)
             return self.publish(analysis, run)
 
     def replay(self) -> float:
@@ -63,8 +62,7 @@ class Pipeline(Stages):
     def plan(self) -> None:
         """Says what `run` still has to do."""
         settings, pending = self.settings, Pending()
-        needs = Needs.of(build_routers(settings), settings)
-        trainers = self.trainers(needs, pending)
+        _, needs, trainers = self.prepare(pending)
         for trainer in trainers:
             Rehearsal(trainer, needs).run(last=trainer is trainers[-1])
         plan = summarise(pending, trainers[0].model, settings)
@@ -95,6 +93,8 @@ class Pipeline(Stages):
         if settings.server:
             served = member.model_copy(update={"server": settings.server, "weights": False})
             trainer.labeller = self.trainer(name, served, splits, needs).model
+        if reason := obstacle(needs.agents[0], [trainer]):
+            raise InputError(f"method={settings.method} cannot run, since {reason}.")
         found = Collector(trainer, needs, scored="calibration").run(last=False)
         scopes = Scopes([query.benchmark for query in splits.calibration])
         table = assessment_tables(found.assessments, scopes)["self_assessment"]
@@ -106,6 +106,11 @@ class Pipeline(Stages):
         if adapter := found.adapters.get(settings.method):
             self.registry.log_assessment(adapter, table, path)
             terminal.show_how_to_add(trainer, self.registry.uri(adapter), adapter.path)
+        elif found.probes:
+            print(
+                f"\nIts linear probe is in the store, and needs no adapter. A run with the same "
+                f"rows and routers=[disrouter_{settings.method}] uses it."
+            )
         else:
             print(f"\n{settings.method} has no `objective`, so there is no adapter to register.")
 

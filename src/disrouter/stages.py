@@ -17,16 +17,18 @@ from disrouter.engines.work import Work
 from disrouter.errors import InputError
 from disrouter.evaluation import collect
 from disrouter.evaluation.analysis import Analysis, analysed
+from disrouter.evaluation.collector import MemberEvidence
 from disrouter.evaluation.decisions import write_decisions
 from disrouter.evaluation.evidence import Evidence
 from disrouter.evaluation.pricing import priced
 from disrouter.evaluation.scores import Scores
+from disrouter.evaluation.support import supported
 from disrouter.planning.rehearsal import Pending, RehearsedJudge, RehearsedModel, RehearsedTrainer
 from disrouter.progress import log
 from disrouter.report import terminal
 from disrouter.report.job import Job, group_jobs
 from disrouter.routers import Context, Router
-from disrouter.routers.build import Needs
+from disrouter.routers.build import Needs, build_routers
 from disrouter.store import Store
 from disrouter.tables import write_csv
 from disrouter.tasks.load import shared_splits
@@ -34,9 +36,6 @@ from disrouter.tasks.splits import Splits
 from disrouter.tracking.connection import Connection
 from disrouter.tracking.jobs import JobRun, log_figures
 from disrouter.tracking.registry import Registry
-
-# Each member's registered adapters, by agent.
-Adapters = list[dict[str, str]]
 
 
 @dataclass
@@ -77,7 +76,7 @@ class Stages:
                 settings.benchmarks, settings.data, settings.task, settings.prompt
             )
         sizes = len(splits.train), len(splits.calibration), len(splits.evaluation)
-        if not all(getattr(splits, s) for s in (*needs.splits, *["train"] * needs.trains)):
+        if not all(getattr(splits, s) for s in (*needs.splits, *["train"] * needs.learns)):
             raise InputError(
                 f"There are {sizes[0]} training and {sizes[1]} calibration rows, and the routers "
                 "need some to fit on. Add an in-domain benchmark or more rows, or use "
@@ -123,11 +122,21 @@ class Stages:
         self.judge = self.judge or Judge(StoredModel(*parts))
         return self.judge
 
-    def trainers(self, needs: Needs, pending: Pending | None = None) -> list[Trainer]:
-        splits, pool = self.load(needs), self.settings.pool.chosen
-        return [self.trainer(name, member, splits, needs, pending) for name, member in pool.items()]
+    def prepare(
+        self, pending: Pending | None = None
+    ) -> tuple[dict[str, Router], Needs, list[Trainer]]:
+        """The routers that the pool can serve, what they need, and a trainer for each member."""
+        settings = self.settings
+        routers = build_routers(settings)
+        needs = Needs.of(routers, settings)
+        splits, pool = self.load(needs), settings.pool.chosen.items()
+        trainers = [self.trainer(name, member, splits, needs, pending) for name, member in pool]
+        routers = supported(routers, trainers, settings)
+        return routers, Needs.of(routers, settings), trainers
 
-    def collect(self, trainers: Sequence[Trainer], needs: Needs) -> tuple[Evidence, Adapters]:
+    def collect(
+        self, trainers: Sequence[Trainer], needs: Needs
+    ) -> tuple[Evidence, list[MemberEvidence]]:
         """Labels, trains and asks each member, and leaves what `replay` will read."""
         settings, splits = self.settings, trainers[0].splits
         members = collect.collect_pool(trainers, needs)
@@ -140,8 +149,7 @@ class Stages:
             evidence.facts["judge"] = self.judge.model.identity.key
             self.judge.model.engine.unload()
         collect.replay_table(members, splits, settings).to_parquet(self.folder / "outcomes.parquet")
-        uris = [{n: self.registry.uri(a) for n, a in m.adapters.items()} for m in members]
-        return evidence, uris
+        return evidence, members
 
     def route(self, routers: dict[str, Router], evidence: Evidence) -> Analysis:
         settings, engine = self.settings, self.settings.engine

@@ -1,11 +1,14 @@
 """The domain types that every layer shares."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+if TYPE_CHECKING:
+    import numpy as np
 
 Kind = Literal["choice", "number", "span", "math", "judge"]
 Normaliser = Literal["drop", "squad", "signs"]
@@ -73,6 +76,13 @@ class Prompt:
         return [{"role": role, "content": text} for role, text in said]
 
 
+@dataclass
+class Session:
+    """Where an engine leaves a live query's paused reply, with its KV cache, to resume it later."""
+
+    paused: Any = None
+
+
 @dataclass(frozen=True)
 class Request:
     """One reply to generate. `seed` and `sample` fix the draw when `temperature` is above 0.
@@ -81,6 +91,9 @@ class Request:
     `follow_up` is the tokens allowed for an answer line, if the reply ends without one.
     A `free` reply is a chat's, which no answer line, rejection or loop ends. `watch` is given a
     live reply's text so far, and ends it by returning True.
+
+    `logprobs` and `hidden_state` ask for those fields of the `Reply`. `stop_after` pauses the reply
+    after that many tokens; with 0, the model only reads the prompt.
     """
 
     prompt: Prompt
@@ -93,8 +106,31 @@ class Request:
     follow_up: int = 0
     free: bool = False
     watch: Callable[[str], bool] | None = field(default=None, compare=False)
+    logprobs: bool = False
+    hidden_state: bool = False
+    stop_after: int | None = None
+    session: Session | None = field(default=None, compare=False)
 
-    DIGESTED_IF_SET: ClassVar = ("follow_up", "free", "watch")
+    DIGESTED_IF_SET: ClassVar = (
+        *("follow_up", "free", "watch"),
+        *("logprobs", "hidden_state", "stop_after", "session"),
+    )
+
+    @property
+    def looks_inside(self) -> bool:
+        """Whether it asks for anything but a whole reply's text."""
+        return self.logprobs or self.hidden_state or self.stop_after is not None
+
+    @property
+    def most_tokens(self) -> int:
+        """The most that it writes, before it pauses or is cut."""
+        limit = self.max_new_tokens
+        return limit if self.stop_after is None else min(self.stop_after, limit)
+
+    @property
+    def plain(self) -> "Request":
+        """The request for the text alone. Requests that agree in it write the same tokens."""
+        return replace(self, follow_up=0, logprobs=False, hidden_state=False, stop_after=None)
 
 
 class Finish(StrEnum):
@@ -105,10 +141,19 @@ class Finish(StrEnum):
     LENGTH = "length"
     # A server filtered the query, or found it too long.
     REFUSED = "refused"
+    # It reached its request's `stop_after`.
+    PAUSED = "paused"
 
 
 @dataclass(frozen=True)
 class Reply:
+    """What a model wrote, and the tokens that it read and wrote to do so.
+
+    `logprobs` has each written token's log-probability, before any temperature. `hidden_state` is
+    layers × width: the residual stream at the last token read, at a few depths, each scaled to a
+    root mean square of 1.
+    """
+
     text: str
     finish: Finish
     prompt_tokens: int
@@ -116,6 +161,12 @@ class Reply:
     shortened: bool = False
     # The text and the counts then cover both calls.
     followed_up: bool = False
+    logprobs: tuple[float, ...] | None = None
+    hidden_state: "np.ndarray | None" = field(default=None, compare=False)
+    # With `stop_after`: whether its engine can write on without reading the prompt again.
+    resumable: bool = False
+    # Its follow-up, where the engine has already written that from this reply's KV cache.
+    continuation: "Reply | None" = None
 
     @property
     def cut(self) -> bool:
@@ -178,3 +229,9 @@ class Adapter:
 
     path: Path
     digest: str
+
+
+def total_tokens(results: Sequence[Result]) -> tuple[float, float]:
+    """Read and written, by them all."""
+    counts = list(map(tokens_of, results))
+    return sum(read for read, _ in counts), sum(written for _, written in counts)

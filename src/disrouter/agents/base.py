@@ -1,6 +1,7 @@
 """What a kind of agent declares. Evaluation, `plan`, `train`, `ask` and `serve` all run it."""
 
 import inspect
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -10,14 +11,17 @@ from disrouter.config import Settings
 from disrouter.errors import InputError
 from disrouter.grading import Grader, grade_all
 from disrouter.hashing import digest_source
+from disrouter.store.store import Arrays
 from disrouter.tasks import prompts
 from disrouter.training.labels import Label
+from disrouter.training.linear_probe import Features, probe_confidence
 from disrouter.types import (
     Adapter,
     Call,
     Prompt,
     PromptStyle,
     Query,
+    Reply,
     Request,
     Result,
     Scenario,
@@ -66,8 +70,9 @@ class Agent(ABC):
     name = ""
     options: Mapping[str, Any] = {}
 
-    # The multiple of a member's cost that reading its confidence incurs.
-    charge = 0.0
+    # The multiple of a member's cost that reading its confidence incurs. With None, it is measured:
+    # the tokens that its calls write, as a share of those in the member's answers.
+    charge: float | None = 0.0
     # Whether the member answers first, and `calls` reads that. `charge` then covers the answer.
     reads_answer = False
     # Whether answers are written with the adapter on, from `request`.
@@ -98,6 +103,10 @@ class Agent(ABC):
         if not isinstance(results[0], Verdict):
             raise InputError(f"agent.{self.name} writes replies, so it must define `confidence`.")
         return results[0].probability
+
+    def features(self, query: Query, replies: Sequence[Any]) -> Features:
+        """In place of `confidence`: what a linear probe, fitted on the training rows, reads."""
+        raise NotImplementedError
 
     def request(self, seat: Seat, query: Query) -> Request:
         """How the member answers, with `own_answers`."""
@@ -133,6 +142,10 @@ class Agent(ABC):
         return type(self).objective is not Agent.objective
 
     @property
+    def fits_a_probe(self) -> bool:
+        return type(self).features is not Agent.features
+
+    @property
     def source(self) -> str:
         """A digest of a user's code for this kind; empty for the package's own kinds."""
         return digest_source(type(self))
@@ -166,18 +179,48 @@ class Agent(ABC):
         calls = list(self.calls(seat, _blinded(query), response))
         if not all(isinstance(call, Call) for call in calls):
             raise InputError(f"agent.{self.name}: `calls` must return Requests and Probes.")
-        if not self.charge and any(isinstance(call, Request) for call in calls):
+        if self.charge == 0 and any(isinstance(c, Request) and c.stop_after != 0 for c in calls):
             raise InputError(
                 f"agent.{self.name} writes replies to find its confidence, and they are not free. "
-                "Set its `charge`: 1 for each whole answer."
+                "Set its `charge`: 1 for each whole answer, or None to have it measured."
             )
         return calls
 
-    def checked_confidence(self, query: Query, results: Sequence[Result]) -> float:
+    def starts_answer(self, seat: Seat, query: Query, calls: Sequence[Call]) -> bool:
+        """Whether its only call looks into the member's answer, or into the start of it."""
+        if len(calls) != 1 or not isinstance(call := calls[0], Request) or not call.looks_inside:
+            return False
+        answer, adapter = self.answer(seat, query)
+        ends_alike = call.stop_after is not None or call.follow_up == answer.follow_up
+        return ends_alike and (call.plain, seat.adapter) == (answer.plain, adapter)
+
+    def checked_features(self, query: Query, results: Sequence[Result]) -> Features:
+        found = self.features(_blinded(query), results)
+        usable = isinstance(found, Features) and (
+            found.hidden_state is not None or len(found.values)
+        )
+        if not usable or not all(map(math.isfinite, found.values)):
+            raise InputError(
+                f"agent.{self.name}: `features` must return Features with a hidden state or with "
+                "finite values. Check that its calls ask for `hidden_state` or `logprobs`."
+            )
+        return found
+
+    def checked_confidence(
+        self, query: Query, results: Sequence[Result], probe: Arrays | None = None
+    ) -> float:
+        """`probe` is the member's own, for a kind that has `features`."""
+        if probe:
+            return probe_confidence(probe, self.checked_features(query, results))
         value = self.confidence(_blinded(query), results)
         if value is None or not 0 <= value <= 1:
             raise InputError(f"agent.{self.name} gave the confidence {value}. Return 0 to 1.")
         return float(value)
+
+
+def is_reused(call: Any, result: Any) -> bool:
+    """Whether an answer takes over the work of the call that started it."""
+    return call.stop_after is None or (isinstance(result, Reply) and result.resumable)
 
 
 def reward_recipe(settings: Settings) -> dict[str, Any]:

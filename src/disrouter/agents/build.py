@@ -16,7 +16,7 @@ def build_agent(name: str, specs: Specs, stored: bool = False) -> Agent:
     agent = build(f"agent.{name}", specs[name], Agent, stored)  # type: ignore[type-abstract]
     options = {key: value for key, value in specs[name].items() if key != "_target_"}
     vars(agent).update(name=name, options=options)
-    if not agent.charge >= agent.reads_answer:
+    if not (agent.charge or 0) >= agent.reads_answer:
         raise InputError(
             f"agent.{name} has the charge {agent.charge}. Make it at least 0, or at least 1 with "
             "`reads_answer`, since an answer that is written is paid for."

@@ -25,15 +25,13 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from disrouter.cli.overrides import checked, quoted
-from disrouter.config import Settings, validate
+from disrouter.config import CONF_DIR, Settings, validate
 from disrouter.errors import InputError, first_line
 from disrouter.progress import log
 from disrouter.verbs import OWN_KEYS, reads
 
 # The keys that a sweep varies. Hydra hands this variable to each job, on any launcher.
 _SWEPT = "DISROUTER_SWEPT"
-_PACKAGED = Path(__file__).parents[1] / "conf"
-CONF_DIR = _PACKAGED if _PACKAGED.is_dir() else Path(__file__).parents[3] / "conf"
 
 
 def launch(verb: str, arguments: Sequence[str]) -> None:

@@ -42,6 +42,7 @@ class Engine(ABC):
     can_train: ClassVar[bool] = False
     # Whether it takes this machine's memory, and so one caller at a time.
     in_process: ClassVar[bool] = False
+    gives_hidden_states: ClassVar[bool] = False
 
     identity: ModelIdentity
     # All else that a reply depends on, for the store's keys.
@@ -96,6 +97,9 @@ class Engine(ABC):
 
     def loaded(self) -> "LoadedModel":
         raise NotImplementedError("this engine holds no weights")
+
+    def try_logprobs(self) -> None:  # noqa: B027
+        """Raises a NoLogprobsError if its replies come without log-probabilities."""
 
     def hold(self, adapter: Adapter | None) -> None:  # noqa: B027
         """Gets ready for many small calls, with this adapter or with none."""

@@ -116,6 +116,8 @@ class Choice:
     prompt_tokens: int = 0
     new_tokens: int = 0
     shortened: bool = False
+    # Each token that it wrote, with its log-probability.
+    tokens: tuple[tuple[str, float], ...] = ()
 
     @property
     def is_blank(self) -> bool:
@@ -142,8 +144,9 @@ def choices_in(response: Mapping[str, Any]) -> list[Choice]:
         )
         thought = bool(thought) or is_thinking(text[:20])
         share = (len(text) + 1) / (sum(map(len, texts)) + len(texts))
-        first = _alternatives(choice.get("logprobs") or {})
-        found.append(Choice(text, finish, thought, first, read, round(written * share)))
+        logprobs = choice.get("logprobs") or {}
+        first, own = _alternatives(logprobs), round(written * share)
+        found.append(Choice(text, finish, thought, first, read, own, tokens=_tokens(logprobs)))
     return found
 
 
@@ -154,6 +157,13 @@ def _text_of(content: Any) -> str:
             p.get("text") or "" for p in parts if p.get("type", "text") in ("text", "output_text")
         )
     return content or ""
+
+
+def _tokens(logprobs: Mapping[str, Any]) -> tuple[tuple[str, float], ...]:
+    pairs = [(entry.get("token"), entry.get("logprob")) for entry in logprobs.get("content") or []]
+    # As the older completions API gives them.
+    older = zip(logprobs.get("tokens") or [], logprobs.get("token_logprobs") or [], strict=False)
+    return tuple((token or "", value) for token, value in pairs or older if value is not None)
 
 
 def _alternatives(logprobs: Mapping[str, Any]) -> tuple[tuple[str, float], ...]:

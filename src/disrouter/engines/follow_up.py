@@ -15,27 +15,45 @@ _LONGER = {"math": 2, "judge": 4}
 
 
 def with_follow_ups(
-    requests: Sequence[Request], generate: Generate, follow: Generate | None = None
+    requests: Sequence[Request], replies: Sequence[Reply], generate: Generate
 ) -> list[Reply]:
-    """Each request's reply, continued where it needs to be. `follow` writes the continuations."""
-    # Without the setting, so that turning it on or off reuses the stored replies.
-    replies = list(generate([replace(r, follow_up=0) if r.follow_up else r for r in requests]))
-    lacking = [i for i, reply in enumerate(replies) if _needs_one(requests[i], reply)]
-    asked = [_continuing(requests[i], replies[i]) for i in lacking]
-    for i, more in zip(lacking, (follow or generate)(asked) if asked else [], strict=True):
-        reply, line = replies[i], first_line(ANSWER_LABEL.sub("", more.text))
-        replies[i] = replace(
-            reply,
-            text=f"{reply.text}{closing_tag(reply.text)}\n{LEAD} {line}".strip(),
-            prompt_tokens=reply.prompt_tokens + more.prompt_tokens,
-            new_tokens=reply.new_tokens + more.new_tokens,
-            followed_up=True,
-        )
-    return replies
+    """The replies, each continued where it needs to be.
+
+    `generate` writes the follow-ups that did not come with their replies.
+    """
+    asked = {
+        index: request
+        for index, reply in enumerate(replies)
+        if not reply.continuation and (request := follow_up_of(requests[index], reply))
+    }
+    written = dict(zip(asked, generate(list(asked.values())) if asked else [], strict=True))
+    return [
+        _joined(reply, more) if (more := reply.continuation or written.get(index)) else reply
+        for index, reply in enumerate(replies)
+    ]
 
 
-def _needs_one(request: Request, reply: Reply) -> bool:
-    if not request.follow_up or is_rejection(reply.text):
+def follow_up_of(request: Request, reply: Reply) -> Request | None:
+    """The request for the answer line that the reply lacks; None if it needs none."""
+    if not follow_up_tokens(request) or not _lacks_an_answer(request, reply):
+        return None
+    written = f"{request.prompt.lead} {reply.text}{closing_tag(reply.text)}".strip()
+    return Request(
+        replace(request.prompt, earlier=written, lead=LEAD),
+        follow_up_tokens(request),
+        kind=request.kind,
+        choices=request.choices,
+        logprobs=request.logprobs,
+    )
+
+
+def follow_up_tokens(request: Request) -> int:
+    """The most that a follow-up may write. The start of a reply gets none."""
+    return (request.stop_after is None) * request.follow_up * _LONGER.get(request.kind or "", 1)
+
+
+def _lacks_an_answer(request: Request, reply: Reply) -> bool:
+    if is_rejection(reply.text):
         return False
     text = answering_part(reply.text)
     if not stated_answers(text):
@@ -45,11 +63,14 @@ def _needs_one(request: Request, reply: Reply) -> bool:
     return not concluded and extract_answer(text, request.kind or "span", request.choices) is None
 
 
-def _continuing(request: Request, reply: Reply) -> Request:
-    written = f"{request.prompt.lead} {reply.text}{closing_tag(reply.text)}".strip()
-    return Request(
-        replace(request.prompt, earlier=written, lead=LEAD),
-        request.follow_up * _LONGER.get(request.kind or "", 1),
-        kind=request.kind,
-        choices=request.choices,
+def _joined(reply: Reply, more: Reply) -> Reply:
+    line = first_line(ANSWER_LABEL.sub("", more.text))
+    return replace(
+        reply,
+        text=f"{reply.text}{closing_tag(reply.text)}\n{LEAD} {line}".strip(),
+        prompt_tokens=reply.prompt_tokens + more.prompt_tokens,
+        new_tokens=reply.new_tokens + more.new_tokens,
+        followed_up=True,
+        logprobs=None if reply.logprobs is None else reply.logprobs + (more.logprobs or ()),
+        continuation=None,
     )

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import replace
+from itertools import accumulate
 from typing import Any, TypeVar
 
 import openai
@@ -16,8 +17,8 @@ from disrouter.engines.base import Engine, in_order
 from disrouter.engines.client import Client, connect, reason
 from disrouter.engines.dialect import LOGPROBS, SAMPLING, Choice, probability
 from disrouter.engines.identity import ModelIdentity
-from disrouter.engines.stopping import finish_of, through_answer_line
-from disrouter.errors import ServerError, UnreadableVerdictError
+from disrouter.engines.stopping import stop_text
+from disrouter.errors import NoLogprobsError, ServerError, UnreadableVerdictError
 from disrouter.hashing import derive_seed, digest
 from disrouter.progress import log
 from disrouter.types import Adapter, Finish, OnText, Probe, Prompt, Reply, Request, Verdict
@@ -83,18 +84,21 @@ class ServerEngine(Engine):
             while left := group[len(replies) :]:
                 first = requests[left[0]]
                 fields = (SAMPLING if first.temperature else {}) | {
-                    "max_tokens": first.max_new_tokens,
+                    "max_tokens": max(first.most_tokens, 1),
+                    "logprobs": first.logprobs or None,
                     "temperature": first.temperature,
                     # vLLM draws choice i with this seed plus i.
                     "seed": derive_seed(first.prompt, first.seed) % 2**30 + first.sample,
                     "n": len(left) if len(left) > 1 else None,
                 }
                 choices = self._complete(model, first.prompt, fields, abandoned)
+                if first.logprobs and any(choice.text and not choice.tokens for choice in choices):
+                    raise self._no_logprobs()
                 replies |= {i: _reply(first, c) for i, c in zip(left, choices, strict=False)}
             return replies
 
         for batch in self._concurrently(call, list(alike.values())):
-            empty.update(reply.finish for reply in batch.values() if not reply.text)
+            empty.update(r.finish for r in batch.values() if not r.text and r.finish in _EMPTY)
             yield batch
         for finish, count in empty.items():
             log.warning("%s: %d replies %s. They count as wrong.", self.name, count, _EMPTY[finish])
@@ -126,6 +130,17 @@ class ServerEngine(Engine):
                 "%s gave no verdict on %d queries, so it passes them on.", self.name, len(unread)
             )
             yield {index: Verdict(0.0, choice.prompt_tokens) for index, choice in unread.items()}
+
+    def try_logprobs(self) -> None:
+        if not in_order(self.generate([Request(_EASY.prompt, _VERDICT_TOKENS, logprobs=True)]))[
+            0
+        ].logprobs:
+            raise self._no_logprobs()
+
+    def _no_logprobs(self) -> ServerError:
+        return NoLogprobsError(
+            f"{self.name}'s server at {self.server.url} gives no log-probabilities"
+        )
 
     def _unreadable(self, probe: Probe, choice: Choice) -> ServerError:
         fix = "Use a model that follows the instruction"
@@ -201,9 +216,14 @@ class ServerEngine(Engine):
 
 
 def _reply(request: Request, choice: Choice) -> Reply:
-    text, finish = choice.text, None
-    if not request.free:
-        text = through_answer_line(text, request.kind, request.choices)
-        finish = finish_of(text, (), request.kind, request.choices)
+    text, finish = stop_text(request, choice.text if request.most_tokens else "")
+    starts = accumulate((len(token) for token, _ in choice.tokens), initial=0)
+    pairs = zip(starts, choice.tokens, strict=False)
+    kept = [value for start, (_, value) in pairs if not finish or start < len(text)]
+    if not finish and choice.finish == Finish.LENGTH and request.most_tokens == request.stop_after:
+        finish = Finish.PAUSED
     counts = choice.prompt_tokens, choice.new_tokens
-    return Reply(text.strip(), finish or choice.finish, *counts, choice.shortened)
+    logprobs = tuple(kept[: request.stop_after]) if request.logprobs else None
+    return Reply(
+        text.strip(), finish or choice.finish, *counts, choice.shortened, logprobs=logprobs
+    )

@@ -1,14 +1,14 @@
-"""When a reply is complete.
+"""The stop rule of every engine: when a reply is complete.
 
 Stopping early only saves tokens, while stopping too early loses the answer. So a doubtful line
 never ends a reply.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from disrouter.grading import extract_answer, is_rejection
-from disrouter.grading.markers import ANSWER_LABEL
+from disrouter.grading.markers import ANSWER_LABEL, REJECTION
 from disrouter.grading.numbers import NUMBER
 from disrouter.grading.reply import is_thinking
 from disrouter.types import Finish, Kind, Request
@@ -27,6 +27,11 @@ _UNFINISHED = re.compile(
     re.IGNORECASE,
 )
 _MOST_OPENING_WORDS = 4
+# A rejection opens its reply, so it is whole within this many tokens.
+_REJECTION_TOKENS = 32
+_REJECTION_END = REJECTION.split()[-1]
+# A server does not say what its tokens were, so words and runs of marks stand in for them.
+_PIECE = re.compile(r"[^\S\n]*(?:\w+|[^\w\s]+)|\n|[^\S\n]+")
 _LOOP_COPIES = 3
 _LOOP_TOKENS = 36
 _LONGEST_PERIOD = 64
@@ -34,19 +39,45 @@ _LONGEST_PERIOD = 64
 _REPEATED_TOKENS = _LOOP_TOKENS - _LOOP_TOKENS // _LOOP_COPIES
 
 
-def finish_of(
-    text: str, tokens: Sequence[int], kind: Kind | None = None, choices: Sequence[str] = ()
-) -> Finish | None:
-    if is_rejection(text):
-        return Finish.REJECTION
-    if answer_line_end(text, kind, choices):
-        return Finish.ANSWER
-    return Finish.LOOP if loops("".join(map(chr, tokens))) else None
+class StopRule:
+    """Is given a reply token by token, and ends it at a rejection, an answer line or a loop.
+
+    `text` gives the reply so far. `opening` is the tag of a reasoning block that the prompt opened.
+    """
+
+    def __init__(self, request: Request, text: Callable[[], str], opening: str = "") -> None:
+        self.request, self.text, self.opening = request, text, opening
+        self._trail = self._line = ""
+
+    def after(self, token: int, piece: str) -> Finish | None:
+        """Why the reply ends with this token, whose own text is `piece`; None if it goes on."""
+        if self.request.free:
+            return None
+        # Decoding the reply at each token would take longer than a GPU's step. The pieces of its
+        # last line, though not its exact text, tell when that is worth it.
+        self._trail += chr(token)
+        self._line += piece.lower()
+        may_reject = len(self._trail) <= _REJECTION_TOKENS and _REJECTION_END in self._line
+        if may_reject and is_rejection(self.text()):
+            return Finish.REJECTION
+        if "\n" in piece:
+            ended, _, self._line = self._line.rpartition("\n")
+            kind, choices = self.request.kind, self.request.choices
+            if "answer" in ended and answer_line_end(self.opening + self.text(), kind, choices):
+                return Finish.ANSWER
+        return Finish.LOOP if loops(self._trail) else None
 
 
-def through_answer_line(text: str, kind: Kind | None = None, choices: Sequence[str] = ()) -> str:
-    """What would have been written had generation stopped at the answer line."""
-    return text[: answer_line_end(text, kind, choices)]
+def stop_text(request: Request, text: str) -> tuple[str, Finish | None]:
+    """Applies the rule to a reply that a server has written whole: what is kept of it, and why."""
+    end, tokens = 0, dict[str, int]()
+    # A block that is closed and was never opened was the prompt's.
+    rule = StopRule(request, lambda: text[:end], "<think>\n" * is_thinking("", text))
+    for piece in _PIECE.findall(text):
+        end += len(piece)
+        if finish := rule.after(tokens.setdefault(piece, len(tokens)), piece):
+            return text[:end], finish
+    return text, None
 
 
 def answer_line_end(text: str, kind: Kind | None, choices: Sequence[str]) -> int | None:

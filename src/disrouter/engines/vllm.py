@@ -38,6 +38,8 @@ _SAME_REPLIES = {
 
 
 class VllmEngine(HfEngine):
+    gives_hidden_states = False
+
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         if not find_spec("vllm"):
@@ -78,16 +80,25 @@ class VllmEngine(HfEngine):
 
         def options(request: Request) -> dict[str, Any]:
             seed = derive_seed(request.prompt, request.seed, request.sample)
-            drawing = {
+            drawing: dict[str, Any] = {
                 "temperature": request.temperature,
                 "seed": seed if request.temperature else None,
             }
+            if request.looks_inside:
+                drawing["logprobs"] = 0  # Those of the chosen tokens alone.
             # The draft ends a reply, by the rule of every engine.
             return drawing | {"max_tokens": request.max_new_tokens, "ignore_eos": True}
 
         def take(index: int, output: Any) -> Reply | None:
             draft = drafts[index]
-            draft.extend(output.token_ids[len(draft.tokens) :])
+            tokens = output.token_ids[len(draft.tokens) :]
+            steps = (
+                zip(output.logprobs[len(draft.tokens) :], tokens, strict=True)
+                if draft.records
+                else ()
+            )
+            draft.extend(tokens, [step[token].logprob for step, token in steps])
+            draft.resumable = False
             draft.finish = draft.finish or (Finish.LENGTH if output.finish_reason else None)
             return draft.reply() if draft.finish else None
 

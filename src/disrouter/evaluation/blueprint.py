@@ -2,7 +2,7 @@
 
 import json
 from base64 import b64decode, b64encode
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from io import BytesIO
 from pathlib import Path
 from typing import Any
@@ -14,16 +14,17 @@ from disrouter.agents.trainer import Trainer
 from disrouter.config import PACKAGED_AGENTS, EngineSettings, Member, Section
 from disrouter.engines.stored import StoredModel
 from disrouter.errors import InputError
+from disrouter.evaluation.collector import MemberEvidence
 from disrouter.evaluation.contest import Contest
 from disrouter.hashing import digest
 from disrouter.progress import log
 from disrouter.routers import Outcomes, Signal
 from disrouter.routers.of_agents import AgentRouter
 from disrouter.store.store import Arrays
-from disrouter.types import CostBy, Formula, Kind, PromptStyle
+from disrouter.types import Adapter, CostBy, Formula, Kind, PromptStyle
 
 FILE = "cascade.json"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 class Wording(Section):
@@ -35,9 +36,10 @@ class Wording(Section):
 
 class StoredSignal(Section):
     values: list[list[float]]
-    charge: float = 0.0
+    # These two are for all members, or for each.
+    charge: float | list[float] = 0.0
+    prepays: bool | list[bool] = False
     includes_answer: bool = True
-    prepays: bool = False
     # Of the agents' own answers, where they write them.
     correct: list[list[bool]] | None = None
 
@@ -65,11 +67,13 @@ class Blueprint(Section):
     cost_by: CostBy = "fixed"
     costs: list[float] | None = None
     cost_unit: float = 1.0
-    # By agent, the members whose answer reuses their verdict's pass.
+    # By agent, the members whose answer reuses their confidence's prefill.
     shares_its_pass: dict[str, list[str]] = {}
     # What routers, and members with no weights, learned from questions: zips of arrays, in base64.
     kept: dict[str, str] = {}
     assessors: dict[str, str] = {}
+    # Linear probes in the same form, by member and then by signal.
+    probes: dict[str, dict[str, str]] = {}
     unscored: list[str] = []
     # The calibration rows: each one's benchmark, and each member's outcome and confidences.
     benchmarks: list[str]
@@ -94,6 +98,9 @@ class Blueprint(Section):
         def columns(rows: Sequence[Sequence[float]]) -> np.ndarray:
             return np.reshape(rows, (-1, len(self.members)))[:, first:]
 
+        def each(value: Any) -> Any:
+            return np.array(value)[first:] if isinstance(value, list) else value
+
         return Outcomes(
             models=tuple(self.members)[first:],
             costs=np.array(self.costs or [member.cost for member in self.members.values()])[first:],
@@ -101,9 +108,9 @@ class Blueprint(Section):
             signals={
                 name: Signal(
                     columns(s.values),
-                    s.charge,
+                    each(s.charge),
                     includes_answer=s.includes_answer,
-                    prepays=s.prepays,
+                    prepays=each(s.prepays),
                 )
                 for name, s in self.signals.items()
             },
@@ -114,7 +121,8 @@ class Blueprint(Section):
 
     def fingerprint(self, router: str) -> str:
         """Equal for cascades that decide and answer alike, wherever their files are."""
-        elsewhere = {"members", "adapters", "alpha", "engine", "routers", "kept", "assessors"}
+        elsewhere = {"members", "adapters", "alpha", "engine", "routers"}
+        elsewhere |= {"kept", "assessors", "probes"}
         costs = {name: member.cost for name, member in self.members.items()}
         return digest(self.model_dump(exclude=elsewhere), costs, self.routers[router])[:12]
 
@@ -131,10 +139,11 @@ def _packed(arrays: Mapping[str, Any]) -> str:
 def write_blueprint(
     folder: Path,
     trainers: Sequence[Trainer],
-    adapters: Sequence[Mapping[str, str]],
+    members: Sequence[MemberEvidence],
+    uri: Callable[[Adapter], str],
     contest: Contest,
 ) -> None:
-    """`adapters` holds each member's registered ones."""
+    """`uri` gives an adapter's address in the registry."""
     rows = contest.evidence.calibration
     cascades = {n: r for n, r in contest.routers.items() if isinstance(r, AgentRouter)}
     for name in [name for name, router in cascades.items() if not router.runs_live]:
@@ -151,10 +160,12 @@ def write_blueprint(
     scored = contest.evidence.evaluation.signals
     assessed = {t.model.name for t in trainers[:-1] if any(map(t.has_assessor, agents.values()))}
     dtype = next((m.engine.dtype for m in models if m.engine.can_train), "auto")
+    found = {model.name: own for model, own in zip(models, members, strict=True)}
     blueprint = Blueprint(
         members={model.name: _located(model) for model in models},
         revisions={model.name: model.identity.revision for model in models},
-        adapters={model.name: dict(own) for model, own in zip(models, adapters, strict=True)},
+        adapters={n: {a: uri(x) for a, x in own.adapters.items()} for n, own in found.items()},
+        probes={n: {s: _packed(x) for s, x in own.probes.items()} for n, own in found.items()},
         routers={name: settings.router_spec(name) for name in cascades},
         agents={name: settings.agent[name] for name in agents},
         sources={name: agent.source for name, agent in agents.items()},
@@ -187,9 +198,9 @@ def write_blueprint(
         signals={
             name: StoredSignal(
                 values=np.nan_to_num(signal.values).tolist(),
-                charge=signal.charge,
+                charge=np.asarray(signal.charge).tolist(),
                 includes_answer=signal.includes_answer,
-                prepays=signal.prepays,
+                prepays=np.asarray(signal.prepays).tolist(),
                 correct=rows.own_correct[name].tolist() if name in rows.own_correct else None,
             )
             for name, signal in rows.signals.items()

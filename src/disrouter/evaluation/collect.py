@@ -10,12 +10,13 @@ from disrouter.agents.trainer import Trainer
 from disrouter.config import Settings
 from disrouter.evaluation.audit import audit_tables
 from disrouter.evaluation.collector import Collector, MemberEvidence
-from disrouter.evaluation.evidence import MEASURES, USAGE, Answers, Evidence
+from disrouter.evaluation.evidence import Answers, Evidence
 from disrouter.grading import GRADER_VERSION
 from disrouter.hashing import digest
 from disrouter.progress import log
 from disrouter.routers import Outcomes, Signal
 from disrouter.routers.build import Needs
+from disrouter.routers.costs import MEASURES, USAGE
 from disrouter.tasks.prompts import routed_text
 from disrouter.tasks.splits import Splits, stem
 from disrouter.types import Query
@@ -135,6 +136,20 @@ def _answers(members: Sequence[MemberEvidence], split: str, source: str) -> list
     return [m.answers.get((split, source), m.answers.get((split, "base"), none)) for m in members]
 
 
+def _side_by_side(each: Sequence[Signal]) -> Signal:
+    """Members' signals as the pool's. The last member gives none."""
+    charges = np.array([own.charge for own in each])
+    return replace(
+        each[0],
+        values=np.stack([own.values for own in each], axis=1),
+        charge=charges if len(set(charges[:-1])) > 1 else each[0].charge,
+        compute=np.array([own.compute for own in each]).T,
+        shared=np.array([own.shared for own in each]),
+        usage={n: np.array([own.usage[n] for own in each]).T for n in USAGE},
+        prepays=np.array([own.prepays for own in each]),
+    )
+
+
 def _outcomes(
     members: Sequence[MemberEvidence],
     needs: Needs,
@@ -153,13 +168,7 @@ def _outcomes(
     for name in (name for agent in needs.agents for name in agent.signals):
         each = [member.signals.get((split, name), silent) for member in members]
         if all(own is not silent for own in each[:-1]):
-            signals[name] = replace(
-                each[0],
-                values=np.stack([own.values for own in each], axis=1),
-                compute=np.array([own.compute for own in each]).T,
-                shared=np.array([own.shared for own in each]),
-                usage={n: np.array([own.usage[n] for own in each]).T for n in USAGE},
-            )
+            signals[name] = _side_by_side(each)
     labels = [unknown if m.labels is None or split != "train" else m.labels for m in members]
     measure = MEASURES.get(settings.cost_by)
     return Outcomes(

@@ -6,7 +6,7 @@ An agent's own answer is written only where it would answer, and on a sample of 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from itertools import islice
+from itertools import cycle, islice, product, repeat
 from typing import Any
 
 import numpy as np
@@ -14,9 +14,10 @@ import pandas as pd
 
 from disrouter.agents import Agent, Seat
 from disrouter.agents.assessor import assessed
+from disrouter.agents.base import is_reused
 from disrouter.agents.calibrated import Control
 from disrouter.agents.trainer import Trainer
-from disrouter.errors import UnreadableVerdictError
+from disrouter.errors import InputError, UnreadableVerdictError
 from disrouter.evaluation.evidence import SelfAssessment
 from disrouter.grading import Grade
 from disrouter.grading.mentions import mentions_gold
@@ -24,11 +25,26 @@ from disrouter.grading.spans import contains, same_span, token_f1
 from disrouter.progress import log
 from disrouter.routers import Signal
 from disrouter.routers.build import Needs
-from disrouter.types import Adapter, Finish, Probe, Query, Reply, Request, Result, tokens_of
+from disrouter.routers.costs import USAGE, usage_of
+from disrouter.store.store import Arrays
+from disrouter.tasks.prompts import routed_text
+from disrouter.training.linear_probe import fit_probe
+from disrouter.types import (
+    Adapter,
+    Call,
+    Finish,
+    Probe,
+    Query,
+    Reply,
+    Request,
+    Result,
+    tokens_of,
+    total_tokens,
+)
 
 Asking = Callable[[Query], tuple[Request, Adapter | None]]
 _ANSWER_COLUMNS = {
-    "response": "str", "answer": "str", "gold": "str", "correct": bool, "compute": float,
+    "response": "str", "answer": "str", "gold": "str", "correct": bool,
     "unreadable": bool, "cut": bool, "shortened": bool, "f1": float, "containment": float,
     "followed_up": bool, "gold_elsewhere": bool, "refused": bool,
     "tokens_in": float, "tokens_out": float,
@@ -42,6 +58,8 @@ class MemberEvidence:
     answers: dict[tuple[str, str], pd.DataFrame] = field(default_factory=dict)
     signals: dict[tuple[str, str], Signal] = field(default_factory=dict)
     adapters: dict[str, Adapter] = field(default_factory=dict)
+    # The linear probe of each agent that fits one, by signal.
+    probes: dict[str, Arrays] = field(default_factory=dict)
     assessments: list[SelfAssessment] = field(default_factory=list)
     labels: np.ndarray | None = None
     calls: int = 0
@@ -51,18 +69,21 @@ class Collector:
     def __init__(self, trainer: Trainer, needs: Needs, scored: str = "evaluation") -> None:
         self.trainer, self.needs, self.scored = trainer, needs, scored
         self.model, self.found = trainer.model, MemberEvidence()
+        self._agents: Sequence[Agent] = ()
+        self._prefetched: set[str] = set()
+        self._charges: dict[str, float] = {}
 
     def run(self, last: bool) -> MemberEvidence:
         """The last member always answers, so it needs no training and gives no confidence."""
         work, base = self.model.work, self.trainer.seat
-        before = work.calls
+        before, self._agents = work.calls, () if last else self.needs.agents
         with work.stage("replies"):
             for split in dict.fromkeys([*self.needs.splits, self.scored]):
                 self._answer(split, "base", {"base": lambda query: (base.request(query), None)})
             # All training comes first, as an engine may have to restart after it.
-            for agent in (agents := [] if last else self.needs.agents):
+            for agent in self._agents:
                 self.trainer.adapter(agent)
-            for agent in agents:
+            for agent in self._agents:
                 try:
                     self._play(agent)
                 except UnreadableVerdictError:
@@ -82,15 +103,13 @@ class Collector:
             adapter = self.found.adapters[agent.name] = trained[0]
             frozen_encoder = self.trainer.seat.encoder_decoder and trained[1].layers == "decoder"
         # Scenarios go together, since their prompts differ only at the end.
-        seats = {
-            name: replace(self.trainer.seat, adapter=adapter, scenario=scenario)
-            for name, scenario in agent.signals.items()
-        }
+        seats = self._seats(agent, adapter)
+        if agent.fits_a_probe:
+            self.found.probes |= {name: self._probe(agent, name, s) for name, s in seats.items()}
         own = {name: partial(agent.answer, s) for name, s in seats.items() if agent.own_answers}
         # An untrained agent's answers are the base model's, which are there already.
         checked = self._sample if own and adapter and agent.threshold is not None else None
-        fitted = agent.threshold is None and "calibration" in self.needs.splits
-        for split in dict.fromkeys([*["calibration"] * fitted, self.scored]):
+        for split in self._heard_on(agent):
             if own and agent.reads_answer:
                 self._answer(split, agent.name, own)
             self._listen(split, agent, seats, frozen_encoder)
@@ -99,6 +118,69 @@ class Collector:
         if agent.assessed or self.scored == "calibration":
             for name in seats:
                 self._assess(agent, name, checked, changed=bool(own and adapter))
+
+    def _seats(self, agent: Agent, adapter: Adapter | None) -> dict[str, Seat]:
+        """By signal."""
+        seat = replace(self.trainer.seat, adapter=adapter)
+        return {name: replace(seat, scenario=told) for name, told in agent.signals.items()}
+
+    def _prefetch(self, split: str) -> None:
+        """Makes the base answers together with the agents' calls that start them.
+
+        A query's prompt is then read once for them all.
+        """
+        if split in self._prefetched:
+            return
+        self._prefetched.add(split)
+        queries, starts = self._rows(split), list[Any]()
+        for agent in self._agents:
+            heard = agent.fits_a_probe if split == "train" else split in self._heard_on(agent)
+            if heard and not (agent.trains or agent.starts_from or agent.reads_answer):
+                for seat, query in product(self._seats(agent, None).values(), queries):
+                    calls = agent.checked_calls(seat, query, None)
+                    starts += calls if agent.starts_answer(seat, query, calls) else []
+        if starts:
+            answers = map(self.trainer.seat.request, queries)
+            self.model.prefetch(f"answers on {split} rows", [*starts, *answers])
+
+    def _heard_on(self, agent: Agent) -> list[str]:
+        fitted = agent.threshold is None and "calibration" in self.needs.splits
+        return list(dict.fromkeys([*["calibration"] * fitted, self.scored]))
+
+    def _probe(self, agent: Agent, name: str, seat: Seat) -> Arrays:
+        """The linear probe, fitted to whether this agent's answer to each training row is right."""
+
+        def build() -> pd.DataFrame:
+            self._prefetch("train")
+            queries, stage = self._rows("train"), f"{agent.name} on train rows"
+            requests, adapters = zip(*(agent.answer(seat, query) for query in queries), strict=True)
+            texts = [reply.text for reply in self.model.generate(stage, requests, adapters[0])]
+            correct = np.array([right for _, right in self.model.grade(texts, queries)])
+            read = texts if agent.reads_answer else [None] * len(texts)
+            _, results = self._ask(stage, agent, list(zip(repeat(seat), queries, read)))
+            fitted = self._fit(agent, queries, results, correct)
+            return pd.DataFrame({part: [array] for part, array in fitted.items()})
+
+        table = self._table("train", ["probe", name, *_identity(agent, seat.adapter)], build)
+        return {part: np.asarray(table[part].iloc[0]) for part in table}
+
+    def _fit(
+        self,
+        agent: Agent,
+        queries: Sequence[Query],
+        results: Sequence[Sequence[Result]],
+        correct: np.ndarray,
+    ) -> Arrays:
+        return fit_probe(list(map(agent.checked_features, queries, results)), correct)
+
+    def _ask(
+        self, stage: str, agent: Agent, cases: Sequence[tuple[Seat, Query, str | None]]
+    ) -> tuple[list[list[Call]], list[list[Result]]]:
+        """The agent's calls for each case, and their results."""
+        calls = [agent.checked_calls(*case) for case in cases]
+        flat = [call for own in calls for call in own]
+        results = iter(self.model.ask(stage, flat, cases[0][0].adapter))
+        return calls, [list(islice(results, len(own))) for own in calls]
 
     @cached_property
     def _sample(self) -> np.ndarray:
@@ -139,23 +221,24 @@ class Collector:
         wanted: Mapping[str, np.ndarray] | None = None,
     ) -> None:
         """A row that is not wanted stays empty."""
-        queries, size = self._rows(split), self.model.engine.parameters
-        adapter = next(iter(asking.values()))(queries[0])[1]
+        queries = self._rows(split)
+        first, adapter = next(iter(asking.values()))(queries[0])
         places = {
             name: np.flatnonzero(wanted[name]).tolist() if wanted else list(range(len(queries)))
             for name in asking
         }
 
         def build() -> pd.DataFrame:
+            self._prefetch(split)
             pairs = [(ask, queries[i]) for name, ask in asking.items() for i in places[name]]
             requests = [ask(query)[0] for ask, query in pairs]
             replies = self.model.generate(f"{stage} answers on {split} rows", requests, adapter)
             asked = [query for _, query in pairs]
             grades = self.model.grade([reply.text for reply in replies], asked)
-            rows = [_row(*case, size) for case in zip(asked, replies, grades, strict=True)]
+            rows = [_row(*case) for case in zip(asked, replies, grades, strict=True)]
             return pd.DataFrame(rows, columns=list(_ANSWER_COLUMNS)).astype(_ANSWER_COLUMNS)
 
-        table = self._table(split, ["answers", adapter and adapter.digest, places], build)
+        table = self._table(split, ["answers", first, adapter and adapter.digest, places], build)
         start = 0
         for name, own in places.items():
             frame, start = table[start : start + len(own)].set_axis(own), start + len(own)
@@ -168,7 +251,7 @@ class Collector:
         queries, adapter = self._rows(split), next(iter(seats.values())).adapter
         if self.trainer.has_assessor(agent):
             values, nothing = assessed(self.trainer.assessor, queries), np.zeros(len(queries))
-            usage = self._usage(nothing, nothing)
+            usage = {name: self._usage(nothing, nothing)[name] for name in USAGE}
             self.found.signals[split, agent.signal] = Signal(
                 values, 0, nothing, False, False, usage
             )
@@ -180,41 +263,60 @@ class Collector:
         }
 
         def build() -> pd.DataFrame:
-            asked = [
+            self._prefetch(split)
+            cases = [
                 (seat, query, responses[name][row] if responses else None)
                 for row, query in enumerate(queries)
                 for name, seat in seats.items()
             ]
-            calls = [agent.checked_calls(*case) for case in asked]
-            stage, flat = f"{agent.name} on {split} rows", [call for own in calls for call in own]
-            results, rows = iter(self.model.ask(stage, flat, adapter)), []
-            for (seat, query, _), own in zip(asked, calls, strict=True):
-                got = list(islice(results, len(own)))
-                # Only a frozen encoder's pass is kept, from a verdict for an answer to its text.
-                shared = frozen_encoder and len(own) == 1 and isinstance(own[0], Probe)
-                shared = shared and own[0].prompt.text == agent.answer(seat, query)[0].prompt.text
-                counts = map(sum, zip((0, 0), *map(tokens_of, got), strict=True))
-                rows.append((self._confidence(agent, query, got), *counts, shared))
-            return pd.DataFrame(rows, columns=["confidence", "in", "out", "shared"], dtype=float)
+            calls, results = self._ask(f"{agent.name} on {split} rows", agent, cases)
+            rows = []
+            for name, (seat, query, _), own, got in zip(cycle(seats), cases, calls, results):
+                started = agent.starts_answer(seat, query, own) and is_reused(own[0], got[0])
+                # A frozen encoder's pass is kept too, from a verdict for an answer to its text.
+                encoded = frozen_encoder and len(own) == 1 and isinstance(own[0], Probe)
+                encoded = encoded and own[0].prompt.text == agent.answer(seat, query)[0].prompt.text
+                confidence = self._confidence(agent, query, got, self.found.probes.get(name))
+                rows.append((confidence, *total_tokens(got), started, started or encoded))
+            columns = ["confidence", "in", "out", "started", "shared"]
+            return pd.DataFrame(rows, columns=columns, dtype=float)
 
-        table = self._table(
-            split, ["signals", type(agent).__name__, adapter and adapter.digest], build
-        )
+        fitted = self.trainer.splits.fingerprints["train"] if agent.fits_a_probe else None
+        table = self._table(split, ["signals", *_identity(agent, adapter), fitted], build)
         for place, name in enumerate(seats):
-            values, read, written, shared = table[place :: len(seats)].to_numpy().T
-            compute = (read + written) * self.model.engine.parameters
+            values, read, written, started, shared = table[place :: len(seats)].to_numpy().T
             usage = self._usage(read, written)
             self.found.signals[split, name] = Signal(
-                values, agent.charge, compute, bool(shared.all()), agent.reads_answer, usage
+                values,
+                charge=self._charge(agent, name, split, written),
+                compute=usage.pop("compute"),
+                shared=bool(shared.all()),
+                includes_answer=agent.reads_answer,
+                usage=usage,
+                prepays=bool(started.all()),
             )
 
-    def _usage(self, read: Any, written: Any) -> dict[str, Any]:
-        price = self.model.member.price
-        dollars = price.of(read, written) if price else read * np.nan
-        return {"tokens_in": read, "tokens_out": written, "cost_usd": dollars}
+    def _charge(self, agent: Agent, name: str, split: str, written: np.ndarray) -> float:
+        """A measured one is taken from the first rows heard, on which the rule is fitted."""
+        if agent.charge is not None:
+            return agent.charge
+        if name not in self._charges:
+            share = written.sum() / self.found.answers[split, "base"]["tokens_out"].to_numpy().sum()
+            if np.isnan(share) and self.model.member.server:
+                raise InputError(
+                    f"{self.model.name}'s server reports no token counts, so the charge of "
+                    f"agent.{agent.name} cannot be measured. Give it a number."
+                )
+            self._charges[name] = float(share)
+        return self._charges[name]
 
-    def _confidence(self, agent: Agent, query: Query, results: Sequence[Result]) -> float:
-        return agent.checked_confidence(query, results)
+    def _usage(self, read: Any, written: Any) -> dict[str, Any]:
+        return usage_of(read, written, self.model.engine.parameters, self.model.member.price)
+
+    def _confidence(
+        self, agent: Agent, query: Query, results: Sequence[Result], probe: Arrays | None
+    ) -> float:
+        return agent.checked_confidence(query, results, probe)
 
     def _answers_of(self, agent: Agent, split: str, signal: str) -> pd.DataFrame:
         return self.found.answers[split, signal if agent.own_answers else "base"]
@@ -224,19 +326,24 @@ class Collector:
         base = self.found.answers[self.scored, "base"]["correct"].to_numpy() if changed else None
         shown = agent.name + name.removeprefix(agent.signal)
         confidence = self.found.signals[self.scored, name].values
+        lengths = np.array([len(routed_text(query)) for query in self._rows(self.scored)])
         self.found.assessments.append(
-            SelfAssessment(self.model.name, shown, confidence, correct, base, checked)
+            SelfAssessment(self.model.name, shown, confidence, correct, base, checked, lengths)
         )
 
 
-def _row(query: Query, reply: Reply, grade: Grade, parameters: float) -> dict[str, object]:
+def _identity(agent: Agent, adapter: Adapter | None) -> list[object]:
+    """What tells one agent's tables from another's."""
+    return [type(agent).__name__, dict(agent.options), adapter and adapter.digest]
+
+
+def _row(query: Query, reply: Reply, grade: Grade) -> dict[str, object]:
     (answer, correct), (read, written) = grade, tokens_of(reply)
     row: dict[str, object] = {
         "response": reply.text,
         "answer": answer,
         "gold": query.golds[0],
         "correct": correct,
-        "compute": parameters * (read + written),
         "tokens_in": read,
         "tokens_out": written,
         "unreadable": answer is None and not correct,

@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from disrouter.evaluation.contest import Contest, Decisions
-from disrouter.evaluation.evidence import USAGE
 from disrouter.evaluation.losses import losses
+from disrouter.routers.costs import USAGE
 from disrouter.types import LOSSES
 
 _ROWS_PER_GROUP = 200_000

@@ -11,10 +11,6 @@ import pyarrow.compute as pc
 
 from disrouter.routers import Outcomes, Routes
 
-# What a call uses, by its column's name, and the column that each `cost_by` but `fixed` goes by.
-USAGE = ("tokens_in", "tokens_out", "cost_usd")
-MEASURES = {"compute": "compute", "dollars": "cost_usd"}
-
 
 @dataclass
 class Answers:
@@ -47,6 +43,7 @@ class SelfAssessment:
 
     With `checked`, `correct` is known only on those rows, a sample, and where the agent answers.
     `base_correct` is None where the answers are the base model's, so that nothing can have changed.
+    `lengths` are the questions', which are a control.
     """
 
     model: str
@@ -55,6 +52,7 @@ class SelfAssessment:
     correct: np.ndarray
     base_correct: np.ndarray | None = None
     checked: np.ndarray | None = None
+    lengths: np.ndarray | None = None
 
 
 @dataclass
@@ -90,20 +88,12 @@ class Evidence:
         answers = self.answers[routes.source]
         if measure not in answers.frames[0]:
             return np.full(len(routes.model), np.nan)
-        times = routes.charged if routes.written is None else routes.written
-        used = np.where(times, times * answers.matrix(measure), 0).sum(1)
-        if measure == "compute":
-            return np.asarray(used + routes.overhead)
-        if routes.signal and routes.read is not None and measure in routes.signal.usage:
-            answers_it = routes.model[:, None] == np.arange(times.shape[1])
-            beyond = routes.read & ~(answers_it & routes.signal.shared)
-            used += np.where(beyond, routes.signal.usage[measure], 0).sum(1)
-        return np.asarray(used)
+        return routes.used(measure, answers.matrix(measure))
 
     def cost(self, routes: Routes) -> np.ndarray:
         if self.measure:
             return np.asarray(self.used(routes, self.measure) / self.unit)
-        return np.asarray(routes.charged @ self.evaluation.costs)
+        return routes.cost(self.evaluation.costs)
 
     def only(self, members: Sequence[int]) -> "Evidence":
         """That of a smaller pool, whose costs stay as they are."""

@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 
 from disrouter.errors import InputError
-from disrouter.evaluation.evidence import USAGE
 from disrouter.progress import log
+from disrouter.routers.costs import USAGE
 from disrouter.tables import as_text, read_table
 from disrouter.types import GROUPS, MOST_CHARACTERS
 

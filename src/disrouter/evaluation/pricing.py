@@ -6,10 +6,11 @@ import numpy as np
 
 from disrouter.config import Settings
 from disrouter.errors import InputError
-from disrouter.evaluation.evidence import MEASURES, Evidence
+from disrouter.evaluation.evidence import Evidence
 from disrouter.metrics.scopes import scored_weights
 from disrouter.progress import log
 from disrouter.routers import Outcomes, Signal
+from disrouter.routers.costs import MEASURES
 from disrouter.types import CostBy
 
 
@@ -48,12 +49,9 @@ def priced(evidence: Evidence, cost_by: CostBy) -> Evidence:
     def repriced(name: str, signal: Signal) -> Signal:
         if (seen := fitted.signals.get(name)) is None or len(means) == 1:
             return signal
-        if (fees := seen.compute if measure == "compute" else seen.usage.get(measure)) is None:
+        if (amounts := seen.amounts(measure)) is None:
             return signal
-        fee = np.nansum(shares @ fees[:, :-1]) / max(means[:-1].sum(), 1e-300)
-        written = bool(signal.includes_answer and signal.charge)
-        shared = bool(np.broadcast_to(signal.shared, len(means))[:-1].all())
-        return replace(signal, charge=written + fee, includes_answer=written, prepays=shared)
+        return signal.priced(np.nan_to_num(shares @ amounts) / np.maximum(means, 1e-300))
 
     def scaled(rows: Outcomes, by: float) -> Outcomes:
         signals = {name: repriced(name, signal) for name, signal in rows.signals.items()}

@@ -6,12 +6,13 @@ import numpy as np
 import pandas as pd
 
 from disrouter.errors import InputError
-from disrouter.evaluation.evidence import MEASURES, USAGE, Answers, Evidence, SelfAssessment
+from disrouter.evaluation.evidence import Answers, Evidence, SelfAssessment
 from disrouter.evaluation.outcome_table import OutcomeTable
 from disrouter.hashing import digest, digest_files
 from disrouter.metrics.scopes import scored_weights
 from disrouter.progress import log
 from disrouter.routers import Outcomes, Router, Signal
+from disrouter.routers.costs import MEASURES, USAGE
 from disrouter.tables import as_text
 from disrouter.tasks.splits import SPLIT_NAMES
 from disrouter.types import CostBy

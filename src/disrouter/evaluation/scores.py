@@ -8,10 +8,10 @@ import numpy as np
 import pandas as pd
 
 from disrouter.evaluation.contest import Contest, Decisions
-from disrouter.evaluation.evidence import USAGE
 from disrouter.evaluation.losses import losses
 from disrouter.metrics.scopes import Interval
 from disrouter.metrics.utility import Weights
+from disrouter.routers.costs import USAGE
 from disrouter.types import LOSSES
 
 Row = dict[str, Any]

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from disrouter.evaluation.evidence import SelfAssessment
-from disrouter.metrics.assessment import assess, reliability
+from disrouter.metrics.assessment import assess, auroc, auroc_variance, mean_auroc, reliability
 from disrouter.metrics.scopes import Scopes
 
 
@@ -32,15 +32,13 @@ def _checked(agent: SelfAssessment) -> np.ndarray:
 
 
 def _rows(agent: SelfAssessment, scopes: Scopes) -> Iterator[dict[str, Any]]:
-    """A group's rows are pooled; `auroc_within` is the mean of its benchmarks' own AUROCs."""
+    """A group's rows are pooled, but for `auroc_within` and `auroc_length`."""
     checked = _checked(agent)
-    each = {
-        scope: assess(agent.confidence[rows], agent.correct[rows], checked[rows])
-        for scope, rows in scopes.rows.items()
-    }
+    within = _within("auroc_within", agent.confidence, agent, scopes)
+    # The control: a shorter question as the surer one.
+    shortness = np.full(len(checked), np.nan) if agent.lengths is None else -agent.lengths
+    by_length = _within("auroc_length", shortness, agent, scopes)
     for scope, rows in scopes.rows.items():
-        within = [each[name]["auroc"] for name in scopes.groups.get(scope, [scope])]
-        defined = [value for value in within if not np.isnan(value)]
         sample = rows[checked[rows]]
         change = np.nan
         if agent.base_correct is not None:
@@ -50,8 +48,26 @@ def _rows(agent: SelfAssessment, scopes: Scopes) -> Iterator[dict[str, Any]]:
             "agent": agent.agent,
             "scope": scope,
             "n": len(rows),
-            **each[scope],
-            "auroc_within": np.mean(defined) if defined else np.nan,
+            **assess(agent.confidence[rows], agent.correct[rows], checked[rows]),
+            **within[scope],
+            **by_length[scope],
             "forced_accuracy_change": change,
             "n_forced": len(sample),
         }
+
+
+def _within(
+    column: str, score: np.ndarray, agent: SelfAssessment, scopes: Scopes
+) -> dict[str, dict[str, float]]:
+    """By scope: the mean of its benchmarks' own AUROCs, and that mean's interval."""
+    areas, variances = {}, {}
+    for name, rows in scopes.benchmarks.items():
+        own = rows[_checked(agent)[rows]]
+        areas[name] = auroc(score[own], agent.correct[own])
+        variances[name] = auroc_variance(score[own], agent.correct[own], scopes.passages[own])
+    found = {}
+    for scope in scopes.rows:
+        names = scopes.groups.get(scope, [scope])
+        mean, low, high = mean_auroc([areas[n] for n in names], [variances[n] for n in names])
+        found[scope] = {column: mean, f"{column}_low": low, f"{column}_high": high}
+    return found

@@ -134,7 +134,8 @@ class Cascade:
             uri = blueprint.adapters[name].get(rule.method)
             adapter = open_adapter(source.adapter(uri, store))[0] if uri else None
             assessor = blueprint.assessors.get(name) if rule.agent.learns_from_words else None
-            members[name] = LiveMember(model, adapter, unpacked(assessor))
+            probes = {signal: unpacked(p) for signal, p in blueprint.probes.get(name, {}).items()}
+            members[name] = LiveMember(model, adapter, unpacked(assessor), probes)
         return cls(blueprint, router, members, store, blueprint.alpha, successor)
 
     def load(self) -> None:

@@ -1,7 +1,7 @@
 """A pool member that stays in memory."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
@@ -25,6 +25,11 @@ class Caller:
     def cut(self, text: str) -> str:
         return text[: min((text.find(end) for end in self.stop if end in text), default=None)]
 
+    def stopped(self, reply: Reply) -> Reply:
+        """The reply up to the caller's first stop string."""
+        kept = self.cut(reply.text)
+        return reply if kept == reply.text else replace(reply, text=kept, finish=Finish.END)
+
     def watch(self, text: str) -> bool:
         stopped = (kept := self.cut(text)) != text
         if self.on_text and not stopped:
@@ -40,10 +45,14 @@ class Caller:
 
 class LiveMember:
     def __init__(
-        self, model: StoredModel, adapter: Adapter | None, assessor: Arrays | None = None
+        self,
+        model: StoredModel,
+        adapter: Adapter | None,
+        assessor: Arrays,
+        probes: Mapping[str, Arrays],
     ) -> None:
         self.model, self.engine = model, model.engine
-        self.adapter, self.assessor = adapter, assessor
+        self.adapter, self.assessor, self.probes = adapter, assessor, probes
         self._loading = threading.Lock()
         self._lane: Lane | None = None
 
@@ -62,9 +71,7 @@ class LiveMember:
         return [next(replies) if isinstance(call, Request) else next(verdicts) for call in calls]
 
     def reply(self, request: Request, adapter: Adapter | None, caller: Caller) -> Reply:
-        (reply,) = self._replies([request], adapter, caller)
-        kept = caller.cut(reply.text)
-        return reply if kept == reply.text else replace(reply, text=kept, finish=Finish.END)
+        return caller.stopped(self._replies([request], adapter, caller)[0])
 
     def _replies(
         self, requests: Sequence[Request], adapter: Adapter | None, caller: Caller
@@ -74,7 +81,7 @@ class LiveMember:
             return cast(list[Reply], self._run(watched, adapter, caller))
 
         quiet = Caller(gone=caller.gone)
-        return with_follow_ups(requests, lambda r: write(r, caller), lambda r: write(r, quiet))
+        return with_follow_ups(requests, write(requests, caller), lambda r: write(r, quiet))
 
     def _run(self, calls: Sequence[Any], adapter: Adapter | None, caller: Caller) -> list[Result]:
         caller.stay()

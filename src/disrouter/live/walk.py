@@ -1,8 +1,11 @@
 """Takes an errand from member to member, among this process's own, and counts its cost."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import cast
+
+import numpy as np
 
 from disrouter.agents import Seat
 from disrouter.agents.assessor import assessed
@@ -11,9 +14,11 @@ from disrouter.grading import extract_answer
 from disrouter.live.answer import Answer
 from disrouter.live.errand import Errand
 from disrouter.live.member import Caller, LiveMember
+from disrouter.routers import Signal
+from disrouter.routers.costs import MEASURES, USAGE, usage_of
 from disrouter.routers.of_agents import AgentRouter
 from disrouter.tasks.prompts import routed_text
-from disrouter.types import Reply, Result, tokens_of
+from disrouter.types import Reply, Request, Result, Session, total_tokens
 
 
 class Walk:
@@ -28,15 +33,15 @@ class Walk:
         self.blueprint, self.rule, self.members = blueprint, rule, members
         self.errand, self.caller, self.agent = errand, caller, rule.agent
         self.names = rule.calibration.models
-        name = self.agent.signal_at(errand.weights.cost)
-        self.scenario = self.agent.signals[name]
-        self.signal = rule.signal(rule.calibration, name) if name in blueprint.signals else None
+        self.signal_name = self.agent.signal_at(errand.weights.cost)
         self.heard = dict(errand.heard)
         self.path: list[str] = []
-        # By member: the multiple of its cost that is due, its answer, and all its calls' results.
-        self.charged: dict[str, float] = {}
+        # By member: its answer, the results that gave its confidence, and its paused reply.
         self.written: dict[str, Reply] = {}
-        self.results: dict[str, list[Result]] = {name: [] for name in members}
+        self.results: dict[str, list[Result]] = {}
+        self.sessions: dict[str, Session] = {}
+        # Whether the answer's prompt is the one that agents judge.
+        self.as_in_the_run = not (errand.turns or errand.chat)
 
     def run(self) -> Answer | None:
         """None if the next step is another process's."""
@@ -53,7 +58,7 @@ class Walk:
 
     def before(self, rest: Answer) -> Answer:
         """The successor's answer, with this process's part of the way."""
-        cost, dollars = self._costs()
+        cost, dollars = self._costs(None)
         total = None if dollars is None or rest.cost_usd is None else dollars + rest.cost_usd
         return replace(
             rest,
@@ -66,50 +71,63 @@ class Walk:
     def _seat(self, member: LiveMember) -> Seat:
         plan, seq2seq = self.blueprint, member.model.identity.encoder_decoder
         style, longest = plan.prompt, plan.max_new_tokens
-        return Seat(
-            style, longest, seq2seq, member.adapter, self.scenario, plan.seed, plan.follow_up
-        )
+        scenario = self.agent.signals[self.signal_name]
+        return Seat(style, longest, seq2seq, member.adapter, scenario, plan.seed, plan.follow_up)
+
+    def _answering_seat(self, member: LiveMember) -> Seat:
+        seat = self._seat(member)
+        limit = self.errand.max_new_tokens or seat.max_new_tokens
+        # A follow-up would overrun a caller's own limit or stop.
+        if limit != seat.max_new_tokens or self.caller.stop:
+            return replace(seat, max_new_tokens=limit, follow_up=0)
+        return seat
 
     def _listen(self, name: str) -> None:
         member, agent, query = self.members[name], self.agent, self.errand.assessed
-        self.charged[name] = self.signal.charge if self.signal else agent.charge
         if member.assessor:
             self.heard[name] = float(assessed(member.assessor, [query])[0])
             return
-        reply = (
-            self._write(name, replace(self.caller, on_text=None)) if agent.reads_answer else None
-        )
-        calls = agent.checked_calls(self._seat(member), query, reply.text if reply else None)
-        results = member.ask(calls, self.caller)
-        self.heard[name] = agent.checked_confidence(query, results)
-        self.results[name] += results
+        response = None
+        if agent.reads_answer:
+            response = self._write(name, replace(self.caller, on_text=None)).text
+        seat = self._seat(member)
+        calls = agent.checked_calls(seat, query, response)
+        if self.as_in_the_run and not response and agent.starts_answer(seat, query, calls):
+            results: list[Result] = [self._start_answer(name)]
+        else:
+            results = member.ask(calls, self.caller)
+        probe = member.probes.get(self.signal_name)
+        self.heard[name] = agent.checked_confidence(query, results, probe)
+        self.results[name] = results
+
+    def _start_answer(self, name: str) -> Reply:
+        """Makes the agent's one call, so that the answer can take over its work."""
+        member, session = self.members[name], Session()
+        calls = self.agent.checked_calls(self._answering_seat(member), self.errand.query, None)
+        request = replace(cast(Request, calls[0]), session=session)
+        reply = cast(Reply, member.ask([request], self.caller)[0])
+        if request.stop_after is None:
+            self.written[name] = self.caller.stopped(reply)
+        else:
+            self.sessions[name] = session
+        return reply
 
     def _write(self, name: str, caller: Caller) -> Reply:
         member, errand = self.members[name], self.errand
-        seat = self._seat(member)
-        limit = errand.max_new_tokens or seat.max_new_tokens
-        # A follow-up would overrun a caller's own limit or stop.
-        if limit != seat.max_new_tokens or caller.stop:
-            seat = replace(seat, max_new_tokens=limit, follow_up=0)
+        seat = self._answering_seat(member)
         request, adapter = seat.request(errand.query), None
         if name != self.names[-1]:
             request, adapter = self.agent.answer(seat, errand.query)
         if errand.chat:
-            self.written[name] = member.reply(errand.conversation(limit), None, caller)
+            request, adapter = errand.conversation(seat.max_new_tokens), None
         else:
-            self.written[name] = member.reply(errand.after_turns(request), adapter, caller)
+            request = replace(errand.after_turns(request), session=self.sessions.get(name))
+        self.written[name] = member.reply(request, adapter, caller)
         return self.written[name]
 
     def _answer(self, name: str) -> Answer:
         reply, query = self.written.get(name) or self._write(name, self.caller), self.errand.query
-        prepaid = self.signal.prepaid if self.signal else float(self.agent.reads_answer)
-        self.charged[name] = self.charged.get(name, 0) + (1 - prepaid * (name in self.heard))
-        if (
-            name in self.blueprint.shares_its_pass.get(self.agent.name, [])
-            and not self.errand.turns
-        ):
-            self.results[name] = []
-        cost, dollars = self._costs()
+        cost, dollars = self._costs(name)
         return Answer(
             text=reply.text,
             answer=extract_answer(reply.text, query.kind, query.choices),
@@ -124,19 +142,46 @@ class Walk:
             cost_usd=dollars,
         )
 
-    def _costs(self) -> tuple[float, float | None]:
-        fixed = compute = dollars = 0.0
-        for name, times in self.charged.items():
-            model = self.members[name].model
-            calls = [*self.results[name], *([self.written[name]] if name in self.written else [])]
-            read, written = _tokens(calls)
-            fixed += times * model.member.cost
-            compute += model.engine.parameters * (read + written)
-            dollars += model.member.price.of(read, written) if model.member.price else math.nan
-        by = {"fixed": fixed, "compute": compute, "dollars": dollars}[self.blueprint.cost_by]
-        return by / self.blueprint.cost_unit, None if math.isnan(dollars) else dollars
+    def _costs(self, answering: str | None) -> tuple[float, float | None]:
+        """This process's part of the cost, and of the dollars: a run's sum, for one query."""
+        signal, index = self._signal(), self.names.index(answering) if answering else -1
+        routes = signal.routes(np.array([index]), self._among(self.heard), "base")
+        answers = self._usage({name: [reply] for name, reply in self.written.items()})
+        if measure := MEASURES.get(self.blueprint.cost_by):
+            cost = routes.used(measure, answers[measure])
+        else:
+            earlier = signal.routes(np.array([-1]), self._among(self.errand.heard), "base")
+            costs = self.rule.calibration.costs
+            cost = routes.cost(costs) - earlier.cost(costs)
+        dollars = float(routes.used("cost_usd", answers["cost_usd"])[0])
+        return float(cost[0]) / self.blueprint.cost_unit, None if math.isnan(dollars) else dollars
 
+    def _signal(self) -> Signal:
+        """The run's terms for a confidence, with what this query's really used."""
+        agent, name, nothing = self.agent, self.signal_name, np.zeros((1, len(self.names)))
+        terms = Signal(nothing, agent.charge or 0.0, includes_answer=agent.reads_answer)
+        if name in self.blueprint.signals:
+            terms = self.rule.signal(self.rule.calibration, name)
+        sharing = self._among(self.blueprint.shares_its_pass.get(agent.name, []))[0]
+        usage = self._usage(self.results)
+        return replace(
+            terms,
+            values=nothing,
+            compute=usage.pop("compute"),
+            usage=usage,
+            shared=sharing & self.as_in_the_run,
+            prepays=terms.prepays & self.as_in_the_run,
+        )
 
-def _tokens(results: Sequence[Result]) -> tuple[float, float]:
-    counts = list(map(tokens_of, results))
-    return sum(read for read, _ in counts), sum(written for _, written in counts)
+    def _usage(self, results: Mapping[str, Sequence[Result]]) -> dict[str, np.ndarray]:
+        """What these members' results used, by measure, as one row across the pool."""
+        rows = {measure: np.zeros((1, len(self.names))) for measure in (*USAGE, "compute")}
+        for name, own in results.items():
+            model, (read, written) = self.members[name].model, total_tokens(own)
+            used = usage_of(read, written, model.engine.parameters, model.member.price)
+            for measure, amount in used.items():
+                rows[measure][0, self.names.index(name)] = amount
+        return rows
+
+    def _among(self, names: Iterable[str]) -> np.ndarray:
+        return np.isin([self.names], list(names))

@@ -1,9 +1,13 @@
 """How well a confidence, given before answering, predicts being right."""
 
+from collections.abc import Sequence
+
 import numpy as np
+from scipy.special import expit, logit
 from scipy.stats import rankdata
 
 BINS = 10
+_Z = 1.96
 
 
 def auroc(confidence: np.ndarray, correct: np.ndarray) -> float:
@@ -12,6 +16,36 @@ def auroc(confidence: np.ndarray, correct: np.ndarray) -> float:
     if not right or not wrong:
         return np.nan
     return float((rankdata(confidence)[correct].sum() - right * (right + 1) / 2) / (right * wrong))
+
+
+def auroc_variance(confidence: np.ndarray, correct: np.ndarray, passages: np.ndarray) -> float:
+    """DeLong's, with the questions on one passage as a cluster (Obuchowski, 1997)."""
+    right, wrong = int(correct.sum()), int((~correct).sum())
+    if min(right, wrong) < 2:
+        return np.nan
+    # Each row's placement: the share of the other class that it is correctly ranked against.
+    ranks, area, influence = (
+        rankdata(confidence),
+        auroc(confidence, correct),
+        np.zeros(len(correct)),
+    )
+    above_wrong = (ranks[correct] - rankdata(confidence[correct])) / wrong
+    below_right = 1 - (ranks[~correct] - rankdata(confidence[~correct])) / right
+    influence[correct] = (above_wrong - area) / np.sqrt(right * (right - 1))
+    influence[~correct] = (below_right - area) / np.sqrt(wrong * (wrong - 1))
+    return float((np.bincount(passages, influence) ** 2).sum())
+
+
+def mean_auroc(areas: Sequence[float], variances: Sequence[float]) -> tuple[float, float, float]:
+    """The mean of the AUROCs that are defined, and its 95% interval, which is taken in log-odds."""
+    if not (defined := ~np.isnan(areas)).any():
+        return np.nan, np.nan, np.nan
+    mean = float(np.mean(areas, where=defined))
+    error = np.sqrt(np.sum(variances, where=defined)) / defined.sum()
+    if not (0 < mean < 1 and error > 0):
+        return mean, np.nan, np.nan
+    reach = _Z * error / (mean * (1 - mean))
+    return mean, float(expit(logit(mean) - reach)), float(expit(logit(mean) + reach))
 
 
 def reliability(confidence: np.ndarray, correct: np.ndarray) -> list[tuple[float, float, int]]:

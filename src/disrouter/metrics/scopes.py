@@ -57,6 +57,11 @@ class Scopes:
         inside = np.array([[name in own for name in self.benchmarks] for own in members])
         self._shares = inside / np.maximum(inside.sum(-1, keepdims=True), 1)
 
+    @property
+    def passages(self) -> np.ndarray:
+        """Each row's passage, as a number."""
+        return self._passage
+
     def means(self, values: np.ndarray) -> dict[str, float]:
         """NaN marks a query that a measure does not apply to."""
         known = ~np.isnan(values)

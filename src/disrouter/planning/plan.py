@@ -19,6 +19,9 @@ from disrouter.store.timings import Timing
 _BYTES_PER_CALL = 250
 # In the store, its graded tables, and a job's decisions.
 _BYTES_PER_WRITTEN_TOKEN = 8
+# Four layers of fp16, in base64.
+_STATE_BYTES_PER_DIMENSION = 4 * 2 * 4 / 3
+_USUAL_WIDTH = 2048
 # A rank-1 LoRA on every layer has about this many weights for each parameter^(2/3).
 _LORA_WEIGHTS = 0.8
 _COLUMNS = ["member", "kind", "calls", "adapters", "tokens", "bytes", "seconds", "timed"]
@@ -62,7 +65,11 @@ def _estimate(missing: Missing, seen: Sequence[Timing], settings: Settings) -> l
         size = 2 * 4 * settings.lora.rank * _LORA_WEIGHTS * engine.parameters ** (2 / 3)
     else:
         written = calls * reply * (work.kind == "replies")
+        calls += missing.riders
         size = calls * _BYTES_PER_CALL + written * _BYTES_PER_WRITTEN_TOKEN
+        config = engine.identity.config
+        width = config.get("hidden_size") or config.get("d_model") or _USUAL_WIDTH
+        size += missing.hidden_states * width * _STATE_BYTES_PER_DIMENSION
         # A frozen encoder's output is kept once for each prompt, whichever agent reads it.
         if (
             written
@@ -70,9 +77,7 @@ def _estimate(missing: Missing, seen: Sequence[Timing], settings: Settings) -> l
             and engine.identity.encoder_decoder
             and not missing.adapted
         ):
-            size += (
-                read * engine.identity.config.get("d_model", 0) * BYTES_PER_PARAMETER[engine.dtype]
-            )
+            size += read * width * BYTES_PER_PARAMETER[engine.dtype]
     seconds, timed = rates.seconds(work.model_copy(update={"read": read, "written": written}))
     seconds *= 1 if timed else effort
     return [model.name, work.kind, calls, int(not calls), read + written, size, seconds, timed]

@@ -16,13 +16,14 @@ from disrouter.engines import hardware
 from disrouter.engines.hf.engine import HfEngine
 from disrouter.engines.identity import ModelIdentity
 from disrouter.engines.judge import Judge
-from disrouter.engines.stored import StoredModel, result_of
+from disrouter.engines.stored import StoredModel
 from disrouter.errors import InputError
 from disrouter.evaluation.collector import Collector
 from disrouter.grading import Grade
 from disrouter.grading.open_ended import judging
 from disrouter.progress import log
 from disrouter.store.adapters import Manifest, open_adapter
+from disrouter.store.results import result_of
 from disrouter.store.store import Arrays
 from disrouter.store.timings import Timing
 from disrouter.tasks.splits import Splits
@@ -43,6 +44,9 @@ class Missing:
     work: Timing
     adapted: bool = False
     agent: Agent | None = None
+    # Calls beyond `work.calls`, which take their results from those; and the hidden states stored.
+    riders: int = 0
+    hidden_states: int = 0
 
 
 @dataclass
@@ -93,6 +97,12 @@ class RehearsedModel(StoredModel):
     def _keep(self, key: str, table: pd.DataFrame) -> None:
         """A table may hold stand-ins, so none is kept."""
 
+    def _try_logprobs(self) -> None:
+        """A plan calls no server."""
+
+    def prefetch(self, stage: str, requests: Sequence[Request]) -> None:
+        self._through_store(stage, requests, None)
+
     def _follow_ups(
         self, stage: str, requests: Sequence[Request], adapter: Adapter | None
     ) -> list[Result]:
@@ -122,7 +132,10 @@ class RehearsedModel(StoredModel):
         writes, own = isinstance(calls[0], Request), adapter and adapter.digest
         if new := [c for c in calls if c not in found and self.pending.is_new(self.key, own, c)]:
             work = self.timing("replies" if writes else "verdicts", new)
-            self.pending.missing.append(Missing(self, work, adapted=bool(own)))
+            states = sum(isinstance(call, Request) and call.hidden_state for call in new)
+            self.pending.missing.append(
+                Missing(self, work, bool(own), riders=len(new) - work.calls, hidden_states=states)
+            )
         return [found.get(call, _REPLY if writes else _VERDICT) for call in calls]
 
 
@@ -178,9 +191,20 @@ class Rehearsal(Collector):
         super()._listen(split, agent, seats, frozen_encoder)
         self.model.guessing = False
 
-    def _confidence(self, agent: Agent, query: Query, results: Sequence[Result]) -> float:
+    def _fit(
+        self,
+        agent: Agent,
+        queries: Sequence[Query],
+        results: Sequence[Sequence[Result]],
+        correct: np.ndarray,
+    ) -> Arrays:
+        return {"bias": np.zeros(1)}  # No call depends on the probe.
+
+    def _confidence(
+        self, agent: Agent, query: Query, results: Sequence[Result], probe: Arrays | None
+    ) -> float:
         if not any(r is _VERDICT or _UNWRITTEN in getattr(r, "text", "") for r in results):
-            return super()._confidence(agent, query, results)
+            return super()._confidence(agent, query, results, probe)
         self._unheard = True
         return 1.0  # An agent that answers everything needs the most replies.
 

@@ -1,5 +1,6 @@
 """Small tables as text, which the terminal and the report both show. Each is None if empty."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -126,6 +127,37 @@ def subsets(table: pd.DataFrame) -> Listing | None:
             "members": lambda row: row["members"].replace("+", ", "),
             "utility": lambda row: number(row["utility"]),
             "vs the whole pool": lambda row: _lead(row, "difference"),
+        },
+    )
+
+
+def assessment(table: pd.DataFrame) -> Listing | None:
+    def bounded(name: str) -> Callable[[Row], str]:
+        def write(row: Row) -> str:
+            low, high = (row.get(f"{name}_{side}", math.nan) for side in ("low", "high"))
+            interval = "" if pd.isna(low) else f" ({low:.2f}, {high:.2f})"
+            return number(row.get(name, math.nan)) + interval
+
+        return write
+
+    def plain(name: str) -> Callable[[Row], str]:
+        return lambda row: number(row[name])
+
+    return _listing(
+        "How well each confidence predicts a right answer; control is the untrained verdict",
+        table[table["scope"] == "all"] if len(table) else table,
+        2,
+        {
+            "model": lambda row: row["model"],
+            "agent": lambda row: row["agent"],
+            "AUROC": plain("auroc"),
+            "within benchmarks": bounded("auroc_within"),
+            "by length alone": bounded("auroc_length"),
+            "F1": plain("f1"),
+            "cal. error": plain("calibration_error"),
+            "answers": plain("answer_rate"),
+            "then right": plain("accuracy_when_answering"),
+            "forced Δ": plain("forced_accuracy_change"),
         },
     )
 

@@ -12,6 +12,7 @@ from disrouter.report import latex, listings
 from disrouter.report.figures import draw_figures
 from disrouter.report.job import Job, JobGroup, group_jobs
 from disrouter.report.paper_table import LEGEND, as_markdown, paper_tables
+from disrouter.report.published import beside_published
 from disrouter.report.standings import Standings, winners
 from disrouter.report.summary import sentences
 from disrouter.tables import write_csv
@@ -61,6 +62,8 @@ def _listings(groups: Sequence[JobGroup], seeds: pd.DataFrame) -> dict[str, list
     for group in groups:
         details = group.table("details", "all")
         for heading, listing in {
+            "Beside the paper": beside_published(group.facts, group.table("results")),
+            "Self-assessment": listings.assessment(group.table("self_assessment")),
             "Budgets and accuracy to keep": listings.targets(group.table("targets")),
             "Seeds": listings.seeds(seeds[seeds["pool"] == group.label]),
             "Tokens and dollars": listings.dollars(details),

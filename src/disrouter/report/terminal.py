@@ -18,17 +18,9 @@ from disrouter.progress import log
 from disrouter.report import listings
 from disrouter.report.job import Job
 from disrouter.report.listings import number, small
+from disrouter.report.published import beside_published
 
 FORMULAS = {"paper": "accuracy − α·cost", "blend": "α·accuracy + (1−α)·(1−cost)"}
-_ASSESSMENT = {
-    "auroc": "AUROC",
-    "auroc_within": "within",
-    "f1": "F1",
-    "calibration_error": "cal. error",
-    "answer_rate": "answers",
-    "accuracy_when_answering": "then right",
-    "forced_accuracy_change": "forced Δ",
-}
 
 
 def show(
@@ -114,6 +106,7 @@ def show_results(job: Job, tables: Mapping[str, pd.DataFrame]) -> None:
                 )
             ],
         )
+    show_listing(beside_published(job.facts, results))
     show_listing(listings.targets(tables.get("targets", pd.DataFrame())))
     if len(dear := rows[rows["spend"] > 1.005]):
         log.warning(
@@ -124,12 +117,8 @@ def show_results(job: Job, tables: Mapping[str, pd.DataFrame]) -> None:
 
 
 def show_assessment(table: pd.DataFrame, title: str = "Self-assessment") -> None:
-    if len(table):
-        rows = table[table["scope"] == "all"].to_dict("records")
-        cells = [
-            [row["model"], row["agent"], *(number(row[c]) for c in _ASSESSMENT)] for row in rows
-        ]
-        show(title, ["model", "agent", *_ASSESSMENT.values()], cells, labels=2)
+    if listing := listings.assessment(table):
+        show(title, listing.headers, listing.rows, listing.labels)
 
 
 def show_grading(table: pd.DataFrame) -> None:

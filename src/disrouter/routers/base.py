@@ -11,59 +11,8 @@ import pandas as pd
 
 from disrouter.metrics.scopes import row_weights
 from disrouter.metrics.utility import Weights
+from disrouter.routers.costs import Routes, Signal
 from disrouter.store import Store
-
-
-@dataclass(frozen=True)
-class Signal:
-    """A probability that each model gives of being right, and what asking for it takes.
-
-    `charge` is the multiple of the model's cost that asking incurs: 0 before an answer is written.
-    It covers the answer too, unless `includes_answer` is false. `compute` is parameters × tokens
-    beyond the answer's, and `usage` its tokens and dollars; where `shared`, an answer reuses that
-    work. With `prepays`, the charge counts towards an answer that is not yet written.
-    """
-
-    values: np.ndarray
-    charge: float = 0.0
-    compute: np.ndarray | None = None
-    shared: np.ndarray | bool = False
-    includes_answer: bool = True
-    usage: dict[str, np.ndarray] = field(default_factory=dict)
-    prepays: bool = False
-
-    @property
-    def prepaid(self) -> float:
-        """The share of an answer's cost that asking has already paid."""
-        return min(self.charge, 1.0) * (self.includes_answer or self.prepays)
-
-    def take(self, rows: np.ndarray) -> Self:
-        return self._each(lambda matrix: matrix[rows])
-
-    def only(self, members: Sequence[int]) -> Self:
-        shared = np.broadcast_to(self.shared, self.values.shape[1])[list(members)]
-        return replace(self._each(lambda matrix: matrix[:, members]), shared=shared)
-
-    def routes(
-        self, model: np.ndarray, read: np.ndarray, source: str, order: np.ndarray | None = None
-    ) -> "Routes":
-        """What it takes to read the signal wherever `read` says, and then have `model` answer."""
-        answers = model[:, None] == np.arange(read.shape[1])
-        charged = read * self.charge + answers * (1 - read * self.prepaid)
-        # Where it is read and answers, rounding must not leave the charge short of 1.
-        charged = np.maximum(charged, answers)
-        written = answers | (read & bool(self.includes_answer and self.charge))
-        beyond = read & ~(answers & self.shared)
-        overhead = 0.0 if self.compute is None else np.where(beyond, self.compute, 0).sum(1)
-        return Routes(model, read | answers, charged, overhead, source, written, self, read, order)
-
-    def _each(self, cut: Callable[[np.ndarray], np.ndarray]) -> Self:
-        return replace(
-            self,
-            values=cut(self.values),
-            compute=None if self.compute is None else cut(self.compute),
-            usage={name: cut(matrix) for name, matrix in self.usage.items()},
-        )
 
 
 @dataclass(frozen=True)
@@ -157,42 +106,6 @@ class Outcomes(Observed):
 
 
 Labelled = Outcomes  # Its former name.
-
-
-@dataclass(frozen=True)
-class Routes:
-    """`asked` marks every model on a query's path; `charged` is the multiple of its cost paid.
-
-    `overhead` is parameters × tokens beyond the answers that were written, such as a router's own.
-    `source` names whose answers count: the base models', or those of agents in one scenario.
-    `written` marks the answers that were written; unset, it is wherever there is a charge.
-    `read` marks whose `signal` was read. `order` lists each path, padded with −1; unset, a path
-    rises in cost. `Signal.routes` works all of these out.
-    """
-
-    model: np.ndarray
-    asked: np.ndarray
-    charged: np.ndarray
-    overhead: np.ndarray | float = 0.0
-    source: str = "base"
-    written: np.ndarray | None = None
-    signal: Signal | None = None
-    read: np.ndarray | None = None
-    order: np.ndarray | None = None
-
-    @property
-    def paths(self) -> np.ndarray:
-        """Every query's path, one after another."""
-        return self.asked.nonzero()[1] if self.order is None else self.order[self.order >= 0]
-
-    @property
-    def path_lengths(self) -> np.ndarray:
-        return np.asarray((self.asked if self.order is None else self.order >= 0).sum(1))
-
-    @classmethod
-    def direct(cls, model: np.ndarray, models: int, overhead: np.ndarray | float = 0.0) -> "Routes":
-        asked = model[:, None] == np.arange(models)
-        return cls(model, asked, asked, overhead)
 
 
 @dataclass(frozen=True)

@@ -53,11 +53,9 @@ def at_least(threshold: float) -> Gate:
 
 def fit_backwards(
     rows: Outcomes,
-    charge: float,
-    values: np.ndarray,
+    signal: Signal,
     weights: Weights,
     fit_gate: Callable[[int, np.ndarray, float], Gate],
-    includes_answer: bool = True,
 ) -> Chain:
     """Works from the last model to the first, each time keeping the best of three choices:
     leave the model out, let it answer everything, or put a gate before it.
@@ -70,10 +68,11 @@ def fit_backwards(
     earned = alone[:, -1]
     for index in reversed(range(len(rows.models) - 1)):
         price = weights.cost * rows.costs[index]
-        prepaid = min(charge, 1.0) * includes_answer * price
+        prepaid = signal.prepaid[index] * price
         gate = fit_gate(index, earned, price - prepaid)
         answering = alone[:, index] + prepaid
-        gated = np.where(gate(values[:, index]), answering, earned) - charge * price
+        gated = np.where(gate(signal.values[:, index]), answering, earned)
+        gated = gated - signal.charges[index] * price
         choices = [
             (Chain((), index), alone[:, index]),
             (chain, earned),

@@ -56,8 +56,8 @@ class SelfRouter(AgentRouter):
         signal = rows.signals[name]
         if not self.verdict_cost:
             return signal
-        written = bool(signal.includes_answer and signal.charge)
-        return replace(signal, charge=signal.charge + self.verdict_cost, includes_answer=written)
+        charge = signal.charge + self.verdict_cost
+        return replace(signal, charge=charge, includes_answer=signal.writes_answer)
 
     def describe(self, weights: Weights) -> dict[str, str]:
         scenario = self.agent.signals[self.agent.signal_at(weights.cost)]
@@ -86,8 +86,7 @@ class SelfRouter(AgentRouter):
             expected = _expectation(seen, passing, rows.row_weights, self.two_sided)
             return gate(index, lambda p: weights.utility(p, 0) - price - expected(p))
 
-        prepays = bool(signal.prepaid)
-        return fit_backwards(rows, signal.charge, signal.values, weights, fit_gate, prepays)
+        return fit_backwards(rows, signal, weights, fit_gate)
 
     def probability(
         self, index: int, confidence: np.ndarray, signal: str = "confidence"

@@ -39,7 +39,7 @@ def on_calibration(
     if not isinstance(routes, Routes):
         routes = Routes.direct(np.asarray(routes), len(rows.models))
     correct = rows.correct if routes.source == "base" else rows.own_correct[routes.source]
-    cost = shares @ (routes.charged * rows.paid).sum(1)
+    cost = shares @ routes.cost(rows.paid)
     accuracy = shares @ correct[np.arange(len(rows)), routes.model]
     return round(float(cost), 12), round(float(accuracy), 12)
 

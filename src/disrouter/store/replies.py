@@ -37,15 +37,13 @@ class Replies:
         _refuse_newer(path, version)
 
     def get(self, keys: Sequence[str]) -> dict[str, dict[str, Any]]:
-        found = {}
         with self._connect() as db:
-            for start in range(0, len(keys), _KEYS_PER_QUERY):
-                chunk = keys[start : start + _KEYS_PER_QUERY]
-                query = (
-                    f"SELECT key, value FROM replies WHERE key IN ({','.join('?' * len(chunk))})"
-                )
-                found.update({key: json.loads(value) for key, value in db.execute(query, chunk)})
-        return found
+            return {key: json.loads(value) for key, value in _select(db, "key, value", keys)}
+
+    def held(self, keys: Sequence[str]) -> set[str]:
+        """Those of the keys that are stored."""
+        with self._connect() as db:
+            return {key for (key,) in _select(db, "key", keys)}
 
     def put(self, model: str, values: Mapping[str, Mapping[str, Any]]) -> None:
         """Commits one batch. The first reply stored under a key stays."""
@@ -84,6 +82,13 @@ class Replies:
                 f"{self.path} is damaged ({error}). Run `disrouter store repair store.dir="
                 f"{self.path.parent}` to keep what is readable; the rest is computed again."
             ) from error
+
+
+def _select(db: sqlite3.Connection, columns: str, keys: Sequence[str]) -> Iterator[Any]:
+    for start in range(0, len(keys), _KEYS_PER_QUERY):
+        chunk = keys[start : start + _KEYS_PER_QUERY]
+        marks = ",".join("?" * len(chunk))
+        yield from db.execute(f"SELECT {columns} FROM replies WHERE key IN ({marks})", chunk)
 
 
 def salvage(path: Path) -> int:

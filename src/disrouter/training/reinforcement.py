@@ -78,10 +78,8 @@ def reinforce(
     def step(index: int) -> Metrics:
         batch = episodes[index * size : (index + 1) * size]
         rows, requests = range(len(batch)), [episode.request for episode in batch]
-        written = in_order(model.sample(requests))
-        answers = with_follow_ups(
-            requests, lambda _: [model.reply(*written[i]) for i in rows], follow
-        )
+        written = in_order(model.write(requests))
+        answers = with_follow_ups(requests, [draft.reply() for draft in written], follow)
         grades = grade([reply.text for reply in answers], [episode.query for episode in batch])
         answering = torch.tensor([right for _, right in grades]).float()
         rejecting = torch.tensor([episode.rejection_reward for episode in batch])
@@ -93,9 +91,9 @@ def reinforce(
 
         # One pass over each whole answer gives its verdict too, at the first position.
         inputs = [
-            replace(written[i][0], lead=codec.plain(batch[i].probe.prompt.lead)) for i in rows
+            replace(written[i].prompt, lead=codec.plain(batch[i].probe.prompt.lead)) for i in rows
         ]
-        replies = [(*opener, *written[i][1])[:-1] for i in rows]
+        replies = [(*opener, *written[i].tokens)[:-1] for i in rows]
         lengths = [len(inputs[i]) + len(replies[i]) for i in rows]
         margins, kl = torch.zeros(len(batch)), torch.zeros(len(batch))
         for part in micro_batches(model, lengths):

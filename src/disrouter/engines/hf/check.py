@@ -1,7 +1,8 @@
 """Tries a token loop against plain passes, before any reply is trusted to it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from random import Random
+from typing import Any
 
 import torch
 
@@ -45,7 +46,9 @@ def fault(network: DecoderOnly, codec: Codec) -> str | None:
 class _Trial(Draft):
     """Ends only at its limit."""
 
-    def extend(self, tokens: Iterable[int]) -> None:
+    def extend(
+        self, tokens: Iterable[int], logprobs: Sequence[float] = (), states: Any = None
+    ) -> None:
         self.tokens += tokens
         if len(self.tokens) >= self.request.max_new_tokens:
             self.finish = Finish.LENGTH

@@ -161,3 +161,9 @@ class Codec:
             if special in text:
                 text = text.replace(special, f"{special[0]} {special[1:]}")
         return text
+
+
+def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+    """How many tokens two rows begin with alike."""
+    differing = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differing, min(len(first), len(second)))

@@ -9,7 +9,8 @@ from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria
 from disrouter.engines.hf.batching import by_length, pad
 from disrouter.engines.hf.codec import Tokens
 from disrouter.engines.hf.decoding import advance
-from disrouter.engines.hf.draft import Draft
+from disrouter.engines.hf.draft import Draft, unfinished
+from disrouter.engines.hf.hidden_states import Tap, tapping
 
 
 class DecoderOnly:
@@ -55,22 +56,32 @@ class DecoderOnly:
         return chosen.float()
 
     def write(self, drafts: Sequence[Draft], cache_tokens: int) -> None:
+        """Finishes the drafts, and those that go on from them."""
+        while drafts := unfinished(drafts):
+            with tapping(self.model, any(draft.records for draft in drafts)) as tap:
+                self._write(drafts, tap)
+
+    def _write(self, drafts: Sequence[Draft], tap: Tap) -> None:
         for draft in drafts:
-            self._generate([draft])
+            self._generate([draft], tap)
 
     def trial(self, drafts: Sequence[Draft]) -> list[float]:
         """Writes drafts that are given longest first, and returns the logit of each last token."""
         self.write(drafts, 1024)
         return [draft.score for draft in drafts]
 
-    def _generate(self, drafts: Sequence[Draft]) -> None:
+    def _generate(self, drafts: Sequence[Draft], tap: Tap) -> None:
         """`generate` runs the model, while the drafts choose the tokens and when to stop."""
-        ids, mask = pad([d.prompt.followed_by() for d in drafts], self.model.device, left=True)
+        ids, mask = pad([draft.row for draft in drafts], self.model.device, left=True)
+        # A recurrent state cannot be wound back or regrouped, so each row is read from its start.
+        for draft in drafts:
+            draft.cached, draft.resumable = 0, False
 
         def choose(_: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
             rows = [row for row, draft in enumerate(drafts) if draft.finish is None]
-            chosen = torch.zeros_like(logits)
-            chosen[rows, advance(logits[rows], [drafts[row] for row in rows])] = 1
+            chosen, hidden = torch.zeros_like(logits), tap.take()
+            hidden = hidden if hidden is None else hidden[rows]
+            chosen[rows, advance(logits[rows], hidden, [drafts[row] for row in rows])] = 1
             return chosen
 
         def finished(*_: Any, **__: Any) -> torch.Tensor:
@@ -95,5 +106,5 @@ class Batched(DecoderOnly):
 
     path = "`generate`"
 
-    def write(self, drafts: Sequence[Draft], cache_tokens: int) -> None:
-        self._generate(drafts)
+    def _write(self, drafts: Sequence[Draft], tap: Tap) -> None:
+        self._generate(drafts, tap)

@@ -2,23 +2,31 @@
 
 from collections.abc import Sequence
 from inspect import signature
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
 from disrouter.engines.hf.draft import Draft
-from disrouter.engines.hf.sampling import choose
+from disrouter.engines.hf.sampling import choose, log_probabilities
 
 
 class Decoding(Protocol):
+    """A batch after its prefill. `logits` and `hidden` are those of each row's last token."""
+
     logits: torch.Tensor
+    hidden: torch.Tensor | None
 
     def keep(self, rows: torch.Tensor) -> None: ...
 
     def step(self, tokens: torch.Tensor) -> None: ...
 
+    def kv_cache(self, row: int) -> Any:
+        """What a later batch needs to resume this row."""
 
-def advance(logits: torch.Tensor, drafts: Sequence[Draft]) -> torch.Tensor:
+
+def advance(
+    logits: torch.Tensor, hidden: torch.Tensor | None, drafts: Sequence[Draft]
+) -> torch.Tensor:
     """Gives each draft its next token, and returns the tokens."""
     if any(heat := [draft.request.temperature for draft in drafts]):
         draws = [float(draft.draws(1)[0]) for draft in drafts]
@@ -26,16 +34,19 @@ def advance(logits: torch.Tensor, drafts: Sequence[Draft]) -> torch.Tensor:
     else:
         tokens = logits.argmax(-1)
     scores = logits.gather(1, tokens[:, None])[:, 0].tolist()
-    for draft, token, score in zip(drafts, tokens.tolist(), scores, strict=True):
-        draft.score = score
-        draft.extend([token])
+    logprobs = [] if hidden is None else log_probabilities(logits, tokens).tolist()
+    for row, (draft, token) in enumerate(zip(drafts, tokens.tolist(), strict=True)):
+        draft.score = scores[row]
+        draft.extend([token], logprobs[row : row + 1], hidden if hidden is None else hidden[row:])
     return tokens
 
 
 def decode(decoding: Decoding, drafts: Sequence[Draft]) -> None:
     active = list(drafts)
     while True:
-        tokens = advance(decoding.logits, active)
+        tokens = advance(decoding.logits, decoding.hidden, active)
+        for row, draft in enumerate(active):
+            draft.kv_cache = decoding.kv_cache(row) if draft.finish and draft.is_continued else None
         staying = [row for row, draft in enumerate(active) if draft.finish is None]
         if not staying:
             return

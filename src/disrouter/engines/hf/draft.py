@@ -1,25 +1,36 @@
 """A reply while it is being written."""
 
-from collections.abc import Callable, Iterable
-from typing import cast
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, cast
 
 import numpy as np
 
-from disrouter.engines.hf.codec import Codec, Tokens
-from disrouter.engines.stopping import answer_line_end, loops
-from disrouter.grading.markers import REJECTION, is_rejection
+from disrouter.engines.follow_up import follow_up_of, follow_up_tokens
+from disrouter.engines.hf.codec import Codec, Tokens, shared_length
+from disrouter.engines.stopping import StopRule
 from disrouter.grading.reply import opened_block
 from disrouter.hashing import derive_seed
 from disrouter.types import Finish, Reply, Request
 
-# A rejection opens its reply, so it is whole within this many tokens.
-_REJECTION_TOKENS = 32
-_REJECTION_END = REJECTION.split()[-1]
 _PROMPT_TAIL = 8
+# Room for the words that lead in to a follow-up, and for a reply that encodes a little longer.
+_FOLLOW_UP_SLACK = 16
+
+
+def positions_for(request: Request, prompt: Tokens) -> int:
+    """The KV cache that a reply may fill, with its follow-up."""
+    more = follow_up_tokens(request)
+    return len(prompt) + request.max_new_tokens + (more and more + _FOLLOW_UP_SLACK)
 
 
 class Draft:
-    """`on_text` is given the text so far, for streaming."""
+    """The tokens of one reply so far. A token loop calls `extend` until `finish` is set.
+
+    Another draft may then resume from its KV cache: `then`, which is more of the same reply, or
+    else its follow-up. `unfinished` gives that one. `on_text` is given the text so far.
+    """
 
     def __init__(
         self,
@@ -27,60 +38,132 @@ class Draft:
         prompt: Tokens,
         codec: Codec,
         on_text: Callable[[str], None] | None = None,
+        then: "Draft | None" = None,
     ) -> None:
         self.request, self.prompt, self.codec, self.on_text = request, prompt, codec, on_text
+        self.then = then
+        self.positions: int = then.positions if then else positions_for(request, prompt)
         self.tokens: list[int] = []
         self.finish: Finish | None = None
         self.score = 0.0  # The latest token's logit, by which a loop is checked.
-        self._trail = self._line = ""
+        # A paused draft records both, since the one that resumes it may ask for either.
+        self.records = request.looks_inside
+        self.logprobs: list[float] = []
+        self.hidden_state: Any = None
+        # The first `cached` tokens of its row need no prefill. Their keys and values are in
+        # `kv_cache`, in the token loop's own form, or else still where the loop wrote them.
+        self.cached = 0
+        self.kv_cache: Any = None
+        self.resumable = True
+        self._follow_up: Draft | None = None
+        # Some chat templates open the reasoning block themselves.
+        opening = opened_block(codec.decode(list(prompt.followed_by()[-_PROMPT_TAIL:])))
+        tokens = self.tokens
+        self._rule = StopRule(request, lambda: codec.decode(tokens), opening)
         # One random stream per request, so that neither batching nor resuming changes a sample.
         self._stream = None
         if request.temperature:
             seed = derive_seed(request.prompt, request.seed, request.sample)
             self._stream = np.random.default_rng(seed)
+        if request.session and request.session.paused:
+            self._resume(request.session.paused)
+
+    @property
+    def row(self) -> tuple[int, ...]:
+        """The prompt and the reply so far. The model has read all but the last token."""
+        return self.prompt.followed_by(self.tokens)
 
     def draws(self, count: int) -> np.ndarray:
         return self._stream.random(count) if self._stream else np.zeros(count)
 
-    def extend(self, tokens: Iterable[int]) -> None:
-        """Takes tokens up to the one that ends the reply, so looking late changes nothing."""
-        for token in tokens:
+    def extend(
+        self, tokens: Iterable[int], logprobs: Sequence[float] = (), states: Any = None
+    ) -> None:
+        """Takes tokens up to the one that ends the reply, so looking late changes nothing.
+
+        A draft that `records` also takes each one's log-probability, and the hidden state that
+        the last was chosen from.
+        """
+        for step, token in enumerate(tokens):
             self.tokens.append(token)
-            self._trail += chr(token)
+            if self.records:
+                self.logprobs.append(logprobs[step])
             self.finish = self._ending(token)
             if self.finish:
+                if self.records and states is not None:
+                    self.hidden_state = states[step].cpu().clone()
                 return
         if self.on_text:
             self.on_text(self.codec.decode(self.tokens).strip())
         if self.request.watch and self.request.watch(self.codec.decode(self.tokens).lstrip()):
             self.finish = Finish.END
 
+    @property
+    def outlives_its_batch(self) -> bool:
+        """Whether a live query may come back for its KV cache."""
+        return self.request.session is not None and self.request.stop_after is not None
+
+    @property
+    def is_continued(self) -> bool:
+        """Once it has finished: whether anything may resume from its KV cache."""
+        return self.outlives_its_batch or self._next is not None
+
+    def unfinished(self) -> "Draft | None":
+        """Itself or, once it has finished, the draft that goes on from it, if there is one."""
+        if not self.finish:
+            return self
+        if self.request.session and self.outlives_its_batch:
+            self.request.session.paused = self
+        if self._next is None:
+            return None
+        self._next._resume(self)
+        self.kv_cache = None
+        return self._next.unfinished()
+
     def reply(self) -> Reply:
-        return self.codec.reply(self.prompt, self.tokens, cast(Finish, self.finish))
+        request, tokens = self.request, self.tokens[: self.request.stop_after]
+        continuation = None
+        if more := self._follow_up:
+            continuation = replace(more.reply(), prompt_tokens=len(more.prompt) - more.cached)
+        return replace(
+            self.codec.reply(self.prompt, tokens, cast(Finish, self.finish)),
+            logprobs=tuple(self.logprobs[: len(tokens)]) if request.logprobs else None,
+            hidden_state=self.hidden_state.numpy() if request.hidden_state else None,
+            resumable=self.resumable and request.stop_after is not None,
+            continuation=continuation,
+        )
+
+    @cached_property
+    def _next(self) -> "Draft | None":
+        if self.then or not follow_up_tokens(self.request):
+            return self.then
+        if request := follow_up_of(self.request, self.reply()):
+            prompt = self.codec.encode(request.prompt, request.max_new_tokens)
+            # One that would overrun its place in the cache is asked for separately.
+            if positions_for(request, prompt) <= self.positions:
+                self._follow_up = Draft(request, prompt, self.codec)
+        return self._follow_up
+
+    def _resume(self, earlier: "Draft") -> None:
+        if (earlier.request.plain, earlier.prompt) == (self.request.plain, self.prompt):
+            self.draws(len(earlier.tokens))
+            self.hidden_state = earlier.hidden_state
+            self.extend(earlier.tokens, earlier.logprobs)
+        # A follow-up encodes the reply's text, which need not give the tokens that were written.
+        self.cached = shared_length(earlier.row[:-1], self.row[:-1])
+        self.kv_cache = earlier.kv_cache
 
     def _ending(self, token: int) -> Finish | None:
+        # The pass that gives the state after k tokens also chooses the next, which is kept.
+        if self.request.stop_after is not None and len(self.tokens) > self.request.stop_after:
+            return Finish.PAUSED
         if token in self.codec.end_tokens:
             return Finish.END
-        if self.request.free:
-            return Finish.LENGTH if len(self.tokens) >= self.request.max_new_tokens else None
-        # Decoding the reply at each token would take longer than a GPU's step. The pieces of its
-        # last line, though not its exact text, tell when that is worth it.
-        piece, count = self.codec.piece(token), len(self.tokens)
-        self._line += piece.lower()
-        may_reject = count <= _REJECTION_TOKENS and _REJECTION_END in self._line
-        if may_reject and is_rejection(self.codec.decode(self.tokens)):
-            return Finish.REJECTION
-        if "\n" in piece:
-            ended, _, self._line = self._line.rpartition("\n")
-            if "answer" in ended and self._has_an_answer_line():
-                return Finish.ANSWER
-        if loops(self._trail):
-            return Finish.LOOP
-        return Finish.LENGTH if count >= self.request.max_new_tokens else None
+        if finish := self._rule.after(token, self.codec.piece(token)):
+            return finish
+        return Finish.LENGTH if len(self.tokens) >= self.request.max_new_tokens else None
 
-    def _has_an_answer_line(self) -> bool:
-        decode, request = self.codec.decode, self.request
-        # Some chat templates open the reasoning block themselves.
-        opening = opened_block(decode(list(self.prompt.followed_by()[-_PROMPT_TAIL:])))
-        text = opening + decode(self.tokens)
-        return answer_line_end(text, request.kind, request.choices) is not None
+
+def unfinished(drafts: Iterable[Draft]) -> list[Draft]:
+    """What is still to be written, of these drafts and those that go on from them."""
+    return [rest for draft in drafts if (rest := draft.unfinished())]

@@ -1,5 +1,6 @@
 """Forward passes of an encoder-decoder model."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,8 @@ from disrouter.engines.hf import t5
 from disrouter.engines.hf.batching import pad
 from disrouter.engines.hf.codec import Tokens
 from disrouter.engines.hf.decoding import cache_argument, decode
-from disrouter.engines.hf.draft import Draft
+from disrouter.engines.hf.draft import Draft, unfinished
+from disrouter.engines.hf.hidden_states import Tap, tapping
 from disrouter.engines.hf.lora import is_adapted
 from disrouter.engines.hf.states import encoded
 
@@ -57,10 +59,24 @@ class EncoderDecoder:
         return logits[wanted[:, first:]]
 
     def write(self, drafts: Sequence[Draft], cache_tokens: int) -> None:
-        """The drafts' leads have one length."""
-        each = self._encode([draft.prompt.prompt for draft in drafts])
-        ids, _ = pad([(self._start, *draft.prompt.lead) for draft in drafts], self.model.device)
-        decode(_Decoding(self, ids, each), drafts)
+        """Finishes the drafts, and those that go on from them, which reuse the encoder's pass."""
+        while drafts := unfinished(drafts):
+            # Rows step together, so they must start from the same place in the decoder.
+            by_start: dict[int, list[Draft]] = defaultdict(list)
+            for draft in drafts:
+                by_start[len(draft.prompt.lead) + len(draft.tokens)].append(draft)
+            for alike in by_start.values():
+                self._write(alike)
+
+    def _write(self, drafts: Sequence[Draft]) -> None:
+        for draft in drafts:
+            draft.cached = len(draft.prompt.prompt) * (draft.cached >= len(draft.prompt.prompt))
+        fresh = [draft.prompt.prompt for draft in drafts if not draft.cached]
+        encoded_now = iter(self._encode(fresh) if fresh else [])
+        each = [draft.kv_cache if draft.cached else next(encoded_now) for draft in drafts]
+        ids, _ = pad([(self._start, *d.prompt.lead, *d.tokens) for d in drafts], self.model.device)
+        with tapping(self.model, any(draft.records for draft in drafts)) as tap:
+            decode(_Decoding(self, tap, ids, each), drafts)
 
     def release(self) -> bool:
         self.encoder_adapted = is_adapted(self.model.get_encoder())
@@ -109,9 +125,9 @@ def _padded(each: list[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
 
 class _Decoding:
     def __init__(
-        self, network: EncoderDecoder, ids: torch.Tensor, each: list[torch.Tensor]
+        self, network: EncoderDecoder, tap: Tap, ids: torch.Tensor, each: list[torch.Tensor]
     ) -> None:
-        self.network = network
+        self.network, self.tap = network, tap
         self.states, self.mask = _padded(each)
         self.cache = EncoderDecoderCache(DynamicCache(), DynamicCache())
         self._feed(ids)
@@ -124,6 +140,9 @@ class _Decoding:
     def step(self, tokens: torch.Tensor) -> None:
         self._feed(tokens[:, None].to(self.mask.device))
 
+    def kv_cache(self, row: int) -> torch.Tensor:
+        return self.states[row, : int(self.mask[row].sum())].clone()
+
     def _feed(self, ids: torch.Tensor) -> None:
         logits = self.network.forward(ids, self.states, self.mask, self.cache, 1)
-        self.logits = logits[:, 0]
+        self.logits, self.hidden = logits[:, 0], self.tap.take()

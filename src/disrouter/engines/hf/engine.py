@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class HfEngine(Engine):
-    can_train = in_process = True
+    can_train = in_process = gives_hidden_states = True
 
     def __init__(
         self,

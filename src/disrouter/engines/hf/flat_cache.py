@@ -37,6 +37,11 @@ class FlatCache:
         self.keys[layer].index_copy_(0, at, keys)
         self.values[layer].index_copy_(0, at, values)
 
+    def copy(self, start: int, tokens: int) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """One row's keys and values, by layer."""
+        own, layers = slice(start, start + tokens), zip(self.keys, self.values, strict=True)
+        return [(keys[own].clone(), values[own].clone()) for keys, values in layers]
+
 
 def flash_attention(cache: FlatCache, starts: torch.Tensor, used: torch.Tensor) -> Attend:
     """For a GPU. Row i reads `used[i]` tokens from `starts[i]`, and `starts` has a spare entry."""

@@ -1,6 +1,7 @@
-"""Llama and Qwen read prompts unpadded, and read a shared system prompt or passage once."""
+"""Llama and its kin read prompts unpadded, and read a shared system prompt or passage once."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,10 +11,11 @@ from disrouter.engines.hf.codec import Tokens
 from disrouter.engines.hf.decoder_only import DecoderOnly
 from disrouter.engines.hf.draft import Draft
 from disrouter.engines.hf.prefix_tree import PrefixTree, by_prefix
-from disrouter.engines.hf.slots import PACES, Mixer, SlotLoop
+from disrouter.engines.hf.slots import PACES, Mixer, SlotLoop, head
 
-_FAMILIES = ("llama", "qwen2", "qwen3")
+_FAMILIES = ("llama", "qwen2", "qwen3", "olmo2", "smollm3", "granite", "granitemoehybrid")
 _ATTENTION = "disrouter"
+_LARGE_WEIGHT, _FEW_ROWS = 200_000, 192
 
 
 class Llama(DecoderOnly):
@@ -27,6 +29,10 @@ class Llama(DecoderOnly):
         self.pace = PACES[model.device.type]
         self.refills, self.trial_steps = self.pace.refills, max(self.pace.look_every, 2)
         self._loop: SlotLoop | None = None
+        if (model.device.type, model.dtype) == ("cpu", torch.float32):
+            for layer in model.modules():
+                if type(layer) is torch.nn.Linear and layer.weight.numel() >= _LARGE_WEIGHT:
+                    layer.forward = partial(_weight_first, layer)  # type: ignore[method-assign]
 
     @staticmethod
     def suits(config: Any) -> bool:
@@ -37,12 +43,15 @@ class Llama(DecoderOnly):
             config.model_type in _FAMILIES
             and kinds <= {"full_attention"}
             and rope not in ("dynamic", "longrope")
+            # Granite 4 has one type for its dense models and for those with experts or no rotation.
+            and not getattr(config, "num_local_experts", 0)
+            and getattr(config, "position_embedding_type", "rope") == "rope"
         )
 
     @classmethod
     def obstacle(cls, model: Any) -> str | None:
         if not cls.suits(model.config):
-            return f"its architecture, {model.config.model_type}, is not plain Llama or Qwen"
+            return f"its architecture, {model.config.model_type}, is not Llama or its plain kin"
         if len({weight.device for weight in model.parameters()}) > 1:
             return "it is spread over several devices"
         if model.device.type == "cuda" and model.dtype == torch.float32:
@@ -76,8 +85,7 @@ class Llama(DecoderOnly):
         wanted = [node for path, reply in ends for node in path[-len(reply) - 1 :]]
         hidden = self._read(tree, lambda _, *states: tree.attend(*states))
         chosen = hidden.index_select(0, torch.tensor(wanted, device=hidden.device))
-        logits: torch.Tensor = self.model.get_output_embeddings()(chosen).float()
-        return logits
+        return head(self.model, chosen).float()
 
     def _read(self, tree: PrefixTree, mixer: Mixer) -> torch.Tensor:
         device = self.model.device
@@ -90,6 +98,15 @@ class Llama(DecoderOnly):
             mixer=mixer,
         ).last_hidden_state[0]
         return hidden
+
+
+def _weight_first(layer: torch.nn.Linear, x: torch.Tensor) -> torch.Tensor:
+    """A linear layer. For a step's few rows, MKL on two threads is faster at W·xᵀ than at x·Wᵀ."""
+    rows = x.reshape(-1, x.shape[-1])
+    if len(rows) > _FEW_ROWS:
+        return torch.nn.functional.linear(x, layer.weight, layer.bias)
+    out = (layer.weight @ rows.T).T.contiguous().view(*x.shape[:-1], -1)
+    return out if layer.bias is None else out + layer.bias
 
 
 def _attention(

@@ -1,10 +1,11 @@
 """A transformers model in memory: it writes replies and gives verdicts, in batches that fit."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import torch
 import transformers
@@ -15,7 +16,7 @@ from disrouter.engines.hf.batching import by_length
 from disrouter.engines.hf.check import fault
 from disrouter.engines.hf.codec import Codec, Tokens
 from disrouter.engines.hf.decoder_only import Batched, DecoderOnly
-from disrouter.engines.hf.draft import Draft
+from disrouter.engines.hf.draft import Draft, positions_for
 from disrouter.engines.hf.encoder_decoder import EncoderDecoder
 from disrouter.engines.hf.llama import Llama
 from disrouter.engines.hf.loading import load_pretrained
@@ -23,7 +24,7 @@ from disrouter.engines.hf.padded import Padded
 from disrouter.engines.identity import ModelIdentity
 from disrouter.errors import InputError
 from disrouter.progress import log
-from disrouter.types import Adapter, Finish, OnText, Probe, Reply, Request, Verdict
+from disrouter.types import Adapter, OnText, Probe, Reply, Request, Verdict
 
 # Fastest first. A decoder-only model takes the first that suits it and passes its check.
 PATHS = (Llama, Padded, Batched, DecoderOnly)
@@ -72,39 +73,38 @@ class LoadedModel:
         on_text: OnText | None = None,
     ) -> Iterator[dict[int, Reply]]:
         with self.under(adapter):
-            for batch in self.sample(list(map(self.codec.fitted, requests)), on_text):
-                yield {index: self.reply(*written) for index, written in batch.items()}
+            for batch in self.write(list(map(self.codec.fitted, requests)), on_text):
+                yield {index: draft.reply() for index, draft in batch.items()}
 
-    def reply(self, prompt: Tokens, tokens: list[int], finish: Finish) -> Reply:
-        return self.codec.reply(prompt, tokens, finish)
-
-    def sample(
+    def write(
         self, requests: Sequence[Request], on_text: OnText | None = None
-    ) -> Iterator[dict[int, tuple[Tokens, list[int], Finish]]]:
-        """`generate` in tokens, under whatever adapter is attached."""
+    ) -> Iterator[dict[int, Draft]]:
+        """`generate` as finished drafts, under whatever adapter is attached."""
         self.recheck()
-        askers: dict[Any, list[int]] = defaultdict(list)
-        for index, request in enumerate(requests):
-            askers[request.prompt, request.max_new_tokens].append(index)
+        askers: dict[Any, list[list[int]]] = defaultdict(list)
+        for stages in _stages_of_replies(requests):
+            askers[requests[stages[0]].prompt, requests[stages[0]].max_new_tokens].append(stages)
         groups = list(askers.values())
         prompts = [self.codec.encode(prompt, limit) for prompt, limit in askers]
-        lengths = [len(tokens) + limit for tokens, (_, limit) in zip(prompts, askers, strict=True)]
+        lengths = [
+            max(positions_for(requests[stages[-1]], prompt) for stages in group)
+            for prompt, group in zip(prompts, groups, strict=True)
+        ]
 
-        def run(batch: list[int]) -> dict[int, tuple[Tokens, list[int], Finish]]:
-            drafts = {
-                index: Draft(requests[index], prompts[item], self.codec, on_text)
-                for item in batch
-                for index in groups[item]
-            }
-            self.network.write(list(drafts.values()), self.batch_tokens)
-            return {i: (d.prompt, d.tokens, cast(Finish, d.finish)) for i, d in drafts.items()}
+        def run(batch: list[int]) -> dict[int, Draft]:
+            drafts, firsts = {}, []
+            for item in batch:
+                for stages in groups[item]:
+                    then = None
+                    for index in reversed(stages):
+                        then = Draft(requests[index], prompts[item], self.codec, on_text, then)
+                        drafts[index] = then
+                    firsts.append(drafts[stages[0]])
+            self.network.write(firsts, self.batch_tokens)
+            return drafts
 
-        refills = self.network.refills
-        # An encoder-decoder's rows step together from the end of their leads.
-        leads = [len(p.lead) if self.codec.encoder_decoder else 0 for p in prompts]
-        for lead in sorted(set(leads)):
-            items = [item for item in range(len(prompts)) if leads[item] == lead]
-            yield from self._in_batches(items, lengths, [len(g) for g in groups], run, refills)
+        items, rows = list(range(len(groups))), list(map(len, groups))
+        yield from self._in_batches(items, lengths, rows, run, self.network.refills)
 
     def recheck(self) -> None:
         """Leaves a fast path that a newly attached adapter has broken."""
@@ -237,3 +237,22 @@ class LoadedModel:
                 self.network.release()
                 torch.cuda.empty_cache()
                 log.warning("Out of memory; going on with %d tokens a batch", self.batch_tokens)
+
+
+def _stages_of_replies(requests: Sequence[Request]) -> list[list[int]]:
+    """The requests' positions, in lists that each write one reply: its pauses, and then all of it.
+
+    Each stage resumes from the KV cache of the one before, so they share one prefill.
+    """
+    replies: list[list[int]] = []
+    paused: dict[Request, list[int]] = {}
+    ends = [math.inf if r.stop_after is None else r.stop_after for r in requests]
+    for index in sorted(range(len(requests)), key=ends.__getitem__):
+        request = requests[index]
+        # Live queries that happen to be alike each need a KV cache of their own.
+        if request.session or not (stages := paused.pop(request.plain, None)):
+            replies.append(stages := [])
+        stages.append(index)
+        if request.stop_after is not None and not request.session:
+            paused[request.plain] = stages
+    return replies

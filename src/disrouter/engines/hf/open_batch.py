@@ -1,6 +1,7 @@
 """A live batch on the flat cache: a request joins it between any two steps."""
 
 from contextlib import ExitStack
+from dataclasses import dataclass
 
 import torch
 
@@ -14,11 +15,20 @@ from disrouter.types import Adapter, Reply, Request
 _MOST_TOKENS = 32_768
 
 
+@dataclass
+class _Row:
+    """A request's draft, and the one that is being written for it: the same, or its follow-up."""
+
+    asked: Draft
+    writing: Draft | None
+    adapter: Adapter | None
+
+
 class FlatBatch(OpenBatch):
     def __init__(self, model: LoadedModel, network: Llama) -> None:
         self.model, self.loop, self.pass_tokens = model, network.loop, network.pass_tokens
         # By the start of each row's stretch of the cache.
-        self._rows: dict[int, tuple[Draft, Adapter | None]] = {}
+        self._rows: dict[int, _Row] = {}
         self._switch = ExitStack()
         self._adapter: list[Adapter | None] = []
 
@@ -31,28 +41,31 @@ class FlatBatch(OpenBatch):
         if not self._rows:
             size = max(min(self.model.batch_tokens, _MOST_TOKENS), room)
             self._cache = loop.cache_for(size, room, size)
-        taken = sorted((start, start + loop.room(own)) for start, (own, _) in self._rows.items())
+        taken = sorted((start, start + loop.room(row.asked)) for start, row in self._rows.items())
         edges = [0, *(edge for pair in taken for edge in pair)]
         edges.append(self._cache.tokens - loop.pace.look_every)
         gaps = [a for a, b in zip(edges[::2], edges[1::2], strict=True) if b - a >= room]
         if not gaps or room > self._cache.longest or len(taken) == loop.pace.most_rows:
             return None
         self._use(adapter)
-        loop.admit(self._cache, [draft], gaps[:1], self.pass_tokens)
-        self._rows[gaps[0]] = draft, adapter
+        # A reply that ended before its pause has nothing left to write.
+        if writing := draft.unfinished():
+            loop.admit(self._cache, [writing], gaps[:1], self.pass_tokens)
+        self._rows[gaps[0]] = _Row(draft, writing, adapter)
         return gaps[0]
 
     @torch.no_grad()
     def step(self) -> dict[int, Reply]:
-        for adapter in dict.fromkeys(adapter for _, adapter in self._rows.values()):
+        rows = self._rows
+        for adapter in dict.fromkeys(row.adapter for row in rows.values() if row.writing):
             self._use(adapter)
-            alike = {start: draft for start, (draft, own) in self._rows.items() if own == adapter}
-            for draft, tokens in zip(
-                alike.values(), self.loop.look(self._cache, alike), strict=True
-            ):
-                draft.extend(tokens)
-        ended = [start for start, (draft, _) in self._rows.items() if draft.finish]
-        return {start: self._rows.pop(start)[0].reply() for start in ended}
+            alike = {n: r.writing for n, r in rows.items() if r.writing and r.adapter == adapter}
+            ended = self.loop.advance(self._cache, alike)
+            self.loop.catch_up(self._cache, {start: rest for start, rest in ended.items() if rest})
+            for start, rest in ended.items():
+                rows[start].writing = rest
+        done = [start for start, row in rows.items() if not row.writing]
+        return {start: rows.pop(start).asked.reply() for start in done}
 
     def pause(self) -> None:
         self._switch.close()

@@ -1,12 +1,12 @@
 """Rows of tokens as a tree, in which a beginning that rows share is there once."""
 
 from collections.abc import Iterator, Sequence
-from itertools import takewhile
 
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from disrouter.engines.hf.batching import by_length, pad
+from disrouter.engines.hf.codec import shared_length
 
 Row = tuple[int, ...]
 
@@ -61,8 +61,7 @@ def by_prefix(rows: Sequence[Row], budget: int) -> Iterator[list[int]]:
     batch: list[int] = []
     nodes = 0
     for index in sorted(range(len(rows)), key=rows.__getitem__):
-        pairs = zip(rows[index], rows[batch[-1]] if batch else (), strict=False)
-        nodes += len(rows[index]) - sum(1 for _ in takewhile(lambda p: p[0] == p[1], pairs))
+        nodes += len(rows[index]) - shared_length(rows[index], rows[batch[-1]] if batch else ())
         if batch and nodes > budget:
             yield batch
             batch, nodes = [], len(rows[index])

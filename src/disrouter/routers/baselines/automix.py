@@ -47,4 +47,4 @@ class AutoMix(Router):
             by_bin = np.bincount(bin_of(checks), gains * rows.row_weights, 2 * len(edges) + 1)
             return lambda values: by_bin[bin_of(values)] <= 0
 
-        return fit_backwards(rows, signal.charge, signal.values, weights, fit_gate)
+        return fit_backwards(rows, signal, weights, fit_gate)

@@ -116,8 +116,8 @@ class Mesh(AgentRouter):
                 outlook.mean + _SAYINGS[:, None, None] * move, outlook.variance - move**2
             )
             then = weights.accuracy * after - unpaid
-            then[..., index] += signal.prepaid * prices[index]
-            worth = _ODDS @ then.max(2) / _ODDS.sum() - signal.charge * prices[index]
+            then[..., index] += signal.prepaid[index] * prices[index]
+            worth = _ODDS @ then.max(2) / _ODDS.sum() - signal.charges[index] * prices[index]
             better = worth - self.least_gain > best
             member[better], best[better] = index, worth[better] - self.least_gain
             answers &= ~better

@@ -1,0 +1,57 @@
+"""Reads a decoder's hidden state at the last token of each row."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+# Shares of the model's depth. Middle to late layers tell most, and all layers would fill the store.
+# Stored states have these, so a change needs a new field in `Request`.
+DEPTHS = (1 / 2, 2 / 3, 5 / 6, 1)
+
+
+def tapped_layers(model: Any) -> list[torch.nn.Module]:
+    """The layer at each of `DEPTHS`. A shallow model repeats some."""
+    lists = [m for m in model.get_decoder().modules() if isinstance(m, torch.nn.ModuleList)]
+    layers = max(lists, key=lambda own: sum(weight.numel() for weight in own.parameters()))
+    return [layers[max(round(depth * len(layers)), 1) - 1] for depth in DEPTHS]
+
+
+def pooled(outputs: Sequence[torch.Tensor]) -> torch.Tensor:
+    """Each layer's rows × width, as rows × layers × width. Normalised, it cannot overflow fp16."""
+    states = torch.stack([output.to(outputs[0].device) for output in outputs], dim=1).float()
+    return torch.nn.functional.rms_norm(states, states.shape[-1:], eps=1e-12).half()
+
+
+class Tap:
+    """Collects hidden states from a model's own forward passes, through hooks."""
+
+    def __init__(self) -> None:
+        self.seen: list[list[torch.Tensor]] = []
+
+    def take(self) -> torch.Tensor | None:
+        """The rows of every pass since the last call; None if it is off."""
+        if not self.seen:
+            return None
+        states = pooled([torch.cat(passes) for passes in self.seen])
+        for passes in self.seen:
+            passes.clear()
+        return states
+
+    def hook(self, layer: torch.nn.Module) -> Any:
+        self.seen.append(passes := [])
+
+        def keep(_: Any, __: Any, output: Any) -> None:
+            passes.append((output[0] if isinstance(output, tuple) else output)[:, -1].clone())
+
+        return layer.register_forward_hook(keep)
+
+
+@contextmanager
+def tapping(model: Any, on: bool) -> Iterator[Tap]:
+    tap = Tap()
+    with ExitStack() as hooks:
+        for layer in tapped_layers(model) if on else []:
+            hooks.enter_context(tap.hook(layer))
+        yield tap

@@ -1,0 +1,47 @@
+"""Finds, before any long work, the agents that a pool's members cannot play."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from omegaconf import OmegaConf
+
+from disrouter.agents import Agent
+from disrouter.agents.trainer import Trainer
+from disrouter.config import CONF_DIR, Settings
+from disrouter.errors import InputError
+from disrouter.progress import log
+from disrouter.routers import Router
+from disrouter.routers.build import Needs
+from disrouter.types import Request
+
+
+def obstacle(agent: Agent, trainers: Sequence[Trainer]) -> str | None:
+    """Why one of the members cannot give what this agent asks for, where one cannot."""
+    for trainer in trainers:
+        query = trainer.splits.evaluation[0]
+        seat = replace(trainer.seat, scenario=next(iter(agent.signals.values())))
+        calls = agent.checked_calls(seat, query, "Answer: A" if agent.reads_answer else None)
+        for call in (*calls, agent.answer(seat, query)[0]):
+            if isinstance(call, Request) and (reason := trainer.model.obstacle(call)):
+                return reason
+    return None
+
+
+def supported(
+    routers: Mapping[str, Router], trainers: Sequence[Trainer], settings: Settings
+) -> dict[str, Router]:
+    """A router that the pool cannot serve is refused or, among the default routers, left out."""
+    kept = dict(routers)
+    for agent in Needs.of(routers, settings).agents:
+        # The last member gives no confidence.
+        if reason := obstacle(agent, trainers[:-1]):
+            for name in [name for name, router in kept.items() if agent.signal in router.needs]:
+                problem = f"{name} cannot run, since {reason}."
+                if settings.routers != OmegaConf.load(CONF_DIR / "config.yaml").routers:
+                    raise InputError(
+                        f"{problem} Leave it out of routers, or run that member in this process "
+                        "with engine.backend=transformers."
+                    )
+                log.warning("%s It is left out.", problem)
+                del kept[name]
+    return kept

@@ -1,0 +1,160 @@
+"""The cost model that routers, tables and serving share. Arrays are queries × models.
+
+A query pays for each confidence that it reads, and for the answer. Whatever part of the answer a
+confidence has already computed is paid for once. `Routes.charged` counts that in multiples of
+each model's cost, and `Routes.used` in tokens, compute or dollars.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import numpy as np
+
+from disrouter.config import Price
+
+# What a call uses, by its column's name, and the column that each `cost_by` but `fixed` goes by.
+USAGE = ("tokens_in", "tokens_out", "cost_usd")
+MEASURES = {"compute": "compute", "dollars": "cost_usd"}
+
+
+def usage_of(read: Any, written: Any, parameters: float, price: Price | None) -> dict[str, Any]:
+    """`USAGE` and `compute`, for the tokens that a model read and wrote. NaN where unknown."""
+    return {
+        "tokens_in": read,
+        "tokens_out": written,
+        "cost_usd": price.of(read, written) if price else read * np.nan,
+        "compute": parameters * (read + written),
+    }
+
+
+@dataclass(frozen=True)
+class Signal:
+    """A probability that each model gives of being right, and what asking for it takes.
+
+    `charge` is the multiple of the model's cost that asking incurs: 0 before an answer is written.
+    It covers the answer too, unless `includes_answer` is false. `compute` is parameters × tokens
+    beyond the answer's, and `usage` its tokens and dollars; where `shared`, an answer reuses that
+    work. With `prepays`, the charge counts towards an answer that is not yet written.
+    `charge`, `shared` and `prepays` are each one value for all models, or an array with one each.
+    """
+
+    values: np.ndarray
+    charge: Any = 0.0
+    compute: np.ndarray | None = None
+    shared: np.ndarray | bool = False
+    includes_answer: bool = True
+    usage: dict[str, np.ndarray] = field(default_factory=dict)
+    prepays: np.ndarray | bool = False
+
+    @property
+    def charges(self) -> np.ndarray:
+        """`charge`, for each model."""
+        return self._by_model(self.charge)
+
+    @property
+    def prepaid(self) -> np.ndarray:
+        """For each model, the share of an answer's cost that asking has already paid."""
+        return np.asarray(np.minimum(self.charges, 1.0) * (self.includes_answer | self.prepays))
+
+    @property
+    def writes_answer(self) -> bool:
+        """Whether asking has the model write its answer first."""
+        return bool(self.includes_answer and self.charges.any())
+
+    def amounts(self, measure: str) -> np.ndarray | None:
+        """What asking uses of one of `USAGE`, or of `compute`; None if that was not recorded."""
+        return self.compute if measure == "compute" else self.usage.get(measure)
+
+    def priced(self, fees: np.ndarray) -> Self:
+        """With each model's charge set by what asking really takes, as a share of its answer."""
+        written = self.writes_answer
+        return replace(self, charge=written + fees, includes_answer=written, prepays=self.shared)
+
+    def take(self, rows: np.ndarray) -> Self:
+        return self._each(lambda matrix: matrix[rows])
+
+    def only(self, members: Sequence[int]) -> Self:
+        by_model = {"charge": self.charge, "shared": self.shared, "prepays": self.prepays}
+        kept: Any = {name: own[list(members)] for name, own in by_model.items() if np.ndim(own)}
+        return replace(self._each(lambda matrix: matrix[:, members]), **kept)
+
+    def routes(
+        self, model: np.ndarray, read: np.ndarray, source: str, order: np.ndarray | None = None
+    ) -> "Routes":
+        """What it takes to read the signal wherever `read` says, and then have `model` answer."""
+        answers = model[:, None] == np.arange(read.shape[1])
+        charged = read * self.charge + answers * (1 - read * self.prepaid)
+        # Where it is read and answers, rounding must not leave the charge short of 1.
+        charged = np.maximum(charged, answers)
+        written = answers | (read & self.writes_answer)
+        overhead = self.beyond_answers("compute", model, read)
+        return Routes(model, read | answers, charged, overhead, source, written, self, read, order)
+
+    def beyond_answers(self, measure: str, model: np.ndarray, read: np.ndarray) -> Any:
+        """What each query's confidences used that its answer did not take over."""
+        if (amounts := self.amounts(measure)) is None:
+            return 0.0
+        answers = model[:, None] == np.arange(read.shape[1])
+        return np.where(read & ~(answers & self.shared), amounts, 0).sum(1)
+
+    def _by_model(self, value: Any) -> np.ndarray:
+        return np.broadcast_to(value, self.values.shape[1])
+
+    def _each(self, cut: Callable[[np.ndarray], np.ndarray]) -> Self:
+        return replace(
+            self,
+            values=cut(self.values),
+            compute=None if self.compute is None else cut(self.compute),
+            usage={name: cut(matrix) for name, matrix in self.usage.items()},
+        )
+
+
+@dataclass(frozen=True)
+class Routes:
+    """`asked` marks every model on a query's path; `charged` is the multiple of its cost paid.
+
+    `overhead` is parameters × tokens beyond the answers that were written, such as a router's own.
+    `source` names whose answers count: the base models', or those of agents in one scenario.
+    `written` marks the answers that were written; unset, it is wherever there is a charge.
+    `read` marks whose `signal` was read. `order` lists each path, padded with −1; unset, a path
+    rises in cost. `Signal.routes` works all of these out.
+    """
+
+    model: np.ndarray
+    asked: np.ndarray
+    charged: np.ndarray
+    overhead: np.ndarray | float = 0.0
+    source: str = "base"
+    written: np.ndarray | None = None
+    signal: Signal | None = None
+    read: np.ndarray | None = None
+    order: np.ndarray | None = None
+
+    @property
+    def paths(self) -> np.ndarray:
+        """Every query's path, one after another."""
+        return self.asked.nonzero()[1] if self.order is None else self.order[self.order >= 0]
+
+    @property
+    def path_lengths(self) -> np.ndarray:
+        return np.asarray((self.asked if self.order is None else self.order >= 0).sum(1))
+
+    def cost(self, costs: np.ndarray) -> np.ndarray:
+        """Each query's, given what an answer costs: for each model, or for each query and model."""
+        return np.asarray((self.charged * costs).sum(1))
+
+    def used(self, measure: str, answers: np.ndarray) -> np.ndarray:
+        """Each query's tokens, compute or dollars, given what each answer uses of that measure."""
+        times = self.charged if self.written is None else self.written
+        used = np.where(times, times * answers, 0).sum(1)
+        if measure == "compute":
+            return np.asarray(used + self.overhead)
+        if self.signal and self.read is not None:
+            used = used + self.signal.beyond_answers(measure, self.model, self.read)
+        return np.asarray(used)
+
+    @classmethod
+    def direct(cls, model: np.ndarray, models: int, overhead: np.ndarray | float = 0.0) -> "Routes":
+        asked = model[:, None] == np.arange(models)
+        return cls(model, asked, asked, overhead)

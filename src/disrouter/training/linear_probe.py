@@ -1,0 +1,80 @@
+"""A linear probe: the chance of being right, from a hidden state and a few other numbers.
+
+There are two stages. A ridge regression turns the state into one score, at the layer and penalty
+with the least leave-one-out error. A logistic regression then weighs that score, as predicted for
+held-out rows, with the other numbers. In one stage, the penalty that thousands of dimensions need
+would silence those few.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import expit, logit
+
+from disrouter.store.store import Arrays
+
+# For each dimension of the state, whose columns are standardised.
+_PENALTIES = np.logspace(-2, 3, 11)
+_FOLDS = 10
+# Turns a probability into log-odds, near one half.
+_SCORE_SCALE = 4.0
+
+
+class Features(NamedTuple):
+    """What a probe reads of one query: a `Reply.hidden_state`, other numbers, or both."""
+
+    hidden_state: np.ndarray | None = None
+    values: Sequence[float] = ()
+
+
+def fit_probe(features: Sequence[Features], correct: np.ndarray) -> Arrays:
+    """With too few rows, or only one outcome, it gives every query the usual chance."""
+    from sklearn.linear_model import LogisticRegression
+
+    if len(correct) < _FOLDS or correct.all() or not correct.any():
+        return {"bias": np.array([logit((correct.sum() + 1) / (len(correct) + 2))])}
+    values = np.array([own.values for own in features], dtype=float)
+    centre, spread = values.mean(0), _spread(values)
+    probe: Arrays = {}
+    if features[0].hidden_state is not None:
+        states = np.array([own.hidden_state for own in features])
+        probe, scores = _fit_ridge(states, correct.astype(float))
+        values = np.column_stack([values, scores])
+        # Not standardised: a score that hardly varies has nothing to say, and must stay so.
+        centre, spread = np.append(centre, scores.mean()), np.append(spread, 1 / _SCORE_SCALE)
+    fit = LogisticRegression().fit((values - centre) / spread, correct)
+    weights = fit.coef_[0] / spread
+    return probe | {"weights": weights, "bias": fit.intercept_ - weights @ centre}
+
+
+def probe_confidence(probe: Arrays, features: Features) -> float:
+    values = list(features.values) if "weights" in probe else []
+    if "layer" in probe and features.hidden_state is not None:
+        state = features.hidden_state[probe["layer"][0]]
+        values.append(state.astype(float) @ probe["direction"] + probe["offset"][0])
+    return float(expit(np.dot(probe.get("weights", []), values) + probe["bias"][0]))
+
+
+def _fit_ridge(states: np.ndarray, targets: np.ndarray) -> tuple[Arrays, np.ndarray]:
+    """The fit, and each row's cross-validated score. `states` is rows × layers × width."""
+    from sklearn.linear_model import Ridge, RidgeCV
+    from sklearn.model_selection import KFold, cross_val_predict
+
+    def scaled(layer: int) -> tuple[np.ndarray, np.ndarray]:
+        columns = states[:, layer].astype(float)
+        return columns / (spread := _spread(columns)), spread
+
+    penalties = _PENALTIES * states.shape[2]
+    fits = [RidgeCV(penalties).fit(scaled(layer)[0], targets) for layer in range(states.shape[1])]
+    layer = int(np.argmax([fit.best_score_ for fit in fits]))
+    (columns, spread), best = scaled(layer), fits[layer]
+    folds = KFold(_FOLDS, shuffle=True, random_state=0)
+    probe = {"layer": [layer], "direction": best.coef_ / spread, "offset": [best.intercept_]}
+    scores = cross_val_predict(Ridge(best.alpha_), columns, targets, cv=folds)
+    return {name: np.asarray(array) for name, array in probe.items()}, scores
+
+
+def _spread(columns: np.ndarray) -> np.ndarray:
+    spread = columns.std(0)
+    return np.where(spread > 1e-9, spread, 1.0)
