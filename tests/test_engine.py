@@ -22,6 +22,27 @@ from disrouter.errors import InputError
 from disrouter.types import Adapter, Finish, Probe, Prompt, Request
 
 PROMPTS = [Prompt(f"Which digit is red {n}?", "Box blue goat. " * n) for n in (0, 1, 2, 9, 40)]
+_GRANITE = {
+    "embedding_multiplier": 12.0,
+    "residual_multiplier": 0.22,
+    "attention_multiplier": 0.4,
+    "logits_scaling": 8.0,
+    "tie_word_embeddings": False,
+}
+# What sets apart the configs of OLMo-2-0425-1B, SmolLM3-3B, granite-3.3-2b and granite-4.0-350m.
+OTHER_FAMILIES = {
+    "olmo2": {},
+    "smollm3": {"no_rope_layers": [1, 1, 1, 0]},
+    "granite": _GRANITE,
+    "granitemoehybrid": _GRANITE
+    | {
+        "layer_types": ["attention"] * 4,
+        "num_local_experts": 0,
+        "shared_intermediate_size": 48,
+        "position_embedding_type": "rope",
+        "mamba_n_heads": 4,
+    },
+}
 
 
 def build(family):
@@ -38,6 +59,13 @@ def build(family):
         heads = {"num_attention_heads": 6, "num_key_value_heads": 2}
         config = transformers.AutoConfig.for_model(
             family, initializer_range=0.2, tie_word_embeddings=True, **sizes, **heads, **ids
+        )
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    elif family in OTHER_FAMILIES:
+        sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 4}
+        heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+        config = transformers.AutoConfig.for_model(
+            family, initializer_range=0.2, **sizes, **heads, **ids, **OTHER_FAMILIES[family]
         )
         model = transformers.AutoModelForCausalLM.from_config(config)
     elif family == "t5":
@@ -125,7 +153,7 @@ def test_samples_follow_the_models_distribution_and_share_one_pass_over_the_prom
     # Each sample reads only the last token for itself.
     assert sum(passes) < 2000 + 12 * len(engine.codec.encode(PROMPTS[0]))
     expected = (reference(**plain_inputs(engine, PROMPTS[0])).logits[0, -1] / 0.5).softmax(0)
-    counts = Counter(tokens[0] for _, tokens, _ in drawn)
+    counts = Counter(draft.tokens[0] for draft in drawn)
     for token in expected.topk(3).indices.tolist():
         assert counts[token] / 2000 == pytest.approx(expected[token].item(), abs=0.035)
 
@@ -161,13 +189,11 @@ def test_replies_and_verdicts_do_not_depend_on_the_size_of_a_pass(pair):
 
 def test_generation_stops_at_any_of_the_models_end_tokens():
     engine, reference = build("qwen2")
-    ((_, tokens, finish),) = in_order(engine.write([Request(PROMPTS[0], 8)]))
-    assert finish == Finish.LENGTH
-    reference.generation_config.eos_token_id = [1, tokens[2]]
-    ((_, stopped, finish),) = in_order(
-        LoadedModel(reference, world.tokenizer()).write([Request(PROMPTS[0], 8)])
-    )
-    assert (stopped, finish) == (tokens[:3], Finish.END)
+    (whole,) = in_order(engine.write([Request(PROMPTS[0], 8)]))
+    assert whole.finish == Finish.LENGTH
+    reference.generation_config.eos_token_id = [1, whole.tokens[2]]
+    (early,) = in_order(LoadedModel(reference, world.tokenizer()).write([Request(PROMPTS[0], 8)]))
+    assert (early.tokens, early.finish) == (whole.tokens[:3], Finish.END)
 
 
 def test_a_long_prompt_loses_passage_and_never_question():

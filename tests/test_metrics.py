@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
-from scipy.stats import bootstrap
+from scipy.special import expit
+from scipy.stats import bootstrap, norm
 from sklearn.metrics import f1_score, roc_auc_score
 
 from disrouter.evaluation.evidence import SelfAssessment
@@ -84,3 +85,20 @@ def test_knowing_only_the_benchmark_earns_nothing_within_benchmarks():
     agent = SelfAssessment("m", "a", np.repeat([0.75, 0.25], 4), correct, np.ones(8, bool))
     row = assessment_tables([agent], Scopes(list("aaaabbbb")))["self_assessment"].iloc[-1]
     assert (row["auroc"], row["auroc_within"], row["forced_accuracy_change"]) == (0.75, 0.5, -0.5)
+
+
+@pytest.mark.parametrize("per_passage", [1, 4])
+def test_the_interval_of_an_auroc_within_benchmarks_covers_the_truth(per_passage):
+    rng, truth, covered = np.random.default_rng(0), norm.cdf(1 / np.sqrt(2)), []
+    scopes = Scopes(["a"] * 160 + ["b"] * 160, passages=np.arange(320) // per_passage)
+    for _ in range(200):
+        right, noise = (x.repeat(per_passage) for x in rng.normal(size=(2, 320 // per_passage)))
+        # One benchmark is easier, which a pooled AUROC would take for knowledge.
+        right = right > np.repeat([0.5, -0.5], 160)
+        said = expit(right + noise + np.repeat([0, 3], 160))
+        agent = SelfAssessment("m", "a", said, right, lengths=-said)
+        row = assessment_tables([agent], scopes)["self_assessment"].iloc[-1]
+        covered.append(row["auroc_within_low"] < truth < row["auroc_within_high"])
+    assert 0.91 < np.mean(covered) < 0.99
+    each = [roc_auc_score(right[rows], said[rows]) for rows in scopes.benchmarks.values()]
+    assert row["auroc_within"] == row["auroc_length"] == pytest.approx(np.mean(each))

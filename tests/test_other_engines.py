@@ -33,9 +33,11 @@ GREEDY = [prompts.request(prompts.answering(query, "cot"), query, 24) for query 
 DRAWN = [replace(GREEDY[0], temperature=1.0, sample=sample) for sample in range(4)]
 PROBES = list(map(asked_if_able, QUERIES))
 SMALL = (
-    *("experiment=cpu_cot", "benchmarks=[synthetic_passages]", "alpha=0.5", "engine.dtype=float32"),
+    *("pool=smollm2", "pool.use=[a,b]", "benchmarks=[synthetic_passages]", "engine.dtype=float32"),
+    *("routers=[disrouter_calibrated,disrouter_rl,disrouter_sft]", "alpha=0.5", "control=false"),
     *("data.train_size=12", "data.calibration_size=6", "data.eval_size=6", "labels.samples=2"),
-    *("generation.max_new_tokens=16", "sft.examples=8", "rl.examples=4", "pool.use=[a,b]"),
+    *("generation.max_new_tokens=16", "engine.max_prompt_tokens=448", "calibrated.epochs=1"),
+    *("sft.examples=8", "sft.batch_size=4", "sft.learning_rate=5e-4", "rl.examples=4"),
 )
 # Seeded requests crash vLLM's CPU build if prefill is chunked.
 FRUGAL = "+engine.vllm={enforce_eager:true,enable_chunked_prefill:false,max_model_len:512}"
@@ -72,6 +74,9 @@ def assert_it_serves_as_transformers_does(far, near):
     assert sum(map(str.__eq__, texts(far, GREEDY), texts(near, GREEDY))) >= len(GREEDY) - 1
     assert odds(far, PROBES) == pytest.approx(odds(near, PROBES), abs=0.08)
     assert len(set(texts(far, DRAWN))) > 2
+    opening = [replace(request, logprobs=True, stop_after=4) for request in GREEDY]
+    ours, theirs = ([r.logprobs[0] for r in m.generate("test", opening)] for m in (near, far))
+    assert theirs == pytest.approx(ours, abs=0.1)
     passage = " ".join(query.context for query in QUERIES) * 8
     long = [Request(Prompt("Who is named first?", passage), 4), Request(Prompt(passage), 4)]
     fitted, refused = far.generate("test", long)

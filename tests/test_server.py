@@ -66,7 +66,7 @@ class Upstream:
             return JSONResponse({"error": {"message": f"refused {key}"}}, fault)
         if fault == "html":
             return PlainTextResponse("<html>")
-        topic = world.topic_of(text)
+        topic = "tree" if "water" in text else world.topic_of(text)
         knows = topic in world.KNOWS["middle"]
         digit = (
             next(d for word, d in world.TOPICS[topic].items() if f" {word}?" in text)
@@ -78,11 +78,18 @@ class Upstream:
             choice["message"]["content"] = "Yes." if knows else "No, sorry."
             odds = {"Yes": 0.6, " yes": 0.2, "No": 0.1} if knows else {"Yes": 0.1, "No": 0.8}
             top = [{"token": token, "logprob": math.log(p)} for token, p in odds.items()]
-            choice["logprobs"] = (
-                {"content": [{"top_logprobs": top}]} if body.get("logprobs") else None
-            )
+            first = {"token": "Yes", "logprob": -0.5, "top_logprobs": top}
+            choice["logprobs"] = {"content": [first]} if body.get("logprobs") else None
         elif "Scenario" in text and not knows:
             choice["message"]["content"] = "I don't know."
+        if body.get("logprobs") and "top_logprobs" not in body and "water" not in text:
+            pieces = ["Answer:", f" {digit}", "\n", "Answer:", " 99"][: body["max_tokens"]]
+            choice["message"]["content"] = "".join(pieces)
+            choice["finish_reason"] = "length" if len(pieces) < 5 else "stop"
+            tokens = [{"token": piece, "logprob": -0.1 if knows else -2.0} for piece in pieces]
+            choice["logprobs"] = None if self.logprobs == "silent" else {"content": tokens}
+        elif self.logprobs == "silent":
+            choice["logprobs"] = None
         if fault == "empty":
             choice["message"]["content"] = ""
         return {"choices": [choice], "usage": {"prompt_tokens": 9, "completion_tokens": 3}}
@@ -223,3 +230,41 @@ def test_a_real_inference_server_answers_as_the_same_model_does_in_process(tmp_p
         # This server gives no log-probabilities, and this model writes neither Yes nor No.
         with pytest.raises(ServerError, match="gives no verdict"):
             far.verdicts("test", [asked_if_able(query) for query in queries])
+
+
+def far_and_large(upstream):
+    member = f"+pool.members.far={{model:remote,cost:0.1,server:'{upstream.url}'}}"
+    return member, "pool.use=[far,large]", "alpha=0.5", "control=false"
+
+
+def test_log_probabilities_end_where_the_reply_does(upstream, tmp_path):
+    asked = [replace(REQUESTS[0], logprobs=True, stop_after=stop) for stop in (None, 1)]
+    whole, paused = served(upstream.url, tmp_path).generate("test", asked)
+    assert (whole.text, whole.logprobs) == ("Answer: 1", (-0.1,) * 3)
+    assert (paused.text, paused.logprobs, paused.finish) == ("Answer:", (-0.1,), "paused")
+
+
+def test_a_served_member_routes_by_its_log_probabilities(upstream, workspace):
+    (job,) = workspace.sweep(*far_and_large(upstream), "routers=[disrouter_logprob]")
+    rows = job.rows("decisions")
+    known = rows["question"].map(world.topic_of).isin(world.KNOWS["middle"])
+    assert list(rows["model"]) == list(known.map({True: "far", False: "large"}))
+    # One trial, and then one call for each row.
+    assert len(upstream.bodies) == 1 + 96 + 48 + 40
+
+
+@pytest.mark.parametrize(
+    ("agent", "logprobs", "reason"),
+    [
+        ("logprob", False, "gives no log-probabilities"),
+        ("logprob", "silent", "gives no log-probabilities"),
+        ("probe", True, r"far \(served\) gives no hidden states"),
+    ],
+)
+def test_an_agent_that_a_server_cannot_play_is_refused_at_the_start(
+    upstream, workspace, agent, logprobs, reason
+):
+    upstream.logprobs = logprobs
+    with pytest.raises(SystemExit, match=f"disrouter_{agent} cannot run, since .*{reason}"):
+        workspace.run(*far_and_large(upstream), f"routers=[largest,disrouter_{agent}]")
+    assert not [body for body in upstream.bodies if "Box" in str(body)]

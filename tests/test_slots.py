@@ -7,10 +7,10 @@ import torch
 import world
 from gpu_stand_ins import gpu_pace
 from shapes import build_qwen
-from test_engine import PROMPTS, build, plain_inputs, save_random_adapter
+from test_engine import OTHER_FAMILIES, PROMPTS, build, plain_inputs, save_random_adapter
 
 from disrouter.engines.base import in_order
-from disrouter.engines.hf import flat_cache, slots
+from disrouter.engines.hf import flat_cache, llama, slots
 from disrouter.engines.hf.llama import Llama
 from disrouter.engines.hf.model import PATHS, LoadedModel
 from disrouter.engines.hf.sampling import choose
@@ -48,7 +48,7 @@ def plain_tokens(engine, model, requests):
     return written
 
 
-@pytest.mark.parametrize("family", ["qwen2", "llama", "qwen3"])
+@pytest.mark.parametrize("family", ["qwen2", "llama", "qwen3", *OTHER_FAMILIES])
 def test_graphs_over_refilled_rows_write_what_plain_generate_does(graphs, family):
     (engine, reference), requests = build(family), mixed_requests()
     assert tokens_of(engine, requests) == plain_tokens(engine, reference, requests)
@@ -70,6 +70,13 @@ def test_rows_are_refilled_within_a_small_cache(monkeypatch, gathered_bytes):
     assert [x.tokens for x in in_order(batches)] == plain_tokens(engine, reference, requests)
     assert engine.network.loop.cache.tokens <= 251
     assert " ".join(events).count("step read") >= 2 * len(batches)
+
+
+def test_large_layers_on_a_cpu_give_the_plain_tokens(monkeypatch):
+    monkeypatch.setattr(llama, "_LARGE_WEIGHT", 0)
+    (engine, reference), requests = build("qwen2"), mixed_requests()[:6]
+    assert "forward" in vars(engine.model.lm_head)
+    assert tokens_of(engine, requests) == plain_tokens(engine, reference, requests)
 
 
 def test_samples_are_the_same_at_any_pace_and_on_every_path(request):

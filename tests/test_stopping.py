@@ -6,10 +6,24 @@ from shapes import build_qwen
 
 from disrouter.engines.hf.codec import Codec, Tokens
 from disrouter.engines.hf.draft import Draft
-from disrouter.engines.stopping import finish_of, through_answer_line
-from disrouter.types import Finish, Prompt, Request
+from disrouter.engines.stopping import answer_line_end, loops, stop_text
+from disrouter.grading import grade_all, is_rejection
+from disrouter.types import Finish, Prompt, Query, Request
 
 METALS = ("wood", "glass", "an iron nail")
+
+
+def finish_of(text, tokens):
+    """The whole rule, applied afresh to a reply so far."""
+    if is_rejection(text):
+        return Finish.REJECTION
+    if answer_line_end(text, None, ()):
+        return Finish.ANSWER
+    return Finish.LOOP if loops("".join(map(chr, tokens))) else None
+
+
+def through_answer_line(text, kind, choices=()):
+    return stop_text(Request(Prompt(""), 500, kind=kind, choices=choices), text)[0]
 
 
 @pytest.fixture(scope="module")
@@ -102,4 +116,22 @@ def test_a_draft_stops_where_a_full_check_after_every_token_would(codec, look_ev
             (s for s in starts if finish_of(codec.decode(s), s)), starts[-1]
         )
         endings.add(draft.finish)
-    assert endings == set(Finish) - {Finish.LENGTH, Finish.REFUSED}
+    assert endings == set(Finish) - {Finish.LENGTH, Finish.REFUSED, Finish.PAUSED}
+
+
+@pytest.mark.parametrize(
+    ("text", "finish", "right"),
+    [
+        ("I don't know… Answer: 4\n", Finish.REJECTION, False),
+        ("I don't know.\nAnswer: 4\n", Finish.REJECTION, False),
+        ("At first I don't know.\nAnswer: 4\nAnswer: 5\n", Finish.ANSWER, True),
+        ("So" + " red blue" * 40 + "\nAnswer: 4\n", Finish.LOOP, False),
+    ],
+)
+def test_a_served_and_a_local_reply_end_alike_and_get_one_grade(codec, text, finish, right):
+    request, query = Request(Prompt(""), 500, kind="number"), Query("", "", "", "number", ("4",))
+    draft = Draft(request, Tokens((5,), ()), codec)
+    draft.extend(codec.plain(text))
+    served, why = stop_text(request, text)
+    assert why == draft.finish == finish
+    assert [ok for _, ok in grade_all([served, draft.reply().text], [query] * 2)] == [right] * 2
