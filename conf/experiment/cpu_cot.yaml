@@ -1,6 +1,6 @@
 # @package _global_
 # Granite 4.0 350M before SmolLM2 1.7B, with a short chain of thought, on samples of GSM8K and ARC.
-# Costs are proportional to size. It takes about two hours on 2 cores, and 16 GB of memory.
+# Costs are proportional to size. It takes about two hours on 2 cores, and 17 GB of memory.
 defaults:
   - override /pool: granite_smollm2
 
@@ -15,6 +15,6 @@ task:
     instruction: >-
       Explain your reasoning in two or three sentences before you choose.
       Finish with "Answer:" and the letter of the right option.
-data: {train_size: 400, calibration_size: 80, eval_size: 300}
-generation: {max_new_tokens: 160, follow_up_tokens: 12}
-engine: {batch_tokens: 20480}
+data: {train_size: 350, calibration_size: 80, eval_size: 300}
+generation: {max_new_tokens: 256, follow_up_tokens: 12}
+engine: {batch_tokens: 24576}

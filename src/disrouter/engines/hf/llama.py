@@ -103,9 +103,11 @@ class Llama(DecoderOnly):
 def _weight_first(layer: torch.nn.Linear, x: torch.Tensor) -> torch.Tensor:
     """A linear layer. For a step's few rows, MKL on two threads is faster at W·xᵀ than at x·Wᵀ."""
     rows = x.reshape(-1, x.shape[-1])
-    if len(rows) > _FEW_ROWS:
+    if not 1 < (count := len(rows)) <= _FEW_ROWS:
         return torch.nn.functional.linear(x, layer.weight, layer.bias)
-    out = (layer.weight @ rows.T).T.contiguous().view(*x.shape[:-1], -1)
+    # Rows beyond a multiple of four would take its slow kernel.
+    rows = torch.nn.functional.pad(rows, (0, 0, 0, -count % 4))
+    out = (layer.weight @ rows.T).T[:count].contiguous().view(*x.shape[:-1], -1)
     return out if layer.bias is None else out + layer.bias
 
 
