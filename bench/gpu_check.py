@@ -211,7 +211,15 @@ def measure(engine, queries, limit):
                 settings = training_settings(len(queries), limit)
                 objective = partial(agent.objective, engine, seat, labels, settings)
                 checkpoint = Path(scratch, f"{method}.checkpoint")
-                history = fit_adapter(engine, objective, settings, folder, checkpoint, start)
+                history = fit_adapter(
+                    engine,
+                    objective,
+                    settings,
+                    folder,
+                    checkpoint,
+                    start,
+                    invocation=agent.invocation,
+                )
                 counts += [step["tokens"] for step in history]
             adapters[method] = Adapter(folder, method)
         with timed("verdicts") as counts:

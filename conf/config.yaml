@@ -15,8 +15,9 @@ cost_by: fixed
 member_worth: true
 utility: paper
 prompt: cot
-routers: [disrouter_calibrated, disrouter_mesh, disrouter_rl, disrouter_sft, routellm, frugalgpt, automix,
-          forc, graphrouter, knn, oracle, best_single, best_per_benchmark, smallest, largest, random]
+routers: [disrouter_calibrated, disrouter_mesh, disrouter_probe, disrouter_rl, disrouter_sft, routellm,
+          frugalgpt, automix, forc, graphrouter, knn, oracle, best_single, best_per_benchmark, smallest,
+          largest, random]
 rule: fitted
 gamma: 0.5
 benchmarks: null  # the ten; with data.file or tasks of your own, those alone
@@ -28,7 +29,7 @@ judge:  # for tasks of the kind `judge`
   model: null
   revision: null
   server: null
-agent: {}  # your own kinds, beside calibrated, sft, rl and self_check
+agent: {}  # your own kinds, and arguments for the packaged ones
 
 data:
   root: null

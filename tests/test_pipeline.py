@@ -71,7 +71,7 @@ def test_results_can_be_recomputed_from_the_decisions(finished):
     released = "router alpha benchmark query_id model path response answer gold correct cost"
     assert " ".join(decisions).startswith(released)
     assert set(results["pool"]) == {"tiny:small+middle+large"}
-    assert results["router"].nunique() == 16
+    assert results["router"].nunique() == 17
     assert [is_correct(d.response, d.gold, "number") for d in decisions.itertuples()] == list(
         decisions["correct"]
     )
@@ -170,7 +170,7 @@ def test_mlflow_has_a_parent_with_a_child_for_each_router_and_alpha(finished):
     job = finished.first
     children = finished.runs(f"tags.mlflow.parentRunId = '{job.run_id}'")
     results = job.table("results").query("scope == 'all'").set_index(["router", "alpha"])
-    assert len(children) == len(results) == 48
+    assert len(children) == len(results) == 51
     for child in children:
         params, metrics = child.data.params, child.data.metrics
         row = results.loc[params["router"], float(params["alpha"])]

@@ -71,7 +71,8 @@ def test_a_router_that_trains_for_each_alpha_has_a_curve_up_to_the_best_model(fi
     table = recorded().assign(question="The same words")
     # From α = 0.2 up, the weak model's 90% is the better buy.
     table["correct"] |= table["query_id"].astype(int) % 10 != 1
-    (job,) = replay(finished, tmp_path, table, "-m", "alpha=0.5", "routers=[graphrouter]")
+    router = "routers=[graphrouter]", f"router.graphrouter.encoder={finished.models['encoder']}"
+    (job,) = replay(finished, tmp_path, table, "-m", "alpha=0.5", *router)
     assert job.table("frontiers").query("scope == 'all'")["aiq"].item() == pytest.approx(0.95)
 
 

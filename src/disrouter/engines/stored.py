@@ -167,8 +167,9 @@ class StoredModel:
     def timing(self, kind: str, calls: Sequence[Call] = (), **measured: Any) -> Timing:
         texts, parameters = {_read(call) for call in calls}, self.engine.parameters
         limit = max((getattr(call, "most_tokens", 0) for call in calls), default=0)
-        # Requests for one reply write it once.
-        calls = list({call.plain if isinstance(call, Request) else call for call in calls})
+        if any(isinstance(call, Request) and call.looks_inside for call in calls):
+            # Requests for one reply write it once.
+            calls = list({call.plain if isinstance(call, Request) else call for call in calls})
         return Timing(
             kind=kind,
             device=self.engine.place,

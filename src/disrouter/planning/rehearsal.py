@@ -115,9 +115,18 @@ class RehearsedModel(StoredModel):
     def guess(self, calls: Sequence[Call], adapter: Adapter | None = None) -> None:
         """Notes calls that stand for ones which depend on unwritten replies."""
         if calls:
-            work = self.timing("replies" if isinstance(calls[0], Request) else "verdicts", calls)
-            self.pending.missing.append(Missing(self, work, adapted=bool(adapter)))
+            self._note(calls, adapter)
             self.pending.bounded = True
+
+    def _note(self, calls: Sequence[Call], adapter: Adapter | None) -> None:
+        requests = [call for call in calls if isinstance(call, Request)]
+        work = self.timing("replies" if requests else "verdicts", calls)
+        if self.engine.in_process and any(request.prompt.earlier for request in requests):
+            # A follow-up goes on from its reply's KV cache, and reads next to nothing.
+            work = work.model_copy(update={"characters": 0})
+        states = sum(request.hidden_state for request in requests)
+        riders = len(calls) - work.calls
+        self.pending.missing.append(Missing(self, work, bool(adapter), None, riders, states))
 
     def _through_store(
         self, stage: str, calls: Sequence[Call], adapter: Adapter | None
@@ -131,11 +140,7 @@ class RehearsedModel(StoredModel):
             found = {by_key[k]: result_of(v) for k, v in self._stored(by_key, adapter).items()}
         writes, own = isinstance(calls[0], Request), adapter and adapter.digest
         if new := [c for c in calls if c not in found and self.pending.is_new(self.key, own, c)]:
-            work = self.timing("replies" if writes else "verdicts", new)
-            states = sum(isinstance(call, Request) and call.hidden_state for call in new)
-            self.pending.missing.append(
-                Missing(self, work, bool(own), riders=len(new) - work.calls, hidden_states=states)
-            )
+            self._note(new, adapter)
         return [found.get(call, _REPLY if writes else _VERDICT) for call in calls]
 
 
@@ -183,12 +188,12 @@ class Rehearsal(Collector):
     model: RehearsedModel
 
     def _listen(
-        self, split: str, agent: Agent, seats: Mapping[str, Seat], frozen_encoder: bool
+        self, split: str, agent: Agent, seats: Mapping[str, Seat], frozen_prompt: bool
     ) -> None:
         read = [self._answers_of(agent, split, name) for name in seats if agent.reads_answer]
         self.model.guessing = any(_UNWRITTEN in text for a in read for text in a["response"])
         self._unheard = False
-        super()._listen(split, agent, seats, frozen_encoder)
+        super()._listen(split, agent, seats, frozen_prompt)
         self.model.guessing = False
 
     def _fit(
