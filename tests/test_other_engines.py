@@ -124,6 +124,19 @@ def test_all_three_agents_run_through_vllm_as_through_transformers(through_vllm)
 
 
 @needs_vllm
+def test_vllm_gives_log_probabilities_and_says_that_it_has_no_hidden_states(weights, tmp_path):
+    engine = compose("engine.dtype=float32", "engine.backend=vllm", FRUGAL).engine
+    ours = StoredModel("member", Member(model=NAME, cost=0.5), engine, Store(tmp_path), Work())
+    asked = [replace(GREEDY[0], logprobs=True, stop_after=k, follow_up=4) for k in (3, None)]
+    replies = ours.generate("test", asked)
+    ours.engine.unload()
+    for reply, plain in zip(replies, member(tmp_path).generate("test", asked), strict=True):
+        assert (reply.text, reply.resumable) == (plain.text, False)
+        assert reply.logprobs == pytest.approx(plain.logprobs, abs=1e-3)
+    assert "gives no hidden states" in ours.obstacle(replace(GREEDY[0], hidden_state=True))
+
+
+@needs_vllm
 def test_a_vllm_server_answers_and_serves_a_checked_adapter(through_vllm, tmp_path):
     command = [
         "python",

@@ -263,7 +263,7 @@ class StoredModel:
                 made: list[Any] = [(calls[index], result) for index, result in batch.items()]
                 read |= {_read(call): result.prompt_tokens for call, result in made}
                 written += sum(getattr(result, "new_tokens", 0) for _, result in made)
-                made += [_bare(c, r) for c, r in made if twins and twins.get(c.plain) is c]
+                made += [_bare(c, r) for c, r in made if twins and c is twins.get(c.plain)]
                 self._put(made, adapter)
                 advance(sum(sizes[index] for index in batch))
         measured = {"read": sum(read.values()), "written": written}
@@ -301,7 +301,7 @@ def _is_detailed(call: Call) -> bool:
     return isinstance(call, Request) and call.stop_after is None and call.looks_inside
 
 
-def _bare(request: Request, reply: Any) -> tuple[Request, Reply]:
+def _bare(request: Any, reply: Any) -> tuple[Request, Reply]:
     """A detailed request and its reply, as those for the text alone."""
     more = reply.continuation and replace(reply.continuation, logprobs=None)
     bare = replace(reply, logprobs=None, hidden_state=None, continuation=more)

@@ -28,7 +28,8 @@ def activated_logits(
     wrapper: Any, codec: Codec, prompts: Sequence[Tokens], probes: Sequence[Probe]
 ) -> torch.Tensor:
     """After each prompt's lead. A live probe leaves the prompt's KV cache in its session."""
-    model, lead, cache = wrapper.get_base_model(), invocation_of(wrapper), DynamicCache()
+    model, lead = wrapper.get_base_model(), invocation_of(wrapper)
+    cache: Any = DynamicCache()
     if any(prompt.lead != lead for prompt in prompts):
         raise InputError(
             f"This adapter acts only after {codec.decode(list(lead))!r}, which must be each "
