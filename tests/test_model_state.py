@@ -94,9 +94,14 @@ def test_a_shared_prefill_gives_the_separate_tokens_and_a_plain_passs_numbers(pa
         logprobs, _ = plain_pass(engine, reference, answer.prompt, alone.tokens)
         assert whole.logprobs == pytest.approx(logprobs, abs=2e-3)
         assert early.logprobs == whole.logprobs[:3]
-        for reply, read in ((probe, []), (early, alone.tokens[:-1][:3])):
-            _, states = plain_pass(engine, reference, answer.prompt, read)
-            np.testing.assert_allclose(reply.hidden_state, states, atol=5e-3)
+        first, last = (
+            plain_pass(engine, reference, answer.prompt, read)[1]
+            for read in ([], alone.tokens[:-1][:3])
+        )
+        np.testing.assert_allclose(probe.hidden_state, first, atol=5e-3)
+        np.testing.assert_allclose(early.hidden_state, (first + last) / 2, atol=5e-3)
+        (by_itself,) = in_order(engine.generate(stages(answer)[1:2]))
+        np.testing.assert_allclose(by_itself.hidden_state, early.hidden_state, atol=5e-3)
         assert (early.new_tokens, whole.hidden_state, probe.logprobs) == (3, None, None)
 
 

@@ -150,8 +150,8 @@ class Reply:
     """What a model wrote, and the tokens that it read and wrote to do so.
 
     `logprobs` has each written token's log-probability, before any temperature. `hidden_state` is
-    layers × width: the residual stream at the last token read, at a few depths, each scaled to a
-    root mean square of 1.
+    layers × width: the residual stream at a few depths, as the mean of its values at the prompt's
+    last token and at the last token read. The latter alone says little but which token that is.
     """
 
     text: str

@@ -20,6 +20,9 @@ from disrouter.report.terminal import FORMULAS
 _COLOURS = {
     "disrouter_calibrated": "#d62728",
     "disrouter_mesh": "#7b1fa2",
+    "disrouter_probe": "#ad1457",
+    "disrouter_early_exit": "#283593",
+    "disrouter_logprob": "#827717",
     "disrouter_rl": "#ff7f0e",
     "disrouter_sft": "#c9a800",
     "routellm": "#1f77b4",

@@ -49,7 +49,9 @@ class Draft:
         # A paused draft records both, since the one that resumes it may ask for either.
         self.records = request.looks_inside
         self.logprobs: list[float] = []
-        self.hidden_state: Any = None
+        # The hidden states that its first and its last token were chosen from.
+        self.first_state: Any = None
+        self.last_state: Any = None
         # The first `cached` tokens of its row need no prefill. Their keys and values are in
         # `kv_cache`, by layer and in transformers' layout, or else still where the loop wrote them.
         self.cached = 0
@@ -82,16 +84,18 @@ class Draft:
         """Takes tokens up to the one that ends the reply, so looking late changes nothing.
 
         A draft that `records` also takes each one's log-probability, and the hidden state that
-        the last was chosen from.
+        it was chosen from.
         """
         for step, token in enumerate(tokens):
             self.tokens.append(token)
             if self.records:
                 self.logprobs.append(logprobs[step])
             self.finish = self._ending(token)
+            if self.records and states is not None and (len(self.tokens) == 1 or self.finish):
+                self.last_state = states[step].cpu().clone()
+                if len(self.tokens) == 1:
+                    self.first_state = self.last_state
             if self.finish:
-                if self.records and states is not None:
-                    self.hidden_state = states[step].cpu().clone()
                 return
         if self.on_text:
             self.on_text(self.codec.decode(self.tokens).strip())
@@ -122,13 +126,15 @@ class Draft:
 
     def reply(self) -> Reply:
         request, tokens = self.request, self.tokens[: self.request.stop_after]
-        continuation = None
+        continuation = state = None
+        if request.hidden_state:
+            state = ((self.first_state.float() + self.last_state) / 2).half().numpy()
         if more := self._follow_up:
             continuation = replace(more.reply(), prompt_tokens=len(more.prompt) - more.cached)
         return replace(
             self.codec.reply(self.prompt, tokens, cast(Finish, self.finish)),
             logprobs=tuple(self.logprobs[: len(tokens)]) if request.logprobs else None,
-            hidden_state=self.hidden_state.numpy() if request.hidden_state else None,
+            hidden_state=state,
             resumable=self.resumable and request.stop_after is not None,
             continuation=continuation,
         )
@@ -147,7 +153,7 @@ class Draft:
     def _resume(self, earlier: "Draft") -> None:
         if (earlier.request.plain, earlier.prompt) == (self.request.plain, self.prompt):
             self.draws(len(earlier.tokens))
-            self.hidden_state = earlier.hidden_state
+            self.first_state, self.last_state = earlier.first_state, earlier.last_state
             self.extend(earlier.tokens, earlier.logprobs)
         # A follow-up encodes the reply's text, which need not give the tokens that were written.
         self.cached = shared_length(earlier.row[:-1], self.row[:-1])
