@@ -15,12 +15,11 @@ if TYPE_CHECKING:
     from disrouter.engines.hf.model import LoadedModel
     from disrouter.training.loop import Objective
 
-INVOCATION = "Can I solve this?"
+INVOCATION = "Can you answer this question correctly? Reply Yes or No."
 
 
 def asked_if_able(query: Query) -> Probe:
-    asking = "Can you answer this question correctly? Reply Yes or No."
-    return Probe(prompts.about(query, asking), "Yes", "No")
+    return Probe(prompts.about(query, INVOCATION), "Yes", "No")
 
 
 def confidence_probe(
