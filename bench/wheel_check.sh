@@ -13,7 +13,7 @@ cd "$scratch"
 "$python" -m pip --python env/bin/python install --quiet --no-deps dist/*.whl
 packages='import sysconfig; print(sysconfig.get_path("purelib"))'
 "$python" -c "$packages" > "$(env/bin/python -c "$packages")/dependencies.pth"
-env/bin/python -c 'import sys; from disrouter.cli.launch import CONF_DIR as d; assert d.is_relative_to(sys.prefix), d'
+env/bin/python -c 'import sys; from disrouter.config import CONF_DIR as d; assert d.is_relative_to(sys.prefix), d'
 
 mkdir -p empty/mine/experiment
 cd empty

@@ -7,7 +7,7 @@ import sys
 import pytest
 from harness import compose, dead_port
 
-from disrouter.cli.launch import CONF_DIR
+from disrouter.config import CONF_DIR
 from disrouter.engines import hardware
 
 

@@ -5,8 +5,10 @@ defaults:
   - override /pool: granite_smollm2
 
 benchmarks: [gsm8k, arc]
-routers: [disrouter_probe, disrouter_early_exit, disrouter_logprob, oracle, best_single, smallest,
-          largest, random]
+routers: [disrouter_probe, disrouter_early_exit, disrouter_logprob, probe_mesh, oracle, best_single,
+          best_per_benchmark, smallest, largest, random]
+router:
+  probe_mesh: {_target_: disrouter.routers.mesh.Mesh, method: probe}
 task:
   gsm8k:
     instruction: >-
