@@ -111,9 +111,7 @@ def verdicts_and_products(name, queries, rounds):
 
 
 def our_verdicts(engine, queries):
-    probes = [
-        confidence_probe(query, "cot", engine.codec.encoder_decoder, False) for query in queries
-    ]
+    probes = [confidence_probe(query, "cot", engine.codec.encoder_decoder) for query in queries]
     return in_order(engine.verdicts(probes))
 
 
@@ -125,9 +123,7 @@ def verdict_operations(name, queries):
     @torch.no_grad()
     def one_by_one():
         for query in queries:
-            tokens = codec.encode(
-                confidence_probe(query, "cot", codec.encoder_decoder, False).prompt
-            )
+            tokens = codec.encode(confidence_probe(query, "cot", codec.encoder_decoder).prompt)
             if codec.encoder_decoder:
                 lead = torch.tensor([(0, *tokens.lead)], device=model.device)
                 model(torch.tensor([tokens.prompt], device=model.device), decoder_input_ids=lead)

@@ -10,7 +10,6 @@ import resource
 import sys
 import time
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import cached_property, partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -29,7 +28,7 @@ from transformers import AutoModelForCausalLM
 
 from disrouter import config
 from disrouter.agents import Seat
-from disrouter.agents.calibrated import CalibratedAgent
+from disrouter.agents.calibrated import CalibratedAgent, asked_if_able
 from disrouter.agents.paper import RlAgent, SftAgent
 from disrouter.cli.launch import compose
 from disrouter.engines import hardware, vllm
@@ -212,21 +211,12 @@ def measure(engine, queries, limit):
                 settings = training_settings(len(queries), limit)
                 objective = partial(agent.objective, engine, seat, labels, settings)
                 checkpoint = Path(scratch, f"{method}.checkpoint")
-                history = fit_adapter(
-                    engine,
-                    objective,
-                    settings,
-                    folder,
-                    checkpoint,
-                    start,
-                    invocation=agent.invocation,
-                )
+                history = fit_adapter(engine, objective, settings, folder, checkpoint, start)
                 counts += [step["tokens"] for step in history]
             adapters[method] = Adapter(folder, method)
         with timed("verdicts") as counts:
-            tuned = replace(seat, adapter=adapters["calibrated"])
-            probes = [agents["calibrated"].calls(tuned, query, None)[0] for query in queries]
-            verdicts = in_order(engine.verdicts(probes, tuned.adapter))
+            probes = list(map(asked_if_able, queries))
+            verdicts = in_order(engine.verdicts(probes, adapters["calibrated"]))
             counts += [verdict.prompt_tokens for verdict in verdicts]
     confidence = np.array([[verdict.probability, np.nan] for verdict in verdicts])
     routes = Chain(((0, at_least(np.median(confidence[:, 0]))),), 1).route(Signal(confidence))

@@ -15,7 +15,7 @@ from test_plan import plan
 
 from disrouter import Cascade
 from disrouter.agents import Agent, Seat
-from disrouter.agents.calibrated import CalibratedAgent, asked_if_able
+from disrouter.agents.calibrated import CalibratedAgent
 from disrouter.config import Member
 from disrouter.engines.stored import StoredModel
 from disrouter.engines.work import Work
@@ -243,17 +243,3 @@ def test_the_manuals_probe_agent_runs_and_is_served(example, finished):
     answers = [cascade.ask(f"Box 1: which digit is {w}?", kind="number") for w in ("goat", "iron")]
     assert [answer.text for answer in answers] == ["3", "5"]
     assert [answer.cost for answer in answers] == pytest.approx([0.01, 0.91])
-
-
-class AfterCalibrated(Agent):
-    starts_from = "calibrated"
-
-    def calls(self, seat, query, response):
-        return [asked_if_able(query)]
-
-
-def test_continuing_an_activated_adapter_is_refused_before_it_is_trained(workspace):
-    mine = f"+agent.mine._target_={__name__}.AfterCalibrated", "routers=[disrouter_mine]"
-    with pytest.raises(SystemExit, match=r"Set lora\.layers=all"):
-        workspace.run(*PAIR, *mine)
-    assert not list(workspace.root.glob("store/adapters/*"))

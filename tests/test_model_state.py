@@ -6,20 +6,18 @@ import numpy as np
 import pytest
 import torch
 from gpu_stand_ins import gpu_pace
-from peft import PeftModel
 from test_engine import OTHER_FAMILIES, PROMPTS, build, plain_inputs
 
-from disrouter.agents.calibrated import INVOCATION
 from disrouter.engines.base import in_order
 from disrouter.engines.follow_up import follow_up_of
-from disrouter.engines.hf import lora, slots
+from disrouter.engines.hf import slots
 from disrouter.engines.hf.decoder_only import Batched
 from disrouter.engines.hf.llama import Llama
 from disrouter.engines.hf.open_batch import FlatBatch
 from disrouter.engines.hf.padded import Padded
 from disrouter.hashing import digest
 from disrouter.store.results import result_of, values_of
-from disrouter.types import Adapter, Finish, Probe, Prompt, Request, Session
+from disrouter.types import Finish, Prompt, Request, Session
 
 ANSWERS = [Request(prompt, 7, kind="number") for prompt in PROMPTS[:4]]
 PATHS = {"flat": Llama, "padded": Padded, "generate": Batched}
@@ -153,32 +151,6 @@ def test_live_replies_resume_after_others_have_used_their_place(pair):
     sessions = [replace(answer, session=Session()) for answer in answers]
     run([stages(answer)[place % 2] for place, answer in enumerate(sessions)])
     assert run(sessions[::-1]) == expected[::-1]
-
-
-@on([("qwen2", "flat"), ("windowed", "padded"), ("olmo2", "padded"), ("granite", "flat")])
-def test_an_activated_adapter_gives_pefts_verdict_and_leaves_the_answer_its_prefill(pair, tmp_path):
-    engine, reference = pair
-    config = lora.new_config(engine.model, 2, True)
-    config.alora_invocation_tokens = list(engine.codec.plain(INVOCATION))
-    config.init_lora_weights = False
-    with engine.adapted(config) as wrapper:
-        wrapper.save_pretrained(tmp_path)
-    adapter, answer = Adapter(tmp_path, "activated"), replace(ANSWERS[3], session=Session())
-    probes = [Probe(replace(prompt, lead=INVOCATION), "Yes", "No") for prompt in PROMPTS]
-    untuned, expected = in_order(engine.verdicts(probes)), in_order(engine.generate(ANSWERS[3:]))
-    engine.hold(adapter)
-    peer = PeftModel.from_pretrained(reference, tmp_path)
-    verdicts = in_order(engine.verdicts(probes, adapter))
-    for probe, verdict in zip(probes, verdicts, strict=True):
-        logits = peer(**plain_inputs(engine, probe.prompt)).logits[0, -1]
-        odds = logits[list(engine.codec.sides(probe))].softmax(0)[0].item()
-        assert verdict.probability == pytest.approx(odds, abs=2e-3)
-    assert verdicts != untuned == in_order(engine.verdicts(probes))
-
-    read = count_reads(engine)
-    (verdict,) = in_order(engine.verdicts([replace(probes[3], session=answer.session)], adapter))
-    assert in_order(engine.generate([answer])) == expected
-    assert sum(read) == verdict.prompt_tokens + expected[0].new_tokens
 
 
 def test_a_request_that_asks_for_nothing_more_keeps_its_key():

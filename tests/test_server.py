@@ -22,7 +22,6 @@ from disrouter.engines.stored import StoredModel
 from disrouter.engines.work import Work
 from disrouter.errors import ServerError
 from disrouter.store import Store
-from disrouter.store.adapters import invocation_tokens, open_adapter
 from disrouter.tasks import prompts
 from disrouter.tasks.synthetic import generate
 from disrouter.training.labels import label
@@ -275,14 +274,3 @@ def test_an_agent_that_a_server_cannot_play_is_refused_at_the_start(
 def test_a_default_router_that_a_server_cannot_play_is_left_out(upstream, workspace, capsys):
     plan(workspace, *far_and_large(upstream))
     assert "gives no hidden states. It is left out." in capsys.readouterr().err
-
-
-def test_an_activated_adapter_is_never_sent_to_a_server(upstream, finished):
-    adapters = map(open_adapter, (finished.root / "store/adapters").iterdir())
-    adapter, manifest = next(pair for pair in adapters if invocation_tokens(pair[0]))
-    member = (
-        f"{{model:{manifest.model},weights:false,adapter:{adapter.path},server:'{upstream.url}'}}"
-    )
-    with pytest.raises(SystemExit, match=r"activated LoRA.*lora\.layers=all"):
-        finished.run(f"++pool.members.middle={member}", "routers=[disrouter_calibrated]")
-    assert manifest.method == "calibrated" and not upstream.bodies

@@ -9,13 +9,12 @@ import world
 from harness import Workspace, serving, work_of
 from sklearn.metrics import roc_auc_score
 from test_live import QUESTIONS, chat
-from test_model_state import count_reads
 from test_plan import plan
 from transformers import AutoTokenizer
 
 from disrouter import Cascade
 from disrouter.agents import Features
-from disrouter.agents.calibrated import INVOCATION
+from disrouter.agents.calibrated import asked_if_able
 from disrouter.evaluation import collect
 from disrouter.live.serve import create_app
 from disrouter.tasks import prompts
@@ -147,11 +146,9 @@ def test_compute_is_parameters_times_the_tokens_that_were_computed(ran):
                 total += sizes[name] * (
                     read(name, replace(prompts.answering(query, "direct"), lead="")) + 1
                 )
-            # A decoder's verdict reads a few tokens more than the answer's prompt, and gives one.
+            # A decoder's verdict has a prompt of its own, so its answer reuses nothing.
             if name == "middle" and router not in AGENTS:
-                asking = replace(prompts.answering(query, "direct"), lead=INVOCATION)
-                shared = read(name, replace(asking, lead="")) * (name == path[-1])
-                total += sizes[name] * (read(name, asking) - shared + 1)
+                total += sizes[name] * (read(name, asked_if_able(query).prompt) + 1)
         return total
 
     for router in routers:
@@ -169,12 +166,6 @@ def test_compute_is_parameters_times_the_tokens_that_were_computed(ran):
         served = [live.ask(q, kind="number").cost for q in rows["question"][:8]]
         assert served == pytest.approx(by_hand[:8] / live.blueprint.cost_unit)
         assert max(map(len, rows["path"])) > 1
-    # The calibrated agent's answer really does go on from its verdict's prefill.
-    passes = count_reads(live.members["middle"].model.local)
-    answer = live.ask(QUESTIONS[1], 0.2, kind="number")
-    assert (answer.model, "middle" in answer.confidences) == ("middle", True)
-    invocation = len(words["middle"](INVOCATION).input_ids)
-    assert sum(passes) == answer.prompt_tokens + answer.new_tokens + invocation
 
 
 def test_train_assesses_a_probe_from_what_a_run_stored(ran, capsys):

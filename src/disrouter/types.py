@@ -78,7 +78,7 @@ class Prompt:
 
 @dataclass
 class Session:
-    """Where an engine leaves a live query's KV cache, with any paused reply, for its answer."""
+    """Where an engine leaves a live query's paused reply, with its KV cache, to resume it later."""
 
     paused: Any = None
 
@@ -182,9 +182,8 @@ class Probe:
     no: str
     # Whether a server's reply that is neither counts as a failed call, and not as one half.
     must_be_read: bool = False
-    session: Session | None = field(default=None, compare=False)
 
-    DIGESTED_IF_SET: ClassVar = ("must_be_read", "session")
+    DIGESTED_IF_SET: ClassVar = ("must_be_read",)
 
 
 @dataclass(frozen=True)

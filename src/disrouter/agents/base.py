@@ -89,10 +89,8 @@ class Agent(ABC):
     starts_from: str | None = None
     # Raise it when a change would give other weights. With None, any edit of the file does.
     version: int | None = None
-    # Those whose adapters still serve, where the store has them.
-    former_versions: Sequence[int] = ()
-    # The lead of its probes, if a decoder's adapter should act on that alone: an activated LoRA.
-    invocation = ""
+    # One whose adapters still serve, where the store has them and the engine can run them.
+    former_version: int | None = None
     # For `plan`: the time of a trained token, in tokens read, on each device.
     effort: Mapping[str, float] = {"cpu": 2.5, "cuda": 10}
 

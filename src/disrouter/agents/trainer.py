@@ -11,7 +11,7 @@ from disrouter.agents.base import Agent, Seat
 from disrouter.agents.build import build_agent
 from disrouter.agents.card import model_card
 from disrouter.config import Settings
-from disrouter.engines.adapter_check import refuse_activated, write_check
+from disrouter.engines.adapter_check import write_check
 from disrouter.engines.base import in_order
 from disrouter.engines.stored import StoredModel
 from disrouter.errors import InputError
@@ -66,11 +66,6 @@ class Trainer:
     def _labels_digest(self) -> str:
         return digest(self.labels)
 
-    @property
-    def runs_here(self) -> bool:
-        """Whether transformers, in this process, writes the member's answers."""
-        return self.model.engine.in_process and self.settings.engine.backend == "transformers"
-
     def has_assessor(self, agent: Agent) -> bool:
         server = self.model.member.server
         wanted = agent.learns_from_words and server is not None and server.assess == "learned"
@@ -99,13 +94,7 @@ class Trainer:
             return None
         earlier = None
         if agent.starts_from:
-            first = build_agent(agent.starts_from, self.settings.agent)
-            if self._invocation(first) not in ("", agent.invocation):
-                raise InputError(
-                    f"agent.{agent.name} continues the adapter of {first.name}, which acts only on "
-                    "its own question. Set lora.layers=all."
-                )
-            earlier = self.adapter(first)
+            earlier = self.adapter(build_agent(agent.starts_from, self.settings.agent))
         if not agent.trains:
             return earlier
         start, recipe = earlier[0] if earlier else None, self._recipe(agent)
@@ -113,15 +102,15 @@ class Trainer:
         model = self.model.key if "max_new_tokens" in recipe else self.model.lasting_key
         version = vars(type(agent)).get("version") or [agent.version, agent.source]
         parts = model, self._labels_digest, recipe, start and start.digest
-        versions = version, *vars(type(agent)).get("former_versions", ())
-        keys = [digest(own, *parts, *self.model.engine.weights_key) for own in versions]
-        key = next((key for key in keys if self.model.store.adapter_dir(key).exists()), keys[0])
+        key = digest(version, *parts, *self.model.engine.weights_key)
+        # Only transformers has made one, and the engine is in `model`.
+        former = digest(vars(type(agent)).get("former_version"), *parts)
+        if (
+            not self.model.store.adapter_dir(key).exists()
+            and self.model.store.adapter_dir(former).exists()
+        ):
+            key = former
         return self._reported(key, self.model.store.adapter_dir(key), agent, start)
-
-    def _invocation(self, agent: Agent) -> str:
-        """Empty unless the adapter is to leave a decoder's prefill to the base model."""
-        shares = self.runs_here and self.settings.lora.layers == "decoder"
-        return agent.invocation if shares and not self.seat.encoder_decoder else ""
 
     def _reported(
         self, key: str, folder: Path, agent: Agent, start: Adapter | None
@@ -169,7 +158,6 @@ class Trainer:
                 start,
                 run.step,
                 stage,
-                self._invocation(agent),
             )
             self._leave_a_verdict(agent, Adapter(scratch, key))
             inherited = open_adapter(start.path)[1].topics if start else []
@@ -240,8 +228,6 @@ class Trainer:
                 f"not {identity.name} at {identity.revision[:12]}. Set the member's model and "
                 "revision to match, or train a new adapter."
             )
-        if not self.runs_here and not (self.model.member.server and self.model.engine.can_train):
-            refuse_activated(self.model.name, adapter)
         if manifest.prompt != self.settings.prompt:
             raise InputError(
                 f"{key} was trained with prompt={manifest.prompt}. Run with that, "

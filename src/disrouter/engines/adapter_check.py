@@ -6,9 +6,9 @@ from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 
-from disrouter.errors import InputError, ServerError
+from disrouter.errors import ServerError
 from disrouter.progress import log
-from disrouter.store.adapters import CHECK, CONFIG, invocation_tokens
+from disrouter.store.adapters import CHECK, CONFIG
 from disrouter.types import Adapter, Probe, Prompt, Verdict
 
 # In log-odds. Two engines in bf16 differ by a tenth or two.
@@ -18,22 +18,13 @@ _SUREST = 0.99
 
 def write_check(folder: Path, probe: Probe, verdict: Verdict) -> None:
     # Rounded, so that a resumed training leaves the same bytes.
-    asked = {name: value for name, value in asdict(probe).items() if name != "session"}
-    fields = {"format": 1, "probe": asked, "probability": round(verdict.probability, 4)}
+    fields = {"format": 1, "probe": asdict(probe), "probability": round(verdict.probability, 4)}
     (folder / CHECK).write_text(json.dumps(fields), encoding="utf-8")
 
 
 def adapts_the_head(adapter: Adapter) -> bool:
     path = adapter.path / CONFIG
     return path.exists() and "lm_head" in str(json.loads(path.read_bytes()).get("target_modules"))
-
-
-def refuse_activated(name: str, adapter: Adapter) -> None:
-    if invocation_tokens(adapter):
-        raise InputError(
-            f"{name}'s adapter is an activated LoRA, which vLLM would apply to the whole prompt. "
-            "Train it again with lora.layers=all, or run it in this process, with transformers."
-        )
 
 
 def check_adapter(name: str, adapter: Adapter, read: Callable[[Probe], Verdict]) -> None:

@@ -147,7 +147,6 @@ def _side_by_side(each: Sequence[Signal]) -> Signal:
         shared=np.array([own.shared for own in each]),
         usage={n: np.array([own.usage[n] for own in each]).T for n in USAGE},
         prepays=np.array([own.prepays for own in each]),
-        surplus={n: np.array([own.surplus.get(n, 0) for own in each]) for n in (*USAGE, "compute")},
     )
 
 

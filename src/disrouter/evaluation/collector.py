@@ -25,8 +25,7 @@ from disrouter.grading.spans import contains, same_span, token_f1
 from disrouter.progress import log
 from disrouter.routers import Signal
 from disrouter.routers.build import Needs
-from disrouter.routers.costs import USAGE, surplus_of, usage_of
-from disrouter.store.adapters import invocation_tokens
+from disrouter.routers.costs import USAGE, usage_of
 from disrouter.store.store import Arrays
 from disrouter.tasks.prompts import routed_text
 from disrouter.training.linear_probe import fit_probe
@@ -99,12 +98,10 @@ class Collector:
         return self.found
 
     def _play(self, agent: Agent) -> None:
-        adapter, frozen_prompt = None, False
+        adapter, frozen_encoder = None, False
         if trained := self.trainer.adapter(agent):
             adapter = self.found.adapters[agent.name] = trained[0]
-            # Whether the adapter leaves the prompt's pass as the base model's.
-            frozen_prompt = self.trainer.seat.encoder_decoder and trained[1].layers == "decoder"
-            frozen_prompt |= self.trainer.runs_here and invocation_tokens(adapter) > 0
+            frozen_encoder = self.trainer.seat.encoder_decoder and trained[1].layers == "decoder"
         # Scenarios go together, since their prompts differ only at the end.
         seats = self._seats(agent, adapter)
         if agent.fits_a_probe:
@@ -115,7 +112,7 @@ class Collector:
         for split in self._heard_on(agent):
             if own and agent.reads_answer:
                 self._answer(split, agent.name, own)
-            self._listen(split, agent, seats, frozen_prompt)
+            self._listen(split, agent, seats, frozen_encoder)
             if own and not agent.reads_answer:
                 self._answer(split, agent.name, own, self._wanted(agent, checked))
         if agent.assessed or self.scored == "calibration":
@@ -249,7 +246,7 @@ class Collector:
             self.found.answers[split, name] = frame.reindex(range(len(queries)))
 
     def _listen(
-        self, split: str, agent: Agent, seats: Mapping[str, Seat], frozen_prompt: bool
+        self, split: str, agent: Agent, seats: Mapping[str, Seat], frozen_encoder: bool
     ) -> None:
         queries, adapter = self._rows(split), next(iter(seats.values())).adapter
         if self.trainer.has_assessor(agent):
@@ -276,8 +273,8 @@ class Collector:
             rows = []
             for name, (seat, query, _), own, got in zip(cycle(seats), cases, calls, results):
                 started = agent.starts_answer(seat, query, own) and is_reused(own[0], got[0])
-                # A frozen prompt's pass is kept too, from a verdict for an answer to its text.
-                encoded = frozen_prompt and len(own) == 1 and isinstance(own[0], Probe)
+                # A frozen encoder's pass is kept too, from a verdict for an answer to its text.
+                encoded = frozen_encoder and len(own) == 1 and isinstance(own[0], Probe)
                 encoded = encoded and own[0].prompt.text == agent.answer(seat, query)[0].prompt.text
                 confidence = self._confidence(agent, query, got, self.found.probes.get(name))
                 rows.append((confidence, *total_tokens(got), started, started or encoded))
@@ -286,8 +283,6 @@ class Collector:
 
         fitted = self.trainer.splits.fingerprints["train"] if agent.fits_a_probe else None
         table = self._table(split, ["signals", *_identity(agent, adapter), fitted], build)
-        size, price = self.model.engine.parameters, self.model.member.price
-        surplus = surplus_of(invocation_tokens(adapter), size, price)
         for place, name in enumerate(seats):
             values, read, written, started, shared = table[place :: len(seats)].to_numpy().T
             usage = self._usage(read, written)
@@ -299,7 +294,6 @@ class Collector:
                 includes_answer=agent.reads_answer,
                 usage=usage,
                 prepays=bool(started.all()),
-                surplus={measure: np.array(amount) for measure, amount in surplus.items()},
             )
 
     def _charge(self, agent: Agent, name: str, split: str, written: np.ndarray) -> float:

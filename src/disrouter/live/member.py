@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
-from disrouter.config import Price
 from disrouter.engines.base import in_order
 from disrouter.engines.follow_up import with_follow_ups
 from disrouter.engines.stored import StoredModel
@@ -56,11 +55,6 @@ class LiveMember:
         self.adapter, self.assessor, self.probes = adapter, assessor, probes
         self._loading = threading.Lock()
         self._lane: Lane | None = None
-
-    @property
-    def rates(self) -> tuple[float, Price | None]:
-        """What a token takes of it: its parameters, and its price."""
-        return self.engine.parameters, self.model.member.price
 
     def load(self) -> None:
         with self._loading:

@@ -15,9 +15,8 @@ from disrouter.live.answer import Answer
 from disrouter.live.errand import Errand
 from disrouter.live.member import Caller, LiveMember
 from disrouter.routers import Signal
-from disrouter.routers.costs import MEASURES, USAGE, surplus_of, usage_of
+from disrouter.routers.costs import MEASURES, USAGE, usage_of
 from disrouter.routers.of_agents import AgentRouter
-from disrouter.store.adapters import invocation_tokens
 from disrouter.tasks.prompts import routed_text
 from disrouter.types import Reply, Request, Result, Session, total_tokens
 
@@ -96,9 +95,6 @@ class Walk:
         if self.as_in_the_run and not response and agent.starts_answer(seat, query, calls):
             results: list[Result] = [self._start_answer(name)]
         else:
-            if self.as_in_the_run and invocation_tokens(member.adapter):
-                self.sessions[name] = Session()
-                calls = [replace(call, session=self.sessions[name]) for call in calls]
             results = member.ask(calls, self.caller)
         probe = member.probes.get(self.signal_name)
         self.heard[name] = agent.checked_confidence(query, results, probe)
@@ -168,33 +164,24 @@ class Walk:
             terms = self.rule.signal(self.rule.calibration, name)
         sharing = self._among(self.blueprint.shares_its_pass.get(agent.name, []))[0]
         usage = self._usage(self.results)
-        surplus = self._by_measure(
-            {
-                own: surplus_of(invocation_tokens(member.adapter), *member.rates)
-                for own, member in self.members.items()
-            }
-        )
         return replace(
             terms,
             values=nothing,
             compute=usage.pop("compute"),
             usage=usage,
-            surplus=surplus,
             shared=sharing & self.as_in_the_run,
             prepays=terms.prepays & self.as_in_the_run,
         )
 
     def _usage(self, results: Mapping[str, Sequence[Result]]) -> dict[str, np.ndarray]:
-        return self._by_measure(
-            {n: usage_of(*total_tokens(own), *self.members[n].rates) for n, own in results.items()}
-        )
-
-    def _by_measure(self, by_member: Mapping[str, Mapping[str, float]]) -> dict[str, np.ndarray]:
-        """Some members' amounts, each measure's as one row across the pool."""
-        return {
-            measure: np.array([[by_member.get(name, {}).get(measure, 0.0) for name in self.names]])
-            for measure in (*USAGE, "compute")
-        }
+        """What these members' results used, by measure, as one row across the pool."""
+        rows = {measure: np.zeros((1, len(self.names))) for measure in (*USAGE, "compute")}
+        for name, own in results.items():
+            model, (read, written) = self.members[name].model, total_tokens(own)
+            used = usage_of(read, written, model.engine.parameters, model.member.price)
+            for measure, amount in used.items():
+                rows[measure][0, self.names.index(name)] = amount
+        return rows
 
     def _among(self, names: Iterable[str]) -> np.ndarray:
         return np.isin([self.names], list(names))

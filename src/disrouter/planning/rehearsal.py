@@ -188,12 +188,12 @@ class Rehearsal(Collector):
     model: RehearsedModel
 
     def _listen(
-        self, split: str, agent: Agent, seats: Mapping[str, Seat], frozen_prompt: bool
+        self, split: str, agent: Agent, seats: Mapping[str, Seat], frozen_encoder: bool
     ) -> None:
         read = [self._answers_of(agent, split, name) for name in seats if agent.reads_answer]
         self.model.guessing = any(_UNWRITTEN in text for a in read for text in a["response"])
         self._unheard = False
-        super()._listen(split, agent, seats, frozen_prompt)
+        super()._listen(split, agent, seats, frozen_encoder)
         self.model.guessing = False
 
     def _fit(

@@ -28,15 +28,6 @@ def usage_of(read: Any, written: Any, parameters: float, price: Price | None) ->
     }
 
 
-def surplus_of(invocation: int, parameters: float, price: Price | None) -> dict[str, float]:
-    """What a verdict under an activated LoRA uses beyond its answer's prefill: those tokens, and
-    its own. Nothing, with no `invocation`.
-    """
-    if not invocation:
-        return dict.fromkeys((*USAGE, "compute"), 0.0)
-    return usage_of(invocation, 1, parameters, price)
-
-
 @dataclass(frozen=True)
 class Signal:
     """A probability that each model gives of being right, and what asking for it takes.
@@ -44,8 +35,7 @@ class Signal:
     `charge` is the multiple of the model's cost that asking incurs: 0 before an answer is written.
     It covers the answer too, unless `includes_answer` is false. `compute` is parameters × tokens
     beyond the answer's, and `usage` its tokens and dollars; where `shared`, an answer reuses that
-    work, but for each model's `surplus`, by measure. With `prepays`, the charge counts towards an
-    answer that is not yet written.
+    work. With `prepays`, the charge counts towards an answer that is not yet written.
     `charge`, `shared` and `prepays` are each one value for all models, or an array with one each.
     """
 
@@ -56,7 +46,6 @@ class Signal:
     includes_answer: bool = True
     usage: dict[str, np.ndarray] = field(default_factory=dict)
     prepays: np.ndarray | bool = False
-    surplus: dict[str, np.ndarray] = field(default_factory=dict)
 
     @property
     def charges(self) -> np.ndarray:
@@ -88,7 +77,6 @@ class Signal:
     def only(self, members: Sequence[int]) -> Self:
         by_model = {"charge": self.charge, "shared": self.shared, "prepays": self.prepays}
         kept: Any = {name: own[list(members)] for name, own in by_model.items() if np.ndim(own)}
-        kept["surplus"] = {name: own[list(members)] for name, own in self.surplus.items()}
         return replace(self._each(lambda matrix: matrix[:, members]), **kept)
 
     def routes(
@@ -108,8 +96,7 @@ class Signal:
         if (amounts := self.amounts(measure)) is None:
             return 0.0
         answers = model[:, None] == np.arange(read.shape[1])
-        amounts = np.where(answers & self.shared, self.surplus.get(measure, 0), amounts)
-        return np.where(read, amounts, 0).sum(1)
+        return np.where(read & ~(answers & self.shared), amounts, 0).sum(1)
 
     def _by_model(self, value: Any) -> np.ndarray:
         return np.broadcast_to(value, self.values.shape[1])

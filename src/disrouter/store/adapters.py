@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import asdict, dataclass
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -59,14 +58,6 @@ def open_adapter(folder: Path) -> tuple[Adapter, Manifest]:
         return adapter, Manifest(**fields)
     except (ValueError, KeyError, TypeError, FileNotFoundError) as error:
         raise damaged from error
-
-
-@cache
-def invocation_tokens(adapter: Adapter | None) -> int:
-    """For an activated LoRA, the length of the text that it acts on. For any other, 0."""
-    if adapter is None or not (path := adapter.path / CONFIG).exists():
-        return 0
-    return len(json.loads(path.read_bytes()).get("alora_invocation_tokens") or ())
 
 
 def _contents(folder: Path) -> str:

@@ -25,23 +25,14 @@ def fit_adapter(
     start: Adapter | None = None,
     report: Report = lambda step, metrics: None,
     stage: str = "training",
-    invocation: str = "",
 ) -> list[Metrics]:
-    """The objective is built once the adapter is attached.
-
-    With an `invocation`, the adapter is an activated LoRA, if it can share the prompt's KV cache.
-    """
+    """The objective is built once the adapter is attached."""
     model = loaded.model
     recompute = settings.training.gradient_checkpointing
     if recompute is None:
         recompute = model.num_parameters() > _CHECKPOINT_ABOVE_PARAMETERS
     decoder_alone = settings.lora.layers == "decoder"
-    fresh = lora.new_config(model, settings.lora.rank, decoder_alone)
-    if invocation and not start and loaded.keeps_a_kv_cache:
-        fresh.alora_invocation_tokens = list(loaded.codec.plain(invocation))
-        # Only those few tokens keep activations, and a layer that recomputes drops its KV cache.
-        recompute = False
-    source = start or fresh
+    source = start or lora.new_config(model, settings.lora.rank, decoder_alone)
     torch.manual_seed(settings.seed)
     frugal = recompute and model.supports_gradient_checkpointing
     with loaded.adapted(source) as wrapper, lora.checkpointing(model) if frugal else nullcontext():

@@ -53,7 +53,7 @@ class Draft:
         self.first_state: Any = None
         self.last_state: Any = None
         # The first `cached` tokens of its row need no prefill. Their keys and values are in
-        # `kv_cache`, by layer and in transformers' layout, or else still where the loop wrote them.
+        # `kv_cache`, in the token loop's own form, or else still where the loop wrote them.
         self.cached = 0
         self.kv_cache: Any = None
         self.resumable = True

@@ -37,12 +37,10 @@ class FlatCache:
         self.keys[layer].index_copy_(0, at, keys)
         self.values[layer].index_copy_(0, at, values)
 
-    def copy(self, start: int, tokens: int) -> list[tuple[torch.Tensor, ...]]:
-        """One row's keys and values by layer, each 1 × heads × tokens × width."""
-        return [
-            tuple(array[start : start + tokens].transpose(0, 1)[None].clone() for array in layer)
-            for layer in zip(self.keys, self.values, strict=True)
-        ]
+    def copy(self, start: int, tokens: int) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """One row's keys and values, by layer."""
+        own, layers = slice(start, start + tokens), zip(self.keys, self.values, strict=True)
+        return [(keys[own].clone(), values[own].clone()) for keys, values in layers]
 
 
 def flash_attention(cache: FlatCache, starts: torch.Tensor, used: torch.Tensor) -> Attend:

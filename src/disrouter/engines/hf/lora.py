@@ -95,10 +95,6 @@ def is_adapted(module: torch.nn.Module) -> bool:
     return any(isinstance(inner, BaseTunerLayer) for inner in module.modules())
 
 
-def is_on(model: torch.nn.Module) -> bool:
-    return any(isinstance(m, BaseTunerLayer) and not m.disable_adapters for m in model.modules())
-
-
 def last_writer(model: Any) -> Any:
     """The last adapted layer whose output has the width that the output head reads, if any has."""
     head = model.get_output_embeddings()

@@ -12,7 +12,6 @@ import transformers
 
 from disrouter.engines import hardware
 from disrouter.engines.hf import lora
-from disrouter.engines.hf.activated import activated_logits, invocation_of
 from disrouter.engines.hf.batching import by_length
 from disrouter.engines.hf.check import fault
 from disrouter.engines.hf.codec import Codec, Tokens
@@ -49,8 +48,6 @@ class LoadedModel:
         self.codec = Codec(tokenizer, model, max_prompt_tokens, template)
         self.batch_tokens = batch_tokens or hardware.batch_tokens(model)
         self._held: Any = None
-        # PEFT's wrapper, while an activated adapter is attached.
-        self.activated: Any = None
         self._checked = True
         # cuDNN's attention plans anew for each length, and every step has a new one.
         torch.backends.cuda.enable_cudnn_sdp(False)
@@ -137,17 +134,10 @@ class LoadedModel:
 
     def margins(self, prompts: Sequence[Tokens], probes: Sequence[Probe]) -> torch.Tensor:
         """Each probe's log-odds of yes against no."""
-
-        def read(rows: list[int]) -> torch.Tensor:
-            own = [prompts[i] for i in rows]
-            if activated:
-                return activated_logits(self.activated, self.codec, own, [probes[i] for i in rows])
-            return self.network.logits(own, [()] * len(rows))
-
         passes = self.network.passes(prompts)
-        if activated := self.activated is not None and lora.is_on(self.model):
-            passes = list(by_length(list(map(len, prompts)), self.network.pass_tokens, slack=0.1))
-        logits = torch.cat(list(map(read, passes)))
+        logits = torch.cat(
+            [self.network.logits([prompts[i] for i in rows], [()] * len(rows)) for rows in passes]
+        )
         order = torch.tensor([index for rows in passes for index in rows])
         sides = torch.tensor([self.codec.sides(probe) for probe in probes])[order]
         chosen = logits.gather(1, sides.to(logits.device))
@@ -158,10 +148,10 @@ class LoadedModel:
         """Attaches a stored adapter, or a fresh one for a LoRA config, and yields the wrapper."""
         try:
             with lora.attached(self.model, source) as wrapper:
-                self._changed(wrapper)
+                self._checked = not self.network.release()
                 yield wrapper
         finally:
-            self._changed(None)
+            self._checked = not self.network.release()
 
     def hold(self, adapter: Adapter | None) -> None:
         """Attaches the only adapter that later calls will name, for the model's lifetime.
@@ -170,17 +160,7 @@ class LoadedModel:
         """
         if adapter and self._held is None:
             self._held = lora.attach(self.model, adapter)
-            self._changed(self._held)
-
-    @property
-    def keeps_a_kv_cache(self) -> bool:
-        """Whether it is a decoder that can go on from another call's keys and values."""
-        return isinstance(self.network, Llama | Padded)
-
-    def _changed(self, wrapper: Any) -> None:
-        self.activated = wrapper if wrapper and invocation_of(wrapper) else None
-        # An activated adapter has no part in the token loop.
-        self._checked = not self.network.release() or self.activated is not None
+            self._checked = not self.network.release()
 
     def under(self, adapter: Adapter | None) -> AbstractContextManager[Any]:
         if self._held is None:

@@ -60,22 +60,15 @@ class Padded(DecoderOnly):
             yield alike, cache
 
     def forward(self, ids: torch.Tensor, mask: torch.Tensor, cache: Cache) -> torch.Tensor:
-        return last_logits(self.model, ids, mask, {cache_argument(self.model): cache})
-
-
-def last_logits(
-    model: Any, ids: torch.Tensor, mask: torch.Tensor, cache: dict[str, Cache]
-) -> torch.Tensor:
-    """Reads `ids` into the cache, which is under its argument's name. `mask` covers both."""
-    logits: torch.Tensor = model(
-        input_ids=ids,
-        attention_mask=mask,
-        position_ids=(mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :],
-        use_cache=True,
-        logits_to_keep=1,
-        **cache,
-    ).logits
-    return logits[:, -1].float()
+        logits: torch.Tensor = self.model(
+            input_ids=ids,
+            attention_mask=mask,
+            position_ids=(mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :],
+            use_cache=True,
+            logits_to_keep=1,
+            **{cache_argument(self.model): cache},
+        ).logits
+        return logits[:, -1].float()
 
 
 def _stacked(tensors: Sequence[torch.Tensor], width: int) -> torch.Tensor:

@@ -170,8 +170,8 @@ class SlotLoop:
 
     def _restored(self, cache: FlatCache, start: int, draft: Draft) -> Draft:
         places = start + torch.arange(draft.cached, device=self.model.device)
-        for layer, arrays in enumerate(draft.kv_cache):
-            cache.put(layer, places, *(x[0, :, : draft.cached].transpose(0, 1) for x in arrays))
+        for layer, (keys, values) in enumerate(draft.kv_cache):
+            cache.put(layer, places, keys[: draft.cached], values[: draft.cached])
         draft.kv_cache = None
         self.catch_up(cache, {start: draft})
         return draft
