@@ -132,9 +132,8 @@ class ServerEngine(Engine):
             yield {index: Verdict(0.0, choice.prompt_tokens) for index, choice in unread.items()}
 
     def try_logprobs(self) -> None:
-        if not in_order(self.generate([Request(_EASY.prompt, _VERDICT_TOKENS, logprobs=True)]))[
-            0
-        ].logprobs:
+        trial = Request(_EASY.prompt, _VERDICT_TOKENS, logprobs=True)
+        if not in_order(self.generate([trial]))[0].logprobs:
             raise self._no_logprobs()
 
     def _no_logprobs(self) -> ServerError:
