@@ -29,7 +29,7 @@ INVOCATION = "Can you answer this question correctly? Reply Yes or No."
 
 
 def confidences(trainer, taught, right, held_out, activated):
-    settings, loaded = trainer.settings, trainer.model.local
+    settings, loaded = trainer.settings, trainer.model.engine.loaded()
     config, network = lora.new_config(loaded.model, settings.lora.rank, False), loaded.network
     if activated:
         config.alora_invocation_tokens = list(loaded.codec.plain(INVOCATION))

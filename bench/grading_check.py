@@ -28,11 +28,11 @@ def speed(path):
 
 
 def stored_model(name, member, settings):
-    from disrouter.engines.stored import StoredModel
-    from disrouter.engines.work import Work
+    from disrouter.engines.cached import CachedModel
+    from disrouter.engines.stats import RunStats
     from disrouter.store import Store
 
-    return StoredModel(name, member, settings.engine, Store(settings.store.dir), Work())
+    return CachedModel(name, member, settings.engine, Store(settings.store.dir), RunStats())
 
 
 def follow_up(*overrides):

@@ -67,7 +67,7 @@ calibrated:
   learning_rate: 5e-5
 training:
   checkpoint_every: 20
-  gradient_checkpointing: null  # on above a billion parameters
+  gradient_checkpointing: null  # only where the activations would not fit
 scorer:
   model: distilbert/distilbert-base-uncased
   trained_layers: 6

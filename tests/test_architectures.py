@@ -8,17 +8,17 @@ import transformers
 import world
 from shapes import build_qwen
 from test_engine import PROMPTS, plain_inputs
-from test_training import fit, labels_with
+from training import fit, labels_with
 
 from disrouter.agents.calibrated import asked_if_able
 from disrouter.config import EngineSettings, Member
 from disrouter.engines.base import in_order
+from disrouter.engines.cached import CachedModel
 from disrouter.engines.hf.decoder_only import Batched, DecoderOnly
 from disrouter.engines.hf.model import LoadedModel
 from disrouter.engines.hf.padded import Padded
 from disrouter.engines.identity import identify
-from disrouter.engines.stored import StoredModel
-from disrouter.engines.work import Work
+from disrouter.engines.stats import RunStats
 from disrouter.store import Store
 from disrouter.types import Prompt, Request
 
@@ -32,6 +32,7 @@ LINEAR = {f"linear_{side}_head_dim": 8 for side in ("key", "value")} | {
 # Each family's path, and its config: for a nested one, the text's and then the vision tower's.
 FAMILIES = {
     "gemma3": (Padded, HEADS | {"sliding_window": 8}, TEXT | {"num_attention_heads": 2}),
+    "gemma2": (Padded, HEADS | {"final_logit_softcapping": 0.5}, None),
     "qwen3_5": (Batched, HEADS | LINEAR, {"depth": 1, "hidden_size": 32, "num_heads": 2}),
     "lfm2": (Batched, HEADS | {"layer_types": ["conv", "full_attention"]}, None),
     "mamba": (Batched, {}, None),
@@ -104,13 +105,13 @@ def member(tmp_path):
         settings = EngineSettings(
             device="cpu", dtype="auto", max_prompt_tokens=None, batch_tokens=None
         )
-        return StoredModel("m", given, settings, Store(tmp_path / "store"), Work())
+        return CachedModel("m", given, settings, Store(tmp_path / "store"), RunStats())
 
     return with_template
 
 
 def shown(model, system=""):
-    codec = model.local.codec
+    codec = model.engine.loaded().codec
     return codec.decode(codec.encode(Prompt("Why?", system=system)).prompt)
 
 
@@ -119,7 +120,11 @@ def test_thinking_is_off_unless_asked_for_and_each_choice_has_its_own_replies(me
         member(THINKS, **x) for x in ({}, {"enable_thinking": True}, {"enable_thinking": None})
     )
     assert ["no thought" in shown(model) for model in (off, on, left)] == [True, False, False]
-    assert len({off.key, on.key, left.key}) == len({m.lasting_key for m in (off, on, left)}) == 3
+    assert (
+        len({off.keys.current, on.keys.current, left.keys.current})
+        == len({m.keys.lasting for m in (off, on, left)})
+        == 3
+    )
     # A template that reads no argument keeps the replies that earlier releases stored.
     assert member(TURNS).engine.template == left.engine.template == {}
 

@@ -31,7 +31,7 @@ def talker(finished):
     """The last member alone, with no end token, so that it writes to its limit."""
     cascade = load(finished, member="large")
     cascade.load()
-    cascade.model = cascade.members["large"].model.local
+    cascade.model = cascade.members["large"].model.engine.loaded()
     cascade.model.codec.end_tokens = []
     with serving(create_app(cascade)) as cascade.url:
         cascade.client = openai.OpenAI(base_url=cascade.url, api_key="none", max_retries=0)

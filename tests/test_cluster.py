@@ -1,6 +1,8 @@
 """Jobs that start together, on an empty store and an empty MLflow database."""
 
 import logging
+import os
+import sys
 import time
 from types import SimpleNamespace
 
@@ -13,6 +15,7 @@ from test_questions import COSTS, recorded
 from disrouter import Cascade
 from disrouter.errors import ServerError
 from disrouter.report.job import find_jobs
+from disrouter.routers.simple import Smallest
 from disrouter.tracking.connection import Connection
 from disrouter.tracking.registry import Registry
 
@@ -39,6 +42,22 @@ def test_parallel_jobs_train_each_adapter_once_and_equal_the_serial_run(
     assert [(j.folder / "results.csv").read_text() for j in jobs] == [
         (j.folder / "results.csv").read_text() for j in serial
     ]
+
+
+class SeesTheGpus(Smallest):
+    def describe(self, weights):
+        return {"gpus": os.environ.get("CUDA_VISIBLE_DEVICES", "all")}
+
+
+@pytest.mark.parametrize("visible", ["2,3", None])
+def test_a_local_clusters_jobs_see_the_gpus_that_their_launcher_does(workspace, visible):
+    recorded().to_csv(workspace.root / "t.csv", index=False)
+    given = {"PYTHONPATH": os.pathsep.join(sys.path), "CUDA_VISIBLE_DEVICES": visible}
+    environment = {name: value for name, value in (os.environ | given).items() if value is not None}
+    router = "+router.mine._target_=test_cluster.SeesTheGpus", "routers=[mine]", "alpha=0.5"
+    sweep = "replay", "-m", "table=t.csv", COSTS, *router, "cluster=local"
+    assert workspace.spawn(*sweep, env=environment).wait() == 0
+    assert workspace.runs("tags.kind = 'router'")[0].data.params["gpus"] == (visible or "all")
 
 
 def test_agents_trained_side_by_side_are_the_ones_that_a_run_needs(workspace):

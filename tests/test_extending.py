@@ -17,8 +17,8 @@ from disrouter import Cascade
 from disrouter.agents import Agent, Seat
 from disrouter.agents.calibrated import CalibratedAgent
 from disrouter.config import Member
-from disrouter.engines.stored import StoredModel
-from disrouter.engines.work import Work
+from disrouter.engines.cached import CachedModel
+from disrouter.engines.stats import RunStats
 from disrouter.errors import InputError
 from disrouter.evaluation.blueprint import Blueprint
 from disrouter.live.serve import create_app
@@ -97,7 +97,7 @@ def test_samples_count_in_spend_and_an_answer_that_was_not_written_does_not(fini
 
     def compute(name, requests):
         member = Member(model=str(finished.models[name]), cost=0)
-        model = StoredModel(name, member, settings.engine, store, Work())
+        model = CachedModel(name, member, settings.engine, store, RunStats())
         replies = model.generate("", requests)
         return sum(r.prompt_tokens + r.new_tokens for r in replies) * model.engine.parameters
 
@@ -217,7 +217,7 @@ def test_the_manuals_tasks_run_side_by_side_and_are_served_in_their_own_words(fi
     assert list(others["correct"]) == ["0" in response for response in others["response"]]
     cascade, read = cascade_of(finished, job), []
     cascade.load()
-    codec = cascade.members["middle"].model.local.codec
+    codec = cascade.members["middle"].model.engine.loaded().codec
     encode = codec.encode
     codec.encode = lambda prompt, *more: read.append(prompt) or encode(prompt, *more)
     first = sums.iloc[0]

@@ -168,7 +168,7 @@ def test_a_bad_request_gets_openais_error_form(url, question, options, status):
 def test_the_key_and_the_queue_are_enforced(finished):
     cascade, entered, release = load(finished), threading.Event(), threading.Event()
     cascade.load()
-    cascade.members["small"].model.local.model.register_forward_pre_hook(
+    cascade.members["small"].model.engine.loaded().model.register_forward_pre_hook(
         lambda *_: entered.set() or (release.wait(20) and None)
     )
     with (
@@ -239,7 +239,7 @@ def test_a_pools_prompt_is_unwrapped_into_its_query(style):
 
 def test_an_empty_reply_from_a_served_cascade_is_an_answer(finished):
     cascade = load(finished, member="large")
-    codec = cascade.members["large"].model.local.codec
+    codec = cascade.members["large"].model.engine.loaded().codec
     codec.decode = lambda tokens: ""  # As when a model writes only special tokens.
     with serving(create_app(cascade)) as address:
         member = Member(model="disrouter", cost=0.9, server={"url": address, "retries": 0})

@@ -4,12 +4,12 @@ from scipy.special import expit
 from scipy.stats import bootstrap, norm
 from sklearn.metrics import f1_score, roc_auc_score
 
-from disrouter.evaluation.evidence import SelfAssessment
 from disrouter.evaluation.self_assessment import assessment_tables
 from disrouter.metrics import curves
 from disrouter.metrics.assessment import assess
 from disrouter.metrics.scopes import Scopes, outcome
 from disrouter.metrics.utility import Weights
+from disrouter.pool.evidence import SelfAssessment
 
 
 def test_the_papers_largest_model_scores_as_in_its_table():

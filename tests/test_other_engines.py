@@ -16,8 +16,8 @@ from huggingface_hub import hf_hub_download
 from disrouter import Cascade
 from disrouter.agents.calibrated import asked_if_able
 from disrouter.config import Member
-from disrouter.engines.stored import StoredModel
-from disrouter.engines.work import Work
+from disrouter.engines.cached import CachedModel
+from disrouter.engines.stats import RunStats
 from disrouter.errors import ServerError
 from disrouter.store import Store
 from disrouter.store.adapters import CHECK, open_adapter
@@ -57,8 +57,8 @@ def weights():
 
 def member(folder, model=NAME, **more):
     engine = compose("engine.dtype=float32").engine
-    return StoredModel(
-        "member", Member(model=model, cost=0.5, **more), engine, Store(folder), Work()
+    return CachedModel(
+        "member", Member(model=model, cost=0.5, **more), engine, Store(folder), RunStats()
     )
 
 
@@ -126,7 +126,7 @@ def test_all_three_agents_run_through_vllm_as_through_transformers(through_vllm)
 @needs_vllm
 def test_vllm_gives_log_probabilities_and_says_that_it_has_no_hidden_states(weights, tmp_path):
     engine = compose("engine.dtype=float32", "engine.backend=vllm", FRUGAL).engine
-    ours = StoredModel("member", Member(model=NAME, cost=0.5), engine, Store(tmp_path), Work())
+    ours = CachedModel("member", Member(model=NAME, cost=0.5), engine, Store(tmp_path), RunStats())
     asked = [replace(GREEDY[0], logprobs=True, stop_after=k, follow_up=4) for k in (3, None)]
     replies = ours.generate("test", asked)
     ours.engine.unload()

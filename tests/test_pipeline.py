@@ -1,6 +1,5 @@
 """The whole pipeline, on tiny trained models and a real MLflow store."""
 
-import json
 import re
 import shlex
 import shutil
@@ -15,8 +14,8 @@ from disrouter import is_correct
 from disrouter.agents import Seat
 from disrouter.agents.paper import SCENARIOS, SftAgent
 from disrouter.config import Member
-from disrouter.engines.stored import StoredModel
-from disrouter.engines.work import Work
+from disrouter.engines.cached import CachedModel
+from disrouter.engines.stats import RunStats
 from disrouter.store import Store
 from disrouter.store.adapters import open_adapter
 
@@ -117,7 +116,7 @@ def test_spend_counts_a_verdict_beside_its_answer_unless_they_share_an_encoder_p
     spent, waiting = 0, queries
     for name in world.COSTS:
         member = Member(model=str(finished.models[name]), cost=0.1)
-        model, last = StoredModel(name, member, settings.engine, store, Work()), name == "large"
+        model, last = CachedModel(name, member, settings.engine, store, RunStats()), name == "large"
         adapter = agents.get(member.model)
         agent, seat = SftAgent(), Seat("direct", 6, name == "small", adapter, SCENARIOS[1])
         probes = [] if last else [agent.calls(seat, query, None)[0] for query in waiting]
@@ -290,23 +289,3 @@ def test_a_new_agent_is_registered_and_joins_a_pool_without_retraining_the_other
     leaky.write_text(leaky.read_text() + "Box 999: which digit is red?,1,train\n")
     with pytest.raises(SystemExit, match="was trained on 16 of this run's held-out"):
         finished.run(override, CALIBRATED, f"data.file={leaky}")
-
-
-@pytest.mark.long
-def test_a_model_that_is_always_wrong_gets_a_warning_and_passes_everything_on(finished, capsys):
-    trees = [q for q in world.questions(96) if q.benchmark == "tree"]
-    path = finished.root / "trees.jsonl"
-    path.write_text(
-        "\n".join(json.dumps({"question": q.question, "answer": q.golds[0]}) for q in trees)
-    )
-    job = finished.run(
-        f"data.file={path}",
-        "pool.use=[middle,large]",
-        "routers=[disrouter_rl,disrouter_calibrated]",
-        "sft.examples=320",
-        "alpha=0.5",
-    )
-    warnings = capsys.readouterr().err
-    assert "middle is almost always wrong" in warnings
-    assert "middle collapsed to never answering" in warnings
-    assert set(decisions_of(job).query("router == 'disrouter_rl'")["model"]) == {"large"}

@@ -9,10 +9,9 @@ import pytest
 import world
 from harness import Workspace, work_of
 
-from disrouter import grading
+from disrouter import grading, memo
 from disrouter.engines.hf.model import LoadedModel
-from disrouter.evaluation import collect
-from disrouter.planning.rates import Rates
+from disrouter.pool.rates import Rates
 from disrouter.routers import Routes
 from disrouter.routers.self_routing import Sft
 from disrouter.store.timings import Timing
@@ -31,7 +30,7 @@ class AlwaysTheFirstAgent(Sft):
 @pytest.fixture(autouse=True)
 def new_launch():
     """A launch remembers its records, and these tests are about the store."""
-    collect._recent.clear()
+    memo.forget()
 
 
 def plan(workspace, *overrides):
@@ -97,7 +96,7 @@ def test_an_agent_writes_only_where_it_answers_or_is_checked(finished, tmp_path)
 def test_a_later_launch_grades_nothing_again_unless_the_golds_change(workspace, monkeypatch):
     overrides = (*BRIEF, *SIZES, "routers=[disrouter_sft]", "pool.use=[middle,large]")
     first = workspace.run(*overrides)
-    collect._recent.clear()
+    memo.forget()
     with monkeypatch.context() as patch:
         patch.delattr(grading, "grade")
         again = workspace.run(*overrides)
@@ -120,6 +119,8 @@ def test_the_papers_run_can_be_planned_with_no_gpu_and_no_weights(workspace):
     )
     # Four agents: three samples of each training row, then a control and three scenarios.
     replies, verdicts = 5 * 8 + 4 * (3 * 8 + 3 * 8), 4 * (8 + 3 * 8)
+    # Each of their two trainings is judged on the calibration rows, beside the base and a control.
+    replies, verdicts = replies + 4 * 3 * 8, verdicts + 4 * 3 * 8
     # Any reply may need a follow-up.
     assert (planned["model_calls"], planned["model_calls_is_bound"]) == (
         2 * replies + verdicts,

@@ -14,6 +14,7 @@ from disrouter.engines.hf import lora, t5
 from disrouter.engines.hf.check import fault
 from disrouter.engines.hf.llama import Llama
 from disrouter.engines.hf.padded import _merge
+from disrouter.engines.hf.training_passes import _checkpointing
 
 
 def test_t5_encode_packed_walks_block_layer_self_attention_and_compute_bias():
@@ -67,7 +68,7 @@ def test_the_readout_uses_pefts_lora_a_lora_b_and_out_features(family, ending):
         names = {m: n for n, m in engine.model.named_modules() if n.endswith(ending)}
         layer = lora.last_writer(engine.model)
         assert layer is list(names)[-1]
-        reads, writes = lora.factors(layer)
+        reads, writes = (factor.weight for factor in lora.factors(layer))
         state = torch.randn(reads.shape[1])
         before = layer(state)
         writes.data[:, 0] = 1
@@ -80,7 +81,7 @@ def test_recomputing_sets_training_on_each_gradient_checkpointing_layer_without_
     model, passes = build_qwen("tiny", world.tokenizer(), attention_dropout=0.5).eval(), []
     model.model.layers[0].mlp.register_forward_pre_hook(lambda *_: passes.append(1))
     ids = torch.tensor([[5, 6, 7]])
-    with lora.checkpointing(model), lora.recomputing(model):
+    with _checkpointing(model):
         (logits := model(ids, use_cache=False).logits).sum().backward()
     assert len(passes) == 2
     assert logits.equal(model(ids, use_cache=False).logits)

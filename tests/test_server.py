@@ -18,13 +18,13 @@ from disrouter.agents.calibrated import asked_if_able
 from disrouter.config import Member
 from disrouter.engines import server
 from disrouter.engines.base import in_order
-from disrouter.engines.stored import StoredModel
-from disrouter.engines.work import Work
+from disrouter.engines.cached import CachedModel
+from disrouter.engines.stats import RunStats
 from disrouter.errors import ServerError
 from disrouter.store import Store
 from disrouter.tasks import prompts
 from disrouter.tasks.synthetic import generate
-from disrouter.training.labels import label
+from disrouter.training.labels import sample_labels
 
 REQUESTS = [types.Request(types.Prompt(query.question), 8) for query in world.questions(8)]
 
@@ -106,7 +106,7 @@ def upstream(monkeypatch):
 
 def served(url, tmp_path, **options):
     member = Member(model="remote", cost=0.5, server={"url": url, **options})
-    return StoredModel("far", member, compose().engine, Store(tmp_path), Work())
+    return CachedModel("far", member, compose().engine, Store(tmp_path), RunStats())
 
 
 def test_every_kind_of_failure_is_retried(upstream, tmp_path):
@@ -124,7 +124,7 @@ def test_a_failed_call_is_not_stored_and_the_finished_ones_are(upstream, tmp_pat
     assert (upstream.keys, upstream.busiest <= 2) == ({"Bearer sk-secret"}, True)
     upstream.broken = "nothing"
     (again := served(upstream.url, tmp_path)).generate("test", REQUESTS)
-    assert (again.work.stored_calls, again.work.model_calls) == (7, 1)
+    assert (again.stats.stored_calls, again.stats.model_calls) == (7, 1)
 
 
 def test_a_refusal_is_not_retried_and_a_dead_server_is_named(upstream, tmp_path, monkeypatch):
@@ -167,7 +167,9 @@ def test_an_adapter_is_loaded_under_its_digest_and_samples_get_their_own_seeds(u
 
 
 def test_a_server_that_does_not_sample_labels_with_a_warning(upstream, tmp_path, caplog):
-    labels = label(served(upstream.url, tmp_path), world.questions(8), compose("labels.samples=2"))
+    labels = sample_labels(
+        served(upstream.url, tmp_path), world.questions(8), compose("labels.samples=2")
+    )[0]
     assert [labelled.p for labelled in labels] == [1] * 4 + [0] * 4
     assert "Check that its server follows `temperature`" in caplog.text
 
@@ -220,7 +222,7 @@ def test_a_real_inference_server_answers_as_the_same_model_does_in_process(tmp_p
     command = ["transformers", "serve", name, "--dtype=float32"]
     with program_serving(command, tmp_path, HF_HUB_OFFLINE="0") as address:
         far, near = (
-            StoredModel("member", member, compose().engine, Store(tmp_path), Work())
+            CachedModel("member", member, compose().engine, Store(tmp_path), RunStats())
             for member in (
                 Member(model=name, cost=0.5, server=f"{address}/v1"),
                 Member(model=name, cost=0.5),

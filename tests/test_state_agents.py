@@ -12,10 +12,9 @@ from test_live import QUESTIONS, chat
 from test_plan import plan
 from transformers import AutoTokenizer
 
-from disrouter import Cascade
+from disrouter import Cascade, memo
 from disrouter.agents import Features
 from disrouter.agents.calibrated import asked_if_able
-from disrouter.evaluation import collect
 from disrouter.live.serve import create_app
 from disrouter.tasks import prompts
 from disrouter.training.linear_probe import fit_probe, probe_confidence
@@ -62,7 +61,7 @@ def test_a_probe_finds_the_layer_that_knows_and_claims_nothing_on_noise():
 def test_plan_counts_the_calls_and_nothing_is_trained_or_asked_twice(ran):
     assert ran.planned["model_calls"] == work_of(ran.job)["model_calls"]
     assert ran.planned["adapters"] == work_of(ran.job)["adapters_trained"] == 0
-    collect._recent.clear()
+    memo.forget()
     assert plan(ran, *COMMON)["model_calls"] == 0
 
 
@@ -100,7 +99,7 @@ def test_an_export_decides_and_charges_as_the_run_did(ran, router):
 def test_a_server_reads_the_prompt_of_the_member_that_answers_once(ran, router):
     cascade, read = Cascade.from_folder(ran.root / "handed", router=router), []
     cascade.load()
-    embeddings = cascade.members["middle"].model.local.model.get_input_embeddings()
+    embeddings = cascade.members["middle"].model.engine.loaded().model.get_input_embeddings()
     embeddings.register_forward_pre_hook(lambda _, ids: read.append(ids[0].numel()))
     with serving(create_app(cascade)) as url:
         reply = chat(url, QUESTIONS[1])

@@ -8,9 +8,9 @@ from test_engine import save_random_adapter
 
 from disrouter.cli import main
 from disrouter.config import Member
-from disrouter.engines import stored
-from disrouter.engines.stored import StoredModel
-from disrouter.engines.work import Work
+from disrouter.engines import keys
+from disrouter.engines.cached import CachedModel
+from disrouter.engines.stats import RunStats
 from disrouter.errors import StoreError
 from disrouter.store import Store
 from disrouter.types import Prompt, Request
@@ -24,17 +24,17 @@ def opened(models, tmp_path):
 
     def open_model(folder=models["middle"], **engine):
         member = Member(model=str(folder), cost=0.1)
-        return StoredModel(
-            "m", member, defaults.model_copy(update=engine), Store(tmp_path / "store"), Work()
+        return CachedModel(
+            "m", member, defaults.model_copy(update=engine), Store(tmp_path / "store"), RunStats()
         )
 
     return open_model
 
 
 def calls(model, request=REQUEST, adapter=None):
-    before = model.work.model_calls
+    before = model.stats.model_calls
     model.generate("test", [request], adapter)
-    return model.work.model_calls - before
+    return model.stats.model_calls - before
 
 
 def test_a_rerun_gives_the_same_four_samples_and_loads_no_model(opened):
@@ -42,7 +42,11 @@ def test_a_rerun_gives_the_same_four_samples_and_loads_no_model(opened):
     first, again = opened().generate("test", requests), opened()
     assert len({reply.text for reply in first}) == 4
     assert again.generate("test", requests) == first
-    assert (again.work.stored_calls, again.work.model_calls, again.work.models_loaded) == (4, 0, 0)
+    assert (again.stats.stored_calls, again.stats.model_calls, again.stats.models_loaded) == (
+        4,
+        0,
+        0,
+    )
 
 
 def test_anything_that_could_change_a_reply_is_a_miss(opened, models, tmp_path, monkeypatch):
@@ -56,7 +60,9 @@ def test_anything_that_could_change_a_reply_is_a_miss(opened, models, tmp_path, 
         {"prompt": replace(REQUEST.prompt, lead="A")},
     ):
         assert calls(model, replace(REQUEST, **change)) == 1
-    assert calls(model, adapter=save_random_adapter(model.local, tmp_path / "adapter")) == 1
+    assert (
+        calls(model, adapter=save_random_adapter(model.engine.loaded(), tmp_path / "adapter")) == 1
+    )
     assert (
         calls(opened(models["large"]))
         == calls(opened(dtype="bfloat16"))
@@ -68,7 +74,7 @@ def test_anything_that_could_change_a_reply_is_a_miss(opened, models, tmp_path, 
     shutil.copy(models["large"] / "model.safetensors", moved)
     (moved / "notes.txt").write_text("Another revision.")
     assert calls(opened(moved)) == 1
-    monkeypatch.setattr(stored, "STOP_RULE", 99)
+    monkeypatch.setattr(keys, "STOP_RULE", 99)
     assert calls(opened()) == 1
 
 
@@ -79,15 +85,15 @@ def test_an_interruption_keeps_the_finished_batches(opened):
 
     def interrupt(*_):
         passes.append(1)
-        if model.work.model_calls == 4:
+        if model.stats.model_calls == 4:
             raise KeyboardInterrupt
 
-    model.local.model.lm_head.register_forward_pre_hook(interrupt)
+    model.engine.loaded().model.lm_head.register_forward_pre_hook(interrupt)
     with pytest.raises(KeyboardInterrupt):
         model.generate("test", requests)
     resumed = opened()
     resumed.generate("test", requests)
-    assert (resumed.work.stored_calls, resumed.work.model_calls) == (4, 2)
+    assert (resumed.stats.stored_calls, resumed.stats.model_calls) == (4, 2)
 
 
 def test_the_store_avoids_write_ahead_mode_and_refuses_a_newer_format(tmp_path):

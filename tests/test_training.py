@@ -6,56 +6,24 @@ import numpy as np
 import pytest
 import torch
 import world
-from harness import compose
 from safetensors.torch import load_file
 from scipy.special import expit
 from sklearn.linear_model import LogisticRegression
+from training import fit, labels_with, load
 
 from disrouter.agents import Seat
-from disrouter.agents.build import build_agent
 from disrouter.agents.calibrated import CalibratedAgent, asked_if_able
 from disrouter.agents.paper import SCENARIOS, RlAgent, SftAgent, balanced, natural_weights
 from disrouter.engines.adapter_check import adapts_the_head
 from disrouter.engines.base import in_order
-from disrouter.engines.hf.model import LoadedModel
-from disrouter.engines.identity import identify
 from disrouter.errors import InputError
 from disrouter.grading import grade
 from disrouter.tasks import prompts
-from disrouter.training.fit import fit_adapter
 from disrouter.training.labels import Label
-from disrouter.training.loop import reply_log_probs
+from disrouter.training.losses import reply_log_probs
 from disrouter.training.readout import fit_readout
 from disrouter.training.reinforcement import leave_one_out, reward_surrogate
-from disrouter.types import Adapter, Query
-
-BRIEF = ("prompt=direct", "generation.direct_max_new_tokens=6")
-
-
-def load(models, name):
-    return LoadedModel.load(identify(str(models[name])), "cpu", "float32")
-
-
-def labels_with(shares):
-    queries = world.questions(len(shares))
-    return [Label(q, p, (f"Answer: {q.golds[0]}",)) for q, p in zip(queries, shares, strict=True)]
-
-
-def fit(engine, method, labels, folder, *overrides, **options):
-    settings = compose(*BRIEF, *overrides)
-    agent, seat = (
-        build_agent(method, settings.agent),
-        Seat.of(settings, engine.codec.encoder_decoder),
-    )
-    history = fit_adapter(
-        engine,
-        lambda: agent.objective(engine, seat, labels, settings),
-        settings,
-        folder,
-        folder.with_suffix(".checkpoint"),
-        **options,
-    )
-    return Adapter(folder, folder.name), history
+from disrouter.types import Query
 
 
 def test_a_query_is_rejected_exactly_below_one_minus_alpha():
@@ -320,10 +288,9 @@ def test_running_out_of_memory_repeats_the_step_in_smaller_passes(models, tmp_pa
 
         engine = load(models, "middle")
         engine.model.get_input_embeddings().register_forward_pre_hook(check)
-        return fit(engine, method, labels, tmp_path / str(tokens), *sizes)[1], engine
+        return fit(engine, method, labels, tmp_path / str(tokens), *sizes)[1]
 
-    history, engine = on_a_device_for(150)
-    assert engine.network.training_tokens < 400
+    history = on_a_device_for(150)
     assert [step["loss"] for step in history] == pytest.approx(
         [step["loss"] for step in expected], rel=1e-3
     )

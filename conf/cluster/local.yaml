@@ -1,5 +1,5 @@
 # @package _global_
-# Every job at once on this machine, through submitit: a rehearsal for Slurm.
+# Every job at once on this machine, through submitit: a trial before Slurm. They take turns on its GPU.
 defaults:
   - override /hydra/launcher: submitit_local
 

@@ -13,5 +13,5 @@ hydra:
         object_store_memory: null  # The launcher would set one, and Ray then refuses to join.
       remote:
         num_cpus: 1
-        num_gpus: 0  # 1 on a cluster with GPUs
+        num_gpus: ${gpus_for_a_job:}  # 1 if the machine that launches has a GPU
         max_calls: 1  # A new process for each job gives its GPU memory back.

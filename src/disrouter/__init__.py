@@ -3,8 +3,6 @@
 from importlib import import_module
 from typing import Any
 
-from disrouter import moved  # noqa: F401
-
 __version__ = "0.1.0"
 __all__ = ["Cascade", "compute_metrics", "extract_answer", "is_correct"]
 

@@ -277,7 +277,7 @@ class Training(Section):
 
 class EngineSettings(Section):
     device: Literal["auto", "cpu", "cuda"]
-    dtype: Literal["auto", "float32", "bfloat16"]
+    dtype: Literal["auto", "float32", "bfloat16", "float16"]
     max_prompt_tokens: Count | None
     batch_tokens: Count | None
     backend: Literal["transformers", "vllm"] = "transformers"

@@ -9,6 +9,10 @@ class InputError(DisrouterError, ValueError):
     """A setting, file or argument is wrong."""
 
 
+class NotFiniteError(DisrouterError):
+    """A model gave NaN or infinity."""
+
+
 class StoreError(DisrouterError):
     """The store cannot be read or written."""
 

@@ -1,133 +1,113 @@
-"""The kinds of job, each as its stages in order."""
+"""The kinds of job, each as its stages in order: load, label, train, infer, route, score, log.
+
+What a job returns is the metric for a Hydra sweeper.
+"""
 
 import json
-from pathlib import Path
+from functools import partial
 
-import pandas as pd
-
-from disrouter.config import Member
+from disrouter.agents.build import build_agent
 from disrouter.errors import InputError
 from disrouter.evaluation.blueprint import write_blueprint
-from disrouter.evaluation.collector import Collector
-from disrouter.evaluation.pricing import check_priced
-from disrouter.evaluation.replay_table import ReplayTable
-from disrouter.evaluation.self_assessment import assessment_tables
-from disrouter.evaluation.support import obstacle
-from disrouter.metrics.scopes import Scopes
-from disrouter.planning.plan import summarise
-from disrouter.planning.rehearsal import Pending, Rehearsal
+from disrouter.pool.dry_run import DryRun
+from disrouter.pool.executor import Executor
+from disrouter.pool.inference import Inference, MemberOutcomes, infer
+from disrouter.pool.labelling import label
+from disrouter.pool.member import PoolMember
+from disrouter.pool.plan import summarise
+from disrouter.pool.training import train_agents
 from disrouter.progress import log
-from disrouter.report import listings, terminal
-from disrouter.report.job import clear_outputs, find_jobs, group_jobs
-from disrouter.report.standings import Standings
-from disrouter.report.summary import about_seeds
-from disrouter.routers.build import Needs, build_routers
-from disrouter.stages import Stages
-from disrouter.tables import write_csv
-from disrouter.tracking.connection import Connection
-from disrouter.tracking.jobs import job_run, log_figures, log_seeds
+from disrouter.report import terminal
+from disrouter.report.job import clear_outputs
+from disrouter.report.trainings import TrainingJob
+from disrouter.routers.build import Needs
+from disrouter.stages.context import JobContext
+from disrouter.stages.load import check_pool_fits, load_pool, load_table, load_trainee
+from disrouter.stages.register import conclude_training, register
+from disrouter.stages.results import gather_evidence, log_results, route, score
+from disrouter.stages.sweep import once_per_sweep
+from disrouter.tracking.connection import without_secrets
+from disrouter.tracking.jobs import job_run, training_job_run
 
 
-class Pipeline(Stages):
-    def run(self) -> float:
-        """Trains what is missing, routes and logs. Returns the first router's mean utility."""
-        settings = self.settings
-        check_priced(settings)
-        self.check_memory(settings.pool.chosen)
-        routers, needs, trainers = self.prepare()
-        with job_run(self.connection, settings, settings.pool.label) as run:
-            clear_outputs(self.folder)
-            evidence, members = self.collect(trainers, needs)
-            analysis = self.route(routers, evidence)
-            write_blueprint(self.folder, trainers, members, self.registry.uri, analysis.contest)
-            return self.publish(analysis, run)
-
-    def replay(self) -> float:
-        settings = self.settings
-        if settings.table is None or not (settings.costs or settings.cost_by == "dollars"):
-            raise InputError("replay needs a table and its pool: table=FILE 'costs={a:0.1,b:0.9}'.")
-        routers = build_routers(settings)
-        with self.work.stage("load"):
-            table = ReplayTable(settings.table, settings.costs, settings.pool.use)
-            routers = table.supported(
-                routers, any(o.startswith("routers=") for o in self.overrides)
-            )
-            wanted = {need for router in routers.values() for need in router.needs}
-            evidence = table.evidence(settings.data.seed, wanted, settings.cost_by)
-            del table
-        with job_run(self.connection, settings, evidence.pool, "replay") as run:
-            clear_outputs(self.folder, spared=settings.table)
-            return self.publish(self.route(routers, evidence), run)
-
-    def plan(self) -> None:
-        """Says what `run` still has to do."""
-        settings, pending = self.settings, Pending()
-        _, needs, trainers = self.prepare(pending)
-        for trainer in trainers:
-            Rehearsal(trainer, needs).run(last=trainer is trainers[-1])
-        plan = summarise(pending, trainers[0].model, settings)
-        (path := self.folder / "plan.json").write_text(json.dumps(plan, indent=2))
-        terminal.show_plan(plan, settings.pool.label)
-        try:
-            if plan["model_calls"] and settings.engine.device != "cuda":
-                self.check_memory(settings.pool.chosen)
-        except InputError as error:
-            log.warning(
-                "`run` would be refused: %s To plan for a GPU, add engine.device=cuda.", error
-            )
-        print(f"\nWrote {path}")
-
-    def train(self) -> None:
-        """Makes one agent, assesses it on the calibration rows, and registers it."""
-        settings = self.settings
-        if settings.model is None:
-            raise InputError("Name the model to train: disrouter train model=ID_OR_FOLDER.")
-        name, template = Path(settings.model).name, settings.chat_template_kwargs or {}
-        member = Member(
-            model=settings.model, revision=settings.revision, cost=0, chat_template_kwargs=template
-        )
-        needs = Needs.for_training(settings)
-        self.check_memory({settings.model: member})
-        splits = self.load(needs)
-        trainer = self.trainer(name, member, splits, needs)
-        if settings.server:
-            served = member.model_copy(update={"server": settings.server, "weights": False})
-            trainer.labeller = self.trainer(name, served, splits, needs).model
-        if reason := obstacle(needs.agents[0], [trainer]):
-            raise InputError(f"method={settings.method} cannot run, since {reason}.")
-        found = Collector(trainer, needs, scored="calibration").run(last=False)
-        scopes = Scopes([query.benchmark for query in splits.calibration])
-        table = assessment_tables(found.assessments, scopes)["self_assessment"]
-        write_csv(table, path := self.folder / "self_assessment.csv")
-        self.write_work()
-        terminal.show_assessment(
-            table, f"Self-assessment on {len(splits.calibration)} held-out rows"
-        )
-        if adapter := found.adapters.get(settings.method):
-            self.registry.log_assessment(adapter, table, path)
-            terminal.show_how_to_add(trainer, self.registry.uri(adapter), adapter.path)
-        elif found.probes:
-            print(
-                f"\nIts linear probe is in the store, and needs no adapter. A run with the same "
-                f"rows and routers=[disrouter_{settings.method}] uses it."
-            )
-        else:
-            print(f"\n{settings.method} has no `objective`, so there is no adapter to register.")
+def run(job: JobContext) -> float:
+    """Trains what is missing, routes the evaluation rows, and logs the scores."""
+    pool = load_pool(job)
+    with job_run(job.connection, job.settings, job.settings.pool.label) as mlflow_run:
+        clear_outputs(job.folder)
+        outcomes, registered = [], []
+        for member in pool.members:
+            needs = pool.needs_of(member)
+            collect = partial(label_train_infer, job, member, needs, job.executor)
+            outcomes.append(once_per_sweep(member, needs, collect))
+            registered.append(register(job, member, needs, outcomes[-1]))
+        analysis = route(job, pool.routers, gather_evidence(job, pool, outcomes, registered))
+        addresses = [own.addresses for own in registered]
+        write_blueprint(job.folder, pool.members, outcomes, addresses, analysis.contest)
+        results = score(job, analysis)
+        log_results(job, results, mlflow_run)
+    return results.objective
 
 
-def finish_sweep(folder: Path, launch: str, tracking_uri: str | None) -> None:
-    """Draws the figures and pools the seeds, and logs both on the sweep's first run."""
-    from disrouter.report.figures import draw_figures
+def label_train_infer(
+    job: JobContext, member: PoolMember, needs: Needs, executor: Executor
+) -> MemberOutcomes:
+    """All of one member's model work, so that only one model is in memory at a time."""
+    with job.using(member):
+        with job.stats.stage("label"):
+            label(member, needs)
+        with job.stats.stage("train"):
+            train_agents(member, needs.agents, executor)
+        with job.stats.stage("replies"):
+            return infer(member, needs)
 
-    if not (jobs := [job for job in find_jobs(folder) if job.facts["sweep"] == launch]):
-        return
-    groups, connection, run_id = group_jobs(jobs), Connection(tracking_uri), jobs[0].run_id
-    log_figures(connection, run_id, draw_figures(groups, folder / "figures"))
-    if repeated := [Standings(group) for group in groups if len(group.seeds) > 1]:
-        tables = [standings.seed_table() for standings in repeated]
-        for standings, table in zip(repeated, tables, strict=True):
-            terminal.show_listing(listings.seeds(table), f"{standings.label}: ")
-        print(*about_seeds(repeated))
-        write_csv(pd.concat(tables), folder / "seeds.csv")
-        log_seeds(connection, run_id, pd.concat(tables), folder / "seeds.csv")
-    print(f"\nSweep {launch}: its figures are on run {run_id}. Next: disrouter report")
+
+def replay(job: JobContext) -> float:
+    """Routes, scores and logs on recorded outcomes, with no pool model."""
+    routers, evidence = load_table(job)
+    with job_run(job.connection, job.settings, evidence.pool, "replay") as mlflow_run:
+        clear_outputs(job.folder, spared=job.settings.table)
+        results = score(job, route(job, routers, evidence))
+        log_results(job, results, mlflow_run)
+    return results.objective
+
+
+def plan(job: JobContext) -> None:
+    """Says what `run` still has to do, by running its stages with an executor that only counts."""
+    pool = load_pool(job, dry_run := DryRun())
+    for member in pool.members:
+        label_train_infer(job, member, pool.needs_of(member), dry_run)
+    planned = summarise(dry_run, pool.members[0].model, job.settings)
+    (path := job.folder / "plan.json").write_text(json.dumps(planned, indent=2))
+    terminal.show_plan(planned, job.settings.pool.label)
+    try:
+        if planned["model_calls"] and job.settings.engine.device != "cuda":
+            check_pool_fits(job, pool.needs.trains)
+    except InputError as error:
+        log.warning("`run` would be refused: %s To plan for a GPU, add engine.device=cuda.", error)
+    print(f"\nWrote {path}")
+
+
+def train(job: JobContext) -> float:
+    """Makes one agent, judges it on the calibration rows, and registers it."""
+    settings = job.settings
+    if settings.model is None:
+        raise InputError("Name the model to train: disrouter train model=ID_OR_FOLDER.")
+    agent, overrides = build_agent(settings.method, settings.agent), job.overrides
+    record = TrainingJob(
+        settings.launch, settings.model, agent.name, [*map(without_secrets, overrides)]
+    )
+    with training_job_run(job.connection, settings, record, job.folder, job.swept):
+        member, needs = load_trainee(job, settings.model, agent)
+        with job.using(member):
+            with job.stats.stage("label"):
+                label(member, needs)
+            with job.stats.stage("train"):
+                train_agents(member, needs.agents, job.executor)
+            if member.skipped and (labels := member.label_summary):
+                raise InputError(f"{member.name}'s labels can teach it nothing: {labels.problem}")
+            with job.stats.stage("replies"):
+                outcomes = Inference(member, needs, scored="calibration").run()
+                outcomes.held_out = outcomes.assessments
+        registered = register(job, member, needs, outcomes)
+        return conclude_training(job, record, member, agent, outcomes, registered)

@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from disrouter.config import Settings
 from disrouter.errors import InputError
 from disrouter.grading import Grader, grade_all
@@ -46,6 +48,8 @@ class Seat:
     follow_up: int = 0
     # For an objective that rewards replies.
     grade: Grader = grade_all
+    # For the same: the replies to the agent's `rollouts`.
+    rollouts: Sequence[Reply] = ()
 
     @classmethod
     def of(cls, settings: Settings, encoder_decoder: bool, grade: Grader = grade_all) -> "Seat":
@@ -87,6 +91,8 @@ class Agent(ABC):
 
     # The kind whose adapter this one's training continues.
     starts_from: str | None = None
+    # Whether its training is skipped where the model is always right, or always wrong.
+    needs_varied_labels = False
     # Raise it when a change would give other weights. With None, any edit of the file does.
     version: int | None = None
     # One whose adapters still serve, where the store has them and the engine can run them.
@@ -118,6 +124,20 @@ class Agent(ABC):
         """How its adapter trains. A kind that does not define this has no adapter."""
         raise NotImplementedError
 
+    def rollouts(self, seat: Seat, labels: Sequence[Label], settings: Settings) -> list[Request]:
+        """The replies that `objective` needs from the adapter that it starts from.
+
+        The run's back end writes them beforehand, in large batches and through the store.
+        """
+        return []
+
+    def held_out_loss(
+        self, seat: Seat, confidence: np.ndarray, correct: np.ndarray, settings: Settings
+    ) -> float:
+        """For the training's curves. By default, the log loss."""
+        chance = np.where(correct, confidence, 1 - confidence)
+        return float(-np.log(chance.clip(min=1e-7)).mean())
+
     def recipe(self, settings: Settings) -> dict[str, Any]:
         """The settings that `objective` reads, for the adapter's key. By default, all it may."""
         sections = ("sft", "rl", "calibrated")
@@ -127,6 +147,10 @@ class Agent(ABC):
     def training_tokens(self, settings: Settings, rows: int, prompt: float, reply: float) -> float:
         """For `plan`, from the number of labels and the usual lengths."""
         return rows * (prompt + reply)
+
+    def diverged(self, history: Sequence[dict[str, float]]) -> bool:
+        """Whether a finished training's own curves show that it blew up."""
+        return False
 
     def review(self, history: Sequence[dict[str, float]]) -> str | None:
         """A warning about a finished training, to follow the member's name."""
@@ -168,6 +192,15 @@ class Agent(ABC):
         """That of the nearest scenario. A tie goes to the one that cares more for accuracy."""
         by_alpha = {s.alpha if s else 0.0: name for name, s in self.signals.items()}
         return by_alpha[min(sorted(by_alpha), key=lambda own: round(abs(own - alpha), 9))]
+
+    @property
+    def middle_signal(self) -> str:
+        """The signal by which its training is judged."""
+        return self.signal_at(0.5)
+
+    def shown_name(self, signal: str) -> str:
+        """Its name in the tables, with the scenario of this signal, as in `sft/balance`."""
+        return self.name + signal.removeprefix(self.signal)
 
     def answer(self, seat: Seat, query: Query) -> tuple[Request, Adapter | None]:
         """The call that writes the member's answer."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 from disrouter.agents.base import Agent, Seat
@@ -13,6 +14,9 @@ from disrouter.types import Probe, PromptStyle, Query
 if TYPE_CHECKING:
     from disrouter.engines.hf.model import LoadedModel
     from disrouter.training.loop import Objective
+
+# Three times the log loss of always saying one half.
+_DIVERGED_LOSS = 2.08
 
 
 def asked_if_able(query: Query) -> Probe:
@@ -34,7 +38,7 @@ class CalibratedAgent(Agent):
     No in the reply's first token. Turn it off to get the answer itself.
     """
 
-    learns_from_words = True
+    learns_from_words = needs_varied_labels = True
     version = 2
     # Its readout was in the output head.
     former_version = 1
@@ -51,6 +55,10 @@ class CalibratedAgent(Agent):
         probes = [confidence_probe(x.query, seat.style, seat.encoder_decoder) for x in labels]
         shares = [label.p for label in labels]
         return predict(model, probes, shares, seed=seat.seed, **dict(settings.calibrated))
+
+    def diverged(self, history: Sequence[dict[str, float]]) -> bool:
+        last = history[-max(1, len(history) // 5) :]
+        return fmean(step["loss"] for step in last) > _DIVERGED_LOSS
 
     def recipe(self, settings: Settings) -> dict[str, Any]:
         return {f"calibrated.{name}": value for name, value in settings.calibrated}

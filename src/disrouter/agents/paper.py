@@ -8,13 +8,14 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from random import Random
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
+
+import numpy as np
 
 from disrouter.agents.base import Agent, Seat, reward_recipe
 from disrouter.config import Settings
 from disrouter.grading.markers import REJECTION
 from disrouter.hashing import derive_seed
-from disrouter.progress import log
 from disrouter.tasks import prompts
 from disrouter.training.labels import RAREST_BALANCED_SHARE, Label
 from disrouter.types import Probe, Prompt, Query, Request, Scenario
@@ -39,7 +40,7 @@ class SftAgent(Agent):
     """
 
     scenarios = SCENARIOS
-    own_answers = True
+    own_answers = needs_varied_labels = True
     threshold = 0.5
     version = 1
 
@@ -81,28 +82,44 @@ class RlAgent(SftAgent):
     """
 
     starts_from = "sft"
-    version = 2
-    effort: Mapping[str, float] = {"cpu": 6.0, "cuda": 40}  # It writes too, in small batches.
+    version = 3
+    # It wrote each step's answers as it went.
+    former_version = 2
+    effort: Mapping[str, float] = {"cpu": 5.0, "cuda": 16}  # It writes too, and reads twice.
+
+    def rollouts(self, seat: Seat, labels: Sequence[Label], settings: Settings) -> list[Request]:
+        drawn = self._examples(seat, labels, settings)
+        return [_forced(replace(seat, scenario=told), label.query) for label, told in drawn]
 
     def objective(
         self, model: "LoadedModel", seat: Seat, labels: Sequence[Label], settings: Settings
     ) -> "Objective":
         from disrouter.training.reinforcement import Episode, reinforce
 
-        drawn = balanced(labels, settings.rl.examples, Random(derive_seed("rl", seat.seed)))
+        drawn = self._examples(seat, labels, settings)
         episodes = [
             Episode(
                 label.query,
                 Probe(in_scenario(told, label.query), prompts.OPENERS[seat.style], REJECTION),
                 _forced(told, label.query),
-                (1 - scenario.alpha) ** settings.gamma,
+                _rejection_reward(told, settings),
                 weight,
                 scenario.slug,
             )
             for (label, scenario), weight in zip(drawn, natural_weights(labels, drawn), strict=True)
             for told in [replace(seat, scenario=scenario)]
         ]
-        return reinforce(model, episodes, settings.rl, seat.seed, seat.grade)
+        return reinforce(model, episodes, settings.rl, seat.seed, seat.grade, seat.rollouts)
+
+    def _examples(self, seat: Seat, labels: Sequence[Label], settings: Settings) -> list[Example]:
+        return balanced(labels, settings.rl.examples, Random(derive_seed("rl", seat.seed)))
+
+    def held_out_loss(
+        self, seat: Seat, confidence: np.ndarray, correct: np.ndarray, settings: Settings
+    ) -> float:
+        """One less the expected reward. RL drives verdicts to 0 or 1, so their log loss rises."""
+        rejecting = _rejection_reward(seat, settings)
+        return 1 - float(np.mean(confidence * correct + (1 - confidence) * rejecting))
 
     def recipe(self, settings: Settings) -> dict[str, Any]:
         return {f"rl.{name}": value for name, value in settings.rl} | reward_recipe(settings)
@@ -142,6 +159,10 @@ def in_scenario(seat: Seat, query: Query) -> Prompt:
     return replace(prompt, body=f"{prompt.body}\n{instruction}", lead="")
 
 
+def _rejection_reward(seat: Seat, settings: Settings) -> float:
+    return float((1 - cast(Scenario, seat.scenario).alpha) ** settings.gamma)
+
+
 def _forced(seat: Seat, query: Query) -> Request:
     asked = in_scenario(seat, query)
     opened = replace(asked, lead=f"{asked.lead} {prompts.OPENERS[seat.style]}".strip())
@@ -154,9 +175,6 @@ def balanced(labels: Sequence[Label], size: int, rng: Random) -> list[Example]:
     rejections = [(label, scenario) for label, scenario in pairs if label.rejects(scenario)]
     answers = [(label, scenario) for label, scenario in pairs if not label.rejects(scenario)]
     if min(len(rejections), len(answers)) < RAREST_BALANCED_SHARE * len(pairs):
-        log.info(
-            "Too few %s to balance", "answers" if len(rejections) > len(answers) else "rejections"
-        )
         return _draw(pairs, size, rng)
     drawn = _draw(answers, size // 2, rng) + _draw(rejections, size - size // 2, rng)
     return rng.sample(drawn, size)

@@ -68,23 +68,31 @@ def export(options: Namespace) -> None:
 def report(options: Namespace) -> None:
     from disrouter.report.job import find_jobs
     from disrouter.report.page import write_report
+    from disrouter.report.terminal import show_trainings
+    from disrouter.report.trainings import find_trainings, write_training_report
     from disrouter.tracking.connection import Connection
-    from disrouter.tracking.search import download_sweep
+    from disrouter.tracking.search import download_sweep, download_trainings
 
     with TemporaryDirectory() as downloads:
-        if options.sweep and Path(options.sweep).is_dir():
-            if not (jobs := find_jobs(Path(options.sweep))):
+        if options.sweep and (folder := Path(options.sweep)).is_dir():
+            jobs = find_jobs(folder)
+            trainings = [] if jobs else find_trainings(folder)
+            if not (jobs or trainings):
                 raise InputError(
-                    f"{options.sweep} holds no finished job. "
-                    "Name a folder under multirun/ or outputs/."
+                    f"{folder} holds no finished job. Name a folder under multirun/ or outputs/."
                 )
         else:
             connection = Connection(options.tracking_uri, create=False)
-            jobs = download_sweep(
-                connection, options.sweep, Path(downloads), options.tracking_experiment
-            )
-        page = write_report(jobs, Path(options.out))
-        print(f"\nWrote {page}, with table.md, table.tex, seeds.csv and figures/ beside it")
+            wanted = connection, options.sweep, Path(downloads), options.tracking_experiment
+            trainings = download_trainings(*wanted)
+            jobs = [] if trainings else download_sweep(*wanted)
+        if trainings:
+            page = write_training_report(trainings, Path(options.out))
+            show_trainings(trainings)
+            print(f"\nWrote {page}, with trainings.csv beside it")
+        else:
+            page = write_report(jobs, Path(options.out))
+            print(f"\nWrote {page}, with table.md, table.tex, seeds.csv and figures/ beside it")
 
 
 def ui(options: Namespace) -> None:

@@ -13,7 +13,7 @@ from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from threading import current_thread, main_thread
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
@@ -32,6 +32,7 @@ from disrouter.verbs import OWN_KEYS, reads
 
 # The keys that a sweep varies. Hydra hands this variable to each job, on any launcher.
 _SWEPT = "DISROUTER_SWEPT"
+_CUDA_GPUS, _LAUNCHERS_GPUS = "CUDA_VISIBLE_DEVICES", "DISROUTER_VISIBLE_DEVICES"
 
 
 def launch(verb: str, arguments: Sequence[str]) -> None:
@@ -46,6 +47,8 @@ def launch(verb: str, arguments: Sequence[str]) -> None:
     if not any(override.startswith("launch=") for override in overrides):
         overrides.append(f"launch={time.strftime('%Y-%m-%d_%H-%M-%S')}_{uuid.uuid4().hex[:4]}")
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Makes Hydra raise, so that we can print briefly.
+    if _CUDA_GPUS in os.environ:
+        os.environ[_LAUNCHERS_GPUS] = os.environ[_CUDA_GPUS]
     logging.raiseExceptions = False  # On a full disk, each log line would print a traceback.
     parsed = OverridesParser.create().parse_overrides(overrides)
     if swept := [item.get_key_element() for item in parsed if item.is_sweep_override()]:
@@ -53,10 +56,17 @@ def launch(verb: str, arguments: Sequence[str]) -> None:
     sys.argv = [f"disrouter {verb}", *overrides, *flags]
     task = partial(job, verb)
     task.__module__, task.__name__ = __name__, verb  # type: ignore[attr-defined]
+    Sweep.started = None
     try:
         hydra.main(str(CONF_DIR), name, "1.3")(task)()
     except (HydraException, OmegaConfBaseException) as error:
         raise InputError(_explain(error)) from None
+    finally:
+        # Not in the callback, which Hydra skips if a job has failed.
+        if verb == "train" and Sweep.started:
+            from disrouter.stages.sweep import finish_training_sweep
+
+            finish_training_sweep(*Sweep.started)
 
 
 def job(verb: str, config: DictConfig) -> float | None:
@@ -78,17 +88,36 @@ def job(verb: str, config: DictConfig) -> float | None:
 
         mirror(settings)
         return None
-    from disrouter.pipeline import Pipeline
+    _show_the_gpus_again()
+    from disrouter import pipeline
+    from disrouter.stages.context import JobContext
 
     in_sweep = current.mode == RunMode.MULTIRUN
     if current.runtime.choices.get("cluster") and not in_sweep:
         log.warning("Only a sweep goes to the cluster, so this job runs here. Add -m to send it.")
-    pipeline = Pipeline(settings, Path(current.runtime.output_dir), overrides, in_sweep)
-    pipeline.swept = [
-        override for override in overrides if override.partition("=")[0] in _swept(current)
-    ]
+    swept = [override for override in overrides if override.partition("=")[0] in _swept(current)]
+    context = JobContext(settings, Path(current.runtime.output_dir), overrides, in_sweep, swept)
     with _stopped_by_sigterm():
-        return cast(float | None, getattr(pipeline, verb)())
+        return cast(float | None, getattr(pipeline, verb)(context))
+
+
+def _show_the_gpus_again() -> None:
+    """submitit's local executor hides every GPU from a job that has not been given a number."""
+    hidden = os.environ.get("SUBMITIT_EXECUTOR") == "local" and os.environ.get(_CUDA_GPUS) == ""
+    if hidden and _LAUNCHERS_GPUS in os.environ:
+        os.environ[_CUDA_GPUS] = os.environ[_LAUNCHERS_GPUS]
+    elif hidden:
+        del os.environ[_CUDA_GPUS]
+
+
+def _gpus_for_a_job() -> int:
+    """For `cluster=ray`, which likewise hides them from a job that asks for none."""
+    from disrouter.engines.hardware import resolve_device
+
+    return int(resolve_device("auto") == "cuda")
+
+
+OmegaConf.register_new_resolver("gpus_for_a_job", _gpus_for_a_job, replace=True)
 
 
 def _swept(hydra_config: Any) -> list[str]:
@@ -126,6 +155,9 @@ def settings_of(config: DictConfig) -> Settings:
 class Sweep(Callback):
     """Checks every swept value before the first job, and draws the figures after the last."""
 
+    # The folder and name of this process's sweep, once its values have passed the check.
+    started: ClassVar[tuple[Path, str] | None] = None
+
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
         choices = [
             [f"{override.get_key_element()}={value}" for value in override.sweep_string_iterator()]
@@ -152,9 +184,10 @@ class Sweep(Callback):
             raise SystemExit(
                 f"error: {error if isinstance(error, InputError) else _explain(error)}"
             ) from None
+        Sweep.started = Path(config.hydra.sweep.dir), config.launch
 
     def on_multirun_end(self, config: DictConfig, **kwargs: Any) -> None:
-        from disrouter.pipeline import finish_sweep
+        from disrouter.stages.sweep import finish_sweep
 
         finish_sweep(Path(config.hydra.sweep.dir), config.launch, self._tracking.uri)
 

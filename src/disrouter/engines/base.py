@@ -47,6 +47,8 @@ class Engine(ABC):
     identity: ModelIdentity
     # All else that a reply depends on, for the store's keys.
     key_parts: tuple[Any, ...]
+    # Those under which an earlier release stored the same replies.
+    former_key_parts: tuple[tuple[Any, ...], ...] = ()
     # What its adapters depend on too, where its replies come from elsewhere.
     weights_key: tuple[Any, ...] = ()
     # The arguments of the chat template that have an effect.
@@ -68,12 +70,6 @@ class Engine(ABC):
     def verdicts(
         self, probes: Sequence[Probe], adapter: Adapter | None = None
     ) -> Iterator[dict[int, Verdict]]: ...
-
-    def judge(
-        self, probes: Sequence[Probe], adapter: Adapter | None = None
-    ) -> Iterator[dict[int, Verdict]]:
-        """The former name of `verdicts`."""
-        return self.verdicts(probes, adapter)
 
     @property
     def stored_as(self) -> ModelIdentity:
@@ -100,6 +96,9 @@ class Engine(ABC):
 
     def try_logprobs(self) -> None:  # noqa: B027
         """Raises a NoLogprobsError if its replies come without log-probabilities."""
+
+    def leave_room(self, size: float) -> None:  # noqa: B027
+        """Keeps this many bytes of its device free for another model."""
 
     def hold(self, adapter: Adapter | None) -> None:  # noqa: B027
         """Gets ready for many small calls, with this adapter or with none."""

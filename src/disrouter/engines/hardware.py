@@ -12,7 +12,11 @@ from disrouter.errors import InputError
 CPU_BATCH_BYTES = 1 << 30
 _GPU_BATCH_SHARE = 0.4
 _MOST_GPU_TOKENS = 1_400_000
-_ONE_CARD_SHARE = 0.8
+_ACTIVATION_SHARE = 0.7
+# Weights may take this share of a card and still leave room to work.
+WEIGHTS_SHARE = 0.8
+# vLLM's own default, and room for its process to start CUDA before it measures what is free.
+_VLLM_SHARE, _VLLM_SLACK_BYTES = 0.92, 1e9
 
 
 def _cuda() -> Any:
@@ -30,11 +34,16 @@ def resolve_device(device: str) -> str:
     return device
 
 
-def resolve_dtype(dtype: str, device: str) -> str:
+def resolve_dtype(dtype: str, device: str, backend: str = "transformers") -> str:
+    """A card without bf16 gets fp32, since some models overflow fp16. vLLM's LoRA needs 16 bits."""
+    needs_half = (backend, device) == ("vllm", "cuda")
+    if needs_half and dtype == "float32":
+        raise InputError("vLLM cannot run adapters on a GPU in float32. Use engine.dtype=auto.")
     if dtype != "auto":
         return dtype
-    native = device == "cuda" and _cuda().is_bf16_supported(including_emulation=False)
-    return "bfloat16" if native else "float32"
+    if device == "cuda" and _cuda().is_bf16_supported(including_emulation=False):
+        return "bfloat16"
+    return "float16" if needs_half else "float32"
 
 
 def memory_bytes(device: str) -> int:
@@ -56,16 +65,41 @@ def batch_tokens(model: Any) -> int:
     if model.device.type == "cpu":
         # Fixed, so that a resumed run forms the same batches.
         return int(min(CPU_BATCH_BYTES // per_token, 32_768))
+    return int(min(_GPU_BATCH_SHARE * free_bytes(model) // per_token, _MOST_GPU_TOKENS))
+
+
+def activation_bytes(model: Any) -> int:
+    """About the most that training keeps of one token for the backward pass."""
+    config = model.config if model.config.is_encoder_decoder else model.config.get_text_config()
+    width = getattr(config, "hidden_size", 4096)
+    inner = np.max(getattr(config, "intermediate_size", None) or 4 * width)
+    return int(4 * getattr(config, "num_hidden_layers", 32) * (12 * width + 4 * inner))
+
+
+def activation_tokens(model: Any) -> int:
+    """How many tokens a training pass can hold without gradient checkpointing."""
+    return int(_ACTIVATION_SHARE * free_bytes(model) // activation_bytes(model))
+
+
+def free_bytes(model: Any) -> int:
+    """The memory that is free where the model is."""
+    if model.device.type == "cpu":
+        return int(psutil.virtual_memory().available)
     cards = {parameter.device for parameter in model.parameters() if parameter.is_cuda}
-    free = min(_cuda().mem_get_info(card)[0] for card in cards) * len(cards)
-    return int(min(_GPU_BATCH_SHARE * free // per_token, _MOST_GPU_TOKENS))
+    return int(min(_cuda().mem_get_info(card)[0] for card in cards) * len(cards))
+
+
+def vllm_memory_share(reserved: float) -> float:
+    """The share of the card for vLLM: what is free, less `reserved` bytes for another model."""
+    free, total = _cuda().mem_get_info()
+    return float(round(min(_VLLM_SHARE * total - reserved, free - _VLLM_SLACK_BYTES) / total, 2))
 
 
 def placement(weight_bytes: float, device: str) -> str | None:
     """One card where that leaves room to work, since a CUDA graph cannot span several."""
     if device != "cuda":
         return None
-    return "cuda" if weight_bytes < _ONE_CARD_SHARE * _cuda().mem_get_info()[0] else "auto"
+    return "cuda" if weight_bytes < WEIGHTS_SHARE * _cuda().mem_get_info()[0] else "auto"
 
 
 def device_name(device: str) -> str:

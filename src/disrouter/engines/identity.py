@@ -123,11 +123,16 @@ def is_downloaded(identity: ModelIdentity) -> bool:
 
 
 def count_parameters(identity: ModelIdentity) -> int:
-    return _count(identity.name, identity.revision, identity.load_arguments["revision"])
+    return _count(identity.name, identity.revision, identity.load_arguments["revision"])[0]
+
+
+def count_embedding_parameters(identity: ModelIdentity) -> int:
+    """Those of the input embeddings and the output head, which quantisation leaves alone."""
+    return _count(identity.name, identity.revision, identity.load_arguments["revision"])[1]
 
 
 @cache
-def _count(name: str, contents: str, revision: str | None) -> int:
+def _count(name: str, contents: str, revision: str | None) -> tuple[int, int]:
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
@@ -135,9 +140,11 @@ def _count(name: str, contents: str, revision: str | None) -> int:
         config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
         kind: Any = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
         with torch.device("meta"):
-            return int(kind.from_config(config, trust_remote_code=False).num_parameters())
+            model = kind.from_config(config, trust_remote_code=False)
     except ValueError as error:
         raise InputError(
             f"transformers cannot run {name} as a text generator without remote code "
             f"({first_line(error)}). Choose another model, or reach it through `server`."
         ) from error
+    ends = {model.get_input_embeddings().weight, model.get_output_embeddings().weight}
+    return int(model.num_parameters()), sum(weight.numel() for weight in ends)

@@ -52,6 +52,9 @@ class ServedWithWeights(ServerEngine):
     def loaded(self) -> "LoadedModel":
         return self.local.loaded()
 
+    def leave_room(self, size: float) -> None:
+        self.local.leave_room(size)
+
     def hold(self, adapter: Adapter | None) -> None:
         self.local.hold(adapter)
 

@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     from disrouter.engines.hf.model import LoadedModel
 
 _RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+# Left to itself, vLLM wants a KV cache for the model's whole context, which few cards can hold.
+_USUAL_LENGTH = 4096
 # Results go to the store this many at a time.
 _BATCH = 256
 # Arguments that change only speed and memory, and so are not part of a reply's key.
@@ -52,9 +54,16 @@ class VllmEngine(HfEngine):
                 "Use engine.backend=transformers."
             )
         telling = {k: v for k, v in self.settings.vllm.items() if k not in _SAME_REPLIES}
+        if "max_model_len" in telling:  # Format 2 keyed replies by it.
+            self.former_key_parts = ((*self.key_parts, "vllm", dict(telling)),)
+        # The positions that vLLM is started with. It grows if a call needs more.
+        self._length = telling.pop("max_model_len", _USUAL_LENGTH)
+        if type(self._length) is not int or self._length < 1:
+            self._length = _USUAL_LENGTH
         self.key_parts = (*self.key_parts, "vllm", telling)
         self._llm: Any = None
         self._rank = 16
+        self._reserved = 0.0
         # vLLM serves a cached adapter for an id that it has seen, so each digest has its own.
         self._loras: dict[str, Any] = {}
         self._ids = count(1)
@@ -73,10 +82,11 @@ class VllmEngine(HfEngine):
         adapter: Adapter | None = None,
         on_text: OnText | None = None,
     ) -> Iterator[dict[int, Reply]]:
-        lora, codec = self._start(adapter), self.codec
+        codec = self.codec
         drafts = [
             Draft(r, codec.encode(r.prompt, r.max_new_tokens), codec, on_text) for r in requests
         ]
+        lora = self._start(adapter, max(len(d.prompt) + d.request.max_new_tokens for d in drafts))
 
         def options(request: Request) -> dict[str, Any]:
             seed = derive_seed(request.prompt, request.seed, request.sample)
@@ -107,8 +117,8 @@ class VllmEngine(HfEngine):
     def verdicts(
         self, probes: Sequence[Probe], adapter: Adapter | None = None
     ) -> Iterator[dict[int, Verdict]]:
-        lora = self._start(adapter)
         prompts = [self.codec.encode(probe.prompt, 1) for probe in probes]
+        lora = self._start(adapter, max(map(len, prompts)) + 1)
         sides = [list(self.codec.sides(probe)) for probe in probes]
 
         def take(index: int, output: Any) -> Verdict | None:
@@ -128,6 +138,9 @@ class VllmEngine(HfEngine):
         self._stop()
         return super().loaded()
 
+    def leave_room(self, size: float) -> None:
+        self._reserved = size
+
     def hold(self, adapter: Adapter | None) -> None:
         self._start(adapter)
 
@@ -142,6 +155,7 @@ class VllmEngine(HfEngine):
     def codec(self) -> Codec:
         from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
+        download(self.identity)
         name, how = self.identity.name, self.identity.load_arguments
         config = AutoConfig.from_pretrained(name, **how)
         try:
@@ -150,9 +164,7 @@ class VllmEngine(HfEngine):
             generation = GenerationConfig.from_model_config(config)
         model = SimpleNamespace(config=config, generation_config=generation)
         tokenizer = AutoTokenizer.from_pretrained(name, **how)
-        codec = Codec(tokenizer, model, self.settings.max_prompt_tokens, self.template)
-        codec.context = codec.positions = self._llm.llm_engine.model_config.max_model_len
-        return codec
+        return Codec(tokenizer, model, self.settings.max_prompt_tokens, self.template)
 
     def _run(
         self,
@@ -186,8 +198,11 @@ class VllmEngine(HfEngine):
             if open_requests:
                 engine.abort_request(list(open_requests))
 
-    def _start(self, adapter: Adapter | None) -> Any:
-        """Returns vLLM's request for the adapter, which is checked when first used."""
+    def _start(self, adapter: Adapter | None, length: int = 0) -> Any:
+        """Readies vLLM for sequences of `length` tokens, and returns its request for the adapter.
+
+        An adapter is checked when it is first used.
+        """
         if adapter and adapts_the_head(adapter):
             raise InputError(
                 f"The adapter in {adapter.path} adapts the output head, which vLLM cannot serve. "
@@ -195,6 +210,9 @@ class VllmEngine(HfEngine):
             )
         if adapter and (rank := json.loads((adapter.path / CONFIG).read_bytes())["r"]) > self._rank:
             self._rank = next((size for size in _RANKS if size >= rank), rank)
+            self._stop()
+        if length > self._length:
+            self._length = 1 << (length - 1).bit_length()
             self._stop()
         if self._llm is None:
             super().unload()
@@ -212,7 +230,6 @@ class VllmEngine(HfEngine):
         return self._loras[adapter.digest] if adapter else None
 
     def _build(self) -> Any:
-        download(self.identity)
         log.info("Starting vLLM on %s", self.identity.name)
         os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
         # torch may already have started threads or CUDA here, which a fork would not survive.
@@ -221,14 +238,22 @@ class VllmEngine(HfEngine):
 
         usual = {"dtype": self.dtype, "enable_lora": True, "max_lora_rank": self._rank}
         usual |= {"generation_config": "vllm", "load_format": "safetensors"}
-        try:
-            return LLM(
-                self.identity.name, **self.identity.load_arguments | usual | self.settings.vllm
+        if self.device == "cuda":
+            usual["gpu_memory_utilization"] = hardware.vllm_memory_share(self._reserved)
+        arguments: dict[str, Any] = self.identity.load_arguments | usual | self.settings.vllm
+        arguments["max_model_len"] = min(self._length, self.codec.positions)
+        if self.dtype != "float32":
+            # In 16 bits, a verdict's log-odds would move in coarse steps.
+            arguments["hf_overrides"] = {"head_dtype": "float32"} | arguments.get(
+                "hf_overrides", {}
             )
+        try:
+            return LLM(self.identity.name, **arguments)
         except (TypeError, ValueError, RuntimeError) as error:
             raise InputError(
                 f"vLLM cannot start on {self.identity.name} ({first_line(error)}). Read its log "
-                "above, and check engine.vllm."
+                "above, and check engine.vllm. If the KV cache does not fit, lower "
+                "engine.max_prompt_tokens."
             ) from error
 
     def _stop(self) -> None:

@@ -7,16 +7,14 @@ import pandas as pd
 from disrouter.config import Settings
 from disrouter.evaluation.contest import MOST_KEPT_ROWS, Contest
 from disrouter.evaluation.curve_tables import curve_tables
-from disrouter.evaluation.evidence import Evidence
 from disrouter.evaluation.scores import Scores
 from disrouter.evaluation.self_assessment import assessment_tables
 from disrouter.evaluation.targets import Targets
 from disrouter.evaluation.worth import Worth
-from disrouter.hashing import digest
+from disrouter.memo import memoised
+from disrouter.pool.evidence import Evidence
 from disrouter.routers import Context, Router
 from disrouter.routers.build import build_router
-
-_MOST_RECENT = 8
 
 
 class Analysis:
@@ -42,19 +40,16 @@ class Analysis:
         return Targets(self.contest)
 
 
-_recent: dict[str, Analysis] = {}
-
-
 def analysed(
     routers: dict[str, Router], evidence: Evidence, settings: Settings, context: Context
 ) -> Analysis:
+    """Fits the routers, unless an earlier job of the sweep has fitted the same."""
+
+    def fit() -> Analysis:
+        return Analysis(Contest(routers, evidence, settings.utility, context), settings)
+
+    if len(evidence.evaluation) > MOST_KEPT_ROWS:
+        return fit()
     shared = settings.model_dump(mode="json", exclude={"alpha", "budget", "keep"})
-    key = digest(shared, evidence.facts, len(evidence.calibration), str(context.store.root))
-    if key in _recent:
-        return _recent[key]
-    analysis = Analysis(Contest(routers, evidence, settings.utility, context), settings)
-    if len(evidence.evaluation) <= MOST_KEPT_ROWS:
-        if len(_recent) >= _MOST_RECENT:
-            del _recent[next(iter(_recent))]
-        _recent[key] = analysis
-    return analysis
+    rows, store = len(evidence.calibration), str(context.store.root)
+    return memoised(["analysis", shared, evidence.facts, rows, store], fit)

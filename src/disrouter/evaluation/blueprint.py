@@ -2,7 +2,7 @@
 
 import json
 from base64 import b64decode, b64encode
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from io import BytesIO
 from pathlib import Path
 from typing import Any
@@ -10,18 +10,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from disrouter.agents.trainer import Trainer
 from disrouter.config import PACKAGED_AGENTS, EngineSettings, Member, Section
-from disrouter.engines.stored import StoredModel
+from disrouter.engines.cached import CachedModel
 from disrouter.errors import InputError
-from disrouter.evaluation.collector import MemberEvidence
 from disrouter.evaluation.contest import Contest
 from disrouter.hashing import digest
+from disrouter.pool.inference import MemberOutcomes
+from disrouter.pool.member import PoolMember
 from disrouter.progress import log
 from disrouter.routers import Outcomes, Signal
 from disrouter.routers.of_agents import AgentRouter
 from disrouter.store.store import Arrays
-from disrouter.types import Adapter, CostBy, Formula, Kind, PromptStyle
+from disrouter.types import CostBy, Formula, Kind, PromptStyle
 
 FILE = "cascade.json"
 FORMAT_VERSION = 3
@@ -69,7 +69,7 @@ class Blueprint(Section):
     cost_unit: float = 1.0
     # By agent, the members whose answer reuses their confidence's prefill.
     shares_its_pass: dict[str, list[str]] = {}
-    # What routers, and members with no weights, learned from questions: zips of arrays, in base64.
+    # What routers learned from questions, and members' assessors: zips of arrays, in base64.
     kept: dict[str, str] = {}
     assessors: dict[str, str] = {}
     # Linear probes in the same form, by member and then by signal.
@@ -138,12 +138,12 @@ def _packed(arrays: Mapping[str, Any]) -> str:
 
 def write_blueprint(
     folder: Path,
-    trainers: Sequence[Trainer],
-    members: Sequence[MemberEvidence],
-    uri: Callable[[Adapter], str],
+    members: Sequence[PoolMember],
+    outcomes: Sequence[MemberOutcomes],
+    addresses: Sequence[Mapping[str, str]],
     contest: Contest,
 ) -> None:
-    """`uri` gives an adapter's address in the registry."""
+    """`addresses` has, for each member, its adapters' places in the registry."""
     rows = contest.evidence.calibration
     cascades = {n: r for n, r in contest.routers.items() if isinstance(r, AgentRouter)}
     for name in [name for name, router in cascades.items() if not router.runs_live]:
@@ -153,18 +153,17 @@ def write_blueprint(
         del cascades[name]
     if not cascades:
         return
-    settings, splits, models = trainers[0].settings, trainers[0].splits, [t.model for t in trainers]
+    settings, splits, models = members[0].settings, members[0].splits, [m.model for m in members]
     agents = {router.method: router.agent for router in cascades.values()}
     read = {name for agent in agents.values() for name in agent.signals}
     examples = {query.benchmark: query for query in splits.train + splits.evaluation}
     scored = contest.evidence.evaluation.signals
-    assessed = {t.model.name for t in trainers[:-1] if any(map(t.has_assessor, agents.values()))}
     dtype = next((m.engine.dtype for m in models if m.engine.can_train), "auto")
-    found = {model.name: own for model, own in zip(models, members, strict=True)}
+    found = {model.name: own for model, own in zip(models, outcomes, strict=True)}
     blueprint = Blueprint(
         members={model.name: _located(model) for model in models},
         revisions={model.name: model.identity.revision for model in models},
-        adapters={n: {a: uri(x) for a, x in own.adapters.items()} for n, own in found.items()},
+        adapters=dict(zip(found, map(dict, addresses), strict=True)),
         probes={n: {s: _packed(x) for s, x in own.probes.items()} for n, own in found.items()},
         routers={name: settings.router_spec(name) for name in cascades},
         agents={name: settings.agent[name] for name in agents},
@@ -176,7 +175,7 @@ def write_blueprint(
         prompt=settings.prompt,
         max_new_tokens=settings.generation.limit(settings.prompt),
         seed=settings.seed,
-        follow_up=trainers[0].seat.follow_up,
+        follow_up=members[0].seat.follow_up,
         # A live cascade holds all its members at once, which vLLM in process is not made for.
         engine=settings.engine.model_copy(
             update={"device": "auto", "dtype": dtype, "backend": "transformers", "vllm": {}}
@@ -185,7 +184,7 @@ def write_blueprint(
         costs=rows.costs.tolist() if contest.evidence.measure else None,
         cost_unit=contest.evidence.fitted_unit,
         kept={name: _packed(router.kept()) for name, router in cascades.items() if router.kept()},
-        assessors={t.model.name: _packed(t.assessor) for t in trainers if t.model.name in assessed},
+        assessors={n: _packed(x) for n, own in found.items() for x in own.assessors.values()},
         shares_its_pass={
             name: np.array(rows.models)[np.asarray(scored[agent.signal_at(0)].shared)].tolist()
             for name, agent in agents.items()
@@ -210,7 +209,7 @@ def write_blueprint(
     (folder / FILE).write_text(blueprint.model_dump_json(), encoding="utf-8")
 
 
-def _located(model: StoredModel) -> Member:
+def _located(model: CachedModel) -> Member:
     found: dict[str, Any] = {"model": model.engine.stored_as.name, "adapter": None}
     if model.member.server:
         found["weights"] = model.engine.can_train and model.identity.name

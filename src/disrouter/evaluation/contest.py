@@ -9,9 +9,9 @@ import numpy as np
 
 from disrouter.agents.paper import SCENARIOS
 from disrouter.errors import InputError
-from disrouter.evaluation.evidence import Evidence
 from disrouter.metrics.scopes import Scopes
 from disrouter.metrics.utility import Weights
+from disrouter.pool.evidence import Evidence
 from disrouter.progress import log
 from disrouter.routers import Context, Outcomes, Router, Routes
 from disrouter.routers.of_agents import AgentRouter

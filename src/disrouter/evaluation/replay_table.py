@@ -6,10 +6,10 @@ import numpy as np
 import pandas as pd
 
 from disrouter.errors import InputError
-from disrouter.evaluation.evidence import Answers, Evidence, SelfAssessment
 from disrouter.evaluation.outcome_table import OutcomeTable
 from disrouter.hashing import digest, digest_files
 from disrouter.metrics.scopes import scored_weights
+from disrouter.pool.evidence import Answers, Evidence, SelfAssessment
 from disrouter.progress import log
 from disrouter.routers import Outcomes, Router, Signal
 from disrouter.routers.costs import MEASURES, USAGE

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from disrouter.evaluation.evidence import SelfAssessment
 from disrouter.metrics.assessment import assess, auroc, auroc_variance, mean_auroc, reliability
 from disrouter.metrics.scopes import Scopes
+from disrouter.pool.evidence import SelfAssessment
 
 
 def assessment_tables(agents: Sequence[SelfAssessment], scopes: Scopes) -> dict[str, pd.DataFrame]:
@@ -53,6 +53,7 @@ def _rows(agent: SelfAssessment, scopes: Scopes) -> Iterator[dict[str, Any]]:
             **by_length[scope],
             "forced_accuracy_change": change,
             "n_forced": len(sample),
+            "note": agent.note,
         }
 
 

@@ -8,9 +8,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Literal
 
+from disrouter.engines.cached import CachedModel
 from disrouter.engines.memory import check_fits
-from disrouter.engines.stored import StoredModel
-from disrouter.engines.work import Work
+from disrouter.engines.stats import RunStats
 from disrouter.errors import InputError
 from disrouter.evaluation.blueprint import Blueprint, Wording, unpacked
 from disrouter.live.answer import Answer
@@ -126,14 +126,19 @@ class Cascade:
         check_fits(pinned, blueprint.engine, together=True)
         members = {}
         for name, own in pinned.items():
-            model = StoredModel(name, own, blueprint.engine, store, Work())
+            model = CachedModel(name, own, blueprint.engine, store, RunStats())
             if model.identity.revision != blueprint.revisions[name]:
                 raise InputError(
                     f"{own.model} has changed since the run. Restore it, or run again."
                 )
             uri = blueprint.adapters[name].get(rule.method)
             adapter = open_adapter(source.adapter(uri, store))[0] if uri else None
-            assessor = blueprint.assessors.get(name) if rule.agent.learns_from_words else None
+            # A member has an assessor if its training was skipped, or if it has no weights here.
+            agent = rule.agent
+            takes_one = (
+                agent.needs_varied_labels if model.engine.can_train else agent.learns_from_words
+            )
+            assessor = blueprint.assessors.get(name) if takes_one and not adapter else None
             probes = {signal: unpacked(p) for signal, p in blueprint.probes.get(name, {}).items()}
             members[name] = LiveMember(model, adapter, unpacked(assessor), probes)
         return cls(blueprint, router, members, store, blueprint.alpha, successor)

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
 from disrouter.engines.base import in_order
+from disrouter.engines.cached import CachedModel
 from disrouter.engines.follow_up import with_follow_ups
-from disrouter.engines.stored import StoredModel
 from disrouter.errors import AbandonedError
 from disrouter.live.lane import Lane
 from disrouter.store.store import Arrays
@@ -46,7 +46,7 @@ class Caller:
 class LiveMember:
     def __init__(
         self,
-        model: StoredModel,
+        model: CachedModel,
         adapter: Adapter | None,
         assessor: Arrays,
         probes: Mapping[str, Arrays],

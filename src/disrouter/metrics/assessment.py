@@ -1,6 +1,7 @@
 """How well a confidence, given before answering, predicts being right."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from scipy.special import expit, logit
@@ -18,11 +19,31 @@ def auroc(confidence: np.ndarray, correct: np.ndarray) -> float:
     return float((rankdata(confidence)[correct].sum() - right * (right + 1) / 2) / (right * wrong))
 
 
+def within_auroc(confidence: np.ndarray, correct: np.ndarray, benchmarks: Any) -> float:
+    """The mean of the benchmarks' own AUROCs, over the groups that `auroc_groups` gives."""
+    groups = auroc_groups(correct, benchmarks)
+    return float(np.mean([auroc(confidence[rows], correct[rows]) for rows in groups]))
+
+
+def auroc_groups(correct: np.ndarray, benchmarks: Any) -> list[np.ndarray]:
+    """The rows of each benchmark with two of either outcome; if none has, all rows as one group."""
+    names = np.asarray(benchmarks)
+    groups = [np.flatnonzero(names == name) for name in np.unique(names)]
+    return [rows for rows in groups if 2 <= correct[rows].sum() <= len(rows) - 2] or [
+        np.arange(len(names))
+    ]
+
+
 def auroc_variance(confidence: np.ndarray, correct: np.ndarray, passages: np.ndarray) -> float:
     """DeLong's, with the questions on one passage as a cluster (Obuchowski, 1997)."""
+    return float((np.bincount(passages, auroc_influence(confidence, correct)) ** 2).sum())
+
+
+def auroc_influence(confidence: np.ndarray, correct: np.ndarray) -> np.ndarray:
+    """Each row's part in the AUROC's sampling error. NaN with under two rows of either outcome."""
     right, wrong = int(correct.sum()), int((~correct).sum())
     if min(right, wrong) < 2:
-        return np.nan
+        return np.full(len(correct), np.nan)
     # Each row's placement: the share of the other class that it is correctly ranked against.
     ranks, area, influence = (
         rankdata(confidence),
@@ -33,7 +54,7 @@ def auroc_variance(confidence: np.ndarray, correct: np.ndarray, passages: np.nda
     below_right = 1 - (ranks[~correct] - rankdata(confidence[~correct])) / right
     influence[correct] = (above_wrong - area) / np.sqrt(right * (right - 1))
     influence[~correct] = (below_right - area) / np.sqrt(wrong * (wrong - 1))
-    return float((np.bincount(passages, influence) ** 2).sum())
+    return influence
 
 
 def mean_auroc(areas: Sequence[float], variances: Sequence[float]) -> tuple[float, float, float]:

@@ -23,7 +23,7 @@ _MEASURED = (*(f"{name}.csv" for name in _TABLES.split()), "decisions.parquet", 
 # All that a job may write. Its own file comes first, as that marks a job as finished.
 OUTPUTS = (JOB_FILE, *_MEASURED, "outcomes.parquet", "cascade.json", "work.json")
 _KEYS = ["pool", "router", "against", "scope", "model", "agent", "target"]
-_TEXT_COLUMNS = dict.fromkeys([*_KEYS, "outcome", "members"], "str")
+_TEXT_COLUMNS = dict.fromkeys([*_KEYS, "outcome", "members", "note"], "str")
 _MOST_NAMED = 6
 # Jobs that differ only in these are parts, or repeats, of one measurement.
 _WITHIN_A_GROUP = ("alpha", "routers", "pool.use", "seed", "budget", "keep")
@@ -47,14 +47,14 @@ class Job:
 
     @classmethod
     def open(cls, folder: Path) -> "Job":
-        with _reading(folder / JOB_FILE) as path:
+        with reading(folder / JOB_FILE) as path:
             fields = json.loads(path.read_bytes())
             if (version := fields.pop("format")) > FORMAT_VERSION:
                 raise InputError(f"The job in {folder} has format {version}. Upgrade disrouter.")
             return cls(folder, **fields)
 
     def table(self, name: str) -> pd.DataFrame:
-        with _reading(self.folder / f"{name}.csv") as path:
+        with reading(self.folder / f"{name}.csv") as path:
             if not path.exists() and path.name not in self.sizes:
                 return pd.DataFrame()
             text = path.read_bytes()
@@ -64,14 +64,15 @@ class Job:
 
     def rows(self, name: str, columns: Sequence[str] | None = None) -> pd.DataFrame:
         """A Parquet file; with `columns`, those of them that it has."""
-        with _reading(self.folder / f"{name}.parquet") as path, path.open("rb") as file:
+        with reading(self.folder / f"{name}.parquet") as path, path.open("rb") as file:
             stored = pq.ParquetFile(file)
             held = [name for name in stored.schema_arrow.names if name in (columns or [name])]
             return pd.DataFrame(stored.read(held).to_pandas())
 
 
 @contextmanager
-def _reading(path: Path) -> Iterator[Path]:
+def reading(path: Path) -> Iterator[Path]:
+    """Turns a failure to parse the file into an error that names it."""
     try:
         yield path
     except InputError:
@@ -110,6 +111,11 @@ class JobGroup:
     @property
     def seeds(self) -> list[int]:
         return sorted({job.facts["seed"] for job in self.jobs})
+
+    @property
+    def notes(self) -> list[str]:
+        """A sentence for each training that was skipped, or that is worse than its control."""
+        return list(dict.fromkeys(note for job in self.jobs for note in job.facts.get("notes", [])))
 
     def by_seed(self, name: str) -> pd.DataFrame:
         """Where two jobs measured one thing, the later stands."""

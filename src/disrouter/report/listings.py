@@ -131,15 +131,14 @@ def subsets(table: pd.DataFrame) -> Listing | None:
     )
 
 
+def bounded(row: Row, name: str) -> str:
+    """A column's value, with the interval in its `_low` and `_high` columns."""
+    low, high = (row.get(f"{name}_{side}", math.nan) for side in ("low", "high"))
+    interval = "" if pd.isna(low) else f" ({low:.2f}, {high:.2f})"
+    return number(row.get(name, math.nan)) + interval
+
+
 def assessment(table: pd.DataFrame) -> Listing | None:
-    def bounded(name: str) -> Callable[[Row], str]:
-        def write(row: Row) -> str:
-            low, high = (row.get(f"{name}_{side}", math.nan) for side in ("low", "high"))
-            interval = "" if pd.isna(low) else f" ({low:.2f}, {high:.2f})"
-            return number(row.get(name, math.nan)) + interval
-
-        return write
-
     def plain(name: str) -> Callable[[Row], str]:
         return lambda row: number(row[name])
 
@@ -151,13 +150,14 @@ def assessment(table: pd.DataFrame) -> Listing | None:
             "model": lambda row: row["model"],
             "agent": lambda row: row["agent"],
             "AUROC": plain("auroc"),
-            "within benchmarks": bounded("auroc_within"),
-            "by length alone": bounded("auroc_length"),
+            "within benchmarks": lambda row: bounded(row, "auroc_within"),
+            "by length alone": lambda row: bounded(row, "auroc_length"),
             "F1": plain("f1"),
             "cal. error": plain("calibration_error"),
             "answers": plain("answer_rate"),
             "then right": plain("accuracy_when_answering"),
             "forced Δ": plain("forced_accuracy_change"),
+            "note": lambda row: "" if pd.isna(row.get("note")) else row["note"],
         },
     )
 

@@ -54,6 +54,7 @@ def paper_tables(standings: Standings) -> tuple[list[PaperTable], list[PaperTabl
     alphas, scopes = sorted(results["alpha"].unique()), list(results["scope"].unique())
     notes = ", synthetic" * group.facts["synthetic"]
     notes += f", {len(group.seeds)} seeds" * (len(group.seeds) > 1)
+    remarks = [note.removesuffix(".") for note in group.notes]
 
     def table(scope: str, name: str, across: dict[str, tuple[float, str]]) -> PaperTable:
         scored = results[results["scope"] == scope]
@@ -62,7 +63,7 @@ def paper_tables(standings: Standings) -> tuple[list[PaperTable], list[PaperTabl
         )
         title = f"{standings.label}, {name} ({scored['n'].iloc[0]:.0f} queries{notes})"
         return PaperTable(
-            f"{title}; utility = {FORMULAS[standings.formula]}",
+            ". ".join([f"{title}; utility = {FORMULAS[standings.formula]}", *remarks]),
             list(across),
             {
                 r: [cells.get((r, *place)) for place in across.values()]

@@ -15,6 +15,7 @@ def sentences(every: Sequence[Standings], won: Sequence[Winner]) -> list[str]:
     middle = min(won, key=lambda winner: abs(winner.named.row["alpha"] - 0.5))
     return [
         _choice(middle),
+        *dict.fromkeys(note for standings in every for note in standings.group.notes),
         *_gains(every),
         *_targets(every),
         *_members(middle),

@@ -13,12 +13,19 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from disrouter.agents.trainer import Trainer
+from disrouter.evaluation.review import Estimate, Review
+from disrouter.pool.member import PoolMember
 from disrouter.progress import log
 from disrouter.report import listings
 from disrouter.report.job import Job
 from disrouter.report.listings import number, small
 from disrouter.report.published import beside_published
+from disrouter.report.trainings import (
+    TrainingJob,
+    training_listing,
+    training_sentences,
+    training_table,
+)
 
 FORMULAS = {"paper": "accuracy − α·cost", "blend": "α·accuracy + (1−α)·(1−cost)"}
 
@@ -106,6 +113,8 @@ def show_results(job: Job, tables: Mapping[str, pd.DataFrame]) -> None:
                 )
             ],
         )
+    for note in job.facts.get("notes", []):
+        print(note)
     show_listing(beside_published(job.facts, results))
     show_listing(listings.targets(tables.get("targets", pd.DataFrame())))
     if len(dear := rows[rows["spend"] > 1.005]):
@@ -135,8 +144,38 @@ def show_grading(table: pd.DataFrame) -> None:
         show("Grading (audit.csv has the replies)", ["model", *headers.values()], cells)
 
 
-def show_how_to_add(trainer: Trainer, uri: str, folder: Path) -> None:
-    model, pool = trainer.model, trainer.settings.pool
+def show_review(review: Review) -> None:
+    figures = review.metrics
+    leads = {"control": review.over_control, "length": review.over_length}
+    names = {
+        "auroc": "the agent",
+        "control": "untrained control",
+        "length": "question length alone",
+    }
+    if review.control.value == 0.5 and pd.isna(review.control.low):
+        names["control"] = "chance"
+    rows = [
+        [shown, listings.bounded(figures, name), _signed(leads[name]) if name in leads else ""]
+        for name, shown in names.items()
+    ]
+    title = f"AUROC within benchmarks on {review.rows:,} held-out rows, with 95% intervals"
+    show(title, ["confidence from", "AUROC", "the agent's lead"], rows)
+    advice = "" if review.outcome == "better" else " See docs/troubleshooting.md."
+    print(f"\nVerdict: {review.reason}.{advice}")
+
+
+def _signed(lead: Estimate) -> str:
+    interval = "" if pd.isna(lead.low) else f" ({lead.low:+.2f}, {lead.high:+.2f})"
+    return number(lead.value, "+.3f") + interval
+
+
+def show_trainings(jobs: Sequence[TrainingJob]) -> None:
+    show_listing(training_listing(table := training_table(jobs)))
+    print("", *training_sentences(table), sep="\n")
+
+
+def show_how_to_add(member: PoolMember, uri: str, folder: Path) -> None:
+    model, pool = member.model, member.settings.pool
     sized = sorted((m.parameters, m.cost) for m in pool.members.values() if m.parameters)
     sizes, costs = zip(*sized or [(1.0, 0.1)], strict=True)
     cost = np.interp(np.log(model.engine.parameters), np.log(sizes), costs)

@@ -1,6 +1,6 @@
 """Builds the routers that a config names, and sums up what they need."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,9 +41,14 @@ class Needs:
         return cls(splits, _with_control(agents, settings), every, {"labels", "train"} <= wanted)
 
     @classmethod
-    def for_training(cls, settings: Settings) -> "Needs":
-        agent = build_agent(settings.method, settings.agent)
-        return cls(("calibration",), _with_control([agent], settings))
+    def for_assessing(cls, agents: Sequence[Agent], settings: Settings) -> "Needs":
+        """What judging these agents on the calibration rows takes."""
+        return cls(("calibration",), (*agents, Control()) if settings.control else tuple(agents))
+
+    @property
+    def of_last_member(self) -> "Needs":
+        """The last member always answers, so it needs no training and gives no confidence."""
+        return Needs(self.splits, ())
 
     @property
     def trains(self) -> bool:

@@ -32,6 +32,11 @@ class Manifest:
     tokens: int
     seconds: float
 
+    @property
+    def is_reviewed(self) -> bool:
+        """Whether a run judges it on held-out rows. That would be new work for an older store."""
+        return "labels.accuracy" in self.settings
+
 
 def seal(folder: Path, manifest: Manifest) -> None:
     fields = {"format": FORMAT_VERSION, "digest": _contents(folder), **asdict(manifest)}

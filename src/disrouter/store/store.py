@@ -1,5 +1,6 @@
 """The store's folder layout."""
 
+import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,6 +12,7 @@ from safetensors.numpy import load, save
 
 from disrouter.files import atomic
 from disrouter.progress import log
+from disrouter.store.adapters import MANIFEST
 from disrouter.store.graded import Graded
 from disrouter.store.replies import Replies
 from disrouter.store.timings import Timings
@@ -30,6 +32,14 @@ class Store:
 
     def adapter_dir(self, key: str) -> Path:
         return self.root / "adapters" / key
+
+    def has_adapter(self, model: str) -> bool:
+        """Whether it holds any adapter for the model of this name."""
+        for folder in self.root.glob("adapters/*"):
+            with suppress(OSError, ValueError, KeyError):
+                if json.loads((folder / MANIFEST).read_bytes())["model"] == model:
+                    return True
+        return False
 
     def checkpoint(self, key: str) -> Path:
         return self.root / "checkpoints" / f"{key}.safetensors"

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from disrouter.config import Data, TaskSettings
 from disrouter.errors import InputError
-from disrouter.hashing import digest
+from disrouter.memo import memoised
 from disrouter.progress import log
 from disrouter.tasks.catalogue import BENCHMARKS, BenchmarkTask
 from disrouter.tasks.hub_task import HubTask
@@ -23,7 +23,6 @@ _PACKAGED: dict[str, type[Task]] = {
 }
 _FOR_ANY_TASK = {"instruction", "system", "grader", "domain"}
 _SPLITS = ("train", "calibration", "evaluation")
-_latest: dict[str, Splits] = {}
 Described = Mapping[str, TaskSettings]
 
 
@@ -79,10 +78,8 @@ def shared_splits(
     tasks = chosen_tasks(names, data, described or {})
     files = [path.resolve() for task in tasks for path in task.files(data) if path.is_file()]
     versions = [(path, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
-    if (key := digest(repr((tasks, data, style, versions)))) not in _latest:
-        _latest.clear()
-        _latest[key] = _splits_of(tasks, data, style)
-    return _latest[key]
+    inputs = repr((tasks, data, style, versions))
+    return memoised(["splits", inputs], lambda: _splits_of(tasks, data, style))
 
 
 def _splits_of(tasks: Sequence[Task], data: Data, style: PromptStyle) -> Splits:

@@ -14,10 +14,12 @@ import pandas as pd
 
 from disrouter import __version__
 from disrouter.config import Settings
+from disrouter.errors import DisrouterError
 from disrouter.report.job import OUTPUTS, Job
+from disrouter.report.trainings import TrainingJob
 from disrouter.tracking.connection import Connection, without_secrets
-from disrouter.tracking.registry import assessment_metrics
-from disrouter.tracking.search import USER, user
+from disrouter.tracking.registry import TRAINING_SUFFIX, assessment_metrics
+from disrouter.tracking.search import TRAINING_JOB, USER, user
 from disrouter.verbs import reads
 
 _LIBRARIES = ("torch", "transformers", "peft", "datasets", "mlflow", "hydra-core")
@@ -70,6 +72,7 @@ class JobRun:
                 }
         self.connection.log(self.id, job.facts, {0: metrics})
         shared = {name: job.facts[name] for name in _CHILD_FACTS}
+        shared |= {"notes": " ".join(job.facts["notes"])} if "notes" in job.facts else {}
         shared["overrides"] = " ".join(o for o in job.overrides if not o.startswith("alpha="))
         tags = {"kind": "router", "sweep": self.sweep, "mlflow.parentRunId": self.id}
         own = [o for o in swept if o.partition("=")[0] not in ("alpha", "routers", "pool.use")]
@@ -105,6 +108,31 @@ def job_run(
         }
         connection.log(run_id, {key: value for key, value in values.items() if key not in unread})
         yield JobRun(connection, experiment, run_id, settings)
+
+
+@contextmanager
+def training_job_run(
+    connection: Connection, settings: Settings, job: TrainingJob, folder: Path, swept: Sequence[str]
+) -> Iterator[None]:
+    """The run of a `train` job, which ends by logging `job`. Its adapter has a run of its own."""
+    experiment = connection.experiment(settings.tracking.experiment + TRAINING_SUFFIX)
+    tags = {"kind": TRAINING_JOB, "sweep": settings.launch, USER: user(), "swept": str(bool(swept))}
+    name = without_secrets(" ".join(swept) or f"train {Path(job.model).name} {job.method}")
+    with connection.run(experiment, name, tags | _provenance()) as run_id:
+        connection.log(run_id, dict(override.split("=", 1) for override in swept))
+        try:
+            yield
+        except Exception as error:
+            job.reason = (
+                without_secrets(str(error)) if isinstance(error, DisrouterError) else "a crash"
+            )
+            raise
+        finally:
+            path = job.save(folder)
+            connection.log(run_id, metrics={0: job.metrics})
+            with connection.client() as client:
+                client.set_tag(run_id, "verdict", job.verdict)
+                client.log_artifact(run_id, str(path))
 
 
 def log_figures(connection: Connection, run_id: str, figures: Sequence[Path]) -> None:

@@ -11,7 +11,8 @@ from typing import Any
 
 import pandas as pd
 
-from disrouter.errors import InputError, ServerError
+from disrouter.errors import InputError, NotFiniteError, ServerError
+from disrouter.evaluation.review import Review
 from disrouter.files import atomic
 from disrouter.hashing import digest
 from disrouter.progress import log
@@ -20,20 +21,16 @@ from disrouter.store.adapters import Manifest
 from disrouter.tracking.connection import Connection
 from disrouter.types import Adapter
 
+TRAINING_SUFFIX, _WORSE = "-training", "-worse"
 _FLUSH_SECONDS, _PAUSE_SECONDS = 10, 600
 _MODEL_URI = re.compile(r"models:/([^/@]+)(?:/(\d+)|@(\w+))")
 
 
 class Registry:
+    """The training experiment and the model registry of one tracking store."""
+
     def __init__(self, connection: Connection, experiment: str) -> None:
-        self.connection, self.experiment = connection, f"{experiment}-training"
-
-    def knows(self, adapter: Adapter) -> bool:
-        return self._version(adapter) is not None
-
-    def uri(self, adapter: Adapter) -> str:
-        version = self._version(adapter)
-        return f"models:/{version.name}/{version.version}"
+        self.connection, self.experiment = connection, f"{experiment}{TRAINING_SUFFIX}"
 
     @contextmanager
     def training(self, facts: dict[str, Any]) -> Iterator["_TrainingRun"]:
@@ -41,13 +38,62 @@ class Registry:
         experiment = self.connection.experiment(self.experiment)
         with self.connection.run(experiment, name, {"kind": "training"}) as run_id:
             self.connection.log(run_id, facts)
-            yield _TrainingRun(self.connection, run_id)
+            run = _TrainingRun(self.connection, run_id)
+            try:
+                yield run
+            except NotFiniteError:
+                run.flush()  # Its last steps show how it diverged.
+                raise
 
-    def log_assessment(self, adapter: Adapter, table: pd.DataFrame, path: Path) -> None:
-        run_id = self._version(adapter).run_id
-        self.connection.log(run_id, metrics={0: assessment_metrics(table, "held_out")})
+    def register(self, adapter: Adapter, manifest: Manifest, review: Review | None) -> str:
+        """Makes the adapter a version of MODEL-METHOD, unless it is one, and returns its address.
+
+        One that is worse than its control goes under a name of its own, so it is never the latest.
+        """
+        worse = review is not None and review.outcome == "worse"
+        version = self._version(adapter)
+        cleared = review is not None and not worse
+        if version and not (cleared and version.name.endswith(_WORSE)):
+            return f"models:/{version.name}/{version.version}"
+        run_id = version.run_id if version else self._training_run(adapter, manifest)
+        tags = {"digest": adapter.digest}
+        if review:
+            tags["verdict"] = review.outcome
+            self._log_review(run_id, review)
+        name = f"{Path(manifest.model).name}-{manifest.method}{_WORSE if worse else ''}"
+        card = (adapter.path / "README.md").read_text(encoding="utf-8").rpartition("---\n\n")[2]
+        notes = {"tags": tags, "description": card}
+        return add_version(self.connection, name, run_id, adapter.path, "adapter", **notes)
+
+    def log_assessment(
+        self, adapter: Adapter, review: Review, table: pd.DataFrame, path: Path
+    ) -> None:
+        """Puts the latest verdict on a registered adapter, and its figures on its training run."""
+        version = self._version(adapter)
+        self._log_review(version.run_id, review)
+        self.connection.log(version.run_id, metrics={0: assessment_metrics(table, "held_out")})
         with self.connection.client() as client:
-            client.log_artifact(run_id, str(path))
+            client.set_model_version_tag(version.name, version.version, "verdict", review.outcome)
+            client.log_artifact(version.run_id, str(path))
+
+    def _log_review(self, run_id: str, review: Review) -> None:
+        metrics = {f"verdict/{name}": value for name, value in review.metrics.items()}
+        self.connection.log(run_id, metrics={0: metrics})
+        with self.connection.client() as client:
+            client.set_tag(run_id, "verdict", review.outcome)
+
+    def _training_run(self, adapter: Adapter, manifest: Manifest) -> str:
+        """The run that trained it or, if this store has none, one made from its manifest."""
+        experiment = self.connection.experiment(self.experiment)
+        with self.connection.client() as client:
+            runs = client.search_runs([experiment], f"tags.digest = '{adapter.digest}'")
+        if runs:
+            return str(runs[0].info.run_id)
+        with self.training(manifest.settings) as run:
+            for step, metrics in enumerate(manifest.history):
+                run.step(step, metrics)
+            run.finish(adapter, manifest)
+        return run.run_id
 
     def fetch(self, uri: str, store: Store) -> Path:
         """The folder of a registered adapter, copied into the store."""
@@ -87,9 +133,8 @@ class Registry:
 
     def _version(self, adapter: Adapter) -> Any:
         with self.connection.client() as client:
-            return next(
-                iter(client.search_model_versions(f"tags.digest = '{adapter.digest}'")), None
-            )
+            versions = client.search_model_versions(f"tags.digest = '{adapter.digest}'")
+        return min(versions, key=lambda version: version.name.endswith(_WORSE), default=None)
 
 
 def add_version(
@@ -118,11 +163,13 @@ def assessment_metrics(table: pd.DataFrame, prefix: str) -> dict[str, float]:
         f"{prefix}/{row['model']}/{row['agent']}/{name}": value
         for row in rows
         for name, value in row.items()
-        if name not in ("model", "agent")
+        if not isinstance(value, str)
     }
 
 
 class _TrainingRun:
+    """A training's MLflow run, to which its curves are sent every few seconds."""
+
     def __init__(self, connection: Connection, run_id: str) -> None:
         self.connection, self.run_id = connection, run_id
         self._waiting: dict[int, dict[str, float]] = {}
@@ -132,22 +179,20 @@ class _TrainingRun:
         self._waiting[step] = metrics
         if time.monotonic() - self._flushed > _FLUSH_SECONDS:
             try:
-                self._flush()
+                self.flush()
             except ServerError:
                 log.warning(
                     "MLflow does not answer. Training goes on, and keeps its curves for later."
                 )
                 self._flushed = time.monotonic() + _PAUSE_SECONDS
 
-    def register(self, adapter: Adapter, manifest: Manifest) -> None:
-        self._flush()
+    def finish(self, adapter: Adapter, manifest: Manifest) -> None:
+        self.flush()
         totals = {"total_tokens": manifest.tokens, "total_seconds": manifest.seconds}
         self.connection.log(self.run_id, metrics={0: totals})
-        name = f"{Path(manifest.model).name}-{manifest.method}"
-        card = (adapter.path / "README.md").read_text(encoding="utf-8").rpartition("---\n\n")[2]
-        notes = {"tags": {"digest": adapter.digest}, "description": card}
-        add_version(self.connection, name, self.run_id, adapter.path, "adapter", **notes)
+        with self.connection.client() as client:
+            client.set_tag(self.run_id, "digest", adapter.digest)
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
         self.connection.log(self.run_id, metrics=self._waiting)
         self._waiting, self._flushed = {}, time.monotonic()

@@ -11,10 +11,13 @@ from typing import Any
 from disrouter.errors import InputError
 from disrouter.progress import log
 from disrouter.report.job import OUTPUTS, Job
+from disrouter.report.trainings import TRAINING_FILE, TrainingJob
 from disrouter.tracking.connection import Connection
+from disrouter.tracking.registry import TRAINING_SUFFIX
 
 USER = "mlflow.user"
 _USUAL_EXPERIMENT = "disrouter"
+TRAINING_JOB = "training_job"
 _FINISHED = "tags.kind = 'job' AND attributes.status = 'FINISHED'"
 
 
@@ -25,15 +28,18 @@ def user() -> str:
 
 
 def _own_jobs(
-    connection: Connection, experiment: str | None, sweep: str | None = None
+    connection: Connection, experiment: str | None, sweep: str | None = None, training: bool = False
 ) -> Iterator[list[Any]]:
     """Lists of parent runs, newest first, each list less surely the user's than the last."""
     if sweep and "'" in sweep:
         raise InputError(f"{sweep!r} is no sweep's name. Copy the `sweep` tag of one of its runs.")
-    wanted = f"{_FINISHED} AND tags.sweep = '{sweep}'" if sweep else _FINISHED
+    # A sweep of trainings lists those that failed too.
+    wanted = f"tags.kind = '{TRAINING_JOB}'" if training else _FINISHED
+    wanted += f" AND tags.sweep = '{sweep}'" if sweep else ""
+    name = (experiment or _USUAL_EXPERIMENT) + (TRAINING_SUFFIX if training else "")
     with connection.client() as client:
         every = {own.name: own.experiment_id for own in client.search_experiments()}
-    named = [every[name] for name in [experiment or _USUAL_EXPERIMENT] if name in every]
+    named = [every[name]] if name in every else []
     places = [named] if experiment else [named, list(every.values())]
     found = []
     for ids in filter(None, places):
@@ -46,6 +52,28 @@ def _own_jobs(
         yield [run for run in found[-1] if run.data.tags.get(USER) in mine]
     # A folder that was handed over, or a sweep that was asked for by name.
     yield from found if connection.database or sweep else []
+
+
+def download_trainings(
+    connection: Connection, sweep: str | None, folder: Path, experiment: str | None = None
+) -> list[TrainingJob]:
+    """The `train` jobs of a sweep. By default, the user's latest sweep, if it is one of those.
+
+    A lone training is taken by default only where there is no routing job to report.
+    """
+    if not (runs := next(filter(None, _own_jobs(connection, experiment, sweep, True)), [])):
+        return []
+    if sweep is None:
+        if routed := next(filter(None, _own_jobs(connection, experiment)), None):
+            since = routed[0].info.start_time
+            runs = [r for r in runs if r.data.tags["swept"] == "True" and r.info.start_time > since]
+        runs = [run for run in runs if run.data.tags["sweep"] == runs[0].data.tags["sweep"]]
+    jobs = []
+    with connection.client() as client:
+        for run in (run for run in reversed(runs) if "verdict" in run.data.tags):
+            path = client.download_artifacts(run.info.run_id, TRAINING_FILE, str(folder))
+            jobs.append(TrainingJob.open(Path(path)))
+    return jobs
 
 
 def download_sweep(

@@ -1,19 +1,23 @@
 """Trains one adapter on a loaded model and writes it in PEFT's format."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from disrouter.config import Settings
+from disrouter.engines import hardware
 from disrouter.engines.hf import lora
 from disrouter.engines.hf.model import LoadedModel
+from disrouter.engines.hf.training_passes import TrainingPasses
 from disrouter.errors import InputError
 from disrouter.training.loop import Metrics, Objective, Report, optimise
 from disrouter.types import Adapter
 
-_CHECKPOINT_ABOVE_PARAMETERS = 1e9
+# In fp16, a step takes the first of these at which its gradients do not overflow.
+_LOSS_SCALES = (1024.0, 32.0, 1.0)
 
 
 def fit_adapter(
@@ -25,27 +29,58 @@ def fit_adapter(
     start: Adapter | None = None,
     report: Report = lambda step, metrics: None,
     stage: str = "training",
+    validate: Callable[[], Metrics] = dict,
 ) -> list[Metrics]:
-    """The objective is built once the adapter is attached."""
+    """Trains a fresh LoRA, or continues `start`. The objective is built once that is attached."""
     model = loaded.model
-    recompute = settings.training.gradient_checkpointing
-    if recompute is None:
-        recompute = model.num_parameters() > _CHECKPOINT_ABOVE_PARAMETERS
+    if any(weight.is_meta for weight in model.parameters()):
+        raise InputError(
+            f"{stage} cannot start, since part of the model is offloaded. Free the card's memory, "
+            "then run the same command; its labels are kept."
+        )
     decoder_alone = settings.lora.layers == "decoder"
     source = start or lora.new_config(model, settings.lora.rank, decoder_alone)
     torch.manual_seed(settings.seed)
-    frugal = recompute and model.supports_gradient_checkpointing
-    with loaded.adapted(source) as wrapper, lora.checkpointing(model) if frugal else nullcontext():
+    with loaded.adapted(source) as wrapper:
         if not (objective := build_objective()).steps:
             raise InputError(f"{stage} has no examples. Give it more training rows.")
+        hardware.release_memory()
+        loaded.training_passes = TrainingPasses(model, settings.training.gradient_checkpointing)
+        weights = [weight for weight in model.parameters() if weight.requires_grad]
+        step = partial(_step_that_fits, objective, loaded, weights)
+        every = settings.training.checkpoint_every
         history = optimise(
-            [weight for weight in model.parameters() if weight.requires_grad],
-            objective,
-            checkpoint,
-            settings.training.checkpoint_every,
-            report,
-            stage,
-            loaded.shrink_passes,
+            weights, replace(objective, step=step), checkpoint, every, report, stage, validate
         )
         wrapper.save_pretrained(str(folder), save_embedding_layers=False)
     return history
+
+
+def _step_that_fits(
+    objective: Objective, loaded: LoadedModel, weights: Sequence[torch.Tensor], index: int
+) -> Metrics:
+    """One step, taken again in smaller passes whenever the device runs out of memory."""
+    while True:
+        try:
+            return _loss_scaled_step(objective, loaded, weights, index)
+        except torch.OutOfMemoryError:
+            pass
+        # Outside the handler, whose traceback holds the failed pass's tensors.
+        loaded.training_passes.shrink()
+
+
+def _loss_scaled_step(
+    objective: Objective, loaded: LoadedModel, weights: Sequence[torch.Tensor], index: int
+) -> Metrics:
+    """Unlike torch's GradScaler it keeps no state, so a resumed run equals an unbroken one."""
+    for scale in _LOSS_SCALES if loaded.model.dtype == torch.float16 else [1.0]:
+        for weight in weights:
+            weight.grad = None
+        loaded.network.head.loss_scale = scale
+        metrics = objective.step(index)
+        if scale == 1:
+            break
+        gradients = [weight.grad.div_(scale) for weight in weights if weight.grad is not None]
+        if torch.nn.utils.get_total_norm(gradients).isfinite():
+            break
+    return metrics

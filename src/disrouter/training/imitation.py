@@ -4,7 +4,8 @@ import math
 from collections.abc import Sequence
 
 from disrouter.engines.hf.model import LoadedModel
-from disrouter.training.loop import Metrics, Objective, micro_batches, reply_log_probs
+from disrouter.training.loop import Metrics, Objective, micro_batches
+from disrouter.training.losses import reply_log_probs
 from disrouter.types import Prompt
 
 

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from statistics import fmean
 
 import pandas as pd
 
 from disrouter.config import Settings
-from disrouter.engines.stored import StoredModel
+from disrouter.engines.cached import CachedModel
+from disrouter.engines.executor import is_placeholder
 from disrouter.grading import Grade
 from disrouter.grading.markers import reasoning_of
 from disrouter.progress import log
@@ -15,11 +17,16 @@ from disrouter.types import PromptStyle, Query, Reply, Scenario
 
 # Balancing a class rarer than this would only repeat a handful of examples.
 RAREST_BALANCED_SHARE = 0.05
+# A class that rare can still be learned from this many rows of it.
+_LEAST_RARE_ROWS = 10
 
 
 @dataclass(frozen=True)
 class Label:
-    """`targets` are the model's own right answers, rewritten to end in one form of answer line."""
+    """A training query, with the share `p` of the model's sampled answers that were right.
+
+    `targets` are those right answers, rewritten to end in one form of answer line.
+    """
 
     query: Query
     p: float
@@ -29,39 +36,98 @@ class Label:
         return self.p < round(1 - scenario.alpha, 9)
 
 
-def label(model: StoredModel, queries: Sequence[Query], settings: Settings) -> list[Label]:
+@dataclass(frozen=True)
+class LabelSummary:
+    """What a model's labels look like. All but `rows` and `deviation` are shares."""
+
+    rows: int
+    accuracy: float
+    # The standard deviation of p, and the queries with p = 0, in between, and with p = 1.
+    deviation: float
+    never_right: float
+    sometimes_right: float
+    always_right: float
+    # Of the sampled replies.
+    unreadable: float
+    cut: float
+
+    def __str__(self) -> str:
+        return (
+            f"accuracy {self.accuracy:.1%} on {self.rows:,} training rows. Spread of labels: "
+            f"{self.never_right:.0%} never right, {self.sometimes_right:.0%} sometimes, "
+            f"{self.always_right:.0%} always (deviation {self.deviation:.2f}). "
+            f"Replies: {self.unreadable:.1%} unreadable, {self.cut:.1%} cut."
+        )
+
+    @property
+    def problem(self) -> str | None:
+        """Why these labels can teach a model nothing about its limits, and what to change."""
+        rarer = min(self.accuracy, 1 - self.accuracy)
+        lopsided = rarer < RAREST_BALANCED_SHARE and rarer * self.rows < _LEAST_RARE_ROWS
+        if not lopsided and self.deviation > 1e-9:
+            return None
+        if not lopsided:
+            return "every row has the same label. Raise data.train_size, or add a benchmark."
+        if self.accuracy > 0.5:
+            return "it is almost always right. Add harder questions, or make it the last member."
+        if self.cut > 0.5:
+            return (
+                f"{self.cut:.0%} of its replies are cut. Raise generation.max_new_tokens, or with "
+                "prompt=direct generation.direct_max_new_tokens."
+            )
+        if self.unreadable > 0.5:
+            return (
+                f"{self.unreadable:.0%} of its replies hold no readable answer. Use an "
+                "instruction-tuned model, another `prompt`, or another task.NAME.instruction."
+            )
+        return (
+            "it is almost always wrong. Add easier questions, raise data.train_size, or use a "
+            "stronger model; and check that the gold answers are right."
+        )
+
+
+def sample_labels(
+    model: CachedModel, queries: Sequence[Query], settings: Settings
+) -> tuple[list[Label], LabelSummary | None]:
+    """Samples and grades answers to each query. A dry run that lacks some gets no summary."""
     count, style = settings.labels.samples, settings.prompt
-    limit, heat = settings.generation.limit(style), settings.labels.temperature
+    limit, temperature = settings.generation.limit(style), settings.labels.temperature
     follow_up = settings.generation.follow_up_limit(style)
     greedy = [prompts.request(prompts.answering(q, style), q, limit, follow_up) for q in queries]
 
     def build() -> pd.DataFrame:
         requests = [
-            replace(request, temperature=heat, seed=settings.seed, sample=sample)
+            replace(request, temperature=temperature, seed=settings.seed, sample=sample)
             for request in greedy
             for sample in range(count)
         ]
         replies = model.generate("labelling", requests)
         grades = model.grade([r.text for r in replies], [q for q in queries for _ in range(count)])
         own = [slice(start, start + count) for start in range(0, len(replies), count)]
-        rows = [
-            _summary(q, replies[s], grades[s], style) for q, s in zip(queries, own, strict=True)
-        ]
-        return pd.DataFrame(rows, columns=["p", "targets", "alike"])
+        return pd.DataFrame(
+            _row(q, replies[s], grades[s], style) for q, s in zip(queries, own, strict=True)
+        )
 
-    table = model.graded(["labels", queries, greedy, count, heat, settings.seed], build, queries)
+    parts = ["labels", queries, greedy, count, temperature, settings.seed]
+    table = model.graded(parts, build, queries)
+    p = table["p"]
+    labels = list(map(Label, queries, p.tolist(), map(tuple, table["targets"])))
+    if table["placeholder"].any():
+        return labels, None
     if not model.engine.in_process and count > 1 and table["alike"].all():
         log.warning(
             "%s gave one reply to all of each query's samples, so its labels are all 0 or 1. "
             "Check that its server follows `temperature`.",
             model.name,
         )
-    return list(map(Label, queries, table["p"].tolist(), map(tuple, table["targets"])))
+    shares = p == 0, p.between(0, 1, "neither"), p == 1, table["unreadable"], table["cut"]
+    means = [float(share.mean()) for share in shares]
+    return labels, LabelSummary(len(p), float(p.mean()), float(p.std(ddof=0)), *means)
 
 
-def _summary(
+def _row(
     query: Query, samples: Sequence[Reply], grades: Sequence[Grade], style: PromptStyle
-) -> tuple[float, list[str], bool]:
+) -> dict[str, object]:
     right = [(reply, answer) for reply, (answer, ok) in zip(samples, grades, strict=True) if ok]
     whole = [(reply, answer) for reply, answer in right if not reply.cut] or right
     targets = [
@@ -71,17 +137,11 @@ def _summary(
         else prompts.target(reasoning_of(reply.text), str(answer), style)
         for reply, answer in whole
     ]
-    return len(right) / len(samples), targets, len({reply.text for reply in samples}) == 1
-
-
-def warn_if_lopsided(name: str, labels: Sequence[Label]) -> None:
-    share = sum(label.p for label in labels) / len(labels)
-    if not RAREST_BALANCED_SHARE <= share <= 1 - RAREST_BALANCED_SHARE:
-        log.warning(
-            "%s is almost always %s (%.1f%% of samples right). It is trained on its labels as "
-            "they are, unbalanced, and will %s nearly everything.",
-            name,
-            "right" if share > 0.5 else "wrong",
-            100 * share,
-            "answer" if share > 0.5 else "reject",
-        )
+    return {
+        "p": len(right) / len(samples),
+        "targets": targets,
+        "alike": len({reply.text for reply in samples}) == 1,
+        "unreadable": fmean(answer is None and not ok for answer, ok in grades),
+        "cut": fmean(reply.cut for reply in samples),
+        "placeholder": any(map(is_placeholder, samples)),
+    }

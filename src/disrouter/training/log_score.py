@@ -34,7 +34,7 @@ def predict(
     learning_rate: float = 5e-5,
     seed: int = 0,
 ) -> Objective:
-    """All probes have the same two sides."""
+    """The objective that makes each probe's verdict its `p`. All probes have the same two sides."""
     inputs = [model.codec.encode(probe.prompt) for probe in probes]
     rng, everyone = Random(seed), range(len(probes))
     order = [index for _ in range(epochs) for index in rng.sample(everyone, len(probes))]
@@ -68,29 +68,46 @@ def _solve(
     probes: Sequence[Probe],
     p: Sequence[float],
 ) -> None:
-    """The rank writes along Yes less No. The margin is then nearly linear in what the rank reads,
-    and its gradient gives the features, whatever lies between that layer and the head.
+    """Fits the readout, which is rank 0 of this layer's LoRA.
+
+    That rank's column of B is set to W_yes − W_no, so that it moves the verdict's margin. The
+    margin is then nearly linear in its row of A, which a logistic regression can solve for.
     """
-    reads, writes = lora.factors(layer)
+    down, up = lora.factors(layer)
     yes, no = model.model.get_output_embeddings().weight[list(model.codec.sides(probes[0]))]
     with torch.no_grad():
-        reads[0], writes[:, 0] = 0, (yes.float() - no.float()).to(writes)
-
-    def linearised(rows: list[int]) -> dict[int, tuple[torch.Tensor, float]]:
-        margins = model.margins([inputs[i] for i in rows], [probes[i] for i in rows])
-        return {
-            row: (
-                torch.autograd.grad(margin, reads, retain_graph=True)[0][0].clone(),
-                margin.item(),
-            )
-            for row, margin in zip(rows, margins, strict=True)
-        }
-
-    found: dict[int, tuple[torch.Tensor, float]] = {}
+        down.weight[0], up.weight[:, 0] = 0, (yes.float() - no.float()).to(up.weight)
+    features, untuned = torch.zeros(len(inputs), down.in_features), torch.zeros(len(inputs))
     with progress("fitting the readout", len(inputs)) as advance:
         for rows in micro_batches(model, list(map(len, inputs))):
-            found |= linearised(rows)
+            asked = [inputs[row] for row in rows], [probes[row] for row in rows]
+            features[rows], untuned[rows] = _linearised(model, down, *asked)
             advance(len(rows))
-    features, untuned = zip(*(found[row] for row in range(len(inputs))), strict=True)
     with torch.no_grad():
-        reads[0] = fit_readout(torch.stack(features), np.array(p), np.array(untuned))
+        features = features.to(down.weight.device)
+        down.weight[0] = fit_readout(features, np.array(p), untuned.numpy())
+
+
+def _linearised(
+    model: LoadedModel, down: torch.nn.Module, inputs: Sequence[Tokens], probes: Sequence[Probe]
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each margin's gradient in the readout's weights, and the margins.
+
+    Above the last layer no token reads another, so one backward pass serves every row.
+    """
+    seen = []
+
+    def tap(_: Any, given: tuple[torch.Tensor], output: torch.Tensor) -> torch.Tensor:
+        seen.extend([given[0], output.requires_grad_()])
+        return output
+
+    with lora.frozen(model.model), down.register_forward_hook(tap):
+        hidden = model.network.read(inputs, [()] * len(inputs))
+        margins = model.network.head.margins(hidden.values, model.sides(probes))
+    layer_input, rank_values = seen[:2]
+    (slopes,) = torch.autograd.grad(margins.sum() / model.network.head.loss_scale, rank_values)
+    positions = hidden.positions.to(slopes.device)
+    # Equal prompts share a position, where their slopes add up.
+    slopes = slopes.flatten(0, -2)[positions, 0] / positions.bincount()[positions]
+    features = slopes[:, None] * layer_input.flatten(0, -2)[positions]
+    return features.float().cpu(), margins.detach().cpu()

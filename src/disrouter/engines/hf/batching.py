@@ -26,6 +26,18 @@ def by_length(
         yield batch
 
 
+def packed(lengths: Sequence[int], budget: int) -> Iterator[list[int]]:
+    """Yields positions, longest first, for a model that reads rows unpadded."""
+    batch: list[int] = []
+    for index in sorted(range(len(lengths)), key=lambda i: -lengths[i]):
+        if batch and sum(lengths[i] for i in (*batch, index)) > budget:
+            yield batch
+            batch = []
+        batch.append(index)
+    if batch:
+        yield batch
+
+
 def pad(
     rows: Sequence[Sequence[int]], device: torch.device, left: bool = False
 ) -> tuple[torch.Tensor, torch.Tensor]:

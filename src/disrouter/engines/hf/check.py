@@ -9,7 +9,7 @@ import torch
 from disrouter.engines.hf.codec import Codec, Tokens
 from disrouter.engines.hf.decoder_only import DecoderOnly
 from disrouter.engines.hf.draft import Draft
-from disrouter.errors import first_line
+from disrouter.errors import NotFiniteError, first_line
 from disrouter.types import Finish, Prompt, Request
 
 _PROMPT_TOKENS = (20, 11, 6, 3)
@@ -28,6 +28,14 @@ def fault(network: DecoderOnly, codec: Codec) -> str | None:
     ]
     try:
         scores = network.trial(drafts)
+    except NotFiniteError:
+        if (
+            not model(input_ids=torch.tensor([drafts[0].row]).to(model.device))
+            .logits.isfinite()
+            .all()
+        ):
+            raise  # The model is at fault, and not this path.
+        return "its logits are not finite"
     except Exception as error:  # Whatever a kernel, an architecture or a newer transformers raises.
         return f"it failed ({type(error).__name__}: {first_line(error)})"
     errors = []

@@ -1,6 +1,7 @@
 """Any decoder-only model, through its plain forward pass and transformers' own `generate`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from disrouter.engines.hf.batching import by_length, pad
 from disrouter.engines.hf.codec import Tokens
 from disrouter.engines.hf.decoding import advance
 from disrouter.engines.hf.draft import Draft, unfinished
+from disrouter.engines.hf.head import HiddenStates, OutputHead
 from disrouter.engines.hf.hidden_states import Tap, tapping
 
 
@@ -22,7 +24,7 @@ class DecoderOnly:
     trial_steps = 2
 
     def __init__(self, model: Any, pass_tokens: int) -> None:
-        self.model, self.pass_tokens = model, pass_tokens
+        self.model, self.pass_tokens, self.head = model, pass_tokens, OutputHead(model)
 
     @classmethod
     def obstacle(cls, model: Any) -> str | None:
@@ -38,22 +40,22 @@ class DecoderOnly:
         return False
 
     def passes(self, prompts: Sequence[Tokens]) -> list[list[int]]:
-        """The prompts' positions, divided into calls of `logits` that fit."""
+        """The prompts' positions, divided into calls of `read` that fit."""
         return list(by_length([len(prompt) for prompt in prompts], self.pass_tokens, slack=0.1))
 
-    def logits(self, prompts: Sequence[Tokens], replies: Sequence[Sequence[int]]) -> torch.Tensor:
-        """The logits after each prompt and after each token of its reply, row after row."""
+    def training_passes(self, lengths: Sequence[int], budget: int) -> Iterator[list[int]]:
+        """The rows of a training batch, divided into passes of at most `budget` tokens."""
+        return by_length(lengths, budget, slack=0.6)
+
+    def read(self, prompts: Sequence[Tokens], replies: Sequence[Sequence[int]]) -> HiddenStates:
+        """The final states after each prompt and after each token of its reply, row after row."""
         rows = [p.followed_by(reply) for p, reply in zip(prompts, replies, strict=True)]
         # On the right, padding is unseen by any causal model.
         ids, mask = pad(rows, self.model.device)
         starts = ids.new_tensor([len(prompt) - 1 for prompt in prompts])
         wanted = mask.bool() & (torch.arange(ids.shape[1], device=ids.device) >= starts[:, None])
-        head = self.model.get_output_embeddings()
-        with head.register_forward_pre_hook(lambda _, x: x[0][wanted.to(x[0].device)][None]):
-            logits = self.model(input_ids=ids, attention_mask=mask, use_cache=False).logits
-        # A model that reads its head's weight directly gives every position.
-        chosen: torch.Tensor = logits[wanted] if logits.shape[:2] == ids.shape else logits[0]
-        return chosen.float()
+        forward = partial(self.model, input_ids=ids, attention_mask=mask, use_cache=False)
+        return self.head.inputs(forward, wanted)
 
     def write(self, drafts: Sequence[Draft], cache_tokens: int) -> None:
         """Finishes the drafts, and those that go on from them."""

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import torch
 
 from disrouter.engines.hf.draft import Draft
-from disrouter.engines.hf.sampling import choose, log_probabilities
+from disrouter.engines.hf.sampling import check_finite, choose, log_probabilities
 
 
 class Decoding(Protocol):
@@ -33,7 +33,8 @@ def advance(
         tokens = choose(logits, logits.new_tensor(heat), logits.new_tensor(draws))
     else:
         tokens = logits.argmax(-1)
-    scores = logits.gather(1, tokens[:, None])[:, 0].tolist()
+    check_finite(chosen := logits.gather(1, tokens[:, None])[:, 0])
+    scores = chosen.tolist()
     logprobs = [] if hidden is None else log_probabilities(logits, tokens).tolist()
     for row, (draft, token) in enumerate(zip(drafts, tokens.tolist(), strict=True)):
         draft.score = scores[row]

@@ -1,7 +1,7 @@
 """Forward passes of an encoder-decoder model."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +11,13 @@ from transformers.cache_utils import DynamicCache, EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
 
 from disrouter.engines.hf import t5
-from disrouter.engines.hf.batching import pad
+from disrouter.engines.hf.batching import by_length, pad
 from disrouter.engines.hf.codec import Tokens
 from disrouter.engines.hf.decoding import cache_argument, decode
 from disrouter.engines.hf.draft import Draft, unfinished
+from disrouter.engines.hf.head import HiddenStates, OutputHead
 from disrouter.engines.hf.hidden_states import Tap, tapping
+from disrouter.engines.hf.loading import is_quantised
 from disrouter.engines.hf.lora import is_adapted
 from disrouter.engines.hf.states import encoded
 
@@ -26,7 +28,7 @@ class EncoderDecoder:
     refills = 1
 
     def __init__(self, model: Any, pass_tokens: int, states_dir: Path | None = None) -> None:
-        self.model = model
+        self.model, self.head = model, OutputHead(model)
         self.pass_tokens = pass_tokens
         self.states_dir = states_dir
         self.encoder_adapted = False
@@ -34,7 +36,7 @@ class EncoderDecoder:
         self._cache_argument = cache_argument(model)
         # Loops over prompts save a CPU the padding, and would leave a GPU idle.
         self._t5_on_cpu = model.config.model_type == "t5" and model.device.type == "cpu"
-        if model.config.model_type == "t5":
+        if model.config.model_type == "t5" and not is_quantised(model):
             t5.streamline(model)
         self._start = model.generation_config.decoder_start_token_id
 
@@ -44,19 +46,21 @@ class EncoderDecoder:
         return self.pass_tokens // 2 if self.encoder_adapted else self.pass_tokens * 4
 
     def passes(self, prompts: Sequence[Tokens]) -> list[list[int]]:
-        """One call of `logits` takes any prompts, since it divides the encoder's work itself."""
+        """One call of `read` takes any prompts, since it divides the encoder's work itself."""
         return [list(range(len(prompts)))]
 
-    def logits(self, prompts: Sequence[Tokens], replies: Sequence[Sequence[int]]) -> torch.Tensor:
-        """The logits after each prompt and after each token of its reply, row after row."""
+    def training_passes(self, lengths: Sequence[int], budget: int) -> Iterator[list[int]]:
+        """The rows of a training batch, divided into passes of at most `budget` tokens."""
+        return by_length(lengths, budget, slack=0.6)
+
+    def read(self, prompts: Sequence[Tokens], replies: Sequence[Sequence[int]]) -> HiddenStates:
+        """The final states after each prompt and after each token of its reply, row after row."""
         each = self._encode([p.prompt for p in prompts])
         rows = [(self._start, *p.lead, *reply) for p, reply in zip(prompts, replies, strict=True)]
         ids, filled = pad(rows, self.model.device)
         leads = torch.tensor([len(p.lead) for p in prompts])
         wanted = filled.bool().cpu() & (torch.arange(ids.shape[1]) >= leads[:, None])
-        first = int(leads.min())
-        logits = self.forward(ids, *_padded(each), None, ids.shape[1] - first)
-        return logits[wanted[:, first:]]
+        return self.head.inputs(lambda: self.forward(ids, *_padded(each), None), wanted)
 
     def write(self, drafts: Sequence[Draft], cache_tokens: int) -> None:
         """Finishes the drafts, and those that go on from them, which reuse the encoder's pass."""
@@ -83,19 +87,15 @@ class EncoderDecoder:
         return False
 
     def forward(
-        self, ids: torch.Tensor, states: torch.Tensor, mask: torch.Tensor, cache: Any, kept: int
+        self, ids: torch.Tensor, states: torch.Tensor, mask: torch.Tensor, cache: Any
     ) -> torch.Tensor:
-        # These models have no `logits_to_keep`, so trim what enters the head instead. Given a
-        # strided slice, torch would copy the head's weights once for each row.
-        head = self.model.get_output_embeddings()
-        with head.register_forward_pre_hook(lambda _, given: (given[0][:, -kept:].contiguous(),)):
-            logits: torch.Tensor = self.model(
-                encoder_outputs=BaseModelOutput(last_hidden_state=states),
-                attention_mask=mask,
-                decoder_input_ids=ids,
-                use_cache=cache is not None,
-                **{self._cache_argument: cache},
-            ).logits
+        logits: torch.Tensor = self.model(
+            encoder_outputs=BaseModelOutput(last_hidden_state=states),
+            attention_mask=mask,
+            decoder_input_ids=ids,
+            use_cache=cache is not None,
+            **{self._cache_argument: cache},
+        ).logits
         return logits.float()
 
     def _encode(self, prompts: Sequence[tuple[int, ...]]) -> list[torch.Tensor]:
@@ -144,5 +144,9 @@ class _Decoding:
         return self.states[row, : int(self.mask[row].sum())].clone()
 
     def _feed(self, ids: torch.Tensor) -> None:
-        logits = self.network.forward(ids, self.states, self.mask, self.cache, 1)
+        # These models have no `logits_to_keep`, so trim what enters the head instead. Given a
+        # strided slice, torch would copy the head's weights once for each row.
+        head = self.network.model.get_output_embeddings()
+        with head.register_forward_pre_hook(lambda _, given: given[0][:, -1:].contiguous()):
+            logits = self.network.forward(ids, self.states, self.mask, self.cache)
         self.logits, self.hidden = logits[:, 0], self.tap.take()

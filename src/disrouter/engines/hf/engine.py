@@ -11,6 +11,7 @@ from disrouter.engines import hardware
 from disrouter.engines.base import Engine, OpenBatch
 from disrouter.engines.identity import ModelIdentity, count_parameters, identify
 from disrouter.engines.template import template_arguments
+from disrouter.errors import InputError
 from disrouter.hashing import digest
 from disrouter.progress import log
 from disrouter.types import Adapter, OnText, Probe, Reply, Request, Verdict
@@ -28,21 +29,27 @@ class HfEngine(Engine):
         settings: EngineSettings,
         states_dir: Callable[[str], Path] | None = None,
         on_load: Callable[[], None] = lambda: None,
+        dry_run: bool = False,
     ) -> None:
+        """A `dry_run` can be planned where its GPU, or its model, is not at hand."""
         self.member, self.settings = member, settings
         self.states_dir, self.on_load = states_dir, on_load
-        self.device, self.dtype = self._placement()
-        self.identity = self._identify()
+        if dry_run and settings.device == "cuda" and hardware.resolve_device("auto") == "cpu":
+            self.device = "cuda"
+            self.dtype = "bfloat16" if settings.dtype == "auto" else settings.dtype
+        else:
+            self.device = hardware.resolve_device(settings.device)
+            self.dtype = hardware.resolve_dtype(settings.dtype, self.device, settings.backend)
+        try:
+            self.identity = identify(member.model, member.revision)
+        except InputError as error:
+            if not (dry_run and member.parameters) or member.adapter:
+                raise
+            log.warning("%s The plan goes by its `parameters`, with nothing stored.", error)
+            self.identity = ModelIdentity(member.model, "", {})
         self.template = template_arguments(self.identity, member.chat_template_kwargs)
         self.key_parts: tuple[Any, ...] = self.dtype, settings.max_prompt_tokens
         self._model: LoadedModel | None = None
-
-    def _placement(self) -> tuple[str, str]:
-        device = hardware.resolve_device(self.settings.device)
-        return device, hardware.resolve_dtype(self.settings.dtype, device)
-
-    def _identify(self) -> ModelIdentity:
-        return identify(self.member.model, self.member.revision)
 
     def generate(
         self,

@@ -1,17 +1,20 @@
 """Llama and its kin read prompts unpadded, and read a shared system prompt or passage once."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from disrouter.engines.hf.batching import packed
 from disrouter.engines.hf.codec import Tokens
 from disrouter.engines.hf.decoder_only import DecoderOnly
 from disrouter.engines.hf.draft import Draft
+from disrouter.engines.hf.head import HiddenStates
+from disrouter.engines.hf.loading import is_quantised
 from disrouter.engines.hf.prefix_tree import PrefixTree, by_prefix
-from disrouter.engines.hf.slots import PACES, Mixer, SlotLoop, head
+from disrouter.engines.hf.slots import PACES, Mixer, SlotLoop
 
 _FAMILIES = ("llama", "qwen2", "qwen3", "olmo2", "smollm3", "granite", "granitemoehybrid")
 _ATTENTION = "disrouter"
@@ -29,7 +32,7 @@ class Llama(DecoderOnly):
         self.pace = PACES[model.device.type]
         self.refills, self.trial_steps = self.pace.refills, max(self.pace.look_every, 2)
         self._loop: SlotLoop | None = None
-        if (model.device.type, model.dtype) == ("cpu", torch.float32):
+        if (model.device.type, model.dtype) == ("cpu", torch.float32) and not is_quantised(model):
             for layer in model.modules():
                 if type(layer) is torch.nn.Linear and layer.weight.numel() >= _LARGE_WEIGHT:
                     layer.forward = partial(_weight_first, layer)  # type: ignore[method-assign]
@@ -55,7 +58,7 @@ class Llama(DecoderOnly):
         if len({weight.device for weight in model.parameters()}) > 1:
             return "it is spread over several devices"
         if model.device.type == "cuda" and model.dtype == torch.float32:
-            return "flash attention needs engine.dtype=bfloat16"
+            return "flash attention needs a 16-bit engine.dtype"
         return None
 
     @property
@@ -78,14 +81,22 @@ class Llama(DecoderOnly):
     def passes(self, prompts: Sequence[Tokens]) -> list[list[int]]:
         return list(by_prefix([p.followed_by() for p in prompts], self.pass_tokens))
 
-    def logits(self, prompts: Sequence[Tokens], replies: Sequence[Sequence[int]]) -> torch.Tensor:
+    @property
+    def training_tokens(self) -> int:
+        """Nothing is padded, so a larger pass wastes nothing. It is lowered to what fits."""
+        return self.pass_tokens * 2
+
+    def training_passes(self, lengths: Sequence[int], budget: int) -> Iterator[list[int]]:
+        return packed(lengths, budget)
+
+    def read(self, prompts: Sequence[Tokens], replies: Sequence[Sequence[int]]) -> HiddenStates:
         rows = [p.followed_by(reply) for p, reply in zip(prompts, replies, strict=True)]
         tree = PrefixTree(rows, self.pass_tokens, self.model.device)
         ends = zip(tree.paths, replies, strict=True)
         wanted = [node for path, reply in ends for node in path[-len(reply) - 1 :]]
         hidden = self._read(tree, lambda _, *states: tree.attend(*states))
-        chosen = hidden.index_select(0, torch.tensor(wanted, device=hidden.device))
-        return head(self.model, chosen).float()
+        positions = torch.tensor(wanted, device=hidden.device)
+        return HiddenStates(hidden.index_select(0, positions), positions)
 
     def _read(self, tree: PrefixTree, mixer: Mixer) -> torch.Tensor:
         device = self.model.device

@@ -8,6 +8,8 @@ from safetensors import SafetensorError
 
 from disrouter.engines import hardware
 from disrouter.engines.identity import ModelIdentity
+from disrouter.engines.memory import weight_bytes
+from disrouter.engines.quantisation import check_loadable
 from disrouter.errors import InputError, first_line
 from disrouter.progress import log
 
@@ -20,6 +22,7 @@ def load_pretrained(kind: Any, identity: ModelIdentity, device: str, dtype: str)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     name, arguments, precision = identity.name, identity.load_arguments, getattr(torch, dtype)
+    check_loadable(identity)
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, **arguments)
         config = transformers.AutoConfig.from_pretrained(name, **arguments)
@@ -29,7 +32,7 @@ def load_pretrained(kind: Any, identity: ModelIdentity, device: str, dtype: str)
             name,
             dtype=precision,
             use_safetensors=True,
-            device_map=hardware.placement(size * precision.itemsize, device),
+            device_map=hardware.placement(weight_bytes(size, dtype, identity), device),
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # So that they are reported, and refused below.
             **arguments,
@@ -42,6 +45,11 @@ def load_pretrained(kind: Any, identity: ModelIdentity, device: str, dtype: str)
         ) from error
     _check_whole(name, found, has_head=model.can_generate())
     return model, tokenizer
+
+
+def is_quantised(model: Any) -> bool:
+    """If so, its layers' `weight` is not what they multiply by, and must be left to them."""
+    return bool(getattr(model, "is_quantized", False))
 
 
 def _check_whole(name: str, found: dict[str, Any], has_head: bool) -> None:

@@ -13,9 +13,10 @@ from peft import set_peft_model_state_dict as set_weights
 from peft.tuners.tuners_utils import BaseTunerLayer
 from safetensors import SafetensorError
 from safetensors.torch import load_file
-from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
+from disrouter.engines import hardware
+from disrouter.engines.hf.loading import is_quantised
 from disrouter.errors import InputError, first_line
 from disrouter.store.adapters import CONFIG, WEIGHTS
 from disrouter.types import Adapter
@@ -24,11 +25,16 @@ from disrouter.types import Adapter
 _READS_THE_PROMPT = re.compile(r"(EncDecAttention\.[kv]|encoder_attn\.[kv]_proj)$")
 
 
-def new_config(model: Any, rank: int, decoder_alone: bool, head: bool = False) -> LoraConfig:
-    """Targets every linear layer that text passes through; the output head if asked."""
+def new_config(model: Any, rank: int, decoder_alone: bool) -> LoraConfig:
+    """A LoRA on every linear layer that text passes through, but for the output head."""
     seq2seq, output = model.config.is_encoder_decoder, model.get_output_embeddings()
     frozen = set(model.get_encoder().modules()) if seq2seq and decoder_alone else set()
-    linear = {m: n for n, m in model.named_modules() if isinstance(m, torch.nn.Linear | Conv1D)}
+    linear = {
+        module: name
+        for name, module in model.named_modules()
+        # GPTQ's and AWQ's layers are of no common type.
+        if isinstance(module, torch.nn.Linear | Conv1D) or hasattr(module, "qweight")
+    }
     if model.config.get_text_config() is not model.config and not seq2seq:
         frozen = set(linear) - {*model.get_decoder().modules(), output}  # Such as a vision tower.
     # A Mamba block's fused kernel would pass by an adapter on this layer, so PEFT refuses one.
@@ -36,9 +42,7 @@ def new_config(model: Any, rank: int, decoder_alone: bool, head: bool = False) -
     layers = {
         name: module
         for module, name in linear.items()
-        if (head or module is not output)
-        and module not in frozen
-        and not _READS_THE_PROMPT.search(name)
+        if module is not output and module not in frozen and not _READS_THE_PROMPT.search(name)
     }
     endings = sorted({name.rpartition(".")[2] for name in layers})
     # Endings will do where no other module has one of them.
@@ -65,7 +69,7 @@ def attach(model: Any, source: Adapter | LoraConfig) -> Any:
         config.inference_mode = False
         config.base_model_name_or_path = model.name_or_path
     try:
-        # PEFT's warnings about a tied or transposed head concern merging, which is never done.
+        # PEFT warns about merging into a tied or transposed head, which is never done.
         with warnings.catch_warnings(action="ignore", category=UserWarning):
             wrapper: Any = get_peft_model(model, config)
     except ValueError as error:
@@ -103,40 +107,47 @@ def last_writer(model: Any) -> Any:
     return fitting[-1] if fitting else None
 
 
-def factors(layer: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    """A layer's LoRA weights: the one that reads its input, and the one that writes its output."""
-    return layer.lora_A["default"].weight, layer.lora_B["default"].weight
+def factors(layer: Any) -> tuple[Any, Any]:
+    """A layer's two LoRA modules: A, which reads its input, and B, which writes its output."""
+    return layer.lora_A["default"], layer.lora_B["default"]
 
 
 @contextmanager
-def checkpointing(model: Any) -> Iterator[None]:
-    """Readies gradient checkpointing, which acts only within `recomputing`."""
-    # transformers renamed these methods during version 5.
-    renamed = hasattr(model, "activation_checkpointing_enable")
-    switch = "activation_checkpointing" if renamed else "gradient_checkpointing"
-    getattr(model, f"{switch}_enable")({"use_reentrant": False})
+def frozen(model: Any) -> Iterator[None]:
+    """Lets no weight ask for a gradient, so that a pass keeps no activations for them."""
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    for weight in weights:
+        weight.requires_grad_(False)
     try:
         yield
     finally:
-        getattr(model, f"{switch}_disable")()
-        model.disable_input_require_grads()
+        for weight in weights:
+            weight.requires_grad_(True)
 
 
 @contextmanager
-def recomputing(model: Any) -> Iterator[None]:
-    """A layer recomputes only while training. Setting its own flag alone leaves dropout off."""
-    layers = [
-        module
-        for module in model.modules()
-        if isinstance(module, GradientCheckpointingLayer) and module.gradient_checkpointing
-    ]
-    for layer in layers:
-        layer.training = True
+def merged(wrapper: Any) -> Iterator[None]:
+    """Adds the adapter into the weights, which saves a decode step two products for each layer.
+
+    Subtracting it again would not be exact, so the weights are copied to the host and restored.
+    Nothing is merged into quantised or offloaded layers, or where the copy would not fit.
+    """
+    model = wrapper.get_base_model()
+    layers: list[Any] = [m for m in model.modules() if isinstance(m, BaseTunerLayer)]
+    plain = not is_quantised(model) and model.get_output_embeddings() not in layers
+    weights = [layer.get_base_layer().weight for layer in layers] if plain else []
+    size = sum(weight.nbytes * (2 if weight.is_cpu else 1) for weight in weights)
+    if not weights or any(w.is_meta for w in weights) or size > hardware.memory_bytes("cpu") / 2:
+        yield
+        return
+    originals = [weight.data.to("cpu", copy=True) for weight in weights]
     try:
+        wrapper.merge_adapter()
         yield
     finally:
-        for layer in layers:
-            layer.training = False
+        for layer, weight, original in zip(layers, weights, originals, strict=True):
+            weight.data.copy_(original)
+            layer.merged_adapters.clear()
 
 
 def _detach(wrapper: Any) -> None:

@@ -21,6 +21,8 @@ from disrouter.engines.hf.encoder_decoder import EncoderDecoder
 from disrouter.engines.hf.llama import Llama
 from disrouter.engines.hf.loading import load_pretrained
 from disrouter.engines.hf.padded import Padded
+from disrouter.engines.hf.sampling import check_finite
+from disrouter.engines.hf.training_passes import TrainingPasses
 from disrouter.engines.identity import ModelIdentity
 from disrouter.errors import InputError
 from disrouter.progress import log
@@ -31,7 +33,6 @@ PATHS = (Llama, Padded, Batched, DecoderOnly)
 Result = TypeVar("Result")
 # Caps the logits of one step, which outweigh the cache when prompts are short.
 _MOST_ROWS = {"cpu": 192, "cuda": 2048}
-_LEAST_PASS_TOKENS = 32
 
 
 class LoadedModel:
@@ -49,6 +50,7 @@ class LoadedModel:
         self.batch_tokens = batch_tokens or hardware.batch_tokens(model)
         self._held: Any = None
         self._checked = True
+        self.training_passes = TrainingPasses(model, recompute=False)
         # cuDNN's attention plans anew for each length, and every step has a new one.
         torch.backends.cuda.enable_cudnn_sdp(False)
         pass_tokens = hardware.pass_tokens(model.device.type)
@@ -72,7 +74,7 @@ class LoadedModel:
         adapter: Adapter | None = None,
         on_text: OnText | None = None,
     ) -> Iterator[dict[int, Reply]]:
-        with self.under(adapter):
+        with self.under(adapter, merge=True):
             for batch in self.write(list(map(self.codec.fitted, requests)), on_text):
                 yield {index: draft.reply() for index, draft in batch.items()}
 
@@ -120,34 +122,36 @@ class LoadedModel:
         prompts = [self.codec.encode(probe.prompt) for probe in probes]
 
         def run(batch: list[int]) -> dict[int, Verdict]:
-            margins = self.margins([prompts[i] for i in batch], [probes[i] for i in batch])
-            return {
-                index: Verdict(probability, len(prompts[index]), prompts[index].shortened)
-                for index, probability in zip(batch, margins.sigmoid().tolist(), strict=True)
-            }
+            verdicts = {}
+            for part in self.network.passes([prompts[index] for index in batch]):
+                rows = [batch[position] for position in part]
+                margins = self.margins([prompts[i] for i in rows], [probes[i] for i in rows])
+                check_finite(margins)
+                for index, p in zip(rows, margins.sigmoid().tolist(), strict=True):
+                    verdicts[index] = Verdict(p, len(prompts[index]), prompts[index].shortened)
+            return verdicts
 
         lengths = [len(prompt) for prompt in prompts]
         with self.under(adapter):
             yield from self._in_batches(list(range(len(probes))), lengths, [1] * len(probes), run)
 
-    judge = verdicts
-
     def margins(self, prompts: Sequence[Tokens], probes: Sequence[Probe]) -> torch.Tensor:
-        """Each probe's log-odds of yes against no."""
-        passes = self.network.passes(prompts)
-        logits = torch.cat(
-            [self.network.logits([prompts[i] for i in rows], [()] * len(rows)) for rows in passes]
-        )
-        order = torch.tensor([index for rows in passes for index in rows])
-        sides = torch.tensor([self.codec.sides(probe) for probe in probes])[order]
-        chosen = logits.gather(1, sides.to(logits.device))
-        return (chosen[:, 0] - chosen[:, 1])[order.argsort()]
+        """Each probe's log-odds of yes against no, from one forward pass."""
+        hidden = self.network.read(prompts, [()] * len(prompts)).values
+        return self.network.head.margins(hidden, self.sides(probes))
+
+    def sides(self, probes: Sequence[Probe]) -> torch.Tensor:
+        """Probes × 2: the tokens that stand for yes and for no."""
+        return torch.tensor([self.codec.sides(probe) for probe in probes])
 
     @contextmanager
-    def adapted(self, source: Any) -> Iterator[Any]:
+    def adapted(self, source: Any, merge: bool = False) -> Iterator[Any]:
         """Attaches a stored adapter, or a fresh one for a LoRA config, and yields the wrapper."""
         try:
-            with lora.attached(self.model, source) as wrapper:
+            with (
+                lora.attached(self.model, source) as wrapper,
+                lora.merged(wrapper) if merge else nullcontext(),
+            ):
                 self._checked = not self.network.release()
                 yield wrapper
         finally:
@@ -162,9 +166,10 @@ class LoadedModel:
             self._held = lora.attach(self.model, adapter)
             self._checked = not self.network.release()
 
-    def under(self, adapter: Adapter | None) -> AbstractContextManager[Any]:
+    def under(self, adapter: Adapter | None, merge: bool = False) -> AbstractContextManager[Any]:
+        """The model with this adapter on, or with none. A held adapter is never merged."""
         if self._held is None:
-            return self.adapted(adapter) if adapter else nullcontext()
+            return self.adapted(adapter, merge) if adapter else nullcontext()
         return nullcontext() if adapter else self._held.disable_adapter()
 
     def _first_that_works(
@@ -188,17 +193,6 @@ class LoadedModel:
             reasons = " ".join(f"Not {path}: {why}." for path, why in problems.items())
             log.warning("%s takes a slower path, %s. %s", name, network.path, reasons)
         return network
-
-    def shrink_passes(self) -> None:
-        """Halves the tokens in one pass of training, whose gradients then accumulate over more."""
-        if self.network.pass_tokens < _LEAST_PASS_TOKENS:
-            raise InputError(
-                "One training example does not fit in the device's memory. Set "
-                "training.gradient_checkpointing=true, or lower engine.max_prompt_tokens."
-            )
-        self.network.pass_tokens //= 2
-        torch.cuda.empty_cache()
-        log.warning("Out of memory; going on with %d tokens a pass", self.network.training_tokens)
 
     def _in_batches(
         self,

@@ -2,9 +2,20 @@
 
 import torch
 
+from disrouter.errors import NotFiniteError
+
 _BLOCK = 128
 # Keeps a draw below the last cumulative sum, past which there is no token.
 _BELOW_ONE = 1 - 2**-22
+
+
+def check_finite(logits: torch.Tensor) -> None:
+    """Stops before a reply or a verdict that came from NaN or infinity is stored."""
+    if not logits.isfinite().all():
+        raise NotFiniteError(
+            "The model's logits are not finite. In float16 it overflows, and needs "
+            "engine.dtype=bfloat16 or float32. Otherwise its weights or its adapter are damaged."
+        )
 
 
 def choose(logits: torch.Tensor, heat: torch.Tensor, draws: torch.Tensor) -> torch.Tensor:

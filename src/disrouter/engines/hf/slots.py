@@ -19,7 +19,7 @@ from disrouter.engines.hf.draft import Draft, unfinished
 from disrouter.engines.hf.flat_cache import Attend, FlatCache, cpu_attention, flash_attention
 from disrouter.engines.hf.hidden_states import pooled, tapped_layers
 from disrouter.engines.hf.prefix_tree import PrefixTree, Row
-from disrouter.engines.hf.sampling import choose, log_probabilities
+from disrouter.engines.hf.sampling import check_finite, choose, log_probabilities
 
 Step = Callable[[], None]
 # Stands in for a layer's attention: its index, queries, keys and values by token, and the scale.
@@ -220,6 +220,7 @@ class SlotLoop:
         self._turn.zero_()
         for _ in range(steps):
             step()
+        check_finite(self.scores[:count])
         return self._written[:, :count].T.tolist()
 
     def _stepper(self, cache: FlatCache, rows: int, sampling: bool, recording: bool) -> Step:

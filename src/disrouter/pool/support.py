@@ -6,35 +6,35 @@ from dataclasses import replace
 from omegaconf import OmegaConf
 
 from disrouter.agents import Agent
-from disrouter.agents.trainer import Trainer
 from disrouter.config import CONF_DIR, Settings
 from disrouter.errors import InputError
+from disrouter.pool.member import PoolMember
 from disrouter.progress import log
 from disrouter.routers import Router
 from disrouter.routers.build import Needs
 from disrouter.types import Request
 
 
-def obstacle(agent: Agent, trainers: Sequence[Trainer]) -> str | None:
+def obstacle(agent: Agent, members: Sequence[PoolMember]) -> str | None:
     """Why one of the members cannot give what this agent asks for, where one cannot."""
-    for trainer in trainers:
-        query = trainer.splits.evaluation[0]
-        seat = replace(trainer.seat, scenario=next(iter(agent.signals.values())))
+    for member in members:
+        query = member.splits.evaluation[0]
+        seat = replace(member.seat, scenario=next(iter(agent.signals.values())))
         calls = agent.checked_calls(seat, query, "Answer: A" if agent.reads_answer else None)
         for call in (*calls, agent.answer(seat, query)[0]):
-            if isinstance(call, Request) and (reason := trainer.model.obstacle(call)):
+            if isinstance(call, Request) and (reason := member.model.obstacle(call)):
                 return reason
     return None
 
 
 def supported(
-    routers: Mapping[str, Router], trainers: Sequence[Trainer], settings: Settings
+    routers: Mapping[str, Router], members: Sequence[PoolMember], settings: Settings
 ) -> dict[str, Router]:
     """A router that the pool cannot serve is refused or, among the default routers, left out."""
     kept = dict(routers)
     for agent in Needs.of(routers, settings).agents:
         # The last member gives no confidence.
-        if reason := obstacle(agent, trainers[:-1]):
+        if reason := obstacle(agent, members[:-1]):
             for name in [name for name, router in kept.items() if agent.signal in router.needs]:
                 problem = f"{name} cannot run, since {reason}."
                 if settings.routers != OmegaConf.load(CONF_DIR / "config.yaml").routers:

@@ -6,8 +6,8 @@ import numpy as np
 
 from disrouter.config import Settings
 from disrouter.errors import InputError
-from disrouter.evaluation.evidence import Evidence
 from disrouter.metrics.scopes import scored_weights
+from disrouter.pool.evidence import Evidence
 from disrouter.progress import log
 from disrouter.routers import Outcomes, Signal
 from disrouter.routers.costs import MEASURES

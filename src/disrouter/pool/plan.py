@@ -1,4 +1,4 @@
-"""Sums a rehearsal's missing work into calls, tokens, memory, disk and time."""
+"""Sums a dry run's missing work into calls, tokens, memory, disk and time."""
 
 import math
 from collections.abc import Sequence
@@ -8,12 +8,12 @@ import pandas as pd
 
 from disrouter.config import Settings
 from disrouter.engines import Engine, hardware
+from disrouter.engines.cached import CachedModel
 from disrouter.engines.identity import is_downloaded
 from disrouter.engines.judge import JUDGE
-from disrouter.engines.memory import BYTES_PER_PARAMETER, needed_bytes
-from disrouter.engines.stored import StoredModel
-from disrouter.planning.rates import Rates
-from disrouter.planning.rehearsal import Missing, Pending
+from disrouter.engines.memory import BYTES_PER_PARAMETER, needed_bytes, weight_bytes
+from disrouter.pool.dry_run import DryRun, MissingWork
+from disrouter.pool.rates import Rates
 from disrouter.store.timings import Timing
 
 _BYTES_PER_CALL = 250
@@ -27,21 +27,21 @@ _LORA_WEIGHTS = 0.8
 _COLUMNS = ["member", "kind", "calls", "adapters", "tokens", "bytes", "seconds", "timed"]
 
 
-def summarise(pending: Pending, first: StoredModel, settings: Settings) -> dict[str, Any]:
+def summarise(dry_run: DryRun, first: CachedModel, settings: Settings) -> dict[str, Any]:
     """The fields of plan.json. `stages` has a row for each member and kind of work."""
     seen = first.store.timings.read()
-    rows = [_estimate(missing, seen, settings) for missing in pending.missing]
+    rows = [_estimate(missing, seen, settings) for missing in dry_run.missing]
     table = pd.DataFrame(rows, columns=_COLUMNS).groupby(["member", "kind"], sort=False)
     stages = table.agg(dict.fromkeys(_COLUMNS[2:-1], "sum") | {"timed": "all"}).reset_index()
-    busy = [missing.model.engine for missing in pending.missing]
+    busy = [missing.model.engine for missing in dry_run.missing]
     local = {engine.identity.key: engine for engine in busy if engine.in_process}.values()
-    judged = sum(missing.work.calls for missing in pending.missing if missing.model.name == JUDGE)
+    judged = sum(missing.size.calls for missing in dry_run.missing if missing.model.name == JUDGE)
     downloads = sum(map(_download_bytes, local))
     return {
         "format": 1,
         "model_calls": int(stages["calls"].sum()) - judged,
         "judge_calls": judged,
-        "model_calls_is_bound": pending.bounded,
+        "model_calls_is_bound": dry_run.is_upper_bound,
         "adapters": int(stages["adapters"].sum()),
         "tokens": round(stages["tokens"].sum()),
         "memory_gb": round(max(map(_memory_bytes, local), default=0) / 1e9, 2),
@@ -52,8 +52,8 @@ def summarise(pending: Pending, first: StoredModel, settings: Settings) -> dict[
     }
 
 
-def _estimate(missing: Missing, seen: Sequence[Timing], settings: Settings) -> list[Any]:
-    model, engine, work, agent = missing.model, missing.model.engine, missing.work, missing.agent
+def _estimate(missing: MissingWork, seen: Sequence[Timing], settings: Settings) -> list[Any]:
+    model, engine, work, agent = missing.model, missing.model.engine, missing.size, missing.agent
     rates = Rates(seen, engine.device)
     read, reply = rates.prompt_tokens(work), rates.reply_tokens(work.model, work.limit)
     read = min(read, work.prompts * (settings.engine.max_prompt_tokens or math.inf))
@@ -65,7 +65,7 @@ def _estimate(missing: Missing, seen: Sequence[Timing], settings: Settings) -> l
         size = 2 * 4 * settings.lora.rank * _LORA_WEIGHTS * engine.parameters ** (2 / 3)
     else:
         written = calls * reply * (work.kind == "replies")
-        calls += missing.riders
+        calls += missing.shared_calls
         size = calls * _BYTES_PER_CALL + written * _BYTES_PER_WRITTEN_TOKEN
         config = engine.identity.config
         width = config.get("hidden_size") or config.get("d_model") or _USUAL_WIDTH
@@ -86,10 +86,16 @@ def _estimate(missing: Missing, seen: Sequence[Timing], settings: Settings) -> l
 def _memory_bytes(engine: Engine) -> float:
     """Weights and working space. A GPU's cache takes what is free, so it is not a need."""
     cache = hardware.CPU_BATCH_BYTES if engine.device == "cpu" else 0
-    return needed_bytes(engine.parameters, engine.dtype) + cache
+    return needed_bytes(weight_bytes(engine.parameters, engine.dtype, engine.identity)) + cache
 
 
 def _download_bytes(engine: Engine) -> float:
     config = engine.identity.config
-    width = 4 if (config.get("dtype") or config.get("torch_dtype")) == "float32" else 2
-    return 0.0 if is_downloaded(engine.identity) else engine.parameters * width
+    saved = (
+        "float32" if (config.get("dtype") or config.get("torch_dtype")) == "float32" else "float16"
+    )
+    return (
+        0.0
+        if is_downloaded(engine.identity)
+        else weight_bytes(engine.parameters, saved, engine.identity)
+    )

@@ -53,6 +53,8 @@ class SelfAssessment:
     base_correct: np.ndarray | None = None
     checked: np.ndarray | None = None
     lengths: np.ndarray | None = None
+    # What a reader of its figures must know, such as that its training was skipped.
+    note: str = ""
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""Gathers what a pool's members say into evidence, with one model in memory at a time."""
+"""Puts the members' outcomes side by side, as the evidence for fitting and scoring routers."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,14 +6,12 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from disrouter.agents.trainer import Trainer
 from disrouter.config import Settings
-from disrouter.evaluation.audit import audit_tables
-from disrouter.evaluation.collector import Collector, MemberEvidence
-from disrouter.evaluation.evidence import Answers, Evidence
 from disrouter.grading import GRADER_VERSION
 from disrouter.hashing import digest
-from disrouter.progress import log
+from disrouter.pool.audit import audit_tables
+from disrouter.pool.evidence import Answers, Evidence
+from disrouter.pool.inference import MemberOutcomes
 from disrouter.routers import Outcomes, Signal
 from disrouter.routers.build import Needs
 from disrouter.routers.costs import MEASURES, USAGE
@@ -21,38 +19,9 @@ from disrouter.tasks.prompts import routed_text
 from disrouter.tasks.splits import Splits, stem
 from disrouter.types import Query
 
-# A member's evidence does not depend on these, so the jobs of one launch can share it.
-_ROUTING_ONLY = {"alpha", "utility", "pool", "routers", "router", "rule", "scorer"}
-_ROUTING_ONLY |= {"budget", "keep", "cost_by", "member_worth"}
-_recent: dict[str, MemberEvidence] = {}
-_MOST_RECENT = 16
-
-
-def collect_pool(trainers: Sequence[Trainer], needs: Needs) -> list[MemberEvidence]:
-    members = []
-    settings = trainers[0].settings.model_dump(mode="json", exclude=_ROUTING_ONLY)
-    wanted = needs.splits, [agent.name for agent in needs.agents], needs.every_answer, needs.labels
-    for trainer in trainers:
-        model, last = trainer.model, trainer is trainers[-1]
-        member = model.name, model.key, model.member.model_dump(), last
-        key = digest(member, settings, trainer.splits.fingerprints, wanted)
-        if key in _recent:
-            model.work.stored_calls += _recent[key].calls
-        else:
-            if len(_recent) >= _MOST_RECENT:
-                del _recent[next(iter(_recent))]
-            try:
-                _recent[key] = Collector(trainer, needs).run(last)
-            finally:
-                model.engine.unload()
-        members.append(_recent[key])
-        if shortened := _recent[key].answers["evaluation", "base"]["shortened"].sum():
-            log.info("%s: %d evaluation passages were shortened to fit", model.name, shortened)
-    return members
-
 
 def assemble(
-    members: Sequence[MemberEvidence], needs: Needs, splits: Splits, settings: Settings
+    members: Sequence[MemberOutcomes], needs: Needs, splits: Splits, settings: Settings
 ) -> Evidence:
     sources = ["base", *_own_sources(needs)]
     return Evidence(
@@ -65,7 +34,6 @@ def assemble(
         answers={name: Answers(_answers(members, "evaluation", name)) for name in sources},
         out_of_domain=splits.out_of_domain,
         facts=describe_data(splits, settings),
-        assessments=[assessment for member in members for assessment in member.assessments],
         tables=audit_tables(
             dict(zip(settings.pool.chosen, members, strict=True)), splits.evaluation
         ),
@@ -84,8 +52,8 @@ def describe_data(splits: Splits, settings: Settings) -> dict[str, object]:
     }
 
 
-def replay_table(
-    members: Sequence[MemberEvidence], splits: Splits, settings: Settings
+def outcome_rows(
+    members: Sequence[MemberOutcomes], splits: Splits, settings: Settings
 ) -> pd.DataFrame:
     """The base models' outcomes, in the format that `disrouter replay` reads."""
     frames = []
@@ -130,7 +98,7 @@ def _own_sources(needs: Needs) -> list[str]:
     return [name for agent in needs.agents if agent.own_answers for name in agent.signals]
 
 
-def _answers(members: Sequence[MemberEvidence], split: str, source: str) -> list[pd.DataFrame]:
+def _answers(members: Sequence[MemberOutcomes], split: str, source: str) -> list[pd.DataFrame]:
     """The last member gives its base answers. A split that was not collected has no rows."""
     none = members[0].answers["evaluation", "base"][:0]
     return [m.answers.get((split, source), m.answers.get((split, "base"), none)) for m in members]
@@ -151,7 +119,7 @@ def _side_by_side(each: Sequence[Signal]) -> Signal:
 
 
 def _outcomes(
-    members: Sequence[MemberEvidence],
+    members: Sequence[MemberOutcomes],
     needs: Needs,
     split: str,
     queries: Sequence[Query],

@@ -1,9 +1,9 @@
-"""Collects one member's base answers and confidences on every row, reached by a query or not.
+"""The infer stage: a member's base answers and confidences on every row, reached by a query or not.
 
 An agent's own answer is written only where it would answer, and on a sample of the rest.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import cycle, islice, product, repeat
@@ -16,18 +16,20 @@ from disrouter.agents import Agent, Seat
 from disrouter.agents.assessor import assessed
 from disrouter.agents.base import is_reused
 from disrouter.agents.calibrated import Control
-from disrouter.agents.trainer import Trainer
+from disrouter.engines.executor import PLACEHOLDER, is_placeholder
 from disrouter.errors import InputError, UnreadableVerdictError
-from disrouter.evaluation.evidence import SelfAssessment
 from disrouter.grading import Grade
 from disrouter.grading.mentions import mentions_gold
 from disrouter.grading.spans import contains, same_span, token_f1
+from disrouter.pool.evidence import SelfAssessment
+from disrouter.pool.member import PoolMember, TrainedAdapter
 from disrouter.progress import log
 from disrouter.routers import Signal
 from disrouter.routers.build import Needs
 from disrouter.routers.costs import USAGE, usage_of
 from disrouter.store.store import Arrays
 from disrouter.tasks.prompts import routed_text
+from disrouter.training.labels import LabelSummary
 from disrouter.training.linear_probe import fit_probe
 from disrouter.types import (
     Adapter,
@@ -52,77 +54,108 @@ _ANSWER_COLUMNS = {
 
 
 @dataclass
-class MemberEvidence:
-    """`answers` and `signals` are by split and name. Each signal has this one member's column."""
+class MemberOutcomes:
+    """All that one member gives to routing and to a live cascade."""
 
+    # By split, and then by "base" or the signal of an agent that writes its own answers.
     answers: dict[tuple[str, str], pd.DataFrame] = field(default_factory=dict)
+    # By split and name. Each has this one member's column.
     signals: dict[tuple[str, str], Signal] = field(default_factory=dict)
-    adapters: dict[str, Adapter] = field(default_factory=dict)
+    # As in `PoolMember`.
+    adapters: dict[str, TrainedAdapter] = field(default_factory=dict)
+    assessors: dict[str, Arrays] = field(default_factory=dict)
+    skipped: list[str] = field(default_factory=list)
+    label_summary: LabelSummary | None = None
     # The linear probe of each agent that fits one, by signal.
     probes: dict[str, Arrays] = field(default_factory=dict)
+    # On the scored rows; and on the calibration rows, by which each training is judged.
     assessments: list[SelfAssessment] = field(default_factory=list)
+    held_out: list[SelfAssessment] = field(default_factory=list)
     labels: np.ndarray | None = None
-    calls: int = 0
 
 
-class Collector:
-    def __init__(self, trainer: Trainer, needs: Needs, scored: str = "evaluation") -> None:
-        self.trainer, self.needs, self.scored = trainer, needs, scored
-        self.model, self.found = trainer.model, MemberEvidence()
-        self._agents: Sequence[Agent] = ()
+def infer(member: PoolMember, needs: Needs) -> MemberOutcomes:
+    """What the routers need of the member, and what its trainings are judged by."""
+    outcomes = Inference(member, needs).run()
+    trained = [
+        agent
+        for agent in member.lineage(needs.agents)
+        if (own := member.adapters.get(agent.name))
+        and own.manifest.method == agent.name
+        and own.manifest.is_reviewed
+    ]
+    if trained and member.splits.calibration:
+        held_out = Needs.for_assessing(trained, member.settings)
+        inference = Inference(member, held_out, "calibration", every_scenario=False)
+        outcomes.held_out = inference.run().assessments
+    return outcomes
+
+
+class Inference:
+    """Asks one member for all that `needs` names, on its splits and on the `scored` one."""
+
+    def __init__(
+        self,
+        member: PoolMember,
+        needs: Needs,
+        scored: str = "evaluation",
+        every_scenario: bool = True,
+    ) -> None:
+        self.member, self.model, self.needs = member, member.model, needs
+        self.scored, self.every_scenario = scored, every_scenario
+        self.found = MemberOutcomes(
+            adapters=member.adapters,
+            assessors=member.assessors,
+            skipped=member.skipped,
+            label_summary=member.label_summary,
+        )
         self._prefetched: set[str] = set()
         self._charges: dict[str, float] = {}
 
-    def run(self, last: bool) -> MemberEvidence:
-        """The last member always answers, so it needs no training and gives no confidence."""
-        work, base = self.model.work, self.trainer.seat
-        before, self._agents = work.calls, () if last else self.needs.agents
-        with work.stage("replies"):
-            for split in dict.fromkeys([*self.needs.splits, self.scored]):
-                self._answer(split, "base", {"base": lambda query: (base.request(query), None)})
-            # All training comes first, as an engine may have to restart after it.
-            for agent in self._agents:
-                self.trainer.adapter(agent)
-            for agent in self._agents:
-                try:
-                    self._play(agent)
-                except UnreadableVerdictError:
-                    if agent.name != Control.name:
-                        raise
-                    log.warning(
-                        "%s gives no verdict by prompt, so it has no control.", self.model.name
-                    )
-        if self.needs.labels and not last:
-            self.found.labels = np.array([label.p for label in self.trainer.labels])
-        self.found.calls = work.calls - before
+    def run(self) -> MemberOutcomes:
+        base = self.member.seat
+        for split in dict.fromkeys([*self.needs.splits, self.scored]):
+            self._answer(split, "base", {"base": lambda query: (base.request(query), None)})
+        for agent in self.needs.agents:
+            try:
+                self._run_agent(agent)
+            except UnreadableVerdictError:
+                if agent.name != Control.name:
+                    raise
+                log.warning("%s gives no verdict by prompt, so it has no control.", self.model.name)
+        if self.needs.labels:
+            self.found.labels = np.array([label.p for label in self.member.labels])
         return self.found
 
-    def _play(self, agent: Agent) -> None:
+    def _run_agent(self, agent: Agent) -> None:
         adapter, frozen_encoder = None, False
-        if trained := self.trainer.adapter(agent):
-            adapter = self.found.adapters[agent.name] = trained[0]
-            frozen_encoder = self.trainer.seat.encoder_decoder and trained[1].layers == "decoder"
+        if trained := self.member.adapters.get(agent.name):
+            adapter = trained.adapter
+            frozen_encoder = (
+                self.member.seat.encoder_decoder and trained.manifest.layers == "decoder"
+            )
         # Scenarios go together, since their prompts differ only at the end.
         seats = self._seats(agent, adapter)
         if agent.fits_a_probe:
             self.found.probes |= {name: self._probe(agent, name, s) for name, s in seats.items()}
         own = {name: partial(agent.answer, s) for name, s in seats.items() if agent.own_answers}
         # An untrained agent's answers are the base model's, which are there already.
-        checked = self._sample if own and adapter and agent.threshold is not None else None
-        for split in self._heard_on(agent):
+        forced = self._forced_rows if own and adapter and agent.threshold is not None else None
+        for split in self._splits_of(agent):
             if own and agent.reads_answer:
                 self._answer(split, agent.name, own)
-            self._listen(split, agent, seats, frozen_encoder)
+            self._read_confidences(split, agent, seats, frozen_encoder)
             if own and not agent.reads_answer:
-                self._answer(split, agent.name, own, self._wanted(agent, checked))
+                self._answer(split, agent.name, own, self._wanted(agent, seats, forced))
         if agent.assessed or self.scored == "calibration":
             for name in seats:
-                self._assess(agent, name, checked, changed=bool(own and adapter))
+                self._assess(agent, name, forced, changed=bool(own and adapter))
 
     def _seats(self, agent: Agent, adapter: Adapter | None) -> dict[str, Seat]:
-        """By signal."""
-        seat = replace(self.trainer.seat, adapter=adapter)
-        return {name: replace(seat, scenario=told) for name, told in agent.signals.items()}
+        """The agent's seat in each of its scenarios, by signal."""
+        seat = replace(self.member.seat, adapter=adapter)
+        names = agent.signals if self.every_scenario else [agent.middle_signal]
+        return {name: replace(seat, scenario=agent.signals[name]) for name in names}
 
     def _prefetch(self, split: str) -> None:
         """Makes the base answers together with the agents' calls that start them.
@@ -133,17 +166,18 @@ class Collector:
             return
         self._prefetched.add(split)
         queries, starts = self._rows(split), list[Any]()
-        for agent in self._agents:
-            heard = agent.fits_a_probe if split == "train" else split in self._heard_on(agent)
+        for agent in self.needs.agents:
+            heard = agent.fits_a_probe if split == "train" else split in self._splits_of(agent)
             if heard and not (agent.trains or agent.starts_from or agent.reads_answer):
                 for seat, query in product(self._seats(agent, None).values(), queries):
                     calls = agent.checked_calls(seat, query, None)
                     starts += calls if agent.starts_answer(seat, query, calls) else []
         if starts:
-            answers = map(self.trainer.seat.request, queries)
+            answers = map(self.member.seat.request, queries)
             self.model.prefetch(f"answers on {split} rows", [*starts, *answers])
 
-    def _heard_on(self, agent: Agent) -> list[str]:
+    def _splits_of(self, agent: Agent) -> list[str]:
+        """Those on which its confidence is needed."""
         fitted = agent.threshold is None and "calibration" in self.needs.splits
         return list(dict.fromkeys([*["calibration"] * fitted, self.scored]))
 
@@ -158,45 +192,44 @@ class Collector:
             correct = np.array([right for _, right in self.model.grade(texts, queries)])
             read = texts if agent.reads_answer else [None] * len(texts)
             _, results = self._ask(stage, agent, list(zip(repeat(seat), queries, read)))
-            fitted = self._fit(agent, queries, results, correct)
+            fitted = {"bias": np.zeros(1)}  # No call depends on it, so a dry run need not fit it.
+            if not any(is_placeholder(result) for own in results for result in own):
+                fitted = fit_probe(list(map(agent.checked_features, queries, results)), correct)
             return pd.DataFrame({part: [array] for part, array in fitted.items()})
 
         table = self._table("train", ["probe", name, *_identity(agent, seat.adapter)], build)
         return {part: np.asarray(table[part].iloc[0]) for part in table}
 
-    def _fit(
-        self,
-        agent: Agent,
-        queries: Sequence[Query],
-        results: Sequence[Sequence[Result]],
-        correct: np.ndarray,
-    ) -> Arrays:
-        return fit_probe(list(map(agent.checked_features, queries, results)), correct)
-
     def _ask(
         self, stage: str, agent: Agent, cases: Sequence[tuple[Seat, Query, str | None]]
     ) -> tuple[list[list[Call]], list[list[Result]]]:
         """The agent's calls for each case, and their results."""
-        calls = [agent.checked_calls(*case) for case in cases]
+        calls = [_calls(agent, *case) for case in cases]
         flat = [call for own in calls for call in own]
         results = iter(self.model.ask(stage, flat, cases[0][0].adapter))
         return calls, [list(islice(results, len(own))) for own in calls]
 
     @cached_property
-    def _sample(self) -> np.ndarray:
+    def _forced_rows(self) -> np.ndarray:
         """The rows where an agent is made to answer. A benchmark's rows are in random order."""
         benchmarks = pd.Series([query.benchmark for query in self._rows(self.scored)])
         places = benchmarks.groupby(benchmarks).cumcount().to_numpy()
-        return np.asarray(places < (self.trainer.settings.data.forced_size or len(places)))
+        return np.asarray(places < (self.member.settings.data.forced_size or len(places)))
 
-    def _wanted(self, agent: Agent, checked: np.ndarray | None) -> dict[str, np.ndarray] | None:
-        if checked is None or agent.threshold is None or self.needs.every_answer:
+    def _wanted(
+        self, agent: Agent, names: Iterable[str], forced: np.ndarray | None
+    ) -> dict[str, np.ndarray] | None:
+        """By signal, the rows on which the agent's own answer is needed. None means all."""
+        if forced is None or agent.threshold is None or self.needs.every_answer:
             return None
-        said = {name: self.found.signals[self.scored, name].values for name in agent.signals}
-        return {name: (values >= agent.threshold) | checked for name, values in said.items()}
+        said = {name: self.found.signals[self.scored, name].values for name in names}
+        # A dry run takes an agent to answer wherever its confidence is unknown.
+        if any(np.isnan(values[~forced]).any() for values in said.values()):
+            self.model.executor.is_upper_bound = True
+        return {name: ~(values < agent.threshold) | forced for name, values in said.items()}
 
     def _rows(self, split: str) -> list[Query]:
-        return list(getattr(self.trainer.splits, split))
+        return list(getattr(self.member.splits, split))
 
     def _table(
         self, split: str, parts: Sequence[object], build: Callable[[], pd.DataFrame]
@@ -204,8 +237,8 @@ class Collector:
         """Kept for later launches, unless a user's code, which may change, has a part in it."""
         if self._runs_users_code:
             return build()
-        fingerprint = self.trainer.splits.fingerprints[split]
-        seat = self.trainer.seat  # Not its seed, since no kind in this package draws samples.
+        fingerprint = self.member.splits.fingerprints[split]
+        seat = self.member.seat  # Not its seed, since no kind in this package draws samples.
         asking = seat.style, seat.max_new_tokens, seat.follow_up
         return self.model.graded([fingerprint, asking, *parts], build, self._rows(split))
 
@@ -245,16 +278,15 @@ class Collector:
             frame = frame.assign(**self._usage(frame["tokens_in"], frame["tokens_out"]))
             self.found.answers[split, name] = frame.reindex(range(len(queries)))
 
-    def _listen(
+    def _read_confidences(
         self, split: str, agent: Agent, seats: Mapping[str, Seat], frozen_encoder: bool
     ) -> None:
         queries, adapter = self._rows(split), next(iter(seats.values())).adapter
-        if self.trainer.has_assessor(agent):
-            values, nothing = assessed(self.trainer.assessor, queries), np.zeros(len(queries))
+        if assessor := self.member.assessors.get(agent.name):
+            values, nothing = assessed(assessor, queries), np.zeros(len(queries))
             usage = {name: self._usage(nothing, nothing)[name] for name in USAGE}
-            self.found.signals[split, agent.signal] = Signal(
-                values, 0, nothing, False, False, usage
-            )
+            for name in seats:
+                self.found.signals[split, name] = Signal(values, 0, nothing, False, False, usage)
             return
         responses = {
             name: self._answers_of(agent, split, name)["response"].tolist()
@@ -276,13 +308,17 @@ class Collector:
                 # A frozen encoder's pass is kept too, from a verdict for an answer to its text.
                 encoded = frozen_encoder and len(own) == 1 and isinstance(own[0], Probe)
                 encoded = encoded and own[0].prompt.text == agent.answer(seat, query)[0].prompt.text
-                confidence = self._confidence(agent, query, got, self.found.probes.get(name))
+                confidence = np.nan
+                if not any(map(is_placeholder, got)):
+                    confidence = agent.checked_confidence(query, got, self.found.probes.get(name))
                 rows.append((confidence, *total_tokens(got), started, started or encoded))
             columns = ["confidence", "in", "out", "started", "shared"]
             return pd.DataFrame(rows, columns=columns, dtype=float)
 
-        fitted = self.trainer.splits.fingerprints["train"] if agent.fits_a_probe else None
-        table = self._table(split, ["signals", *_identity(agent, adapter), fitted], build)
+        fitted = self.member.splits.fingerprints["train"] if agent.fits_a_probe else None
+        table = self._table(
+            split, ["signals", list(seats), *_identity(agent, adapter), fitted], build
+        )
         for place, name in enumerate(seats):
             values, read, written, started, shared = table[place :: len(seats)].to_numpy().T
             usage = self._usage(read, written)
@@ -313,23 +349,28 @@ class Collector:
     def _usage(self, read: Any, written: Any) -> dict[str, Any]:
         return usage_of(read, written, self.model.engine.parameters, self.model.member.price)
 
-    def _confidence(
-        self, agent: Agent, query: Query, results: Sequence[Result], probe: Arrays | None
-    ) -> float:
-        return agent.checked_confidence(query, results, probe)
-
     def _answers_of(self, agent: Agent, split: str, signal: str) -> pd.DataFrame:
         return self.found.answers[split, signal if agent.own_answers else "base"]
 
     def _assess(self, agent: Agent, name: str, checked: np.ndarray | None, changed: bool) -> None:
         correct = self._answers_of(agent, self.scored, name)["correct"].eq(True).to_numpy()
         base = self.found.answers[self.scored, "base"]["correct"].to_numpy() if changed else None
-        shown = agent.name + name.removeprefix(agent.signal)
+        shown = agent.shown_name(name)
         confidence = self.found.signals[self.scored, name].values
         lengths = np.array([len(routed_text(query)) for query in self._rows(self.scored)])
         self.found.assessments.append(
             SelfAssessment(self.model.name, shown, confidence, correct, base, checked, lengths)
         )
+
+
+def _calls(agent: Agent, seat: Seat, query: Query, response: str | None) -> list[Call]:
+    """The agent's calls. Those about a dry run's placeholder are marked, as they are guesses."""
+    calls = agent.checked_calls(seat, query, response)
+    if response and PLACEHOLDER in response:
+        return [
+            replace(c, prompt=replace(c.prompt, body=c.prompt.body + PLACEHOLDER)) for c in calls
+        ]
+    return calls
 
 
 def _identity(agent: Agent, adapter: Adapter | None) -> list[object]:

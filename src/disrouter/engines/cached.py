@@ -1,0 +1,186 @@
+"""A model behind the store: a call is made once, and weights load only when one must be."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, cast
+
+import numpy as np
+import pandas as pd
+
+from disrouter.config import EngineSettings, Member
+from disrouter.engines.base import Engine
+from disrouter.engines.executor import CallExecutor, prompt_text
+from disrouter.engines.follow_up import with_follow_ups
+from disrouter.engines.hf.engine import HfEngine
+from disrouter.engines.keys import ModelKeys
+from disrouter.engines.stats import RunStats
+from disrouter.errors import NoLogprobsError
+from disrouter.grading import Grader, grade_all
+from disrouter.hashing import digest
+from disrouter.store import Store
+from disrouter.store.results import Values, result_of
+from disrouter.store.store import Arrays
+from disrouter.store.timings import Timing
+from disrouter.types import Adapter, Call, Probe, Query, Reply, Request, Result, Verdict
+
+
+class CachedModel:
+    """An engine whose results are kept in the store. `executor` makes the calls that it lacks."""
+
+    def __init__(
+        self,
+        name: str,
+        member: Member,
+        settings: EngineSettings,
+        store: Store,
+        stats: RunStats,
+        keep_states: bool = False,
+        executor: CallExecutor | None = None,
+    ) -> None:
+        self.name, self.member, self.store, self.stats = name, member, store, stats
+        self.keep_states, self.executor = keep_states, executor or CallExecutor()
+        # Grades its replies. A job with open-ended tasks puts its judge here.
+        self.grade: Grader = grade_all
+        self.engine = self._engine(settings)
+        self.identity, self.stored_name = self.engine.identity, self.engine.stored_as.name
+        self.keys, *self.former_keys = (
+            ModelKeys(self.engine, parts, served=bool(member.server))
+            for parts in (self.engine.key_parts, *self.engine.former_key_parts)
+        )
+        self._tables: dict[str, pd.DataFrame] = {}
+
+    def _engine(self, settings: EngineSettings) -> Engine:
+        member, weights = self.member, self.member.weights_here
+        if not member.server:
+            return self._local_engine(member, settings)
+        from disrouter.engines.served_with_weights import ServedWithWeights, ServerEngine
+
+        if weights is None:
+            return ServerEngine(self.name, member)
+        here = member.model_copy(update={"model": weights, "server": None})
+        return ServedWithWeights(self.name, member, self._local_engine(here, settings))
+
+    def _local_engine(self, member: Member, settings: EngineSettings) -> HfEngine:
+        kind: type[HfEngine] = HfEngine
+        if settings.backend == "vllm":
+            from disrouter.engines.vllm import VllmEngine
+
+            kind = VllmEngine
+        states = self.store.states_dir if self.keep_states else None
+        return kind(member, settings, states, self.stats.count_load, self.executor.dry_run)
+
+    def generate(
+        self, stage: str, requests: Sequence[Request], adapter: Adapter | None = None
+    ) -> list[Reply]:
+        return cast(list[Reply], self.ask(stage, requests, adapter))
+
+    def verdicts(
+        self, stage: str, probes: Sequence[Probe], adapter: Adapter | None = None
+    ) -> list[Verdict]:
+        return cast(list[Verdict], self.ask(stage, probes, adapter))
+
+    def ask(self, stage: str, calls: Sequence[Call], adapter: Adapter | None) -> list[Result]:
+        """The result of each call, from the store or else from the engine."""
+        requests = [call for call in calls if isinstance(call, Request)]
+        probes = [call for call in calls if isinstance(call, Probe)]
+        written: Any = self._results(stage, requests, adapter)
+        follow: Any = partial(self._results, f"{stage}, follow-ups", adapter=adapter)
+        replies = iter(with_follow_ups(requests, written, follow))
+        verdicts = iter(self._results(stage, probes, adapter))
+        return [next(replies) if isinstance(call, Request) else next(verdicts) for call in calls]
+
+    def preview(self, stage: str, requests: Sequence[Request]) -> list[Reply]:
+        """`generate`, for replies that the job will ask for again. They count as used only then."""
+        with self.stats.not_counting("used_calls"):
+            return self.generate(stage, requests)
+
+    def prefetch(self, stage: str, requests: Sequence[Request]) -> None:
+        """Stores the base model's replies ahead of `ask`. Made together, they share a prefill."""
+        by_key = {self.keys.of(request, None): request for request in requests}
+        held = self.store.replies.held(list(by_key))
+        wanted = {key: request for key, request in by_key.items() if key not in held}
+        found = self.stored(wanted, None)
+        if missing := {key: request for key, request in wanted.items() if key not in found}:
+            self.executor.make_calls(self, stage, missing, None)
+
+    def stored(self, calls: Mapping[str, Call], adapter: Adapter | None) -> dict[str, Values]:
+        """What the store has for these calls, which are given by key."""
+        found = self.keys.look_up(self.store.replies, calls, adapter)
+        for keys in self.former_keys:
+            today = {keys.of(call, adapter): key for key, call in calls.items() if key not in found}
+            asked = {former: calls[key] for former, key in today.items()}
+            held = keys.look_up(self.store.replies, asked, adapter)
+            found |= {today[former]: values for former, values in held.items()}
+        return found
+
+    def obstacle(self, request: Request) -> str | None:
+        """Why this model cannot give all that the request asks for, where it cannot."""
+
+        def tried() -> Arrays:
+            self.engine.try_logprobs()
+            return {"tried": np.ones(1)}
+
+        if request.hidden_state and not self.engine.gives_hidden_states:
+            return f"{self.name} ({self.engine.precision}) gives no hidden states"
+        try:
+            if request.logprobs and self.member.server and not self.executor.dry_run:
+                # A success is kept, so that a sweep over stored replies needs no server.
+                self.store.arrays(digest(self.keys.current, "logprobs"), self.name, tried)
+        except NoLogprobsError as error:
+            return str(error)
+        return None
+
+    def graded(
+        self, parts: Sequence[Any], build: Callable[[], pd.DataFrame], queries: Sequence[Query]
+    ) -> pd.DataFrame:
+        """The table that `build` makes from this model's calls, which `parts` must determine.
+
+        Nothing is stored that a judge or a task's own grader made, since either may change.
+        """
+        key = digest(self.keys.current, self.member.parameters, *parts)
+        if key in self._tables:
+            return self._tables[key]
+        lasts = not any(query.grader or query.is_judged for query in queries)
+        table = self.store.graded.get(self.stored_name, key) if lasts else None
+        if table is not None:
+            self.stats.used_calls += table.attrs["calls"]
+        else:
+            before = self.stats.used_calls
+            table = build()
+            table.attrs["calls"] = self.stats.used_calls - before
+            if lasts and not self.executor.dry_run:
+                self.store.graded.put(self.stored_name, key, table)
+        self._tables[key] = table
+        return table
+
+    def timing(self, kind: str, calls: Sequence[Call] = (), **measured: Any) -> Timing:
+        """The size of some work on this model, with whatever was `measured` of it."""
+        texts, parameters = set(map(prompt_text, calls)), self.engine.parameters
+        limit = max((getattr(call, "most_tokens", 0) for call in calls), default=0)
+        if any(isinstance(call, Request) and call.looks_inside for call in calls):
+            # Requests for one reply write it once.
+            calls = list({call.plain if isinstance(call, Request) else call for call in calls})
+        return Timing(
+            kind=kind,
+            device=self.engine.place,
+            model=self.stored_name,
+            parameters=None if math.isnan(parameters) else parameters,
+            calls=len(calls),
+            prompts=len(texts),
+            characters=sum(map(len, texts)),
+            limit=limit,
+            **measured,
+        )
+
+    def _results(self, stage: str, calls: Sequence[Call], adapter: Adapter | None) -> list[Result]:
+        """The results of calls of one type, without follow-ups."""
+        if not calls:
+            return []
+        keys = self.executor.keys(self, calls, adapter)
+        by_key = dict(zip(keys, calls, strict=True))
+        found = self.stored(by_key, adapter)
+        if missing := {key: call for key, call in by_key.items() if key not in found}:
+            found |= self.executor.make_calls(self, stage, missing, adapter)
+        self.stats.used_calls += len(by_key)
+        return [result_of(found[key]) for key in keys]

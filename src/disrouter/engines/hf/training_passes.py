@@ -1,0 +1,76 @@
+"""Fits a training step into memory, by gradient accumulation and then by gradient checkpointing."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from disrouter.engines import hardware
+from disrouter.engines.hf.decoder_only import DecoderOnly
+from disrouter.engines.hf.encoder_decoder import EncoderDecoder
+from disrouter.errors import InputError
+from disrouter.progress import log
+
+# Smaller passes leave a GPU idle, which costs more than checkpointing does.
+_EFFICIENT_TOKENS = 2048
+_LEAST_TOKENS = 16
+
+
+class TrainingPasses:
+    """Divides a step's rows into forward passes, whose gradients accumulate.
+
+    With `recompute` as None, a pass is checkpointed only if its activations would not fit.
+    """
+
+    def __init__(self, model: Any, recompute: bool | None) -> None:
+        self.model, self.recompute = model, recompute
+        self._fitting = hardware.activation_tokens(model)
+        self._budget, self._share = _EFFICIENT_TOKENS, 1.0
+
+    def split(
+        self, network: DecoderOnly | EncoderDecoder, lengths: Sequence[int]
+    ) -> Iterator[list[int]]:
+        """Yields each pass's rows. Run its forward and backward before taking the next."""
+        self._budget = min(network.training_tokens, max(self._fitting, _EFFICIENT_TOKENS))
+        for rows in network.training_passes(lengths, int(self._share * self._budget)):
+            recompute = self.recompute
+            if recompute is None:
+                # After running out of memory, the estimate is not to be trusted.
+                recompute = sum(lengths[row] for row in rows) > self._share**2 * self._fitting
+            recompute = recompute and self.model.supports_gradient_checkpointing
+            with _checkpointing(self.model) if recompute else nullcontext():
+                yield rows
+
+    def shrink(self) -> None:
+        """Halves the tokens in a pass, after the device has run out of memory."""
+        if self._share * self._budget < _LEAST_TOKENS:
+            unset = "Set training.gradient_checkpointing=true, or lower"
+            raise InputError(
+                "One training example does not fit in the device's memory. "
+                f"{'Lower' if self.recompute else unset} engine.max_prompt_tokens."
+            )
+        self._share /= 2
+        hardware.release_memory()
+        log.warning("Out of memory; going on with %d tokens a pass", self._share * self._budget)
+
+
+@contextmanager
+def _checkpointing(model: Any) -> Iterator[None]:
+    # transformers renamed these methods during version 5.
+    renamed = hasattr(model, "activation_checkpointing_enable")
+    switch = "activation_checkpointing" if renamed else "gradient_checkpointing"
+    getattr(model, f"{switch}_enable")({"use_reentrant": False})
+    # A layer recomputes only while training. Setting its own flag alone leaves dropout off.
+    layers = [
+        module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)
+    ]
+    for layer in layers:
+        layer.training = True
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer.training = False
+        getattr(model, f"{switch}_disable")()
+        model.disable_input_require_grads()

@@ -1,0 +1,47 @@
+"""Counts of what a job had to do, for work.json."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class RunStats:
+    """A job's model calls, trainings and seconds for each stage."""
+
+    # The calls whose results the job used, and those of them that it had to make.
+    used_calls: int = 0
+    model_calls: int = 0
+    adapters_trained: int = 0
+    models_loaded: int = 0
+    judge_calls: int = 0
+    seconds: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def stored_calls(self) -> int:
+        return max(self.used_calls - self.model_calls, 0)
+
+    def count_load(self) -> None:
+        self.models_loaded += 1
+
+    @contextmanager
+    def stage(self, name: str) -> Iterator[None]:
+        """Times a stage."""
+        started = time.monotonic()
+        try:
+            yield
+        finally:
+            self.seconds[name] = self.seconds.get(name, 0.0) + time.monotonic() - started
+
+    @contextmanager
+    def not_counting(self, *names: str) -> Iterator[None]:
+        """Leaves these counts as they are."""
+        before = {name: getattr(self, name) for name in names}
+        yield
+        vars(self).update(before)
+
+    def as_dict(self) -> dict[str, Any]:
+        names = "model_calls stored_calls adapters_trained models_loaded judge_calls seconds"
+        return {name: getattr(self, name) for name in names.split()}

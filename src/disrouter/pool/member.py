@@ -1,0 +1,108 @@
+"""One model of a pool, with what the label and train stages have made for it."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from disrouter.agents import Agent, Seat
+from disrouter.agents.build import build_agent
+from disrouter.config import Settings
+from disrouter.engines.cached import CachedModel
+from disrouter.errors import InputError
+from disrouter.hashing import digest
+from disrouter.progress import log
+from disrouter.store.adapters import Manifest, open_adapter
+from disrouter.store.store import Arrays
+from disrouter.tasks.splits import Splits, stem, topics
+from disrouter.training.labels import Label, LabelSummary
+from disrouter.types import Adapter
+
+
+class TrainedAdapter(NamedTuple):
+    """An adapter's folder, and the record of its training."""
+
+    adapter: Adapter
+    manifest: Manifest
+
+
+class PoolMember:
+    """A model and the job's rows. `label` fills in its labels, and `train` its adapters."""
+
+    def __init__(self, model: CachedModel, splits: Splits, settings: Settings) -> None:
+        self.name, self.model, self.splits, self.settings = model.name, model, splits, settings
+        # The model that writes its labels: itself, or the same model on a server.
+        self.labeller = model
+        self.seat = Seat.of(settings, model.identity.encoder_decoder, model.grade)
+        # The adapter that its config names.
+        self.given = self._open_given() if model.member.adapter else None
+        self.labels: list[Label] = []
+        self.label_summary: LabelSummary | None = None
+        # These two are by the name of a kind of agent. An assessor stands in for an adapter: it
+        # gives a confidence from the question alone, with no model call.
+        self.adapters: dict[str, TrainedAdapter] = {}
+        self.assessors: dict[str, Arrays] = {}
+        # The trainings that were skipped, since the labels could teach nothing.
+        self.skipped: list[str] = []
+
+    def lineage(self, agents: Sequence[Agent]) -> list[Agent]:
+        """The agents, each after the kind whose adapter it continues."""
+        ordered: dict[str, Agent] = {}
+        for agent in agents:
+            if agent.starts_from and not self.is_given(agent):
+                earlier = self.lineage([build_agent(agent.starts_from, self.settings.agent)])
+                ordered |= {kind.name: kind for kind in earlier}
+            ordered[agent.name] = agent
+        return list(ordered.values())
+
+    def is_given(self, agent: Agent) -> bool:
+        return self.given is not None and self.given.manifest.method == agent.name
+
+    def trains(self, agent: Agent) -> bool:
+        """Whether this kind needs an adapter that is trained on this member's labels."""
+        return agent.trains and self.model.engine.can_train and not self.is_given(agent)
+
+    def learns_from_words(self, agent: Agent) -> bool:
+        """Whether, having no weights here, it learns this kind's confidence from the questions."""
+        server = self.model.member.server
+        wanted = agent.learns_from_words and server is not None and server.assess == "learned"
+        return wanted and not (self.trains(agent) or self.is_given(agent))
+
+    def _open_given(self) -> TrainedAdapter:
+        adapter, manifest = open_adapter(Path(str(self.model.member.adapter)).expanduser())
+        key, identity = f"pool.members.{self.model.name}.adapter", self.model.identity
+        # A server does not say which revision it holds.
+        same = manifest.revision == identity.revision
+        if not (same if identity.revision else manifest.model == identity.name):
+            raise InputError(
+                f"{key} belongs to another base model, "
+                f"{manifest.model} at {manifest.revision[:12]}, "
+                f"not {identity.name} at {identity.revision[:12]}. Set the member's model and "
+                "revision to match, or train a new adapter."
+            )
+        if manifest.prompt != self.settings.prompt:
+            raise InputError(
+                f"{key} was trained with prompt={manifest.prompt}. Run with that, "
+                "or train a new one."
+            )
+        template = manifest.settings.get("chat_template_kwargs", {})
+        if self.model.engine.in_process and template != self.model.engine.template:
+            log.warning(
+                "%s was trained with the chat_template_kwargs %s, and now runs with %s.",
+                *(key, template, self.model.engine.template),
+            )
+        trained = set(manifest.topics)
+        if seen := {
+            stem(query)
+            for query in self.splits.calibration + self.splits.evaluation
+            if trained & set(map(topic_digest, {stem(query), *topics([query])}))
+        }:
+            raise InputError(
+                f"{key} was trained on {len(seen)} of this run's held-out questions or passages. "
+                "Use the data and data.seed that it was trained with, or train a new one."
+            )
+        return TrainedAdapter(adapter, manifest)
+
+
+def topic_digest(topic: str) -> str:
+    """How a manifest lists a passage or question that its adapter was trained on."""
+    return digest(topic)[:16]

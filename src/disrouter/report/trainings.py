@@ -1,0 +1,120 @@
+"""The record of a `disrouter train` job, and one table across a sweep of them."""
+
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+import jinja2
+import pandas as pd
+
+from disrouter.errors import InputError
+from disrouter.files import atomic
+from disrouter.report.job import reading
+from disrouter.report.listings import Listing, bounded
+from disrouter.tables import write_csv
+
+FORMAT_VERSION = 1
+TRAINING_FILE = "training.json"
+
+
+@dataclass
+class TrainingJob:
+    """How one training came out. `verdict` is a review's outcome, or "failed"."""
+
+    sweep: str
+    model: str
+    method: str
+    overrides: list[str]
+    verdict: str = "failed"
+    # Why it has that verdict.
+    reason: str = "it was interrupted"
+    # A review's `metrics`, but for those that are undefined.
+    metrics: dict[str, float] = field(default_factory=dict)
+    # Its address in the registry, if it trained an adapter.
+    adapter: str = ""
+
+    def save(self, folder: Path) -> Path:
+        fields = {"format": FORMAT_VERSION} | asdict(self)
+        fields["metrics"] = {n: value for n, value in self.metrics.items() if not math.isnan(value)}
+        with atomic(path := folder / TRAINING_FILE) as scratch:
+            scratch.write_text(json.dumps(fields, indent=2), encoding="utf-8")
+        return path
+
+    @classmethod
+    def open(cls, path: Path) -> "TrainingJob":
+        with reading(path):
+            fields = json.loads(path.read_bytes())
+            if (version := fields.pop("format")) > FORMAT_VERSION:
+                raise InputError(f"{path} has format {version}. Upgrade disrouter.")
+            return cls(**fields)
+
+
+def find_trainings(folder: Path) -> list[TrainingJob]:
+    paths = sorted(folder.glob(f"**/{TRAINING_FILE}"), key=lambda path: (len(str(path)), path))
+    return list(map(TrainingJob.open, paths))
+
+
+def training_table(jobs: Sequence[TrainingJob]) -> pd.DataFrame:
+    """A row for each job, named by what was swept. `best` marks each model's highest AUROC."""
+    shared = set.intersection(*(set(job.overrides) for job in jobs))
+    table = pd.DataFrame(
+        {
+            "job": " ".join(o for o in job.overrides if o not in shared) or job.method,
+            **{
+                name: vars(job)[name]
+                for name in ("model", "method", "verdict", "reason", "adapter")
+            },
+            "auroc": math.nan,
+            **job.metrics,
+        }
+        for job in jobs
+    )
+    usable = table[table["verdict"].isin(["better", "tie"])]
+    return table.assign(best=table.index.isin(usable.groupby("model")["auroc"].idxmax()))
+
+
+def training_listing(table: pd.DataFrame) -> Listing:
+    rows = [
+        [
+            row["job"],
+            row["verdict"] + (", best" if row["best"] else ""),
+            "" if row["verdict"] == "worse" else row["adapter"],
+            *(bounded(row, name) for name in ("auroc", "control", "length")),
+        ]
+        for row in table.to_dict("records")
+    ]
+    headers = ["job", "verdict", "adapter", "AUROC", "untrained control", "length alone"]
+    title = "Trainings, by AUROC within benchmarks on held-out rows, with 95% intervals"
+    return Listing(title, headers, rows, labels=3)
+
+
+def training_sentences(table: pd.DataFrame) -> list[str]:
+    """Names the best for each model, and says why any job failed."""
+    sentences = []
+    for row in table[table["best"]].to_dict("records"):
+        address = f" It is {row['adapter']}." if row["adapter"] else ""
+        sentences.append(
+            f"The best for {Path(row['model']).name} on held-out rows is {row['job']}, with an "
+            f"AUROC of {bounded(row, 'auroc')}: {row['reason']}.{address}"
+        )
+    if not sentences:
+        sentences.append("No training gave a usable agent. See docs/troubleshooting.md.")
+    failed = table[table["verdict"] == "failed"].to_dict("records")
+    return sentences + [f"{row['job']} failed: {row['reason']}" for row in failed]
+
+
+def write_training_report(jobs: Sequence[TrainingJob], folder: Path) -> Path:
+    """Writes report.html and trainings.csv, and returns the page."""
+    table = training_table(jobs)
+    folder.mkdir(parents=True, exist_ok=True)
+    write_csv(table, folder / "trainings.csv")
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("disrouter.report", "."), autoescape=True
+    )
+    page = templates.get_template("trainings.html.jinja").render(
+        sweep=jobs[0].sweep, answer=training_sentences(table), listing=training_listing(table)
+    )
+    (folder / "report.html").write_text(page, encoding="utf-8")
+    return folder / "report.html"

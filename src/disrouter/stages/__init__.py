@@ -1,0 +1,1 @@
+"""The stages around the model work, which `pipeline.py` puts in order."""

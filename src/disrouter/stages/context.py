@@ -1,0 +1,69 @@
+"""What every stage of a job works with."""
+
+import json
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+from disrouter.config import Settings
+from disrouter.engines.judge import Judge
+from disrouter.engines.stats import RunStats
+from disrouter.pool.executor import Executor
+from disrouter.pool.member import PoolMember
+from disrouter.store import Store
+from disrouter.tracking.connection import Connection
+from disrouter.tracking.registry import Registry
+
+
+@dataclass
+class JobContext:
+    """One job's settings and output folder, with the store and tracking, each opened on use."""
+
+    settings: Settings
+    folder: Path
+    overrides: Sequence[str] = ()
+    in_sweep: bool = False
+    # The overrides that tell this job from the others of its sweep.
+    swept: Sequence[str] = ()
+    stats: RunStats = field(default_factory=RunStats)
+    # For open-ended tasks. It stays in memory from member to member.
+    judge: Judge | None = None
+
+    @cached_property
+    def store(self) -> Store:
+        return Store(self.settings.store.dir)
+
+    @cached_property
+    def connection(self) -> Connection:
+        return Connection(self.settings.tracking.uri)
+
+    @cached_property
+    def registry(self) -> Registry:
+        return Registry(self.connection, self.settings.tracking.experiment)
+
+    @cached_property
+    def executor(self) -> Executor:
+        return Executor(self.registry)
+
+    @contextmanager
+    def using(self, member: PoolMember) -> Iterator[None]:
+        """Lets a member's model load, and unloads it afterwards.
+
+        `cluster=local` starts every job at once on one machine, so they take turns on its GPU.
+        """
+        shared = os.environ.get("SUBMITIT_EXECUTOR") == "local"
+        on_gpu = member.model.engine.can_train and member.model.engine.device == "cuda"
+        with self.store.lock("gpu", member.name) if shared and on_gpu else nullcontext():
+            try:
+                yield
+            finally:
+                member.model.engine.unload()
+                if shared and self.judge:
+                    self.judge.model.engine.unload()
+
+    def write_stats(self) -> None:
+        self.stats.judge_calls = self.judge.model.stats.model_calls if self.judge else 0
+        (self.folder / "work.json").write_text(json.dumps(self.stats.as_dict(), indent=2))

@@ -1,0 +1,166 @@
+"""The load stage: rows, routers and members. It refuses all it can before any model runs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from disrouter.agents import Agent
+from disrouter.config import Member
+from disrouter.engines.cached import CachedModel
+from disrouter.engines.identity import identify
+from disrouter.engines.judge import JUDGE, Judge
+from disrouter.engines.memory import check_fits, needed_bytes, weight_bytes
+from disrouter.engines.stats import RunStats
+from disrouter.errors import InputError
+from disrouter.evaluation.replay_table import ReplayTable
+from disrouter.pool.evidence import Evidence
+from disrouter.pool.executor import Executor
+from disrouter.pool.member import PoolMember
+from disrouter.pool.pricing import check_priced
+from disrouter.pool.support import obstacle, supported
+from disrouter.progress import log
+from disrouter.routers import Router
+from disrouter.routers.build import Needs, build_routers
+from disrouter.stages.context import JobContext
+from disrouter.tasks.load import shared_splits
+from disrouter.tasks.splits import Splits
+
+
+@dataclass(frozen=True)
+class Pool:
+    """A run's members, cheapest first, with the routers that they can serve."""
+
+    members: list[PoolMember]
+    routers: dict[str, Router]
+    needs: Needs
+
+    def needs_of(self, member: PoolMember) -> Needs:
+        return self.needs.of_last_member if member is self.members[-1] else self.needs
+
+
+def load_pool(job: JobContext, dry_run: Executor | None = None) -> Pool:
+    """The pool of a `run` or, with a `dry_run` as its executor, of a `plan`."""
+    settings = job.settings
+    if not dry_run:
+        check_priced(settings)
+        check_pool_fits(job, trains=False)  # Before a router looks for its encoder on the hub.
+    routers = build_routers(settings)
+    needs = Needs.of(routers, settings)
+    if needs.trains and not dry_run:
+        check_pool_fits(job, trains=True)
+    splits, chosen = _load_splits(job, needs), settings.pool.chosen
+    members = [
+        _member(job, name, member, splits, needs.trains and name != list(chosen)[-1], dry_run)
+        for name, member in chosen.items()
+    ]
+    routers = supported(routers, members, settings)
+    return Pool(members, routers, Needs.of(routers, settings))
+
+
+def load_trainee(job: JobContext, model: str, agent: Agent) -> tuple[PoolMember, Needs]:
+    """The one member of a `train` job, and what judging its agent takes."""
+    settings = job.settings
+    name, template = Path(model).name, settings.chat_template_kwargs or {}
+    config = Member(model=model, revision=settings.revision, cost=0, chat_template_kwargs=template)
+    needs = Needs.for_assessing([agent], settings)
+    _check_memory(job, {name: config}, [name] if needs.trains else [])
+    splits = _load_splits(job, needs)
+    member = _member(job, name, config, splits, needs.trains)
+    if settings.server:
+        served = config.model_copy(update={"server": settings.server, "weights": False})
+        member.labeller = _member(job, name, served, splits, False).model
+    if reason := obstacle(agent, [member]):
+        raise InputError(f"method={settings.method} cannot run, since {reason}.")
+    return member, Needs.for_assessing(member.lineage([agent]), settings)
+
+
+def load_table(job: JobContext) -> tuple[dict[str, Router], Evidence]:
+    """The routers and recorded outcomes of a `replay`."""
+    settings = job.settings
+    if settings.table is None or not (settings.costs or settings.cost_by == "dollars"):
+        raise InputError("replay needs a table and its pool: table=FILE 'costs={a:0.1,b:0.9}'.")
+    routers = build_routers(settings)
+    with job.stats.stage("load"):
+        table = ReplayTable(settings.table, settings.costs, settings.pool.use)
+        routers = table.supported(routers, any(o.startswith("routers=") for o in job.overrides))
+        wanted = {need for router in routers.values() for need in router.needs}
+        return routers, table.evidence(settings.data.seed, wanted, settings.cost_by)
+
+
+def check_pool_fits(job: JobContext, trains: bool) -> None:
+    """Refuses a pool with a member that this machine cannot load, or cannot train."""
+    members = job.settings.pool.chosen
+    *agents, last = members
+    if members[last].server:  # It is never trained, so it never loads.
+        del members[last]
+    _check_memory(job, members, [n for n in agents if trains and not members[n].adapter])
+
+
+def _check_memory(job: JobContext, members: Mapping[str, Member], trained: list[str]) -> None:
+    """Passes over a model whose work may all be in the store, since that may need no loading."""
+
+    def has_adapter(member: Member) -> bool:
+        weights = member.weights_here
+        return not weights or job.store.has_adapter(identify(weights, member.revision).name)
+
+    ran = {name for name, member in members.items() if job.store.replies.has(_stored_as(member))}
+    trained = [name for name in trained if not (name in ran and has_adapter(members[name]))]
+    new = {name: own for name, own in members.items() if name not in ran or name in trained}
+    check_fits(new, job.settings.engine, trained=trained)
+
+
+def _stored_as(member: Member) -> str:
+    folder = Path(member.model).expanduser()
+    return str(folder.resolve()) if folder.is_dir() and not member.server else member.model
+
+
+def _load_splits(job: JobContext, needs: Needs) -> Splits:
+    settings = job.settings
+    with job.stats.stage("load"):
+        splits = shared_splits(settings.benchmarks, settings.data, settings.task, settings.prompt)
+    sizes = len(splits.train), len(splits.calibration), len(splits.evaluation)
+    required = [*needs.splits, "train"] if needs.learns else needs.splits
+    if not all(getattr(splits, split) for split in required):
+        raise InputError(
+            f"There are {sizes[0]} training and {sizes[1]} calibration rows, and the routers "
+            "need some to fit on. Add an in-domain benchmark or more rows, or use "
+            "'routers=[oracle,smallest,largest,random]'."
+        )
+    log.info("%d training, %d calibration and %d evaluation rows", *sizes)
+    return splits
+
+
+def _member(
+    job: JobContext,
+    name: str,
+    config: Member,
+    splits: Splits,
+    trained: bool,
+    dry_run: Executor | None = None,
+) -> PoolMember:
+    settings = job.settings
+    if config.adapter and config.adapter.startswith("models:/"):
+        folder = job.registry.fetch(config.adapter, job.store)
+        config = config.model_copy(update={"adapter": str(folder)})
+    keep_states = settings.store.encoder_states and settings.lora.layers == "decoder" and trained
+    model = CachedModel(name, config, settings.engine, job.store, job.stats, keep_states, dry_run)
+    if any(query.is_judged for query in splits.train + splits.calibration + splits.evaluation):
+        model.grade = judge = _judge(job, {name: config}, dry_run)
+        if (engine := judge.model.engine).in_process and settings.engine.backend == "vllm":
+            weights = weight_bytes(engine.parameters, engine.dtype, engine.identity)
+            model.engine.leave_room(needed_bytes(weights))
+    return PoolMember(model, splits, settings)
+
+
+def _judge(job: JobContext, beside: Mapping[str, Member], dry_run: Executor | None) -> Judge:
+    """The job's judge, which must fit in memory `beside` each member."""
+    if (config := job.settings.judge.member) is None:
+        raise InputError("A task of the kind `judge` needs one. Name it with judge.model=ID.")
+    if not dry_run and not job.store.replies.has(_stored_as(config)):
+        check_fits({**beside, JUDGE: config}, job.settings.engine, together=True)
+    if job.judge is None:
+        # Two vLLM engines would each want the whole card.
+        engine = job.settings.engine.model_copy(update={"backend": "transformers"})
+        config = config.model_copy(update={"weights": False})
+        job.judge = Judge(CachedModel(JUDGE, config, engine, job.store, RunStats(), False, dry_run))
+    return job.judge

@@ -1,0 +1,115 @@
+"""The stages that need no pool model: route, score and log."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import pandas as pd
+
+from disrouter.evaluation.analysis import Analysis, analysed
+from disrouter.evaluation.decisions import write_decisions
+from disrouter.evaluation.scores import Scores
+from disrouter.pool.assemble import assemble, outcome_rows
+from disrouter.pool.evidence import Evidence
+from disrouter.pool.inference import MemberOutcomes
+from disrouter.pool.pricing import priced
+from disrouter.progress import log
+from disrouter.report import terminal
+from disrouter.report.job import Job, group_jobs
+from disrouter.routers import Context, Router
+from disrouter.stages.context import JobContext
+from disrouter.stages.load import Pool
+from disrouter.stages.register import Registration
+from disrouter.tables import write_csv
+from disrouter.tracking.jobs import JobRun, log_figures
+
+
+@dataclass(frozen=True)
+class Results:
+    """A job's tables, by the name of each one's file."""
+
+    tables: dict[str, pd.DataFrame]
+    analysis: Analysis
+
+    @property
+    def objective(self) -> float:
+        """The first router's utility, as a mean over α."""
+        results, first = self.tables["results"], self.analysis.contest.names[0]
+        rows = (results["router"] == first) & (results["scope"] == "all")
+        return float(results.loc[rows, "utility"].mean())
+
+
+def gather_evidence(
+    job: JobContext,
+    pool: Pool,
+    outcomes: Sequence[MemberOutcomes],
+    registered: Sequence[Registration],
+) -> Evidence:
+    """The members' outcomes side by side. They also go to the file that `replay` reads."""
+    settings, splits = job.settings, pool.members[0].splits
+    evidence = assemble(outcomes, pool.needs, splits, settings)
+    evidence.assessments = [assessment for own in registered for assessment in own.assessments]
+    if notes := [note for own in registered for note in own.notes]:
+        evidence.facts["notes"] = notes
+    for member, own in zip(pool.members, outcomes, strict=True):
+        engine = member.model.engine
+        evidence.facts[f"model.{member.name}"] = f"{engine.identity.key} ({engine.precision})"
+        if shortened := own.answers["evaluation", "base"]["shortened"].sum():
+            log.info("%s: %d evaluation passages were shortened to fit", member.name, shortened)
+    if job.judge:
+        evidence.facts["judge"] = job.judge.model.identity.key
+        job.judge.model.engine.unload()
+    outcome_rows(outcomes, splits, settings).to_parquet(job.folder / "outcomes.parquet")
+    return evidence
+
+
+def route(job: JobContext, routers: dict[str, Router], evidence: Evidence) -> Analysis:
+    """Fits the routers. Each then routes the evaluation rows at whatever α it is asked for."""
+    settings, engine = job.settings, job.settings.engine
+    with job.stats.stage("route"):
+        # A baseline's encoder is small, so only a request lowers its precision, and only to bf16.
+        dtype = "bfloat16" if engine.dtype == "bfloat16" else "float32"
+        context = Context(job.store, settings.seed, engine.device, dtype)
+        return analysed(routers, priced(evidence, settings.cost_by), settings, context)
+
+
+def score(job: JobContext, analysis: Analysis) -> Results:
+    """Scores each router at each α, and writes the tables to the job's folder."""
+    with job.stats.stage("route"):
+        scores = Scores(analysis.contest, job.settings.alpha)
+    with job.stats.stage("score"):
+        tables = analysis.tables(scores, job.settings)
+        for name, table in tables.items():
+            write_csv(table, job.folder / f"{name}.csv")
+        write_decisions(scores.decided, analysis.contest, job.folder)
+    return Results(tables, analysis)
+
+
+def log_results(job: JobContext, results: Results, run: JobRun) -> None:
+    """Marks the job's folder as finished, prints its tables, and logs them to MLflow."""
+    settings, evidence, tables = job.settings, results.analysis.evidence, results.tables
+    facts = {
+        "pool": evidence.pool,
+        "costs": ", ".join(f"{cost:g}" for cost in evidence.evaluation.costs),
+        "cost_by": settings.cost_by,
+        "utility": settings.utility,
+        "seed": settings.seed,
+        "data.seed": settings.data.seed,
+        "sweep": settings.launch,
+        "out_of_domain": sorted(evidence.out_of_domain),
+    }
+    finished = Job(job.folder, run.id, facts | evidence.facts, list(job.overrides))
+    finished.save()
+    terminal.show_results(finished, tables)
+    with job.stats.stage("log"):
+        run.log_results(finished, tables, results.analysis.contest.describe, job.swept)
+        if not job.in_sweep:
+            from disrouter.report.figures import draw_figures
+
+            terminal.show_diagnosis(tables)
+            terminal.show_grading(finished.table("grading"))
+            terminal.show_assessment(finished.table("self_assessment"))
+            figures = draw_figures(group_jobs([finished]), job.folder / "figures")
+            log_figures(job.connection, run.id, figures)
+    job.write_stats()
+    run.log_files(finished, job.stats.as_dict())
+    print(f"\nMLflow run {run.id}; files in {job.folder}")
