@@ -34,9 +34,9 @@ from disrouter.cli.launch import compose
 from disrouter.engines import hardware, vllm
 from disrouter.engines.base import in_order
 from disrouter.engines.hf import model as loaded
-from disrouter.engines.hf.draft import Draft
 from disrouter.engines.hf.llama import Llama
 from disrouter.engines.hf.model import LoadedModel, load_pretrained
+from disrouter.engines.hf.sequence import SequenceState
 from disrouter.engines.identity import ModelIdentity
 from disrouter.routers import Signal
 from disrouter.routers.chain import Chain, at_least
@@ -153,7 +153,7 @@ def stopwatch(device, stage):
     print(f"  {stage:22}{rate:10,.0f} tokens/s   peak {peak / 1e9:5.1f} GB", flush=True)
 
 
-class Planted(Draft):
+class Planted(SequenceState):
     """Random weights never finish, so a reply's length is drawn: about 190 tokens on average."""
 
     @cached_property
@@ -170,7 +170,7 @@ def measure_replies(engine, asked):
     requests = [Request(prompt, 512) for prompt in asked]
     for stage in ("warming up", "greedy replies"):
         with (
-            patch.object(loaded, "Draft", Planted),
+            patch.object(loaded, "SequenceState", Planted),
             stopwatch(engine.model.device, stage) as counts,
         ):
             counts += [reply.new_tokens for reply in in_order(engine.generate(requests))]
@@ -182,7 +182,10 @@ def measure_vllm(folder, asked, arguments):
     engine = vllm.VllmEngine(member, compose([f"++engine.vllm={arguments}"]).engine)
     engine.hold(None)
     for stage in ("vLLM warming up", "vLLM greedy replies"):
-        with patch.object(vllm, "Draft", Planted), stopwatch(torch.device("cpu"), stage) as counts:
+        with (
+            patch.object(vllm, "SequenceState", Planted),
+            stopwatch(torch.device("cpu"), stage) as counts,
+        ):
             replies = engine.generate([Request(prompt, 512) for prompt in asked])
             counts += [reply.new_tokens for reply in in_order(replies)]
     engine.unload()

@@ -15,7 +15,7 @@ import pandas as pd
 
 from disrouter.cli import main
 from disrouter.report.job import JobGroup, find_jobs
-from disrouter.report.standings import Standings
+from disrouter.report.leaderboard import Leaderboard
 
 COSTS = {2: [0.1, 0.9], 3: [0.1, 0.4, 0.9], 4: [0.1, 0.3, 0.6, 0.9], 5: [0.1, 0.2, 0.4, 0.7, 0.9]}
 POOLS = [
@@ -51,7 +51,7 @@ def replayed(folder, rule, overrides):
         own += shared_forc(name, table)
         given = [o for o in overrides if rule == "charged" or not o.startswith("routers=")]
         main(["replay", *own, "member_worth=false", f"launch={launch}", *given])
-        yield name, Standings(JobGroup(name, find_jobs(Path("outputs", launch))))
+        yield name, Leaderboard(JobGroup(name, find_jobs(Path("outputs", launch))))
 
 
 def mean_lead(pools, router, against):

@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from disrouter.engines.hf.slots import PACES
+from disrouter.engines.hf.continuous_batching import DEVICE_CONFIGS
 
 _ASK_THE_HOST = ("_local_scalar_dense", "nonzero", "lift_fresh", "masked_select")
 
@@ -51,8 +51,8 @@ class _Recording(TorchDispatchMode):
 
 
 @contextmanager
-def gpu_pace(**changes):
-    """The GPU's pace, and a list that gains an entry for each graph captured."""
+def gpu_config(**changes):
+    """The GPU's config, and a list that gains an entry for each graph captured."""
     graphs = []
 
     def capture(step, pool):
@@ -63,4 +63,4 @@ def gpu_pace(**changes):
 
     with torch.library._scoped_library("aten", "IMPL") as library:
         library.impl("_flash_attention_forward", _flash, "CPU")
-        yield replace(PACES["cuda"], capture=capture, **changes), graphs
+        yield replace(DEVICE_CONFIGS["cuda"], capture=capture, **changes), graphs

@@ -64,11 +64,11 @@ def test_any_model_writes_what_generate_does_and_trains(family, tmp_path):
     engine, reference, path = family
     assert type(engine.network) is path
     requests = [Request(prompt, limit) for prompt, limit in zip(PROMPTS, (3, 9, 5), strict=False)]
-    for request, draft in zip(requests, in_order(engine.write(requests)), strict=True):
+    for request, sequence in zip(requests, in_order(engine.write(requests)), strict=True):
         ids = plain_inputs(engine, request.prompt)["input_ids"]
         mask, limit = torch.ones_like(ids), request.max_new_tokens
         plain = reference.generate(input_ids=ids, attention_mask=mask, max_new_tokens=limit)
-        assert draft.tokens == plain[0, ids.shape[1] :].tolist()
+        assert sequence.tokens == plain[0, ids.shape[1] :].tolist()
     drawn = [Request(prompt, 4, 3.0, 0, n) for prompt in PROMPTS[:2] for n in range(2)]
     assert in_order(engine.generate(drawn)) == [in_order(engine.generate([r]))[0] for r in drawn]
 

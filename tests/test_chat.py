@@ -10,12 +10,12 @@ import pandas as pd
 import pytest
 import torch
 from harness import dead_port, serving
-from test_live import QUESTIONS, chat, load
+from test_serving import QUESTIONS, chat, load
 
 from disrouter.errors import AbandonedError, InputError, ServerError
-from disrouter.live.member import Caller
-from disrouter.live.serve import create_app
-from disrouter.live.successor import Successor
+from disrouter.serving.app import create_app
+from disrouter.serving.member import Caller
+from disrouter.serving.successor import Successor
 from disrouter.types import Prompt, Request
 
 TALK = [

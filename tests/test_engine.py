@@ -114,12 +114,12 @@ def test_batched_greedy_text_equals_plain_generate_one_prompt_at_a_time(pair):
     requests = [
         Request(prompt, limit) for prompt, limit in zip(prompts, (3, 35, 7, 12, 5, 6), strict=True)
     ]
-    for request, draft in zip(requests, in_order(engine.write(requests)), strict=True):
+    for request, sequence in zip(requests, in_order(engine.write(requests)), strict=True):
         inputs = plain_inputs(engine, request.prompt)
         written = reference.generate(
             **inputs, max_new_tokens=request.max_new_tokens, do_sample=False
         )
-        assert draft.tokens == written[0, list(inputs.values())[-1].shape[1] :].tolist()
+        assert sequence.tokens == written[0, list(inputs.values())[-1].shape[1] :].tolist()
 
 
 def test_verdicts_equal_a_plain_forward_pass(pair):
@@ -153,7 +153,7 @@ def test_samples_follow_the_models_distribution_and_share_one_pass_over_the_prom
     # Each sample reads only the last token for itself.
     assert sum(passes) < 2000 + 12 * len(engine.codec.encode(PROMPTS[0]))
     expected = (reference(**plain_inputs(engine, PROMPTS[0])).logits[0, -1] / 0.5).softmax(0)
-    counts = Counter(draft.tokens[0] for draft in drawn)
+    counts = Counter(sequence.tokens[0] for sequence in drawn)
     for token in expected.topk(3).indices.tolist():
         assert counts[token] / 2000 == pytest.approx(expected[token].item(), abs=0.035)
 

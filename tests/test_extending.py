@@ -10,8 +10,8 @@ import pandas as pd
 import pytest
 import world
 from harness import compose, serving, work_of
-from test_live import chat
 from test_plan import plan
+from test_serving import chat
 
 from disrouter import Cascade
 from disrouter.agents import Agent, Seat
@@ -20,11 +20,11 @@ from disrouter.config import Member
 from disrouter.engines.cached import CachedModel
 from disrouter.engines.stats import RunStats
 from disrouter.errors import InputError
-from disrouter.evaluation.blueprint import Blueprint
-from disrouter.live.serve import create_app
-from disrouter.routers.build import build_router
 from disrouter.routers.chain import Chain
+from disrouter.routers.factory import build_router
 from disrouter.routers.self_routing import Calibrated, SelfRouter
+from disrouter.serving.app import create_app
+from disrouter.serving.config import CascadeConfig
 from disrouter.store import Store
 from disrouter.tasks import prompts
 
@@ -182,11 +182,11 @@ def test_a_subclass_of_our_agent_or_cascade_is_served_or_else_named(finished, ca
 
 @pytest.mark.parametrize("nested", [False, True])
 def test_a_stored_cascade_cannot_call_what_is_not_an_agent(finished, tmp_path, nested):
-    blueprint = Blueprint.parse((finished.first.folder / "cascade.json").read_bytes())
+    config = CascadeConfig.parse((finished.first.folder / "cascade.json").read_bytes())
     spec = {"_target_": "os.mkdir", "_args_": [str(tmp_path / "made")]}
-    agents = {"sft": blueprint.agents["sft"] | {"extra": spec} if nested else spec}
+    agents = {"sft": config.agents["sft"] | {"extra": spec} if nested else spec}
     with pytest.raises(InputError, match=r"agent\.sft"):
-        build_router("disrouter_sft", blueprint.routers["disrouter_sft"], agents, stored=True)
+        build_router("disrouter_sft", config.routers["disrouter_sft"], agents, stored=True)
     assert not (tmp_path / "made").exists()
 
 

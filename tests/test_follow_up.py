@@ -168,9 +168,11 @@ def test_a_judge_grades_labels_rewards_and_scores_through_the_store(workspace, s
     pd.testing.assert_frame_equal(again.table("results"), job.table("results"))
 
 
-@pytest.mark.parametrize(("fault", "said"), [(500, "failed"), ("Let me see", "neither Yes nor No")])
-def test_a_judge_that_fails_marks_nothing_wrong(workspace, script, open_ended, fault, said):
-    script.judge_says = fault
+@pytest.mark.parametrize(
+    ("mismatch", "said"), [(500, "failed"), ("Let me see", "neither Yes nor No")]
+)
+def test_a_judge_that_fails_marks_nothing_wrong(workspace, script, open_ended, mismatch, said):
+    script.judge_says = mismatch
     with pytest.raises(SystemExit, match=said):
         workspace.run(*open_ended, "routers=[largest]")
     script.judge_says = "Yes"

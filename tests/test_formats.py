@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 from harness import work_of
 
-from disrouter.evaluation.blueprint import Blueprint
+from disrouter.serving.config import CascadeConfig
 
 FORMATS = Path(__file__).parent / "formats"
 
@@ -58,7 +58,9 @@ def test_a_reply_that_the_first_stop_rule_ended_at_an_answer_line_is_written_aga
 def test_an_old_job_still_reports_and_its_cascade_still_loads(kept):
     kept.command("report", "sweep=job")
     assert "disrouter_calibrated" in (kept.root / "report/table.md").read_text()
-    assert Blueprint.parse((kept.root / "job/cascade.json").read_bytes()).calibration(0).models == (
+    assert CascadeConfig.parse((kept.root / "job/cascade.json").read_bytes()).calibration(
+        0
+    ).models == (
         "a",
         "b",
     )

@@ -8,9 +8,10 @@ import disrouter
 
 ROOT = Path(disrouter.__file__).parent
 LAYERS = [
-    *("__main__", "cli", "live", "pipeline", "stages", "tracking", "report"),
+    *("__main__", "cli", "live", "pipeline", "stages", "serving", "tracking", "report"),
     *(
         "evaluation",
+        "replay",
         "pool",
         "routers",
         "agents",

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from gpu_stand_ins import gpu_pace
+from gpu_stand_ins import gpu_config
 from test_engine import OTHER_FAMILIES, PROMPTS, build, plain_inputs
 
 from disrouter.engines.base import in_order
@@ -13,7 +13,7 @@ from disrouter.engines.follow_up import follow_up_of
 from disrouter.engines.hf import slots
 from disrouter.engines.hf.decoder_only import Batched
 from disrouter.engines.hf.llama import Llama
-from disrouter.engines.hf.open_batch import FlatBatch
+from disrouter.engines.hf.open_batch import LiveBatch
 from disrouter.engines.hf.padded import Padded
 from disrouter.hashing import digest
 from disrouter.store.results import result_of, values_of
@@ -30,9 +30,9 @@ RESUMING = [
 @pytest.fixture
 def pair(request, monkeypatch):
     family, path = request.param
-    with gpu_pace(most_rows=6, sizes=(2, 6)) as (pace, _):
+    with gpu_config(most_rows=6, sizes=(2, 6)) as (config, _):
         if path == "graphs":
-            monkeypatch.setitem(slots.PACES, "cpu", pace)
+            monkeypatch.setitem(slots.DEVICE_CONFIGS, "cpu", config)
         engine, reference = build(family)
         if path in PATHS and type(engine.network) is not PATHS[path]:
             assert path != "flat"
@@ -85,9 +85,9 @@ def test_a_shared_prefill_gives_the_separate_tokens_and_a_plain_passs_numbers(pa
     separate = in_order(engine.write(ANSWERS))
     shared = in_order(engine.write([call for answer in ANSWERS for call in stages(answer)]))
     for place, (answer, alone) in enumerate(zip(ANSWERS, separate, strict=True)):
-        drafts = shared[3 * place : 3 * place + 3]
-        assert drafts[2].tokens == alone.tokens
-        probe, early, whole = (result_of(values_of(draft.reply())) for draft in drafts)
+        sequences = shared[3 * place : 3 * place + 3]
+        assert sequences[2].tokens == alone.tokens
+        probe, early, whole = (result_of(values_of(sequence.reply())) for sequence in sequences)
         assert (probe.text, probe.new_tokens, probe.finish) == ("", 0, Finish.PAUSED)
         logprobs, _ = plain_pass(engine, reference, answer.prompt, alone.tokens)
         assert whole.logprobs == pytest.approx(logprobs, abs=2e-3)
@@ -140,7 +140,7 @@ def test_a_prompt_is_read_once_for_its_probe_its_answer_and_its_follow_up(pair, 
 def test_live_replies_resume_after_others_have_used_their_place(pair):
     engine, _ = pair
     answers = [replace(answer, follow_up=3) for answer in ANSWERS]
-    expected, batch = in_order(engine.generate(answers)), FlatBatch(engine, engine.network)
+    expected, batch = in_order(engine.generate(answers)), LiveBatch(engine, engine.network)
 
     def run(requests):
         tickets, done = [batch.admit(request, None) for request in requests], {}

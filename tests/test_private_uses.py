@@ -11,9 +11,9 @@ from test_engine import build
 from transformers import DynamicCache
 
 from disrouter.engines.hf import lora, t5
-from disrouter.engines.hf.check import fault
 from disrouter.engines.hf.llama import Llama
 from disrouter.engines.hf.padded import _merge
+from disrouter.engines.hf.self_test import mismatch
 from disrouter.engines.hf.training_passes import _checkpointing
 
 
@@ -39,7 +39,7 @@ def test_t5_streamline_replaces_the_forward_of_enc_dec_attention():
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
 def test_slots_call_embed_tokens_rotary_emb_layers_and_norm_and_pass_a_mixer_down(family):
     engine, _ = build(family)
-    assert fault(Llama(engine.model, 100), engine.codec) is None
+    assert mismatch(Llama(engine.model, 100), engine.codec) is None
 
 
 def test_flat_cache_gives_aten_flash_attention_forward_its_arguments_in_order():

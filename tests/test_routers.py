@@ -9,7 +9,7 @@ import pytest
 import world
 from shared_forc import SharedForc
 
-from disrouter.evaluation.replay_table import ReplayTable
+from disrouter.replay.table import ReplayTable
 from disrouter.routers import Outcomes, Signal, Weights
 from disrouter.routers.baselines import scorer_network
 from disrouter.routers.baselines.automix import AutoMix

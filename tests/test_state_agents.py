@@ -8,14 +8,14 @@ import pytest
 import world
 from harness import Workspace, serving, work_of
 from sklearn.metrics import roc_auc_score
-from test_live import QUESTIONS, chat
 from test_plan import plan
+from test_serving import QUESTIONS, chat
 from transformers import AutoTokenizer
 
 from disrouter import Cascade, memo
 from disrouter.agents import Features
 from disrouter.agents.calibrated import asked_if_able
-from disrouter.live.serve import create_app
+from disrouter.serving.app import create_app
 from disrouter.tasks import prompts
 from disrouter.training.linear_probe import fit_probe, probe_confidence
 
@@ -163,7 +163,7 @@ def test_compute_is_parameters_times_the_tokens_that_were_computed(ran):
         (spend,) = job.table("results").query("router == @router and scope == 'all'")["spend"]
         assert spend == pytest.approx(by_hand.mean() / unit)
         served = [live.ask(q, kind="number").cost for q in rows["question"][:8]]
-        assert served == pytest.approx(by_hand[:8] / live.blueprint.cost_unit)
+        assert served == pytest.approx(by_hand[:8] / live.config.cost_unit)
         assert max(map(len, rows["path"])) > 1
 
 

@@ -5,7 +5,7 @@ import world
 from shapes import build_qwen
 
 from disrouter.engines.hf.codec import Codec, Tokens
-from disrouter.engines.hf.draft import Draft
+from disrouter.engines.hf.sequence import SequenceState
 from disrouter.engines.stopping import answer_line_end, loops, stop_text
 from disrouter.grading import grade_all, is_rejection
 from disrouter.types import Finish, Prompt, Query, Request
@@ -76,21 +76,25 @@ def test_when_a_reply_is_complete(text, tokens, finish):
 def test_only_a_readable_answer_outside_reasoning_ends_a_reply(codec, kind, early, final):
     choices, text = METALS * (kind == "choice"), f"{early}{final}Question: more?\nAnswer: 1\n"
     assert through_answer_line(text, kind, choices) == early + final
-    draft = Draft(Request(Prompt(""), 500, kind=kind, choices=choices), Tokens((5,), ()), codec)
-    draft.extend(codec.plain(text))
-    assert (codec.decode(draft.tokens), draft.finish) == (early + final, Finish.ANSWER)
+    sequence = SequenceState(
+        Request(Prompt(""), 500, kind=kind, choices=choices), Tokens((5,), ()), codec
+    )
+    sequence.extend(codec.plain(text))
+    assert (codec.decode(sequence.tokens), sequence.finish) == (early + final, Finish.ANSWER)
 
 
 def test_a_reasoning_block_that_the_chat_template_opened_counts_too(codec):
     whole = "Answer: 8\nNo.\n</think>\nAnswer: 9\n"
     assert through_answer_line(f"{whole}More.", "number") == whole
-    draft = Draft(Request(Prompt(""), 99), Tokens(codec.plain("assistant\n<think>\n"), ()), codec)
-    draft.extend(codec.plain(f"{whole}More."))
-    assert codec.decode(draft.tokens) == whole
+    sequence = SequenceState(
+        Request(Prompt(""), 99), Tokens(codec.plain("assistant\n<think>\n"), ()), codec
+    )
+    sequence.extend(codec.plain(f"{whole}More."))
+    assert codec.decode(sequence.tokens) == whole
 
 
-@pytest.mark.parametrize("look_every", [1, 8])
-def test_a_draft_stops_where_a_full_check_after_every_token_would(codec, look_every):
+@pytest.mark.parametrize("sync_every", [1, 8])
+def test_a_draft_stops_where_a_full_check_after_every_token_would(codec, sync_every):
     rng, endings = Random(0), set()
     parts = [
         "I",
@@ -108,14 +112,14 @@ def test_a_draft_stops_where_a_full_check_after_every_token_would(codec, look_ev
     texts = ["".join(rng.choices(parts, k=9)) for _ in range(400)]
     for text in [*texts, "I don’t know it", "**I DO NOT KNOW it"]:
         script = codec.target(text)
-        draft = Draft(Request(Prompt(""), 999), Tokens((5,), ()), codec)
-        while not draft.finish:
-            draft.extend(script[len(draft.tokens) :][:look_every])
+        sequence = SequenceState(Request(Prompt(""), 999), Tokens((5,), ()), codec)
+        while not sequence.finish:
+            sequence.extend(script[len(sequence.tokens) :][:sync_every])
         starts = [list(script[:end]) for end in range(1, len(script) + 1)]
-        assert draft.tokens == next(
+        assert sequence.tokens == next(
             (s for s in starts if finish_of(codec.decode(s), s)), starts[-1]
         )
-        endings.add(draft.finish)
+        endings.add(sequence.finish)
     assert endings == set(Finish) - {Finish.LENGTH, Finish.REFUSED, Finish.PAUSED}
 
 
@@ -130,8 +134,8 @@ def test_a_draft_stops_where_a_full_check_after_every_token_would(codec, look_ev
 )
 def test_a_served_and_a_local_reply_end_alike_and_get_one_grade(codec, text, finish, right):
     request, query = Request(Prompt(""), 500, kind="number"), Query("", "", "", "number", ("4",))
-    draft = Draft(request, Tokens((5,), ()), codec)
-    draft.extend(codec.plain(text))
+    sequence = SequenceState(request, Tokens((5,), ()), codec)
+    sequence.extend(codec.plain(text))
     served, why = stop_text(request, text)
-    assert why == draft.finish == finish
-    assert [ok for _, ok in grade_all([served, draft.reply().text], [query] * 2)] == [right] * 2
+    assert why == sequence.finish == finish
+    assert [ok for _, ok in grade_all([served, sequence.reply().text], [query] * 2)] == [right] * 2

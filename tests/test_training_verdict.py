@@ -10,7 +10,7 @@ from harness import work_of
 from sklearn.metrics import roc_auc_score
 
 from disrouter import Cascade
-from disrouter.agents.build import build_agent
+from disrouter.agents.factory import build_agent
 from disrouter.config import PACKAGED_AGENTS
 from disrouter.evaluation.review import review
 from disrouter.pool.evidence import SelfAssessment

@@ -4,7 +4,7 @@ import world
 from harness import compose
 
 from disrouter.agents import Seat
-from disrouter.agents.build import build_agent
+from disrouter.agents.factory import build_agent
 from disrouter.engines.hf.model import LoadedModel
 from disrouter.engines.identity import identify
 from disrouter.training.fit import fit_adapter

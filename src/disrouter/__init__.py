@@ -7,7 +7,7 @@ __version__ = "0.1.0"
 __all__ = ["Cascade", "compute_metrics", "extract_answer", "is_correct"]
 
 _HOMES = {
-    "Cascade": "disrouter.live.cascade",
+    "Cascade": "disrouter.serving.cascade",
     "compute_metrics": "disrouter.grading.recipe",
     "extract_answer": "disrouter.grading",
     "is_correct": "disrouter.grading",

@@ -6,9 +6,8 @@ What a job returns is the metric for a Hydra sweeper.
 import json
 from functools import partial
 
-from disrouter.agents.build import build_agent
+from disrouter.agents.factory import build_agent
 from disrouter.errors import InputError
-from disrouter.evaluation.blueprint import write_blueprint
 from disrouter.pool.dry_run import DryRun
 from disrouter.pool.executor import Executor
 from disrouter.pool.inference import Inference, MemberOutcomes, infer
@@ -20,7 +19,8 @@ from disrouter.progress import log
 from disrouter.report import terminal
 from disrouter.report.job import clear_outputs
 from disrouter.report.trainings import TrainingJob
-from disrouter.routers.build import Needs
+from disrouter.routers.factory import Needs
+from disrouter.serving.config import write_cascade_config
 from disrouter.stages.context import JobContext
 from disrouter.stages.load import check_pool_fits, load_pool, load_table, load_trainee
 from disrouter.stages.register import conclude_training, register
@@ -43,7 +43,7 @@ def run(job: JobContext) -> float:
             registered.append(register(job, member, needs, outcomes[-1]))
         analysis = route(job, pool.routers, gather_evidence(job, pool, outcomes, registered))
         addresses = [own.addresses for own in registered]
-        write_blueprint(job.folder, pool.members, outcomes, addresses, analysis.contest)
+        write_cascade_config(job.folder, pool.members, outcomes, addresses, analysis.evaluation)
         results = score(job, analysis)
         log_results(job, results, mlflow_run)
     return results.objective

@@ -7,7 +7,7 @@ import numpy as np
 from disrouter.store.store import Arrays
 from disrouter.tasks.prompts import routed_text
 from disrouter.training.labels import Label
-from disrouter.training.wording import fit_wording, read_wording
+from disrouter.training.text_features import fit_text_features, text_features
 from disrouter.types import Query
 
 
@@ -16,7 +16,7 @@ def fit_assessor(labels: Sequence[Label]) -> Arrays:
     from sklearn.linear_model import LogisticRegression
 
     texts, p = [routed_text(label.query) for label in labels], np.array([x.p for x in labels])
-    fitted = fit_wording(texts, [label.query.benchmark for label in labels], p)
+    fitted = fit_text_features(texts, [label.query.benchmark for label in labels], p)
     if not fitted or not 0 < p.mean() < 1:
         return {"usual": p.mean(keepdims=True)}
     features, sides = np.tile(fitted.pop("held_out"), (2, 1)), np.repeat([1, 0], len(p))
@@ -27,5 +27,5 @@ def fit_assessor(labels: Sequence[Label]) -> Arrays:
 def assessed(assessor: Arrays, queries: Sequence[Query]) -> np.ndarray:
     if "odds" not in assessor:
         return np.full(len(queries), assessor["usual"][0])
-    features = read_wording(assessor, list(map(routed_text, queries)))
+    features = text_features(assessor, list(map(routed_text, queries)))
     return np.asarray(1 / (1 + np.exp(-(features * assessor["odds"]).sum(1) - assessor["usual"])))

@@ -14,7 +14,7 @@ from disrouter.errors import InputError
 from disrouter.progress import log
 
 if TYPE_CHECKING:
-    from disrouter.live.cascade import Cascade
+    from disrouter.serving.cascade import Cascade
 
 
 def ask(options: Namespace) -> None:
@@ -42,7 +42,7 @@ def serve(options: Namespace) -> None:
     listener = _listen(options)
     import uvicorn
 
-    from disrouter.live.serve import create_app
+    from disrouter.serving.app import create_app
 
     cascade = _cascade(options, member=options.member, successor=options.successor)
     cascade.load()
@@ -56,7 +56,7 @@ def serve(options: Namespace) -> None:
 
 
 def export(options: Namespace) -> None:
-    from disrouter.live.source import Source
+    from disrouter.serving.source import Source
 
     source = Source.of_run(options.run, options.tracking_uri, options.tracking_experiment)
     folder = Path(options.to).expanduser()
@@ -143,7 +143,7 @@ def _cascade(options: Namespace, **placement: Any) -> "Cascade":
     if options.folder and options.run:
         raise InputError("Give run or folder, not both.")
     aims = {name: getattr(options, name) for name in ("alpha", "budget", "keep")}
-    from disrouter.live.cascade import Cascade
+    from disrouter.serving.cascade import Cascade
 
     if options.folder:
         cascade = Cascade.from_folder(options.folder, router=options.router, **placement)

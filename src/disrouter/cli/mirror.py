@@ -12,7 +12,7 @@ from disrouter.config import Settings
 from disrouter.engines.identity import download, identify
 from disrouter.errors import InputError
 from disrouter.progress import log
-from disrouter.routers.build import build_routers
+from disrouter.routers.factory import build_routers
 from disrouter.tasks.load import chosen_tasks
 
 

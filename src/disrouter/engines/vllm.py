@@ -15,8 +15,8 @@ from disrouter.engines import hardware
 from disrouter.engines.adapter_check import adapts_the_head, check_adapter
 from disrouter.engines.base import OpenBatch, in_order
 from disrouter.engines.hf.codec import Codec
-from disrouter.engines.hf.draft import Draft
 from disrouter.engines.hf.engine import HfEngine
+from disrouter.engines.hf.sequence import SequenceState
 from disrouter.engines.identity import download
 from disrouter.errors import InputError, first_line
 from disrouter.hashing import derive_seed
@@ -83,10 +83,11 @@ class VllmEngine(HfEngine):
         on_text: OnText | None = None,
     ) -> Iterator[dict[int, Reply]]:
         codec = self.codec
-        drafts = [
-            Draft(r, codec.encode(r.prompt, r.max_new_tokens), codec, on_text) for r in requests
+        seqs = [
+            SequenceState(r, codec.encode(r.prompt, r.max_new_tokens), codec, on_text)
+            for r in requests
         ]
-        lora = self._start(adapter, max(len(d.prompt) + d.request.max_new_tokens for d in drafts))
+        lora = self._start(adapter, max(len(d.prompt) + d.request.max_new_tokens for d in seqs))
 
         def options(request: Request) -> dict[str, Any]:
             seed = derive_seed(request.prompt, request.seed, request.sample)
@@ -96,23 +97,21 @@ class VllmEngine(HfEngine):
             }
             if request.looks_inside:
                 drawing["logprobs"] = 0  # Those of the chosen tokens alone.
-            # The draft ends a reply, by the rule of every engine.
+            # The sequence ends a reply, by the rule of every engine.
             return drawing | {"max_tokens": request.max_new_tokens, "ignore_eos": True}
 
         def take(index: int, output: Any) -> Reply | None:
-            draft = drafts[index]
-            tokens = output.token_ids[len(draft.tokens) :]
+            seq = seqs[index]
+            tokens = output.token_ids[len(seq.tokens) :]
             steps = (
-                zip(output.logprobs[len(draft.tokens) :], tokens, strict=True)
-                if draft.records
-                else ()
+                zip(output.logprobs[len(seq.tokens) :], tokens, strict=True) if seq.records else ()
             )
-            draft.extend(tokens, [step[token].logprob for step, token in steps])
-            draft.resumable = False
-            draft.finish = draft.finish or (Finish.LENGTH if output.finish_reason else None)
-            return draft.reply() if draft.finish else None
+            seq.extend(tokens, [step[token].logprob for step, token in steps])
+            seq.resumable = False
+            seq.finish = seq.finish or (Finish.LENGTH if output.finish_reason else None)
+            return seq.reply() if seq.finish else None
 
-        return self._run([(d.prompt.followed_by(), options(d.request)) for d in drafts], lora, take)
+        return self._run([(d.prompt.followed_by(), options(d.request)) for d in seqs], lora, take)
 
     def verdicts(
         self, probes: Sequence[Probe], adapter: Adapter | None = None

@@ -5,23 +5,23 @@ from functools import cached_property
 import pandas as pd
 
 from disrouter.config import Settings
-from disrouter.evaluation.contest import MOST_KEPT_ROWS, Contest
 from disrouter.evaluation.curve_tables import curve_tables
+from disrouter.evaluation.member_worth import MemberWorth
+from disrouter.evaluation.router_evaluation import MOST_KEPT_ROWS, RouterEvaluation
 from disrouter.evaluation.scores import Scores
 from disrouter.evaluation.self_assessment import assessment_tables
-from disrouter.evaluation.targets import Targets
-from disrouter.evaluation.worth import Worth
+from disrouter.evaluation.target_table import TargetTable
 from disrouter.memo import memoised
 from disrouter.pool.evidence import Evidence
 from disrouter.routers import Context, Router
-from disrouter.routers.build import build_router
+from disrouter.routers.factory import build_router
 
 
 class Analysis:
-    def __init__(self, contest: Contest, settings: Settings) -> None:
-        self.contest, self.evidence = contest, contest.evidence
-        self._worth = Worth(
-            contest, lambda n: build_router(n, settings.router_spec(n), settings.agent)
+    def __init__(self, evaluation: RouterEvaluation, settings: Settings) -> None:
+        self.evaluation, self.evidence = evaluation, evaluation.evidence
+        self._worth = MemberWorth(
+            evaluation, lambda n: build_router(n, settings.router_spec(n), settings.agent)
         )
 
     def tables(self, scores: Scores, settings: Settings) -> dict[str, pd.DataFrame]:
@@ -32,12 +32,12 @@ class Analysis:
 
     @cached_property
     def _at_any_alpha(self) -> dict[str, pd.DataFrame]:
-        assessed = assessment_tables(self.evidence.assessments, self.contest.scopes)
-        return curve_tables(self.contest) | assessed | self.evidence.tables
+        assessed = assessment_tables(self.evidence.assessments, self.evaluation.scopes)
+        return curve_tables(self.evaluation) | assessed | self.evidence.tables
 
     @cached_property
-    def _targets(self) -> Targets:
-        return Targets(self.contest)
+    def _targets(self) -> TargetTable:
+        return TargetTable(self.evaluation)
 
 
 def analysed(
@@ -46,7 +46,7 @@ def analysed(
     """Fits the routers, unless an earlier job of the sweep has fitted the same."""
 
     def fit() -> Analysis:
-        return Analysis(Contest(routers, evidence, settings.utility, context), settings)
+        return Analysis(RouterEvaluation(routers, evidence, settings.utility, context), settings)
 
     if len(evidence.evaluation) > MOST_KEPT_ROWS:
         return fit()

@@ -6,27 +6,27 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from disrouter.evaluation.contest import Contest
+from disrouter.evaluation.router_evaluation import RouterEvaluation
 from disrouter.metrics import curves
 
 Row = dict[str, Any]
 
 
-def curve_tables(contest: Contest) -> dict[str, pd.DataFrame]:
-    points, models = pd.DataFrame(_points(contest)), pd.DataFrame(_models(contest))
+def curve_tables(evaluation: RouterEvaluation) -> dict[str, pd.DataFrame]:
+    points, models = pd.DataFrame(_points(evaluation)), pd.DataFrame(_models(evaluation))
     frontiers = pd.DataFrame(_frontiers(points, models))
     return {"curves": points, "frontiers": frontiers, "models": models}
 
 
-def _points(contest: Contest) -> list[Row]:
-    scopes, last = contest.scopes, len(contest.evidence.evaluation.models) - 1
+def _points(evaluation: RouterEvaluation) -> list[Row]:
+    scopes, last = evaluation.scopes, len(evaluation.evidence.evaluation.models) - 1
     points: list[tuple[Any, ...]] = []
 
     def utilities() -> Iterator[np.ndarray]:
         """One at a time, since a large table's decisions would not all fit in memory."""
-        for name in contest.names:
-            for alpha in contest.curve_alphas(name):
-                decided = contest.route(name, alpha)
+        for name in evaluation.names:
+            for alpha in evaluation.curve_alphas(name):
+                decided = evaluation.route(name, alpha)
                 strong = (decided.routes.model == last).astype(float)
                 measures = decided.correct, decided.cost, decided.utility, strong
                 points.append((name, alpha, *map(scopes.means, measures)))
@@ -34,7 +34,7 @@ def _points(contest: Contest) -> list[Row]:
 
     intervals = scopes.intervals_of(utilities())
     return [
-        {"pool": contest.evidence.pool, "router": name, "alpha": alpha, "scope": scope}
+        {"pool": evaluation.evidence.pool, "router": name, "alpha": alpha, "scope": scope}
         | {"accuracy": accuracy[scope], "cost": cost[scope], "utility": utility[scope]}
         | {"utility_low": bounds[scope][0], "utility_high": bounds[scope][1]}
         | {"largest_share": share[scope]}
@@ -45,12 +45,12 @@ def _points(contest: Contest) -> list[Row]:
     ]
 
 
-def _models(contest: Contest) -> Iterator[Row]:
-    rows, scopes = contest.evidence.evaluation, contest.scopes
+def _models(evaluation: RouterEvaluation) -> Iterator[Row]:
+    rows, scopes = evaluation.evidence.evaluation, evaluation.scopes
     paid = np.broadcast_to(rows.paid, rows.correct.shape)
     for index, name in enumerate(rows.models):
         accuracy, cost = (scopes.means(m[:, index].astype(float)) for m in (rows.correct, paid))
-        head = {"pool": contest.evidence.pool, "model": name}
+        head = {"pool": evaluation.evidence.pool, "model": name}
         for scope in scopes.rows:
             yield head | {"scope": scope, "accuracy": accuracy[scope], "cost": cost[scope]}
 

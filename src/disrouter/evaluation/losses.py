@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from disrouter.evaluation.contest import Decisions
+from disrouter.evaluation.router_evaluation import Decisions
 from disrouter.routers import Outcomes, Weights
 from disrouter.types import LOSSES
 

@@ -1,1 +1,1 @@
-"""A finished run as a cascade that answers new questions."""
+"""The home of `pyfunc`, which exported MLflow models name as their loader. It cannot move."""

@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from disrouter.errors import InputError
-from disrouter.live.cascade import Cascade
+from disrouter.serving.cascade import Cascade
 
 _FIELDS = ("question", "choices", "context", "kind", "task", "alpha", "budget", "keep")
 

@@ -16,7 +16,7 @@ from disrouter.grading import GRADER_VERSION
 from disrouter.pool.held_out import HeldOutCurves
 from disrouter.pool.member import PoolMember, TrainedAdapter, topic_digest
 from disrouter.pool.model_card import model_card
-from disrouter.store.adapters import Manifest, open_adapter, seal
+from disrouter.store.adapters import Manifest, open_adapter, write_manifest
 from disrouter.tasks.splits import topics
 from disrouter.types import Adapter, Probe, Query
 
@@ -68,7 +68,7 @@ class AdapterTraining:
             manifest = self._manifest(history, writing)
             card = model_card(manifest, agent.purpose)
             (scratch / "README.md").write_text(card, encoding="utf-8")
-            seal(scratch, manifest)
+            write_manifest(scratch, manifest)
         checkpoint.unlink(missing_ok=True)
         model.stats.adapters_trained += 1
         timing = model.timing(agent.name, read=manifest.tokens, seconds=manifest.seconds)

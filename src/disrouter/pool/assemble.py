@@ -13,8 +13,8 @@ from disrouter.pool.audit import audit_tables
 from disrouter.pool.evidence import Answers, Evidence
 from disrouter.pool.inference import MemberOutcomes
 from disrouter.routers import Outcomes, Signal
-from disrouter.routers.build import Needs
 from disrouter.routers.costs import MEASURES, USAGE
+from disrouter.routers.factory import Needs
 from disrouter.tasks.prompts import routed_text
 from disrouter.tasks.splits import Splits, stem
 from disrouter.types import Query

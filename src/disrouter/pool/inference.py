@@ -25,8 +25,8 @@ from disrouter.pool.evidence import SelfAssessment
 from disrouter.pool.member import PoolMember, TrainedAdapter
 from disrouter.progress import log
 from disrouter.routers import Signal
-from disrouter.routers.build import Needs
 from disrouter.routers.costs import USAGE, usage_of
+from disrouter.routers.factory import Needs
 from disrouter.store.store import Arrays
 from disrouter.tasks.prompts import routed_text
 from disrouter.training.labels import LabelSummary

@@ -2,7 +2,7 @@
 
 from disrouter.pool.member import PoolMember
 from disrouter.progress import log
-from disrouter.routers.build import Needs
+from disrouter.routers.factory import Needs
 from disrouter.training.labels import sample_labels
 
 

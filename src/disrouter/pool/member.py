@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from disrouter.agents import Agent, Seat
-from disrouter.agents.build import build_agent
+from disrouter.agents.factory import build_agent
 from disrouter.config import Settings
 from disrouter.engines.cached import CachedModel
 from disrouter.errors import InputError

@@ -11,7 +11,7 @@ from disrouter.errors import InputError
 from disrouter.pool.member import PoolMember
 from disrouter.progress import log
 from disrouter.routers import Router
-from disrouter.routers.build import Needs
+from disrouter.routers.factory import Needs
 from disrouter.types import Request
 
 

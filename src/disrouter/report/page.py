@@ -11,9 +11,9 @@ import pandas as pd
 from disrouter.report import latex, listings
 from disrouter.report.figures import draw_figures
 from disrouter.report.job import Job, JobGroup, group_jobs
+from disrouter.report.leaderboard import Leaderboard, winners
 from disrouter.report.paper_table import LEGEND, as_markdown, paper_tables
 from disrouter.report.published import beside_published
-from disrouter.report.standings import Standings, winners
 from disrouter.report.summary import sentences
 from disrouter.tables import write_csv
 
@@ -22,12 +22,12 @@ _SHOWN_CHARACTERS = 1500
 
 def write_report(jobs: Sequence[Job], folder: Path) -> Path:
     groups = group_jobs(jobs)
-    every = [Standings(group) for group in groups]
+    every = [Leaderboard(group) for group in groups]
     examples = {group.label: _examples(group) for group in groups}
     figures = draw_figures(groups, folder / "figures", as_pdf=True)
-    both = [paper_tables(standings) for standings in every]
+    both = [paper_tables(leaderboard) for leaderboard in every]
     overall, by_benchmark = ([table for pair in both for table in pair[side]] for side in (0, 1))
-    seeds, won = pd.concat(standings.seed_table() for standings in every), list(winners(every))
+    seeds, won = pd.concat(leaderboard.seed_table() for leaderboard in every), list(winners(every))
     write_csv(seeds, folder / "seeds.csv")
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("disrouter.report", "."), autoescape=True

@@ -7,7 +7,7 @@ from functools import cache
 
 import pandas as pd
 
-from disrouter.report.standings import Standings
+from disrouter.report.leaderboard import Leaderboard
 from disrouter.report.terminal import FORMULAS
 from disrouter.types import GROUPS
 
@@ -47,10 +47,10 @@ class PaperTable:
     rows: dict[str, list[Cell | None]]
 
 
-def paper_tables(standings: Standings) -> tuple[list[PaperTable], list[PaperTable]]:
+def paper_tables(leaderboard: Leaderboard) -> tuple[list[PaperTable], list[PaperTable]]:
     """One for each group of benchmarks, and one by benchmark for each α."""
-    results, group = standings.results, standings.group
-    cells = dict(_cells(standings))
+    results, group = leaderboard.results, leaderboard.group
+    cells = dict(_cells(leaderboard))
     alphas, scopes = sorted(results["alpha"].unique()), list(results["scope"].unique())
     notes = ", synthetic" * group.facts["synthetic"]
     notes += f", {len(group.seeds)} seeds" * (len(group.seeds) > 1)
@@ -61,9 +61,9 @@ def paper_tables(standings: Standings) -> tuple[list[PaperTable], list[PaperTabl
         means = (
             scored.groupby("router")["utility"].mean().sort_values(ascending=False, kind="stable")
         )
-        title = f"{standings.label}, {name} ({scored['n'].iloc[0]:.0f} queries{notes})"
+        title = f"{leaderboard.label}, {name} ({scored['n'].iloc[0]:.0f} queries{notes})"
         return PaperTable(
-            ". ".join([f"{title}; utility = {FORMULAS[standings.formula]}", *remarks]),
+            ". ".join([f"{title}; utility = {FORMULAS[leaderboard.formula]}", *remarks]),
             list(across),
             {
                 r: [cells.get((r, *place)) for place in across.values()]
@@ -79,9 +79,9 @@ def paper_tables(standings: Standings) -> tuple[list[PaperTable], list[PaperTabl
     ]
 
 
-def _cells(standings: Standings) -> Iterator[tuple[tuple[str, float, str], Cell]]:
-    lead, over = cache(standings.lead), cache(standings.over_best_single)
-    for _, table in standings.results.groupby(["alpha", "scope"]):
+def _cells(leaderboard: Leaderboard) -> Iterator[tuple[tuple[str, float, str], Cell]]:
+    lead, over = cache(leaderboard.lead), cache(leaderboard.over_best_single)
+    for _, table in leaderboard.results.groupby(["alpha", "scope"]):
         rows = table.sort_values("router").to_dict("records")
         real = [row for row in rows if row["router"] != "oracle"]
         leader = max(real or rows, key=lambda row: row["utility"])["router"]

@@ -4,18 +4,18 @@ from collections.abc import Iterator, Sequence
 
 import pandas as pd
 
-from disrouter.report.standings import SIMPLE, Standings, Winner
+from disrouter.report.leaderboard import SIMPLE, Leaderboard, Winner
 
 _MOST_TARGETS = 4
 
 
-def sentences(every: Sequence[Standings], won: Sequence[Winner]) -> list[str]:
+def sentences(every: Sequence[Leaderboard], won: Sequence[Winner]) -> list[str]:
     if not won:
         return []
     middle = min(won, key=lambda winner: abs(winner.named.row["alpha"] - 0.5))
     return [
         _choice(middle),
-        *dict.fromkeys(note for standings in every for note in standings.group.notes),
+        *dict.fromkeys(note for leaderboard in every for note in leaderboard.group.notes),
         *_gains(every),
         *_targets(every),
         *_members(middle),
@@ -24,7 +24,7 @@ def sentences(every: Sequence[Standings], won: Sequence[Winner]) -> list[str]:
 
 
 def _choice(winner: Winner) -> str:
-    row, label = winner.named.row, winner.named.standings.label
+    row, label = winner.named.row, winner.named.leaderboard.label
     why = "It leads every other clearly."
     if winner.tied:
         why = f"It is the cheapest and simplest of {len(winner.tied) + 1} that tie for the lead."
@@ -39,13 +39,13 @@ def _choice(winner: Winner) -> str:
     )
 
 
-def _gains(every: Sequence[Standings]) -> Iterator[str]:
+def _gains(every: Sequence[Leaderboard]) -> Iterator[str]:
     found = [
-        (leads["all"], router, alpha, standings.label)
-        for standings in every
-        for router, alpha in standings.utilities
+        (leads["all"], router, alpha, leaderboard.label)
+        for leaderboard in every
+        for router, alpha in leaderboard.utilities
         if router not in ("oracle", *SIMPLE)
-        and (leads := standings.over_best_single(router, alpha))
+        and (leads := leaderboard.over_best_single(router, alpha))
     ]
     if better := [item for item in found if item[0].outcome == "better"]:
         lead, router, alpha, label = max(better)
@@ -60,10 +60,10 @@ def _gains(every: Sequence[Standings]) -> Iterator[str]:
         yield "Routing does not pay here: no router is significantly above the best single model."
 
 
-def _targets(every: Sequence[Standings]) -> Iterator[str]:
+def _targets(every: Sequence[Leaderboard]) -> Iterator[str]:
     table = pd.concat(s.group.table("targets").assign(pool=s.label) for s in every)
     # Costs from compute or dollars are on each pool's own scale.
-    if not len(table) or len({standings.contest for standings in every}) > 1:
+    if not len(table) or len({leaderboard.scale for leaderboard in every}) > 1:
         return
     goals = list(table[table["router"] != "oracle"].groupby(["target", "value"]))
     for (target, value), rows in goals[:_MOST_TARGETS]:
@@ -84,17 +84,17 @@ def _targets(every: Sequence[Standings]) -> Iterator[str]:
 
 
 def _members(winner: Winner) -> Iterator[str]:
-    table, alpha = winner.named.standings.group.by_seed("subsets"), winner.named.row["alpha"]
+    table, alpha = winner.named.leaderboard.group.by_seed("subsets"), winner.named.row["alpha"]
     if len(table) and len(rows := table[table["alpha"] == alpha]):
         kept = " or, by seed, ".join(rows["members"].str.replace("+", ", ").unique())
         yield f"For {rows['router'].iloc[0]} at α = {alpha:g}, the members to keep are {kept}."
 
 
-def about_seeds(every: Sequence[Standings]) -> Iterator[str]:
-    if repeated := [standings for standings in every if len(standings.group.seeds) > 1]:
-        count = max(len(standings.group.seeds) for standings in repeated)
+def about_seeds(every: Sequence[Leaderboard]) -> Iterator[str]:
+    if repeated := [leaderboard for leaderboard in every if len(leaderboard.group.seeds) > 1]:
+        count = max(len(leaderboard.group.seeds) for leaderboard in repeated)
         still = [r for r in repeated[0].unmoved if all(r in other.unmoved for other in repeated)]
-        everyone = {router for standings in repeated for router, _ in standings.utilities}
+        everyone = {router for leaderboard in repeated for router, _ in leaderboard.utilities}
         which = "any router" if set(still) == everyone else ", ".join(still)
         same = f" The seed changes nothing for {which}." if still else ""
         yield f"Figures are means of {count} seeds, and comparisons cover seeds and rows.{same}"

@@ -11,9 +11,9 @@ from scipy.special import expit, logit
 
 from disrouter.config import STRICT, Cost, Positive
 from disrouter.metrics.utility import Weights
+from disrouter.routers.agent_router import AgentRouter
 from disrouter.routers.base import Context, Observed, Outcomes, Routes, Signal
 from disrouter.routers.chain import Chain, Gate, Step, at_least, fit_backwards
-from disrouter.routers.of_agents import AgentRouter
 
 _LEAST_PROBABILITY = 1e-6
 # Passing on may earn less than a straight line says on this share of queries, the least sure.

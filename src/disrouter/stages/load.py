@@ -12,15 +12,15 @@ from disrouter.engines.judge import JUDGE, Judge
 from disrouter.engines.memory import check_fits, needed_bytes, weight_bytes
 from disrouter.engines.stats import RunStats
 from disrouter.errors import InputError
-from disrouter.evaluation.replay_table import ReplayTable
 from disrouter.pool.evidence import Evidence
 from disrouter.pool.executor import Executor
 from disrouter.pool.member import PoolMember
 from disrouter.pool.pricing import check_priced
 from disrouter.pool.support import obstacle, supported
 from disrouter.progress import log
+from disrouter.replay.table import ReplayTable
 from disrouter.routers import Router
-from disrouter.routers.build import Needs, build_routers
+from disrouter.routers.factory import Needs, build_routers
 from disrouter.stages.context import JobContext
 from disrouter.tasks.load import shared_splits
 from disrouter.tasks.splits import Splits

@@ -12,7 +12,7 @@ from disrouter.pool.inference import MemberOutcomes
 from disrouter.pool.member import PoolMember
 from disrouter.report import terminal
 from disrouter.report.trainings import TrainingJob
-from disrouter.routers.build import Needs
+from disrouter.routers.factory import Needs
 from disrouter.stages.context import JobContext
 from disrouter.tables import write_csv
 

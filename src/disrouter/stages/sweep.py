@@ -10,10 +10,10 @@ from disrouter.pool.inference import MemberOutcomes
 from disrouter.pool.member import PoolMember
 from disrouter.report import listings, terminal
 from disrouter.report.job import find_jobs, group_jobs
-from disrouter.report.standings import Standings
+from disrouter.report.leaderboard import Leaderboard
 from disrouter.report.summary import about_seeds
 from disrouter.report.trainings import find_trainings, training_table
-from disrouter.routers.build import Needs
+from disrouter.routers.factory import Needs
 from disrouter.tables import write_csv
 from disrouter.tracking.connection import Connection
 from disrouter.tracking.jobs import log_figures, log_seeds
@@ -54,10 +54,10 @@ def finish_sweep(folder: Path, launch: str, tracking_uri: str | None) -> None:
         return
     groups, connection, run_id = group_jobs(jobs), Connection(tracking_uri), jobs[0].run_id
     log_figures(connection, run_id, draw_figures(groups, folder / "figures"))
-    if repeated := [Standings(group) for group in groups if len(group.seeds) > 1]:
-        tables = [standings.seed_table() for standings in repeated]
-        for standings, table in zip(repeated, tables, strict=True):
-            terminal.show_listing(listings.seeds(table), f"{standings.label}: ")
+    if repeated := [Leaderboard(group) for group in groups if len(group.seeds) > 1]:
+        tables = [leaderboard.seed_table() for leaderboard in repeated]
+        for leaderboard, table in zip(repeated, tables, strict=True):
+            terminal.show_listing(listings.seeds(table), f"{leaderboard.label}: ")
         print(*about_seeds(repeated))
         write_csv(pd.concat(tables), folder / "seeds.csv")
         log_seeds(connection, run_id, pd.concat(tables), folder / "seeds.csv")

@@ -38,7 +38,7 @@ class Manifest:
         return "labels.accuracy" in self.settings
 
 
-def seal(folder: Path, manifest: Manifest) -> None:
+def write_manifest(folder: Path, manifest: Manifest) -> None:
     fields = {"format": FORMAT_VERSION, "digest": _contents(folder), **asdict(manifest)}
     (folder / MANIFEST).write_text(json.dumps(fields), encoding="utf-8")
 

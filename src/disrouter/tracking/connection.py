@@ -15,7 +15,7 @@ from sqlalchemy import make_url
 
 from disrouter.errors import DisrouterError, InputError, ServerError, first_line
 from disrouter.files import atomic
-from disrouter.tracking.moves import artifacts_beside, follow_move, moved_along
+from disrouter.tracking.relocate import artifacts_beside, follow_move, moved_along
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient

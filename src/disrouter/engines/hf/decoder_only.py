@@ -10,9 +10,9 @@ from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria
 from disrouter.engines.hf.batching import by_length, pad
 from disrouter.engines.hf.codec import Tokens
 from disrouter.engines.hf.decoding import advance
-from disrouter.engines.hf.draft import Draft, unfinished
 from disrouter.engines.hf.head import HiddenStates, OutputHead
-from disrouter.engines.hf.hidden_states import Tap, tapping
+from disrouter.engines.hf.hidden_states import HiddenStateRecorder, recording
+from disrouter.engines.hf.sequence import SequenceState, unfinished
 
 
 class DecoderOnly:
@@ -57,37 +57,37 @@ class DecoderOnly:
         forward = partial(self.model, input_ids=ids, attention_mask=mask, use_cache=False)
         return self.head.inputs(forward, wanted)
 
-    def write(self, drafts: Sequence[Draft], cache_tokens: int) -> None:
-        """Finishes the drafts, and those that go on from them."""
-        while drafts := unfinished(drafts):
-            with tapping(self.model, any(draft.records for draft in drafts)) as tap:
-                self._write(drafts, tap)
+    def write(self, seqs: Sequence[SequenceState], cache_tokens: int) -> None:
+        """Finishes the sequences, and those that go on from them."""
+        while seqs := unfinished(seqs):
+            with recording(self.model, any(seq.records for seq in seqs)) as recorder:
+                self._write(seqs, recorder)
 
-    def _write(self, drafts: Sequence[Draft], tap: Tap) -> None:
-        for draft in drafts:
-            self._generate([draft], tap)
+    def _write(self, seqs: Sequence[SequenceState], recorder: HiddenStateRecorder) -> None:
+        for seq in seqs:
+            self._generate([seq], recorder)
 
-    def trial(self, drafts: Sequence[Draft]) -> list[float]:
-        """Writes drafts that are given longest first, and returns the logit of each last token."""
-        self.write(drafts, 1024)
-        return [draft.score for draft in drafts]
+    def trial(self, seqs: Sequence[SequenceState]) -> list[float]:
+        """Writes sequences that are given longest first, and returns the logit of each last token."""
+        self.write(seqs, 1024)
+        return [seq.score for seq in seqs]
 
-    def _generate(self, drafts: Sequence[Draft], tap: Tap) -> None:
-        """`generate` runs the model, while the drafts choose the tokens and when to stop."""
-        ids, mask = pad([draft.row for draft in drafts], self.model.device, left=True)
+    def _generate(self, seqs: Sequence[SequenceState], recorder: HiddenStateRecorder) -> None:
+        """`generate` runs the model, while the sequences choose the tokens and when to stop."""
+        ids, mask = pad([seq.row for seq in seqs], self.model.device, left=True)
         # A recurrent state cannot be wound back or regrouped, so each row is read from its start.
-        for draft in drafts:
-            draft.cached, draft.resumable = 0, False
+        for seq in seqs:
+            seq.cached, seq.resumable = 0, False
 
         def choose(_: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
-            rows = [row for row, draft in enumerate(drafts) if draft.finish is None]
-            chosen, hidden = torch.zeros_like(logits), tap.take()
+            rows = [row for row, seq in enumerate(seqs) if seq.finish is None]
+            chosen, hidden = torch.zeros_like(logits), recorder.take()
             hidden = hidden if hidden is None else hidden[rows]
-            chosen[rows, advance(logits[rows], hidden, [drafts[row] for row in rows])] = 1
+            chosen[rows, advance(logits[rows], hidden, [seqs[row] for row in rows])] = 1
             return chosen
 
         def finished(*_: Any, **__: Any) -> torch.Tensor:
-            return ids.new_full((len(drafts),), all(draft.finish for draft in drafts)).bool()
+            return ids.new_full((len(seqs),), all(seq.finish for seq in seqs)).bool()
 
         # Without the checkpoint's own penalties, beams or sampling, which no other path applies.
         own, self.model.generation_config = self.model.generation_config, GenerationConfig()
@@ -95,7 +95,7 @@ class DecoderOnly:
             self.model.generate(
                 input_ids=ids,
                 attention_mask=mask,
-                max_new_tokens=max(draft.request.max_new_tokens for draft in drafts),
+                max_new_tokens=max(seq.request.max_new_tokens for seq in seqs),
                 logits_processor=LogitsProcessorList([choose]),
                 stopping_criteria=StoppingCriteriaList([finished]),
             )
@@ -108,5 +108,5 @@ class Batched(DecoderOnly):
 
     path = "`generate`"
 
-    def _write(self, drafts: Sequence[Draft], tap: Tap) -> None:
-        self._generate(drafts, tap)
+    def _write(self, seqs: Sequence[SequenceState], recorder: HiddenStateRecorder) -> None:
+        self._generate(seqs, recorder)

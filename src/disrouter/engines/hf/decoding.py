@@ -6,8 +6,8 @@ from typing import Any, Protocol
 
 import torch
 
-from disrouter.engines.hf.draft import Draft
 from disrouter.engines.hf.sampling import check_finite, choose, log_probabilities
+from disrouter.engines.hf.sequence import SequenceState
 
 
 class Decoding(Protocol):
@@ -25,30 +25,30 @@ class Decoding(Protocol):
 
 
 def advance(
-    logits: torch.Tensor, hidden: torch.Tensor | None, drafts: Sequence[Draft]
+    logits: torch.Tensor, hidden: torch.Tensor | None, seqs: Sequence[SequenceState]
 ) -> torch.Tensor:
-    """Gives each draft its next token, and returns the tokens."""
-    if any(heat := [draft.request.temperature for draft in drafts]):
-        draws = [float(draft.draws(1)[0]) for draft in drafts]
-        tokens = choose(logits, logits.new_tensor(heat), logits.new_tensor(draws))
+    """Gives each sequence its next token, and returns the tokens."""
+    if any(temperatures := [seq.request.temperature for seq in seqs]):
+        uniforms = [float(seq.uniforms(1)[0]) for seq in seqs]
+        tokens = choose(logits, logits.new_tensor(temperatures), logits.new_tensor(uniforms))
     else:
         tokens = logits.argmax(-1)
     check_finite(chosen := logits.gather(1, tokens[:, None])[:, 0])
     scores = chosen.tolist()
     logprobs = [] if hidden is None else log_probabilities(logits, tokens).tolist()
-    for row, (draft, token) in enumerate(zip(drafts, tokens.tolist(), strict=True)):
-        draft.score = scores[row]
-        draft.extend([token], logprobs[row : row + 1], hidden if hidden is None else hidden[row:])
+    for row, (seq, token) in enumerate(zip(seqs, tokens.tolist(), strict=True)):
+        seq.score = scores[row]
+        seq.extend([token], logprobs[row : row + 1], hidden if hidden is None else hidden[row:])
     return tokens
 
 
-def decode(decoding: Decoding, drafts: Sequence[Draft]) -> None:
-    active = list(drafts)
+def decode(decoding: Decoding, seqs: Sequence[SequenceState]) -> None:
+    active = list(seqs)
     while True:
         tokens = advance(decoding.logits, decoding.hidden, active)
-        for row, draft in enumerate(active):
-            draft.kv_cache = decoding.kv_cache(row) if draft.finish and draft.is_continued else None
-        staying = [row for row, draft in enumerate(active) if draft.finish is None]
+        for row, seq in enumerate(active):
+            seq.kv_cache = decoding.kv_cache(row) if seq.finish and seq.is_continued else None
+        staying = [row for row, seq in enumerate(active) if seq.finish is None]
         if not staying:
             return
         if len(staying) < len(active):

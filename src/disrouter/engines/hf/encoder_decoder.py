@@ -14,12 +14,12 @@ from disrouter.engines.hf import t5
 from disrouter.engines.hf.batching import by_length, pad
 from disrouter.engines.hf.codec import Tokens
 from disrouter.engines.hf.decoding import cache_argument, decode
-from disrouter.engines.hf.draft import Draft, unfinished
+from disrouter.engines.hf.encoder_cache import encoded
 from disrouter.engines.hf.head import HiddenStates, OutputHead
-from disrouter.engines.hf.hidden_states import Tap, tapping
+from disrouter.engines.hf.hidden_states import HiddenStateRecorder, recording
 from disrouter.engines.hf.loading import is_quantised
 from disrouter.engines.hf.lora import is_adapted
-from disrouter.engines.hf.states import encoded
+from disrouter.engines.hf.sequence import SequenceState, unfinished
 
 
 class EncoderDecoder:
@@ -62,25 +62,25 @@ class EncoderDecoder:
         wanted = filled.bool().cpu() & (torch.arange(ids.shape[1]) >= leads[:, None])
         return self.head.inputs(lambda: self.forward(ids, *_padded(each), None), wanted)
 
-    def write(self, drafts: Sequence[Draft], cache_tokens: int) -> None:
-        """Finishes the drafts, and those that go on from them, which reuse the encoder's pass."""
-        while drafts := unfinished(drafts):
+    def write(self, seqs: Sequence[SequenceState], cache_tokens: int) -> None:
+        """Finishes the sequences, and those that go on from them, which reuse the encoder's pass."""
+        while seqs := unfinished(seqs):
             # Rows step together, so they must start from the same place in the decoder.
-            by_start: dict[int, list[Draft]] = defaultdict(list)
-            for draft in drafts:
-                by_start[len(draft.prompt.lead) + len(draft.tokens)].append(draft)
+            by_start: dict[int, list[SequenceState]] = defaultdict(list)
+            for seq in seqs:
+                by_start[len(seq.prompt.lead) + len(seq.tokens)].append(seq)
             for alike in by_start.values():
                 self._write(alike)
 
-    def _write(self, drafts: Sequence[Draft]) -> None:
-        for draft in drafts:
-            draft.cached = len(draft.prompt.prompt) * (draft.cached >= len(draft.prompt.prompt))
-        fresh = [draft.prompt.prompt for draft in drafts if not draft.cached]
+    def _write(self, seqs: Sequence[SequenceState]) -> None:
+        for seq in seqs:
+            seq.cached = len(seq.prompt.prompt) * (seq.cached >= len(seq.prompt.prompt))
+        fresh = [seq.prompt.prompt for seq in seqs if not seq.cached]
         encoded_now = iter(self._encode(fresh) if fresh else [])
-        each = [draft.kv_cache if draft.cached else next(encoded_now) for draft in drafts]
-        ids, _ = pad([(self._start, *d.prompt.lead, *d.tokens) for d in drafts], self.model.device)
-        with tapping(self.model, any(draft.records for draft in drafts)) as tap:
-            decode(_Decoding(self, tap, ids, each), drafts)
+        each = [seq.kv_cache if seq.cached else next(encoded_now) for seq in seqs]
+        ids, _ = pad([(self._start, *d.prompt.lead, *d.tokens) for d in seqs], self.model.device)
+        with recording(self.model, any(seq.records for seq in seqs)) as recorder:
+            decode(_Decoding(self, recorder, ids, each), seqs)
 
     def release(self) -> bool:
         self.encoder_adapted = is_adapted(self.model.get_encoder())
@@ -125,9 +125,13 @@ def _padded(each: list[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
 
 class _Decoding:
     def __init__(
-        self, network: EncoderDecoder, tap: Tap, ids: torch.Tensor, each: list[torch.Tensor]
+        self,
+        network: EncoderDecoder,
+        recorder: HiddenStateRecorder,
+        ids: torch.Tensor,
+        each: list[torch.Tensor],
     ) -> None:
-        self.network, self.tap = network, tap
+        self.network, self.recorder = network, recorder
         self.states, self.mask = _padded(each)
         self.cache = EncoderDecoderCache(DynamicCache(), DynamicCache())
         self._feed(ids)
@@ -149,4 +153,4 @@ class _Decoding:
         head = self.network.model.get_output_embeddings()
         with head.register_forward_pre_hook(lambda _, given: given[0][:, -1:].contiguous()):
             logits = self.network.forward(ids, self.states, self.mask, self.cache)
-        self.logits, self.hidden = logits[:, 0], self.tap.take()
+        self.logits, self.hidden = logits[:, 0], self.recorder.take()

@@ -99,10 +99,10 @@ class HfEngine(Engine):
 
     def open_batch(self) -> OpenBatch | None:
         from disrouter.engines.hf.llama import Llama
-        from disrouter.engines.hf.open_batch import FlatBatch
+        from disrouter.engines.hf.open_batch import LiveBatch
 
         (model := self.loaded()).recheck()
-        return FlatBatch(model, model.network) if isinstance(model.network, Llama) else None
+        return LiveBatch(model, model.network) if isinstance(model.network, Llama) else None
 
     def unload(self) -> None:
         if self._model is not None:

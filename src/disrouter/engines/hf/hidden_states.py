@@ -11,7 +11,7 @@ import torch
 DEPTHS = (1 / 2, 2 / 3, 5 / 6, 1)
 
 
-def tapped_layers(model: Any) -> list[torch.nn.Module]:
+def recorded_layers(model: Any) -> list[torch.nn.Module]:
     """The layer at each of `DEPTHS`. A shallow model repeats some."""
     lists = [m for m in model.get_decoder().modules() if isinstance(m, torch.nn.ModuleList)]
     layers = max(lists, key=lambda own: sum(weight.numel() for weight in own.parameters()))
@@ -24,7 +24,7 @@ def pooled(outputs: Sequence[torch.Tensor]) -> torch.Tensor:
     return torch.nn.functional.rms_norm(states, states.shape[-1:], eps=1e-12).half()
 
 
-class Tap:
+class HiddenStateRecorder:
     """Collects hidden states from a model's own forward passes, through hooks."""
 
     def __init__(self) -> None:
@@ -49,9 +49,9 @@ class Tap:
 
 
 @contextmanager
-def tapping(model: Any, on: bool) -> Iterator[Tap]:
-    tap = Tap()
+def recording(model: Any, on: bool) -> Iterator[HiddenStateRecorder]:
+    recorder = HiddenStateRecorder()
     with ExitStack() as hooks:
-        for layer in tapped_layers(model) if on else []:
-            hooks.enter_context(tap.hook(layer))
-        yield tap
+        for layer in recorded_layers(model) if on else []:
+            hooks.enter_context(recorder.hook(layer))
+        yield recorder

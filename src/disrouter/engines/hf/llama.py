@@ -9,12 +9,12 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from disrouter.engines.hf.batching import packed
 from disrouter.engines.hf.codec import Tokens
+from disrouter.engines.hf.continuous_batching import DEVICE_CONFIGS, AttentionFn, ContinuousBatcher
 from disrouter.engines.hf.decoder_only import DecoderOnly
-from disrouter.engines.hf.draft import Draft
 from disrouter.engines.hf.head import HiddenStates
 from disrouter.engines.hf.loading import is_quantised
 from disrouter.engines.hf.prefix_tree import PrefixTree, by_prefix
-from disrouter.engines.hf.slots import PACES, Mixer, SlotLoop
+from disrouter.engines.hf.sequence import SequenceState
 
 _FAMILIES = ("llama", "qwen2", "qwen3", "olmo2", "smollm3", "granite", "granitemoehybrid")
 _ATTENTION = "disrouter"
@@ -29,9 +29,9 @@ class Llama(DecoderOnly):
         AttentionInterface.register(_ATTENTION, _attention)
         AttentionMaskInterface.register(_ATTENTION, AttentionMaskInterface()["sdpa"])
         model.set_attn_implementation(_ATTENTION)
-        self.pace = PACES[model.device.type]
-        self.refills, self.trial_steps = self.pace.refills, max(self.pace.look_every, 2)
-        self._loop: SlotLoop | None = None
+        self.config = DEVICE_CONFIGS[model.device.type]
+        self.refills, self.trial_steps = self.config.refills, max(self.config.sync_every, 2)
+        self._batcher: ContinuousBatcher | None = None
         if (model.device.type, model.dtype) == ("cpu", torch.float32) and not is_quantised(model):
             for layer in model.modules():
                 if type(layer) is torch.nn.Linear and layer.weight.numel() >= _LARGE_WEIGHT:
@@ -62,21 +62,21 @@ class Llama(DecoderOnly):
         return None
 
     @property
-    def loop(self) -> SlotLoop:
-        if self._loop is None:
-            self._loop = SlotLoop(self.model, self.pace, self._read)
-        return self._loop
+    def batcher(self) -> ContinuousBatcher:
+        if self._batcher is None:
+            self._batcher = ContinuousBatcher(self.model, self.config, self._read)
+        return self._batcher
 
     def release(self) -> bool:
-        self._loop = None
-        return self.pace.capture is not None  # A graph with an adapter's layers is another graph.
+        self._batcher = None
+        return self.config.capture is not None  # A graph with an adapter's layers is another graph.
 
-    def write(self, drafts: Sequence[Draft], cache_tokens: int) -> None:
-        self.loop.write(drafts, cache_tokens, self.pass_tokens)
+    def write(self, seqs: Sequence[SequenceState], cache_tokens: int) -> None:
+        self.batcher.write(seqs, cache_tokens, self.pass_tokens)
 
-    def trial(self, drafts: Sequence[Draft]) -> list[float]:
-        super().trial(drafts)
-        return self.loop.scores.tolist()
+    def trial(self, seqs: Sequence[SequenceState]) -> list[float]:
+        super().trial(seqs)
+        return self.batcher.scores.tolist()
 
     def passes(self, prompts: Sequence[Tokens]) -> list[list[int]]:
         return list(by_prefix([p.followed_by() for p in prompts], self.pass_tokens))
@@ -98,7 +98,7 @@ class Llama(DecoderOnly):
         positions = torch.tensor(wanted, device=hidden.device)
         return HiddenStates(hidden.index_select(0, positions), positions)
 
-    def _read(self, tree: PrefixTree, mixer: Mixer) -> torch.Tensor:
+    def _read(self, tree: PrefixTree, attention_fn: AttentionFn) -> torch.Tensor:
         device = self.model.device
         hidden: torch.Tensor = self.model.get_decoder()(
             input_ids=torch.tensor([tree.tokens], device=device),
@@ -106,7 +106,7 @@ class Llama(DecoderOnly):
             # Given any mask of four dimensions, transformers builds none.
             attention_mask=torch.ones(1, 1, 1, 1, device=device),
             use_cache=False,
-            mixer=mixer,
+            attention_fn=attention_fn,
         ).last_hidden_state[0]
         return hidden
 
@@ -128,10 +128,10 @@ def _attention(
     key: torch.Tensor,
     value: torch.Tensor,
     attention_mask: Any,
-    mixer: Mixer | None = None,
+    attention_fn: AttentionFn | None = None,
     **options: Any,
 ) -> Any:
-    if mixer is None:
+    if attention_fn is None:
         return AttentionInterface()["sdpa"](module, query, key, value, attention_mask, **options)
     query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
-    return mixer(module.layer_idx, query, key, value, options["scaling"])[None], None
+    return attention_fn(module.layer_idx, query, key, value, options["scaling"])[None], None

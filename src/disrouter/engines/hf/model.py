@@ -13,15 +13,15 @@ import transformers
 from disrouter.engines import hardware
 from disrouter.engines.hf import lora
 from disrouter.engines.hf.batching import by_length
-from disrouter.engines.hf.check import fault
 from disrouter.engines.hf.codec import Codec, Tokens
 from disrouter.engines.hf.decoder_only import Batched, DecoderOnly
-from disrouter.engines.hf.draft import Draft, positions_for
 from disrouter.engines.hf.encoder_decoder import EncoderDecoder
 from disrouter.engines.hf.llama import Llama
 from disrouter.engines.hf.loading import load_pretrained
 from disrouter.engines.hf.padded import Padded
 from disrouter.engines.hf.sampling import check_finite
+from disrouter.engines.hf.self_test import mismatch
+from disrouter.engines.hf.sequence import SequenceState, positions_for
 from disrouter.engines.hf.training_passes import TrainingPasses
 from disrouter.engines.identity import ModelIdentity
 from disrouter.errors import InputError
@@ -76,12 +76,12 @@ class LoadedModel:
     ) -> Iterator[dict[int, Reply]]:
         with self.under(adapter, merge=True):
             for batch in self.write(list(map(self.codec.fitted, requests)), on_text):
-                yield {index: draft.reply() for index, draft in batch.items()}
+                yield {index: seq.reply() for index, seq in batch.items()}
 
     def write(
         self, requests: Sequence[Request], on_text: OnText | None = None
-    ) -> Iterator[dict[int, Draft]]:
-        """`generate` as finished drafts, under whatever adapter is attached."""
+    ) -> Iterator[dict[int, SequenceState]]:
+        """`generate` as finished sequences, under whatever adapter is attached."""
         self.recheck()
         askers: dict[Any, list[list[int]]] = defaultdict(list)
         for stages in _stages_of_replies(requests):
@@ -93,17 +93,19 @@ class LoadedModel:
             for prompt, group in zip(prompts, groups, strict=True)
         ]
 
-        def run(batch: list[int]) -> dict[int, Draft]:
-            drafts, firsts = {}, []
+        def run(batch: list[int]) -> dict[int, SequenceState]:
+            seqs, firsts = {}, []
             for item in batch:
                 for stages in groups[item]:
                     then = None
                     for index in reversed(stages):
-                        then = Draft(requests[index], prompts[item], self.codec, on_text, then)
-                        drafts[index] = then
-                    firsts.append(drafts[stages[0]])
+                        then = SequenceState(
+                            requests[index], prompts[item], self.codec, on_text, then
+                        )
+                        seqs[index] = then
+                    firsts.append(seqs[stages[0]])
             self.network.write(firsts, self.batch_tokens)
-            return drafts
+            return seqs
 
         items, rows = list(range(len(groups))), list(map(len, groups))
         yield from self._in_batches(items, lengths, rows, run, self.network.refills)
@@ -112,7 +114,7 @@ class LoadedModel:
         """Leaves a fast path that a newly attached adapter has broken."""
         if not self._checked and isinstance(self.network, DecoderOnly):
             self._checked = True
-            if problem := fault(self.network, self.codec):
+            if problem := mismatch(self.network, self.codec):
                 later, size = PATHS[PATHS.index(type(self.network)) + 1 :], self.network.pass_tokens
                 self.network = self._first_that_works(later, size, {self.network.path: problem})
 
@@ -182,7 +184,7 @@ class LoadedModel:
         for kind in paths:
             if not (problem := kind.obstacle(self.model)):
                 network = kind(self.model, pass_tokens)
-                problem = fault(network, self.codec)
+                problem = mismatch(network, self.codec)
                 # The last path is transformers' own, so it stands as long as it runs.
                 if not problem or (kind is PATHS[-1] and not problem.startswith("it failed")):
                     break

@@ -10,8 +10,8 @@ from transformers.cache_utils import Cache, DynamicCache
 from disrouter.engines.hf.batching import by_length, pad
 from disrouter.engines.hf.decoder_only import DecoderOnly
 from disrouter.engines.hf.decoding import cache_argument, decode
-from disrouter.engines.hf.draft import Draft
-from disrouter.engines.hf.hidden_states import Tap
+from disrouter.engines.hf.hidden_states import HiddenStateRecorder
+from disrouter.engines.hf.sequence import SequenceState
 
 
 class Padded(DecoderOnly):
@@ -23,40 +23,42 @@ class Padded(DecoderOnly):
         others = kinds - {"full_attention", "sliding_attention"}
         return f"it has {min(others)} layers" if others else None
 
-    def _write(self, drafts: Sequence[Draft], tap: Tap) -> None:
-        device, rows = self.model.device, [draft.row for draft in drafts]
+    def _write(self, seqs: Sequence[SequenceState], recorder: HiddenStateRecorder) -> None:
+        device, rows = self.model.device, [seq.row for seq in seqs]
         passes, logits, places = [], [], dict[tuple[int, ...], int]()
-        for batch, cache in self._prefills(list(dict(zip(rows, drafts, strict=True)).values())):
-            ids, mask = pad([draft.row for draft in batch], device, left=True)
+        for batch, cache in self._prefills(list(dict(zip(rows, seqs, strict=True)).values())):
+            ids, mask = pad([seq.row for seq in batch], device, left=True)
             logits.append(self.forward(ids[:, cache.get_seq_length() :], mask, cache))
             passes.append(cache)
-            places |= {draft.row: place for place, draft in enumerate(batch, len(places))}
-        source, hidden = torch.tensor([places[row] for row in rows]), tap.take()
+            places |= {seq.row: place for place, seq in enumerate(batch, len(places))}
+        source, hidden = torch.tensor([places[row] for row in rows]), recorder.take()
         mask = pad(rows, device, left=True)[1]
-        decoding = _Decoding(self, tap, _merge(passes, source, mask.shape[1]), mask)
+        decoding = _Decoding(self, recorder, _merge(passes, source, mask.shape[1]), mask)
         decoding.logits = torch.cat(logits)[source]
         decoding.hidden = hidden if hidden is None else hidden[source]
-        decode(decoding, drafts)
+        decode(decoding, seqs)
 
-    def _prefills(self, drafts: Sequence[Draft]) -> Iterator[tuple[list[Draft], Cache]]:
-        """Divides drafts into passes, each with the KV cache that its drafts resume from."""
-        fresh = [draft for draft in drafts if not draft.cached]
-        for batch in by_length([len(draft.row) for draft in fresh], self.pass_tokens, slack=0.1):
+    def _prefills(
+        self, seqs: Sequence[SequenceState]
+    ) -> Iterator[tuple[list[SequenceState], Cache]]:
+        """Divides sequences into passes, each with the KV cache that its sequences resume from."""
+        fresh = [seq for seq in seqs if not seq.cached]
+        for batch in by_length([len(seq.row) for seq in fresh], self.pass_tokens, slack=0.1):
             yield [fresh[index] for index in batch], DynamicCache()
         # Rows with as many tokens left to read line up on the right, with no gap in any.
-        by_unread: dict[int, list[Draft]] = defaultdict(list)
-        for draft in (draft for draft in drafts if draft.cached):
-            by_unread[len(draft.row) - draft.cached].append(draft)
+        by_unread: dict[int, list[SequenceState]] = defaultdict(list)
+        for seq in (seq for seq in seqs if seq.cached):
+            by_unread[len(seq.row) - seq.cached].append(seq)
         for alike in by_unread.values():
-            cache, width = DynamicCache(), max(draft.cached for draft in alike)
+            cache, width = DynamicCache(), max(seq.cached for seq in alike)
             for index in range(len(alike[0].kv_cache)):
                 keys, values = (
                     _stacked([d.kv_cache[index][side][:, :, : d.cached] for d in alike], width)
                     for side in (0, 1)
                 )
                 cache.update(keys, values, index)
-            for draft in alike:
-                draft.kv_cache = None
+            for seq in alike:
+                seq.kv_cache = None
             yield alike, cache
 
     def forward(self, ids: torch.Tensor, mask: torch.Tensor, cache: Cache) -> torch.Tensor:
@@ -90,8 +92,10 @@ class _Decoding:
     logits: torch.Tensor
     hidden: torch.Tensor | None
 
-    def __init__(self, network: Padded, tap: Tap, cache: Any, mask: torch.Tensor) -> None:
-        self.network, self.tap, self.cache, self.mask = network, tap, cache, mask
+    def __init__(
+        self, network: Padded, recorder: HiddenStateRecorder, cache: Any, mask: torch.Tensor
+    ) -> None:
+        self.network, self.recorder, self.cache, self.mask = network, recorder, cache, mask
 
     def keep(self, rows: torch.Tensor) -> None:
         self.cache.batch_select_indices(rows)
@@ -101,7 +105,7 @@ class _Decoding:
         self.mask = torch.nn.functional.pad(self.mask, (0, 1), value=1)
         ids = tokens[:, None].to(self.mask.device)
         self.logits = self.network.forward(ids, self.mask, self.cache)
-        self.hidden = self.tap.take()
+        self.hidden = self.recorder.take()
 
     def kv_cache(self, row: int) -> list[tuple[torch.Tensor, torch.Tensor]]:
         own = slice(row, row + 1), slice(None), slice(-int(self.mask[row].sum()), None)

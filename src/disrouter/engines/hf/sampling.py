@@ -18,8 +18,10 @@ def check_finite(logits: torch.Tensor) -> None:
         )
 
 
-def choose(logits: torch.Tensor, heat: torch.Tensor, draws: torch.Tensor) -> torch.Tensor:
-    """Inverts each row's distribution at its draw; greedy where `heat` is 0.
+def choose(
+    logits: torch.Tensor, temperatures: torch.Tensor, uniforms: torch.Tensor
+) -> torch.Tensor:
+    """Inverts each row's distribution at its draw; greedy where `temperatures` is 0.
 
     It finds a block of tokens first, since a cumulative sum over a whole vocabulary is slow.
     """
@@ -28,15 +30,19 @@ def choose(logits: torch.Tensor, heat: torch.Tensor, draws: torch.Tensor) -> tor
     blocks = logits.view(len(logits), -1, _BLOCK)
 
     def weigh(part: torch.Tensor) -> torch.Tensor:
-        return (part - top.float()[:, None, None]).div_(heat.clamp(min=1e-6)[:, None, None]).exp_()
+        return (
+            (part - top.float()[:, None, None])
+            .div_(temperatures.clamp(min=1e-6)[:, None, None])
+            .exp_()
+        )
 
     sums = weigh(blocks).sum(-1)
     totals = sums.cumsum(-1)
-    wanted = draws[:, None] * totals[:, -1:]
+    wanted = uniforms[:, None] * totals[:, -1:]
     block = _first_above(totals, wanted)
     inside = weigh(blocks.gather(1, block[:, :, None].expand(-1, 1, _BLOCK)))[:, 0].cumsum(-1)
     place = _first_above(inside, (wanted - (totals - sums).gather(1, block)).clamp(min=0))
-    return torch.where(heat > 0, (block * _BLOCK + place)[:, 0], greedy)
+    return torch.where(temperatures > 0, (block * _BLOCK + place)[:, 0], greedy)
 
 
 def log_probabilities(logits: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:

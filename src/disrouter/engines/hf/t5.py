@@ -39,11 +39,7 @@ def encode_packed(encoder: Any, prompts: Sequence[Sequence[int]]) -> list[torch.
 
 
 def _cross_attention(
-    module: Any,
-    hidden: torch.Tensor,
-    *,
-    key_value_states: torch.Tensor,
-    **kwargs: Any,
+    module: Any, hidden: torch.Tensor, *, key_value_states: torch.Tensor, **kwargs: Any
 ) -> Any:
     """Moves the key and value projections from the prompt's many tokens to the decoder's few.
 

@@ -12,8 +12,8 @@ from transformers import AutoModel
 
 from disrouter.engines import hardware
 from disrouter.engines.hf.batching import by_length, pad
+from disrouter.engines.hf.encoder_cache import Ids, encoded
 from disrouter.engines.hf.loading import load_pretrained
-from disrouter.engines.hf.states import Ids, encoded
 from disrouter.engines.identity import identify
 from disrouter.hashing import digest
 from disrouter.progress import log, progress

@@ -15,8 +15,8 @@ from scipy.special import expit, ndtri
 # a decision turns on the differences between members, and noise in those is what loses.
 _PRIORS = {
     "skill": 3.0,
-    "wording": 1.0,
-    "wording_by_member": 0.5,
+    "text": 1.0,
+    "text_by_member": 0.5,
     "own": 1.0,
     "own_in_topic": 0.2,
     "own_in_topic_by_member": 0.2,
@@ -30,7 +30,7 @@ _MOST_ITERATIONS = 150
 
 
 @dataclass(frozen=True)
-class Outlook:
+class Posterior:
     """Queries × members: the mean and variance of the log-odds.
 
     `moves[i]` is the change in the mean for each deviation of member i's confidence.
@@ -47,30 +47,32 @@ def chance(mean: np.ndarray, variance: np.ndarray) -> np.ndarray:
 
 
 class Beliefs:
-    def __init__(self, wording: np.ndarray, confidences: np.ndarray, correct: np.ndarray) -> None:
+    def __init__(self, features: np.ndarray, confidences: np.ndarray, correct: np.ndarray) -> None:
         self._seen = np.sort(confidences, axis=0)
         # A member with no agent, or with one that always says the same, has nothing to tell.
         self.can_tell = self._seen[-1] > self._seen[0]
-        given, scores = _scaled(wording), self._scores(confidences)
+        given, scores = _scaled(features), self._scores(confidences)
         self._usual = np.linalg.solve(given.T @ given + np.eye(given.shape[1]), given.T @ scores)
-        surprises = self.surprises(wording, confidences)
-        self._covariance = surprises.T @ surprises / len(scores) + 1e-6 * np.eye(len(self.can_tell))
-        self._parts = _fit(given, surprises, correct)
+        residuals = self.residuals(features, confidences)
+        self._covariance = residuals.T @ residuals / len(scores) + 1e-6 * np.eye(len(self.can_tell))
+        self._parts = _fit(given, residuals, correct)
 
-    def surprises(self, wording: np.ndarray, confidences: np.ndarray) -> np.ndarray:
-        left = self._scores(confidences) - _scaled(wording) @ self._usual
+    def residuals(self, features: np.ndarray, confidences: np.ndarray) -> np.ndarray:
+        left = self._scores(confidences) - _scaled(features) @ self._usual
         return np.where(np.isnan(confidences), 0.0, left)
 
-    def outlook(self, wording: np.ndarray, surprises: np.ndarray, known: np.ndarray) -> Outlook:
+    def posterior(
+        self, features: np.ndarray, residuals: np.ndarray, known: np.ndarray
+    ) -> Posterior:
         """For queries that have all heard the members that `known` marks."""
-        base, across, own, others = _terms(self._parts, _scaled(wording))
+        base, across, own, others = _terms(self._parts, _scaled(features))
         slopes = across + own[:, :, None] * np.eye(len(known)) + others[:, :, None]
         spread = self._covariance
         gain = np.linalg.solve(spread[np.ix_(known, known)], spread[known])
         left = spread - spread[:, known] @ gain
         shifts = left @ slopes
-        return Outlook(
-            base + np.einsum("qi,qij->qj", surprises[:, known] @ gain, slopes),
+        return Posterior(
+            base + np.einsum("qi,qij->qj", residuals[:, known] @ gain, slopes),
             np.einsum("qij,qij->qj", slopes, shifts),
             {
                 int(i): shifts[:, i] / np.sqrt(left[i, i])
@@ -87,32 +89,32 @@ class Beliefs:
         return np.asarray(ndtri(shares.clip(0.01, 0.99)) * self.can_tell)
 
 
-def _scaled(wording: np.ndarray) -> np.ndarray:
-    return np.column_stack([wording[:, :-1], _EASE_SCALE * wording[:, -1]])
+def _scaled(features: np.ndarray) -> np.ndarray:
+    return np.column_stack([features[:, :-1], _EASE_SCALE * features[:, -1]])
 
 
 def _terms(parts: dict[str, np.ndarray], given: np.ndarray) -> tuple[np.ndarray, ...]:
     """The log-odds with no surprise, and their slopes: on each, on its own, and on their sum."""
     topics = given[:, :-1]
     return (
-        parts["skill"] + given @ (parts["wording"] + parts["wording_by_member"]),
+        parts["skill"] + given @ (parts["text"] + parts["text_by_member"]),
         np.diag(parts["own"]) + parts["others"] + parts["others_by_member"],
         topics @ (parts["own_in_topic"] + parts["own_in_topic_by_member"]),
         topics @ parts["others_in_topic"],
     )
 
 
-def _fit(given: np.ndarray, surprises: np.ndarray, correct: np.ndarray) -> dict[str, np.ndarray]:
+def _fit(given: np.ndarray, residuals: np.ndarray, correct: np.ndarray) -> dict[str, np.ndarray]:
     """The most probable coefficients under `_PRIORS`."""
-    topics, total = given[:, :-1], surprises.sum(1, keepdims=True)
+    topics, total = given[:, :-1], residuals.sum(1, keepdims=True)
 
     def gradients(errors: np.ndarray) -> dict[str, np.ndarray]:
-        worded, heard = given.T @ errors, surprises.T @ errors
-        in_topic = topics.T @ (errors * surprises)
+        worded, heard = given.T @ errors, residuals.T @ errors
+        in_topic = topics.T @ (errors * residuals)
         return {
             "skill": errors.sum(0),
-            "wording": worded.sum(1, keepdims=True),
-            "wording_by_member": worded,
+            "text": worded.sum(1, keepdims=True),
+            "text_by_member": worded,
             "own": np.diag(heard),
             "own_in_topic": in_topic.sum(1, keepdims=True),
             "own_in_topic_by_member": in_topic,
@@ -130,7 +132,7 @@ def _fit(given: np.ndarray, surprises: np.ndarray, correct: np.ndarray) -> dict[
 
     def loss(free: np.ndarray) -> tuple[float, np.ndarray]:
         base, across, own, others = _terms(unpacked(free), given)
-        odds = base + surprises @ across + own * surprises + others * total
+        odds = base + residuals @ across + own * residuals + others * total
         slopes = [_PRIORS[n] * g.ravel() for n, g in gradients(expit(odds) - correct).items()]
         misfit = (np.logaddexp(0, odds) - correct * odds).sum()
         return misfit + free @ free / 2, np.concatenate(slopes) + free

@@ -11,15 +11,15 @@ from disrouter.config import STRICT, Cost
 from disrouter.errors import InputError
 from disrouter.hashing import digest
 from disrouter.metrics.utility import Weights
+from disrouter.routers.agent_router import AgentRouter
 from disrouter.routers.base import Context, Observed, Outcomes, Routes, Signal
 from disrouter.routers.chain import Step
 from disrouter.routers.mesh.beliefs import Beliefs, chance
-from disrouter.routers.of_agents import AgentRouter
 from disrouter.store.store import Arrays
-from disrouter.training.wording import fit_wording, read_wording, unworded
+from disrouter.training.text_features import fit_text_features, no_text_features, text_features
 
 # Gauss and Hermite's points and weights, for a mean over what a member might say.
-_SAYINGS, _ODDS = np.polynomial.hermite_e.hermegauss(9)
+_NODES, _NODE_WEIGHTS = np.polynomial.hermite_e.hermegauss(9)
 _MOST_FITTED_ROWS = 20_000
 _ROWS_AT_ONCE = 20_000
 
@@ -52,32 +52,32 @@ class Mesh(AgentRouter):
         self._fitted = np.sort(np.random.default_rng(0).permutation(len(rows))[:_MOST_FITTED_ROWS])
         if len(self._fitted) < len(rows):
             rows = rows.take(self._fitted)
-        if rows.questions is not None and not self._words:
+        if rows.questions is not None and not self._text_model:
             given = rows.questions.tolist(), rows.benchmarks.tolist(), rows.correct.mean(1)
             key = digest("wording", *given[:2], given[2].tolist())
-            self._words = context.store.arrays(key, "mesh", lambda: fit_wording(*given))
-        wording = self._words.get("held_out", unworded(len(rows)))
+            self._text_model = context.store.arrays(key, "mesh", lambda: fit_text_features(*given))
+        features = self._text_model.get("held_out", no_text_features(len(rows)))
         said = self.signal(rows, self.agent.signal).values
-        self._beliefs = Beliefs(wording, said, rows.correct)
-        self._read: tuple[object, np.ndarray] = None, wording
+        self._beliefs = Beliefs(features, said, rows.correct)
+        self._read: tuple[object, np.ndarray] = None, features
 
     @cached_property
-    def _words(self) -> Arrays:
+    def _text_model(self) -> Arrays:
         return {}
 
-    def kept(self) -> Arrays:
-        return self._words
+    def fitted_state(self) -> Arrays:
+        return self._text_model
 
     def restore(self, kept: Arrays) -> None:
-        self._words = kept
+        self._text_model = kept
 
     def signal(self, rows: Observed, name: str) -> Signal:
         return rows.signals.get(name) or Signal(np.full((len(rows), len(rows.models)), np.nan))
 
     def route(self, queries: Observed, weights: Weights) -> Routes:
-        signal, wording = self.signal(queries, self.agent.signal), self._wording(queries)
-        surprises = self._beliefs.surprises(wording, signal.values)
-        count, members = surprises.shape
+        signal, features = self.signal(queries, self.agent.signal), self._text_features(queries)
+        residuals = self._beliefs.residuals(features, signal.values)
+        count, members = residuals.shape
         model, read = np.full(count, -1), np.zeros((count, members), dtype=bool)
         order = np.full((count, members + 1), -1, dtype=np.int16)
         for turn in range(members + 1):
@@ -87,7 +87,7 @@ class Mesh(AgentRouter):
             for alike in (waiting[heard.ravel() == group] for group in np.unique(heard)):
                 for rows in np.array_split(alike, -(-len(alike) // _ROWS_AT_ONCE)):
                     known = read[rows[0]].copy()
-                    member, answers = self._next(wording[rows], surprises[rows], known, weights)
+                    member, answers = self._next(features[rows], residuals[rows], known, weights)
                     model[rows[answers]] = member[answers]
                     read[rows[~answers], member[~answers]] = True
                     stays = member == order[rows, turn - 1]
@@ -95,43 +95,51 @@ class Mesh(AgentRouter):
         return signal.routes(model, read, self._source(self.agent.signal), order)
 
     def step(self, question: str, heard: Mapping[int, float], weights: Weights) -> Step:
-        wording = read_wording(self._words, [question]) if self._words else unworded(1)
+        features = (
+            text_features(self._text_model, [question]) if self._text_model else no_text_features(1)
+        )
         said = np.array([[heard.get(i, np.nan) for i in range(len(self.calibration.models))]])
-        surprises = self._beliefs.surprises(wording, said)
-        member, answers = self._next(wording, surprises, ~np.isnan(said[0]), weights)
+        residuals = self._beliefs.residuals(features, said)
+        member, answers = self._next(features, residuals, ~np.isnan(said[0]), weights)
         return Step(int(member[0]), bool(answers[0]))
 
     def _next(
-        self, wording: np.ndarray, surprises: np.ndarray, known: np.ndarray, weights: Weights
+        self, features: np.ndarray, residuals: np.ndarray, known: np.ndarray, weights: Weights
     ) -> tuple[np.ndarray, np.ndarray]:
         """For each query, a member, and whether it is to answer or to give its confidence."""
         signal = self.signal(self.calibration, self.agent.signal)
-        outlook = self._beliefs.outlook(wording, surprises, known)
+        posterior = self._beliefs.posterior(features, residuals, known)
         prices = weights.cost * self.calibration.costs
         unpaid = prices * (1 - signal.prepaid * known)
-        now = (weights.accuracy * chance(outlook.mean, outlook.variance) - unpaid).round(12)
+        now = (weights.accuracy * chance(posterior.mean, posterior.variance) - unpaid).round(12)
         member, best, answers = now.argmax(1), now.max(1), np.ones(len(now), dtype=bool)
-        for index, move in outlook.moves.items():
+        for index, move in posterior.moves.items():
             after = chance(
-                outlook.mean + _SAYINGS[:, None, None] * move, outlook.variance - move**2
+                posterior.mean + _NODES[:, None, None] * move, posterior.variance - move**2
             )
             then = weights.accuracy * after - unpaid
             then[..., index] += signal.prepaid[index] * prices[index]
-            worth = _ODDS @ then.max(2) / _ODDS.sum() - signal.charges[index] * prices[index]
+            worth = (
+                _NODE_WEIGHTS @ then.max(2) / _NODE_WEIGHTS.sum()
+                - signal.charges[index] * prices[index]
+            )
             better = worth - self.least_gain > best
             member[better], best[better] = index, worth[better] - self.least_gain
             answers &= ~better
         return member, answers
 
-    def _wording(self, queries: Observed) -> np.ndarray:
-        if not self._words:
-            return unworded(len(queries))
+    def _text_features(self, queries: Observed) -> np.ndarray:
+        if not self._text_model:
+            return no_text_features(len(queries))
         # Scoring the rows that it was fitted on, as a budget does, must not flatter it.
         own = queries.benchmarks is self.calibration.benchmarks
         if own and len(self._fitted) == len(queries):
-            return self._words["held_out"]
+            return self._text_model["held_out"]
         if queries.questions is None:
-            return np.tile(self._words["held_out"].mean(0), (len(queries), 1))
+            return np.tile(self._text_model["held_out"].mean(0), (len(queries), 1))
         if self._read[0] is not queries.questions:
-            self._read = queries.questions, read_wording(self._words, queries.questions.tolist())
+            self._read = (
+                queries.questions,
+                text_features(self._text_model, queries.questions.tolist()),
+            )
         return self._read[1]

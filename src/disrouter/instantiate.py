@@ -14,7 +14,9 @@ from disrouter.errors import DisrouterError, InputError, first_line
 Built = TypeVar("Built")
 
 
-def build(key: str, spec: Mapping[str, Any], base: type[Built], stored: bool = False) -> Built:
+def instantiate_as(
+    key: str, spec: Mapping[str, Any], base: type[Built], stored: bool = False
+) -> Built:
     """A `stored` spec may be someone else's, so it can call nothing but a subclass of `base`."""
     home = base.__module__.removesuffix(".base")
     wrong_type = InputError(f"{key}._target_ must name a subclass of {home}.{base.__name__}.")
@@ -38,7 +40,7 @@ def build(key: str, spec: Mapping[str, Any], base: type[Built], stored: bool = F
         while cause.__cause__:
             cause = cause.__cause__
         raise InputError(
-            f"Cannot build {key} ({type(cause).__name__}: {first_line(cause)}). {fix}."
+            f"Cannot instantiate_as {key} ({type(cause).__name__}: {first_line(cause)}). {fix}."
         ) from error
     if not isinstance(built, base):
         raise wrong_type

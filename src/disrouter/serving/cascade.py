@@ -12,18 +12,18 @@ from disrouter.engines.cached import CachedModel
 from disrouter.engines.memory import check_fits
 from disrouter.engines.stats import RunStats
 from disrouter.errors import InputError
-from disrouter.evaluation.blueprint import Blueprint, Wording, unpacked
-from disrouter.live.answer import Answer
-from disrouter.live.errand import Errand
-from disrouter.live.member import Caller, LiveMember
-from disrouter.live.source import Source
-from disrouter.live.walk import Walk
 from disrouter.metrics.utility import Weights
 from disrouter.progress import log
 from disrouter.routers import Context
-from disrouter.routers.build import build_router
-from disrouter.routers.of_agents import AgentRouter
-from disrouter.routers.targets import Tradeoff, at_price
+from disrouter.routers.agent_router import AgentRouter
+from disrouter.routers.factory import build_router
+from disrouter.routers.tradeoff import Tradeoff, at_price
+from disrouter.serving.answer import Answer
+from disrouter.serving.config import CascadeConfig, TaskWording, unpacked
+from disrouter.serving.member import Caller, LiveMember
+from disrouter.serving.request import RouteRequest
+from disrouter.serving.session import RouteSession
+from disrouter.serving.source import Source
 from disrouter.store import Store
 from disrouter.store.adapters import open_adapter
 from disrouter.tasks.splits import place
@@ -38,29 +38,29 @@ class Cascade:
 
     def __init__(
         self,
-        blueprint: Blueprint,
+        config: CascadeConfig,
         router: str,
         members: dict[str, LiveMember],
         store: Store,
         alpha: float,
         successor: str | None,
     ) -> None:
-        self.blueprint, self.router, self.members, self.alpha = blueprint, router, members, alpha
+        self.config, self.router, self.members, self.alpha = config, router, members, alpha
         self.budget: float | None = None
         self.keep: float | None = None
-        self.fingerprint = blueprint.fingerprint(router)
-        self._rule = rule = _rule_of(blueprint, router)
-        first = list(blueprint.members).index(next(iter(members)))
-        rows = blueprint.calibration(first if rule.forward_only or not successor else 0)
-        rule.restore(unpacked(blueprint.kept.get(router)))
+        self.fingerprint = config.fingerprint(router)
+        self._rule = rule = _rule_of(config, router)
+        first = list(config.members).index(next(iter(members)))
+        rows = config.calibration(first if rule.forward_only or not successor else 0)
+        rule.restore(unpacked(config.kept.get(router)))
         rule.fit(rows, rows, Context(store))
-        if rule.agent.source != blueprint.sources.get(rule.agent.name, ""):
+        if rule.agent.source != config.sources.get(rule.agent.name, ""):
             log.warning(
                 "The code of agent.%s has changed since the run; so may its routes.", rule.method
             )
         self._successor = None
         if successor:
-            from disrouter.live.successor import Successor
+            from disrouter.serving.successor import Successor
 
             self._successor = Successor(successor, self.fingerprint)
 
@@ -108,9 +108,9 @@ class Cascade:
         member: str | None,
         successor: str | None,
     ) -> "Cascade":
-        blueprint, names = source.blueprint, list(source.blueprint.members)
+        config, names = source.config, list(source.config.members)
         router = source.router(router)
-        rule = _rule_of(blueprint, router)
+        rule = _rule_of(config, router)
         if member is not None and member not in names:
             raise InputError(f"The run has no member {member!r}. Choose from {', '.join(names)}.")
         closes_a_ring = member == names[-1] and not rule.forward_only
@@ -119,29 +119,29 @@ class Cascade:
                 f"Give a successor exactly when member is one of: {', '.join(names[:-1])}."
             )
         pinned = {
-            name: own.model_copy(update={"revision": blueprint.revisions[name] or None})
-            for name, own in blueprint.members.items()
+            name: own.model_copy(update={"revision": config.revisions[name] or None})
+            for name, own in config.members.items()
             if member in (None, name)
         }
-        check_fits(pinned, blueprint.engine, together=True)
+        check_fits(pinned, config.engine, together=True)
         members = {}
         for name, own in pinned.items():
-            model = CachedModel(name, own, blueprint.engine, store, RunStats())
-            if model.identity.revision != blueprint.revisions[name]:
+            model = CachedModel(name, own, config.engine, store, RunStats())
+            if model.identity.revision != config.revisions[name]:
                 raise InputError(
                     f"{own.model} has changed since the run. Restore it, or run again."
                 )
-            uri = blueprint.adapters[name].get(rule.method)
+            uri = config.adapters[name].get(rule.method)
             adapter = open_adapter(source.adapter(uri, store))[0] if uri else None
             # A member has an assessor if its training was skipped, or if it has no weights here.
             agent = rule.agent
             takes_one = (
                 agent.needs_varied_labels if model.engine.can_train else agent.learns_from_words
             )
-            assessor = blueprint.assessors.get(name) if takes_one and not adapter else None
-            probes = {signal: unpacked(p) for signal, p in blueprint.probes.get(name, {}).items()}
+            assessor = config.assessors.get(name) if takes_one and not adapter else None
+            probes = {signal: unpacked(p) for signal, p in config.probes.get(name, {}).items()}
             members[name] = LiveMember(model, adapter, unpacked(assessor), probes)
-        return cls(blueprint, router, members, store, blueprint.alpha, successor)
+        return cls(config, router, members, store, config.alpha, successor)
 
     def load(self) -> None:
         """Loads every member now, and not on its first question, and checks the successor."""
@@ -175,7 +175,7 @@ class Cascade:
         if isinstance(choices, str):
             raise InputError("Give choices as a list of options.")
         options = tuple(str(choice).strip() for choice in ([] if choices is None else choices))
-        errand = self.errand(
+        request = self.request(
             Query("", "", question.strip(), "span", (), options, context.strip()),
             kind,
             task,
@@ -183,42 +183,42 @@ class Cascade:
             {"alpha": alpha, "budget": budget, "keep": keep},
         )
         caller = Caller(on_text, [stop] if isinstance(stop, str) else stop)
-        return self.carry(replace(errand, max_new_tokens=max_new_tokens), caller)
+        return self.run(replace(request, max_new_tokens=max_new_tokens), caller)
 
-    def errand(
+    def request(
         self,
         query: Query,
         kind: Kind | Literal["chat"] | None,
         task: str | None,
         turns: tuple[tuple[str, str], ...],
         aims: Mapping[str, float | None],
-    ) -> Errand:
+    ) -> RouteRequest:
         """`aims` has an alpha, a budget or a keep, or none of them."""
         chat = kind == "chat" or bool(turns and not (kind or task or query.choices))
-        kind = kind or ("choice" if query.choices else self.blueprint.kinds.get(task or "", "span"))
+        kind = kind or ("choice" if query.choices else self.config.kinds.get(task or "", "span"))
         query = replace(query, kind="span" if kind == "chat" else kind, **dict(self._wording(task)))
-        return Errand(query, *self.setting(aims, query.question), task, turns=turns, chat=chat)
+        return RouteRequest(
+            query, *self.setting(aims, query.question), task, turns=turns, chat=chat
+        )
 
-    def carry(self, errand: Errand, caller: Caller) -> Answer:
-        walk = Walk(self.blueprint, self._rule, self.members, errand, caller)
+    def run(self, request: RouteRequest, caller: Caller) -> Answer:
+        session = RouteSession(self.config, self._rule, self.members, request, caller)
         if self._rule.forward_only:
-            lost = any(name in errand.heard for name in self.members)
+            lost = any(name in request.heard for name in self.members)
         else:
-            cut_off = errand.hops and len(self._rule.calibration.models) < len(
-                self.blueprint.members
-            )
-            lost = bool(cut_off) or errand.hops > len(self.blueprint.members) ** 2
+            cut_off = request.hops and len(self._rule.calibration.models) < len(self.config.members)
+            lost = bool(cut_off) or request.hops > len(self.config.members) ** 2
         if lost:
             raise InputError(
                 "The members' successors are out of order. Give each the next member and, for a "
                 "mesh, give the last the first."
             )
-        if answer := walk.run():
+        if answer := session.run():
             return answer
         if self._successor is None:
             raise RuntimeError("the query left this process, which has no successor")
-        onward = replace(errand, heard=walk.heard, hops=errand.hops + 1)
-        return walk.before(self._successor.ask(onward, caller))
+        onward = replace(request, heard=session.heard, hops=request.hops + 1)
+        return session.before(self._successor.ask(onward, caller))
 
     def setting(
         self, aims: Mapping[str, float | None], question: str = ""
@@ -230,7 +230,7 @@ class Cascade:
         if others:
             raise InputError(f"Give {name} or {others[0][0]}, not both.")
         if name == "alpha":
-            return value, Weights.of(self.blueprint.utility, value)
+            return value, Weights.of(self.config.utility, value)
         if not 0 < value <= (1 if name == "keep" else math.inf):
             raise InputError(
                 f"{name} is {value}. Give a number above 0{' and up to 1' * (name == 'keep')}."
@@ -250,19 +250,19 @@ class Cascade:
     def _tradeoff(self) -> Tradeoff:
         if self._rule.agent.threshold is not None:
             raise InputError(f"{self.router} has no calibration rows to choose by. Give alpha.")
-        return Tradeoff(self._rule, self._rule.calibration, self.blueprint.unscored)
+        return Tradeoff(self._rule, self._rule.calibration, self.config.unscored)
 
-    def _wording(self, task: str | None) -> Wording:
-        tasks = self.blueprint.tasks
+    def _wording(self, task: str | None) -> TaskWording:
+        tasks = self.config.tasks
         if task is None:
-            return next(iter(shared)) if len(shared := set(tasks.values())) == 1 else Wording()
+            return next(iter(shared)) if len(shared := set(tasks.values())) == 1 else TaskWording()
         if task not in tasks:
             raise InputError(f"The run has no task {task!r}. Choose from {', '.join(tasks)}.")
         return tasks[task]
 
 
-def _rule_of(blueprint: Blueprint, name: str) -> AgentRouter:
-    router = build_router(name, blueprint.routers[name], blueprint.agents, stored=True)
+def _rule_of(config: CascadeConfig, name: str) -> AgentRouter:
+    router = build_router(name, config.routers[name], config.agents, stored=True)
     if not isinstance(router, AgentRouter):
         raise InputError(f"{name} is no longer a cascade of agents. Restore its class.")
     return router

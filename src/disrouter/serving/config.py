@@ -13,13 +13,13 @@ import pandas as pd
 from disrouter.config import PACKAGED_AGENTS, EngineSettings, Member, Section
 from disrouter.engines.cached import CachedModel
 from disrouter.errors import InputError
-from disrouter.evaluation.contest import Contest
+from disrouter.evaluation.router_evaluation import RouterEvaluation
 from disrouter.hashing import digest
 from disrouter.pool.inference import MemberOutcomes
 from disrouter.pool.member import PoolMember
 from disrouter.progress import log
 from disrouter.routers import Outcomes, Signal
-from disrouter.routers.of_agents import AgentRouter
+from disrouter.routers.agent_router import AgentRouter
 from disrouter.store.store import Arrays
 from disrouter.types import CostBy, Formula, Kind, PromptStyle
 
@@ -27,7 +27,7 @@ FILE = "cascade.json"
 FORMAT_VERSION = 3
 
 
-class Wording(Section):
+class TaskWording(Section):
     """A task's own instruction and system prompt. Empty means the usual."""
 
     instruction: str = ""
@@ -44,7 +44,7 @@ class StoredSignal(Section):
     correct: list[list[bool]] | None = None
 
 
-class Blueprint(Section):
+class CascadeConfig(Section):
     format: int = FORMAT_VERSION
     members: dict[str, Member]
     revisions: dict[str, str]
@@ -54,7 +54,7 @@ class Blueprint(Section):
     routers: dict[str, dict[str, Any]]
     agents: dict[str, dict[str, Any]]
     sources: dict[str, str] = {}
-    tasks: dict[str, Wording] = {}
+    tasks: dict[str, TaskWording] = {}
     kinds: dict[str, Kind] = {}
     utility: Formula
     alpha: float
@@ -82,7 +82,7 @@ class Blueprint(Section):
     signals: dict[str, StoredSignal]
 
     @classmethod
-    def parse(cls, text: bytes) -> "Blueprint":
+    def parse(cls, text: bytes) -> "CascadeConfig":
         try:
             if (version := (fields := json.loads(text))["format"]) <= FORMAT_VERSION:
                 return cls(**_from_format_1(fields) if version == 1 else fields)
@@ -136,16 +136,16 @@ def _packed(arrays: Mapping[str, Any]) -> str:
     return b64encode(buffer.getvalue()).decode()
 
 
-def write_blueprint(
+def write_cascade_config(
     folder: Path,
     members: Sequence[PoolMember],
     outcomes: Sequence[MemberOutcomes],
     addresses: Sequence[Mapping[str, str]],
-    contest: Contest,
+    evaluation: RouterEvaluation,
 ) -> None:
     """`addresses` has, for each member, its adapters' places in the registry."""
-    rows = contest.evidence.calibration
-    cascades = {n: r for n, r in contest.routers.items() if isinstance(r, AgentRouter)}
+    rows = evaluation.evidence.calibration
+    cascades = {n: r for n, r in evaluation.routers.items() if isinstance(r, AgentRouter)}
     for name in [name for name, router in cascades.items() if not router.runs_live]:
         log.warning(
             "%s has its own `route`, so it cannot be served. Override `chain` instead.", name
@@ -157,10 +157,10 @@ def write_blueprint(
     agents = {router.method: router.agent for router in cascades.values()}
     read = {name for agent in agents.values() for name in agent.signals}
     examples = {query.benchmark: query for query in splits.train + splits.evaluation}
-    scored = contest.evidence.evaluation.signals
+    scored = evaluation.evidence.evaluation.signals
     dtype = next((m.engine.dtype for m in models if m.engine.can_train), "auto")
     found = {model.name: own for model, own in zip(models, outcomes, strict=True)}
-    blueprint = Blueprint(
+    config = CascadeConfig(
         members={model.name: _located(model) for model in models},
         revisions={model.name: model.identity.revision for model in models},
         adapters=dict(zip(found, map(dict, addresses), strict=True)),
@@ -168,7 +168,9 @@ def write_blueprint(
         routers={name: settings.router_spec(name) for name in cascades},
         agents={name: settings.agent[name] for name in agents},
         sources={name: agent.source for name, agent in agents.items()},
-        tasks={n: Wording(instruction=q.instruction, system=q.system) for n, q in examples.items()},
+        tasks={
+            n: TaskWording(instruction=q.instruction, system=q.system) for n, q in examples.items()
+        },
         kinds={name: query.kind for name, query in examples.items()},
         utility=settings.utility,
         alpha=sorted(settings.alpha)[len(settings.alpha) // 2],
@@ -181,9 +183,13 @@ def write_blueprint(
             update={"device": "auto", "dtype": dtype, "backend": "transformers", "vllm": {}}
         ),
         cost_by=settings.cost_by,
-        costs=rows.costs.tolist() if contest.evidence.measure else None,
-        cost_unit=contest.evidence.fitted_unit,
-        kept={name: _packed(router.kept()) for name, router in cascades.items() if router.kept()},
+        costs=rows.costs.tolist() if evaluation.evidence.measure else None,
+        cost_unit=evaluation.evidence.fitted_unit,
+        kept={
+            name: _packed(router.fitted_state())
+            for name, router in cascades.items()
+            if router.fitted_state()
+        },
         assessors={n: _packed(x) for n, own in found.items() for x in own.assessors.values()},
         shares_its_pass={
             name: np.array(rows.models)[np.asarray(scored[agent.signal_at(0)].shared)].tolist()
@@ -191,7 +197,7 @@ def write_blueprint(
             if len(models) > 1
         },
         real_costs=None if rows.real_costs is None else rows.real_costs.tolist(),
-        unscored=contest.evidence.unscored,
+        unscored=evaluation.evidence.unscored,
         benchmarks=rows.benchmarks.tolist(),
         correct=rows.correct.tolist(),
         signals={
@@ -206,7 +212,7 @@ def write_blueprint(
             if name in read
         },
     )
-    (folder / FILE).write_text(blueprint.model_dump_json(), encoding="utf-8")
+    (folder / FILE).write_text(config.model_dump_json(), encoding="utf-8")
 
 
 def _located(model: CachedModel) -> Member:

@@ -9,7 +9,7 @@ from disrouter.tracking.connection import Connection
 from disrouter.tracking.registry import add_version
 
 
-def write_flavour(folder: Path, alpha: float) -> None:
+def write_mlflow_model(folder: Path, alpha: float) -> None:
     import platform
 
     import yaml

@@ -31,7 +31,7 @@ _OPTIONAL = [
 _TRUTH = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
 
 
-class OutcomeTable:
+class AlignedTable:
     """`self.at[query, model]` is the position in `self.table` of that pair's row."""
 
     def __init__(

@@ -25,10 +25,10 @@ def positions_for(request: Request, prompt: Tokens) -> int:
     return len(prompt) + request.max_new_tokens + (more and more + _FOLLOW_UP_SLACK)
 
 
-class Draft:
+class SequenceState:
     """The tokens of one reply so far. A token loop calls `extend` until `finish` is set.
 
-    Another draft may then resume from its KV cache: `then`, which is more of the same reply, or
+    Another sequence may then resume from its KV cache: `then`, which is more of the same reply, or
     else its follow-up. `unfinished` gives that one. `on_text` is given the text so far.
     """
 
@@ -38,7 +38,7 @@ class Draft:
         prompt: Tokens,
         codec: Codec,
         on_text: Callable[[str], None] | None = None,
-        then: "Draft | None" = None,
+        then: "SequenceState | None" = None,
     ) -> None:
         self.request, self.prompt, self.codec, self.on_text = request, prompt, codec, on_text
         self.then = then
@@ -46,7 +46,7 @@ class Draft:
         self.tokens: list[int] = []
         self.finish: Finish | None = None
         self.score = 0.0  # The latest token's logit, by which a loop is checked.
-        # A paused draft records both, since the one that resumes it may ask for either.
+        # A paused sequence records both, since the one that resumes it may ask for either.
         self.records = request.looks_inside
         self.logprobs: list[float] = []
         # The hidden states that its first and its last token were chosen from.
@@ -57,7 +57,7 @@ class Draft:
         self.cached = 0
         self.kv_cache: Any = None
         self.resumable = True
-        self._follow_up: Draft | None = None
+        self._follow_up: SequenceState | None = None
         # Some chat templates open the reasoning block themselves.
         opening = opened_block(codec.decode(list(prompt.followed_by()[-_PROMPT_TAIL:])))
         tokens = self.tokens
@@ -75,7 +75,7 @@ class Draft:
         """The prompt and the reply so far. The model has read all but the last token."""
         return self.prompt.followed_by(self.tokens)
 
-    def draws(self, count: int) -> np.ndarray:
+    def uniforms(self, count: int) -> np.ndarray:
         return self._stream.random(count) if self._stream else np.zeros(count)
 
     def extend(
@@ -83,7 +83,7 @@ class Draft:
     ) -> None:
         """Takes tokens up to the one that ends the reply, so looking late changes nothing.
 
-        A draft that `records` also takes each one's log-probability, and the hidden state that
+        A sequence that `records` also takes each one's log-probability, and the hidden state that
         it was chosen from.
         """
         for step, token in enumerate(tokens):
@@ -112,8 +112,8 @@ class Draft:
         """Once it has finished: whether anything may resume from its KV cache."""
         return self.outlives_its_batch or self._next is not None
 
-    def unfinished(self) -> "Draft | None":
-        """Itself or, once it has finished, the draft that goes on from it, if there is one."""
+    def unfinished(self) -> "SequenceState | None":
+        """Itself or, once it has finished, the sequence that goes on from it, if there is one."""
         if not self.finish:
             return self
         if self.request.session and self.outlives_its_batch:
@@ -140,19 +140,19 @@ class Draft:
         )
 
     @cached_property
-    def _next(self) -> "Draft | None":
+    def _next(self) -> "SequenceState | None":
         if self.then or not follow_up_tokens(self.request):
             return self.then
         if request := follow_up_of(self.request, self.reply()):
             prompt = self.codec.encode(request.prompt, request.max_new_tokens)
             # One that would overrun its place in the cache is asked for separately.
             if positions_for(request, prompt) <= self.positions:
-                self._follow_up = Draft(request, prompt, self.codec)
+                self._follow_up = SequenceState(request, prompt, self.codec)
         return self._follow_up
 
-    def _resume(self, earlier: "Draft") -> None:
+    def _resume(self, earlier: "SequenceState") -> None:
         if (earlier.request.plain, earlier.prompt) == (self.request.plain, self.prompt):
-            self.draws(len(earlier.tokens))
+            self.uniforms(len(earlier.tokens))
             self.first_state, self.last_state = earlier.first_state, earlier.last_state
             self.extend(earlier.tokens, earlier.logprobs)
         # A follow-up encodes the reply's text, which need not give the tokens that were written.
@@ -170,6 +170,6 @@ class Draft:
         return Finish.LENGTH if len(self.tokens) >= self.request.max_new_tokens else None
 
 
-def unfinished(drafts: Iterable[Draft]) -> list[Draft]:
-    """What is still to be written, of these drafts and those that go on from them."""
-    return [rest for draft in drafts if (rest := draft.unfinished())]
+def unfinished(seqs: Iterable[SequenceState]) -> list[SequenceState]:
+    """What is still to be written, of these sequences and those that go on from them."""
+    return [rest for seq in seqs if (rest := seq.unfinished())]

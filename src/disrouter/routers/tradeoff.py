@@ -30,7 +30,7 @@ class Mix:
     share: float
 
 
-def on_calibration(
+def cost_and_accuracy(
     router: Router, rows: Outcomes, weights: Weights, shares: np.ndarray | None = None
 ) -> tuple[float, float]:
     """Its cost and accuracy."""
@@ -54,7 +54,7 @@ class Tradeoff:
         shares = scored_weights(rows.benchmarks, unscored)
         alike: dict[tuple[float, float], list[float]] = {}
         for price in _PRICES if router.refits_cheaply else _FEW_PRICES:
-            point = on_calibration(router, rows, at_price(price), shares)
+            point = cost_and_accuracy(router, rows, at_price(price), shares)
             alike.setdefault(point, []).append(price)
         self._price = {point: own[len(own) // 2] for point, own in alike.items()}
         cheapest = min(alike, key=lambda point: (point[0], -point[1]))

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from disrouter.agents import Agent
-from disrouter.agents.build import Specs, build_agent
 from disrouter.agents.calibrated import Control
-from disrouter.building import build
+from disrouter.agents.factory import Specs, build_agent
 from disrouter.config import Settings
 from disrouter.errors import InputError
+from disrouter.instantiate import instantiate_as
+from disrouter.routers.agent_router import AgentRouter
 from disrouter.routers.base import Router
-from disrouter.routers.of_agents import AgentRouter
 from disrouter.routers.self_routing import SelfRouter
 
 _SPLITS, _FIELDS = ("calibration", "train"), ("questions", "responses", "labels")
@@ -75,7 +75,7 @@ def build_routers(settings: Settings) -> dict[str, Router]:
 
 
 def build_router(name: str, spec: Mapping[str, Any], agents: Specs, stored: bool = False) -> Router:
-    router = build(f"router.{name}", spec, Router, stored)  # type: ignore[type-abstract]
+    router = instantiate_as(f"router.{name}", spec, Router, stored)  # type: ignore[type-abstract]
     if isinstance(router, AgentRouter):
         router.use(build_agent(router.method, agents, stored))
     return router

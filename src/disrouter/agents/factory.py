@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from disrouter.agents.base import Agent
-from disrouter.building import build
 from disrouter.errors import InputError
+from disrouter.instantiate import instantiate_as
 
 Specs = Mapping[str, Mapping[str, Any]]
 
@@ -13,7 +13,7 @@ Specs = Mapping[str, Mapping[str, Any]]
 def build_agent(name: str, specs: Specs, stored: bool = False) -> Agent:
     if name not in specs:
         raise InputError(f"There is no agent {name!r}. Choose from {', '.join(specs)}.")
-    agent = build(f"agent.{name}", specs[name], Agent, stored)  # type: ignore[type-abstract]
+    agent = instantiate_as(f"agent.{name}", specs[name], Agent, stored)  # type: ignore[type-abstract]
     options = {key: value for key, value in specs[name].items() if key != "_target_"}
     vars(agent).update(name=name, options=options)
     if not (agent.charge or 0) >= agent.reads_answer:

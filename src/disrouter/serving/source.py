@@ -9,12 +9,12 @@ from tempfile import TemporaryDirectory
 from disrouter.config import Member
 from disrouter.engines.identity import model_files
 from disrouter.errors import InputError
-from disrouter.evaluation.blueprint import FILE, Blueprint
 from disrouter.files import atomic
+from disrouter.serving.config import FILE, CascadeConfig
 from disrouter.store import Store
 from disrouter.store.adapters import FILES
 from disrouter.tracking.connection import Connection
-from disrouter.tracking.handover import register, write_flavour
+from disrouter.tracking.mlflow_export import register, write_mlflow_model
 from disrouter.tracking.registry import Registry
 from disrouter.tracking.search import read_artifact
 
@@ -23,10 +23,10 @@ _MODELS = "models"
 
 @dataclass(frozen=True)
 class Source:
-    """The first of the blueprint's routers, and its α, are the defaults."""
+    """The first of the config's routers, and its α, are the defaults."""
 
-    blueprint: Blueprint
-    # Gives the folder of one of the blueprint's adapters.
+    config: CascadeConfig
+    # Gives the folder of one of the config's adapters.
     adapter: Callable[[str, Store], Path]
     run: tuple[Connection, str] | None = None
     # That of a child run, which may be one that cannot run live.
@@ -36,12 +36,10 @@ class Source:
     def of_run(cls, run_id: str | None, uri: str | None, experiment: str | None) -> "Source":
         connection = Connection(uri, create=False)
         text, parent, params = read_artifact(connection, run_id, FILE, experiment)
-        blueprint = _relocated(Blueprint.parse(text), connection.located)
-        blueprint = blueprint.model_copy(
-            update={"alpha": float(params.get("alpha", blueprint.alpha))}
-        )
+        config = _relocated(CascadeConfig.parse(text), connection.located)
+        config = config.model_copy(update={"alpha": float(params.get("alpha", config.alpha))})
         return cls(
-            blueprint, Registry(connection, "").fetch, (connection, parent), params.get("router")
+            config, Registry(connection, "").fetch, (connection, parent), params.get("router")
         )
 
     @classmethod
@@ -50,11 +48,9 @@ class Source:
             raise InputError(
                 f"{folder} has no {FILE}. Name a folder that `disrouter export` wrote."
             )
-        blueprint = Blueprint.parse((folder / FILE).read_bytes())
+        config = CascadeConfig.parse((folder / FILE).read_bytes())
         if any(
-            uri.startswith("models:/")
-            for own in blueprint.adapters.values()
-            for uri in own.values()
+            uri.startswith("models:/") for own in config.adapters.values() for uri in own.values()
         ):
             raise InputError(
                 f"{folder} is a job's folder, with no adapters. Use `disrouter export`."
@@ -64,10 +60,10 @@ class Source:
             inside = model.startswith(f"./{_MODELS}/")
             return str((folder / model).resolve()) if inside else model
 
-        return cls(_relocated(blueprint, located), lambda path, _: folder / path)
+        return cls(_relocated(config, located), lambda path, _: folder / path)
 
     def router(self, wanted: str | None) -> str:
-        routers = self.blueprint.routers
+        routers = self.config.routers
         if (name := wanted or self.named or next(iter(routers))) not in routers:
             raise InputError(f"{name} cannot run live here. Choose from {', '.join(routers)}.")
         return name
@@ -78,7 +74,7 @@ class Source:
         """Returns its address in the registry. Of a local model, only what loads is copied."""
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
             raise InputError(f"{folder} is not empty. Remove it, or choose another with to=FOLDER.")
-        blueprint, first = self.blueprint, self.router(router)
+        config, first = self.config, self.router(router)
         with atomic(folder.resolve()) as scratch, TemporaryDirectory() as downloads:
             scratch.mkdir()
             store = Store(Path(downloads))
@@ -106,20 +102,20 @@ class Source:
                 name: {
                     kind: adapter(uri, f"adapters/{name}/{kind}")
                     for kind, uri in own.items()
-                    if kind in blueprint.agents
+                    if kind in config.agents
                 }
-                for name, own in blueprint.adapters.items()
+                for name, own in config.adapters.items()
             }
-            routers = {first: blueprint.routers[first]} | blueprint.routers
-            portable = _relocated(blueprint, model).model_copy(
+            routers = {first: config.routers[first]} | config.routers
+            portable = _relocated(config, model).model_copy(
                 update={"adapters": adapters, "routers": routers}
             )
             (scratch / FILE).write_text(portable.model_dump_json(), encoding="utf-8")
-            write_flavour(scratch, blueprint.alpha)
-        return register(*self.run, folder, "-".join(blueprint.members)) if self.run else None
+            write_mlflow_model(scratch, config.alpha)
+        return register(*self.run, folder, "-".join(config.members)) if self.run else None
 
 
-def _relocated(blueprint: Blueprint, locate: Callable[[str], str]) -> Blueprint:
+def _relocated(config: CascadeConfig, locate: Callable[[str], str]) -> CascadeConfig:
     def moved(member: Member) -> Member:
         if not member.server:
             return member.model_copy(update={"model": locate(member.model)})
@@ -127,5 +123,5 @@ def _relocated(blueprint: Blueprint, locate: Callable[[str], str]) -> Blueprint:
             return member.model_copy(update={"weights": locate(member.weights)})
         return member
 
-    members = {name: moved(member) for name, member in blueprint.members.items()}
-    return blueprint.model_copy(update={"members": members})
+    members = {name: moved(member) for name, member in config.members.items()}
+    return config.model_copy(update={"members": members})

@@ -1,6 +1,6 @@
 """Keys and values of all rows in one flat array for each layer, and a step's attention over it.
 
-Each row owns a stretch of the array, so nothing is padded or moved.
+Each row owns a slot of the array, so nothing is padded or moved.
 """
 
 from collections.abc import Callable
@@ -16,7 +16,7 @@ Attend = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, float], torch.Tenso
 _GATHERED_BYTES = 48_000
 
 
-class FlatCache:
+class KVCache:
     """Tokens × heads × width, stored `by_head` for a CPU. `longest` bounds any row's length."""
 
     def __init__(self, model: Any, tokens: int, longest: int, by_head: bool) -> None:
@@ -43,7 +43,7 @@ class FlatCache:
         return [(keys[own].clone(), values[own].clone()) for keys, values in layers]
 
 
-def flash_attention(cache: FlatCache, starts: torch.Tensor, used: torch.Tensor) -> Attend:
+def flash_attention(cache: KVCache, starts: torch.Tensor, used: torch.Tensor) -> Attend:
     """For a GPU. Row i reads `used[i]` tokens from `starts[i]`, and `starts` has a spare entry."""
     rows, group = len(used), cache.group
     query_starts = torch.arange(rows + 1, dtype=torch.int32, device=used.device) * group
@@ -61,9 +61,9 @@ def flash_attention(cache: FlatCache, starts: torch.Tensor, used: torch.Tensor) 
     return attend
 
 
-def cpu_attention(cache: FlatCache, starts: torch.Tensor, used: torch.Tensor) -> Attend:
+def cpu_attention(cache: KVCache, starts: torch.Tensor, used: torch.Tensor) -> Attend:
     """The same function from torch's ordinary attention."""
-    stretches = [slice(a, a + n) for a, n in zip(starts.tolist(), used.tolist(), strict=False)]
+    slots = [slice(a, a + n) for a, n in zip(starts.tolist(), used.tolist(), strict=False)]
     offsets = torch.arange(int(used.max()))
     seen = offsets < used[:, None]
     places = (starts[:-1, None] + offsets * seen).flatten()
@@ -80,7 +80,7 @@ def cpu_attention(cache: FlatCache, starts: torch.Tensor, used: torch.Tensor) ->
             scaled_dot_product_attention(
                 row, k[:, :, own].float(), v[:, :, own].float(), scale=scale
             )
-            for row, own in zip(q.float().split(1), stretches, strict=True)
+            for row, own in zip(q.float().split(1), slots, strict=True)
         ]
         return torch.cat(mixed).to(q.dtype)
 

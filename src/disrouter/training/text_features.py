@@ -15,7 +15,9 @@ _FOLDS = 5
 _LEAST_ROWS = 4 * _FOLDS
 
 
-def fit_wording(questions: Sequence[str], benchmarks: Sequence[str], ease: np.ndarray) -> Arrays:
+def fit_text_features(
+    questions: Sequence[str], benchmarks: Sequence[str], ease: np.ndarray
+) -> Arrays:
     """Ridge regressions on TF-IDF. The topics that they learn to tell are these rows' benchmarks.
 
     `held_out` has each row's features from the folds that did not see it, as a new query's are.
@@ -54,13 +56,13 @@ def fit_wording(questions: Sequence[str], benchmarks: Sequence[str], ease: np.nd
     }
 
 
-def read_wording(fitted: Arrays, questions: Sequence[str]) -> np.ndarray:
+def text_features(fitted: Arrays, questions: Sequence[str]) -> np.ndarray:
     """Queries × features: the probability of each topic, and then the ease."""
     scores = _weighted(_counts(questions), fitted["rarity"]) @ fitted["weights"]
     return _features(scores + fitted["offsets"], fitted["to_topics"])
 
 
-def unworded(count: int) -> np.ndarray:
+def no_text_features(count: int) -> np.ndarray:
     """The features where there is no text: one topic, and the usual ease."""
     return np.tile([1.0, 0.0], (count, 1))
 

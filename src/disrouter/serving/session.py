@@ -1,4 +1,4 @@
-"""Takes an errand from member to member, among this process's own, and counts its cost."""
+"""Takes an routed from member to member, among this process's own, and counts its cost."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,46 +9,46 @@ import numpy as np
 
 from disrouter.agents import Seat
 from disrouter.agents.assessor import assessed
-from disrouter.evaluation.blueprint import Blueprint
 from disrouter.grading import extract_answer
-from disrouter.live.answer import Answer
-from disrouter.live.errand import Errand
-from disrouter.live.member import Caller, LiveMember
 from disrouter.routers import Signal
+from disrouter.routers.agent_router import AgentRouter
 from disrouter.routers.costs import MEASURES, USAGE, usage_of
-from disrouter.routers.of_agents import AgentRouter
+from disrouter.serving.answer import Answer
+from disrouter.serving.config import CascadeConfig
+from disrouter.serving.member import Caller, LiveMember
+from disrouter.serving.request import RouteRequest
 from disrouter.tasks.prompts import routed_text
 from disrouter.types import Reply, Request, Result, Session, total_tokens
 
 
-class Walk:
+class RouteSession:
     def __init__(
         self,
-        blueprint: Blueprint,
+        config: CascadeConfig,
         rule: AgentRouter,
         members: Mapping[str, LiveMember],
-        errand: Errand,
+        routed: RouteRequest,
         caller: Caller,
     ) -> None:
-        self.blueprint, self.rule, self.members = blueprint, rule, members
-        self.errand, self.caller, self.agent = errand, caller, rule.agent
+        self.config, self.rule, self.members = config, rule, members
+        self.routed, self.caller, self.agent = routed, caller, rule.agent
         self.names = rule.calibration.models
-        self.signal_name = self.agent.signal_at(errand.weights.cost)
-        self.heard = dict(errand.heard)
+        self.signal_name = self.agent.signal_at(routed.weights.cost)
+        self.heard = dict(routed.heard)
         self.path: list[str] = []
         # By member: its answer, the results that gave its confidence, and its paused reply.
         self.written: dict[str, Reply] = {}
         self.results: dict[str, list[Result]] = {}
         self.sessions: dict[str, Session] = {}
         # Whether the answer's prompt is the one that agents judge.
-        self.as_in_the_run = not (errand.turns or errand.chat)
+        self.as_in_the_run = not (routed.turns or routed.chat)
 
     def run(self) -> Answer | None:
         """None if the next step is another process's."""
-        errand, text = self.errand, routed_text(self.errand.assessed)
+        routed, text = self.routed, routed_text(self.routed.assessed)
         while True:
             heard = {i: self.heard[name] for i, name in enumerate(self.names) if name in self.heard}
-            index, answers = self.rule.step(text, heard, errand.weights)
+            index, answers = self.rule.step(text, heard, routed.weights)
             if (name := self.names[index]) not in self.members:
                 return None
             self.path += [name] * (self.path[-1:] != [name])
@@ -69,21 +69,21 @@ class Walk:
         )
 
     def _seat(self, member: LiveMember) -> Seat:
-        plan, seq2seq = self.blueprint, member.model.identity.encoder_decoder
+        plan, seq2seq = self.config, member.model.identity.encoder_decoder
         style, longest = plan.prompt, plan.max_new_tokens
         scenario = self.agent.signals[self.signal_name]
         return Seat(style, longest, seq2seq, member.adapter, scenario, plan.seed, plan.follow_up)
 
     def _answering_seat(self, member: LiveMember) -> Seat:
         seat = self._seat(member)
-        limit = self.errand.max_new_tokens or seat.max_new_tokens
+        limit = self.routed.max_new_tokens or seat.max_new_tokens
         # A follow-up would overrun a caller's own limit or stop.
         if limit != seat.max_new_tokens or self.caller.stop:
             return replace(seat, max_new_tokens=limit, follow_up=0)
         return seat
 
     def _listen(self, name: str) -> None:
-        member, agent, query = self.members[name], self.agent, self.errand.assessed
+        member, agent, query = self.members[name], self.agent, self.routed.assessed
         if member.assessor:
             self.heard[name] = float(assessed(member.assessor, [query])[0])
             return
@@ -103,7 +103,7 @@ class Walk:
     def _start_answer(self, name: str) -> Reply:
         """Makes the agent's one call, so that the answer can take over its work."""
         member, session = self.members[name], Session()
-        calls = self.agent.checked_calls(self._answering_seat(member), self.errand.query, None)
+        calls = self.agent.checked_calls(self._answering_seat(member), self.routed.query, None)
         request = replace(cast(Request, calls[0]), session=session)
         reply = cast(Reply, member.ask([request], self.caller)[0])
         if request.stop_after is None:
@@ -113,20 +113,20 @@ class Walk:
         return reply
 
     def _write(self, name: str, caller: Caller) -> Reply:
-        member, errand = self.members[name], self.errand
+        member, routed = self.members[name], self.routed
         seat = self._answering_seat(member)
-        request, adapter = seat.request(errand.query), None
+        request, adapter = seat.request(routed.query), None
         if name != self.names[-1]:
-            request, adapter = self.agent.answer(seat, errand.query)
-        if errand.chat:
-            request, adapter = errand.conversation(seat.max_new_tokens), None
+            request, adapter = self.agent.answer(seat, routed.query)
+        if routed.chat:
+            request, adapter = routed.conversation(seat.max_new_tokens), None
         else:
-            request = replace(errand.after_turns(request), session=self.sessions.get(name))
+            request = replace(routed.after_turns(request), session=self.sessions.get(name))
         self.written[name] = member.reply(request, adapter, caller)
         return self.written[name]
 
     def _answer(self, name: str) -> Answer:
-        reply, query = self.written.get(name) or self._write(name, self.caller), self.errand.query
+        reply, query = self.written.get(name) or self._write(name, self.caller), self.routed.query
         cost, dollars = self._costs(name)
         return Answer(
             text=reply.text,
@@ -135,7 +135,7 @@ class Walk:
             path=self.path,
             cost=cost,
             confidences=self.heard,
-            alpha=self.errand.alpha,
+            alpha=self.routed.alpha,
             prompt_tokens=reply.prompt_tokens,
             new_tokens=reply.new_tokens,
             cut=reply.cut,
@@ -147,22 +147,22 @@ class Walk:
         signal, index = self._signal(), self.names.index(answering) if answering else -1
         routes = signal.routes(np.array([index]), self._among(self.heard), "base")
         answers = self._usage({name: [reply] for name, reply in self.written.items()})
-        if measure := MEASURES.get(self.blueprint.cost_by):
+        if measure := MEASURES.get(self.config.cost_by):
             cost = routes.used(measure, answers[measure])
         else:
-            earlier = signal.routes(np.array([-1]), self._among(self.errand.heard), "base")
+            earlier = signal.routes(np.array([-1]), self._among(self.routed.heard), "base")
             costs = self.rule.calibration.costs
             cost = routes.cost(costs) - earlier.cost(costs)
         dollars = float(routes.used("cost_usd", answers["cost_usd"])[0])
-        return float(cost[0]) / self.blueprint.cost_unit, None if math.isnan(dollars) else dollars
+        return float(cost[0]) / self.config.cost_unit, None if math.isnan(dollars) else dollars
 
     def _signal(self) -> Signal:
         """The run's terms for a confidence, with what this query's really used."""
         agent, name, nothing = self.agent, self.signal_name, np.zeros((1, len(self.names)))
         terms = Signal(nothing, agent.charge or 0.0, includes_answer=agent.reads_answer)
-        if name in self.blueprint.signals:
+        if name in self.config.signals:
             terms = self.rule.signal(self.rule.calibration, name)
-        sharing = self._among(self.blueprint.shares_its_pass.get(agent.name, []))[0]
+        sharing = self._among(self.config.shares_its_pass.get(agent.name, []))[0]
         usage = self._usage(self.results)
         return replace(
             terms,

@@ -18,7 +18,7 @@ _READ = ["router", "alpha", "benchmark", "query_id", "passage", "correct", "cost
 SIMPLE = ("smallest", "largest", "best_single", "best_per_benchmark", "random")
 
 
-class Standings:
+class Leaderboard:
     """One group's results, and each router's utility on each query."""
 
     def __init__(self, group: JobGroup) -> None:
@@ -48,7 +48,7 @@ class Standings:
         return scopes
 
     @cached_property
-    def contest(self) -> tuple[Any, ...]:
+    def scale(self) -> tuple[Any, ...]:
         """Groups that agree in this have utilities on one scale, for the same queries."""
         facts = self.group.facts
         ids = digest(self._queries["query_id"].tolist())
@@ -81,7 +81,7 @@ class Standings:
         return [router for router in repeated if router not in moved]
 
     def lead(
-        self, router: str, alpha: float, against: str, there: "Standings | None" = None
+        self, router: str, alpha: float, against: str, there: "Leaderboard | None" = None
     ) -> dict[str, Difference]:
         ours, theirs = self.utilities[router, alpha], (there or self).utilities[against, alpha]
         if seeds := sorted(set(ours) & set(theirs)):
@@ -127,7 +127,7 @@ def _varies(by_seed: dict[int, np.ndarray]) -> bool:
 class Entry:
     """A pool and a router at one α, with its row of results."""
 
-    standings: Standings
+    leaderboard: Leaderboard
     row: dict[Any, Any]
 
     @property
@@ -146,25 +146,25 @@ class Winner:
     tied: list[Entry]
 
 
-def winners(every: Sequence[Standings]) -> Iterator[Winner]:
+def winners(every: Sequence[Leaderboard]) -> Iterator[Winner]:
     """One for each α, among groups with the same queries and scale. The oracle is left out."""
-    contests: dict[tuple[Any, ...], list[Entry]] = {}
-    for standings in every:
-        for row in standings.results.query("scope == 'all' and router != 'oracle'").to_dict(
+    comparable: dict[tuple[Any, ...], list[Entry]] = {}
+    for leaderboard in every:
+        for row in leaderboard.results.query("scope == 'all' and router != 'oracle'").to_dict(
             "records"
         ):
-            contests.setdefault((*standings.contest, row["alpha"]), []).append(
-                Entry(standings, row)
+            comparable.setdefault((*leaderboard.scale, row["alpha"]), []).append(
+                Entry(leaderboard, row)
             )
-    for key in sorted(contests):
+    for key in sorted(comparable):
         best, *others = sorted(
-            contests[key], key=lambda e: (-round(e.row["utility"], 12), e.modesty)
+            comparable[key], key=lambda e: (-round(e.row["utility"], 12), e.modesty)
         )
         router, alpha = best.row["router"], best.row["alpha"]
         tied = [
             other
             for other in others
-            if best.standings.lead(router, alpha, other.row["router"], other.standings)[
+            if best.leaderboard.lead(router, alpha, other.row["router"], other.leaderboard)[
                 "all"
             ].outcome
             == "tie"

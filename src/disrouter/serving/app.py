@@ -19,10 +19,10 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from disrouter.errors import AbandonedError, InputError, ServerError
-from disrouter.live.answer import Answer
-from disrouter.live.cascade import Cascade
-from disrouter.live.chat import Chat, FieldError
-from disrouter.live.member import Caller
+from disrouter.serving.answer import Answer
+from disrouter.serving.cascade import Cascade
+from disrouter.serving.chat import Chat, FieldError
+from disrouter.serving.member import Caller
 
 MOST_BYTES = 1 << 20
 _ERROR_TYPES = {
@@ -99,7 +99,7 @@ def create_app(cascade: Cascade, api_key: str | None = None, queue: int = 64) ->
             raise HTTPException(429, f"{queue} requests are already waiting. Try again shortly.")
         exchange = _Exchange(request)
         caller = Caller(exchange.on_text if chat.stream else None, chat.stop, exchange.gone.is_set)
-        exchange.start(threads, lambda: cascade.carry(chat.errand(cascade), caller))
+        exchange.start(threads, lambda: cascade.run(chat.route_request(cascade), caller))
         under_way.add(exchange)
         exchange.answer.add_done_callback(lambda _: under_way.discard(exchange))
         head: dict[str, Any] = {

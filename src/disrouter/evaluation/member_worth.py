@@ -7,41 +7,43 @@ from typing import Any
 
 import pandas as pd
 
-from disrouter.evaluation.contest import MOST_KEPT_ROWS, Contest
+from disrouter.evaluation.router_evaluation import MOST_KEPT_ROWS, RouterEvaluation
 from disrouter.routers import Router, Weights
-from disrouter.routers.of_agents import AgentRouter
+from disrouter.routers.agent_router import AgentRouter
 from disrouter.routers.simple import BestSingle
-from disrouter.routers.targets import on_calibration
+from disrouter.routers.tradeoff import cost_and_accuracy
 
 Subset = tuple[int, ...]
 # A larger pool always looks a little better on the rows that it was fitted on.
 _WORTH_KEEPING = 0.001
 
 
-class Worth:
+class MemberWorth:
     """Measured under the job's first router of agents that is fitted, or else `best_single`."""
 
-    def __init__(self, contest: Contest, build: Callable[[str], Router]) -> None:
-        self.contest, self.build = contest, build
-        agents = (n for n, router in contest.routers.items() if isinstance(router, AgentRouter))
-        self.name = next((n for n in agents if contest.calibration_of(n)), "best_single")
-        self.models = contest.evidence.evaluation.models
+    def __init__(self, evaluation: RouterEvaluation, build: Callable[[str], Router]) -> None:
+        self.evaluation, self.build = evaluation, build
+        agents = (n for n, router in evaluation.routers.items() if isinstance(router, AgentRouter))
+        self.name = next((n for n in agents if evaluation.calibration_of(n)), "best_single")
+        self.models = evaluation.evidence.evaluation.models
         self.everyone = tuple(range(len(self.models)))
-        small = len(contest.evidence.evaluation) <= MOST_KEPT_ROWS
+        small = len(evaluation.evidence.evaluation) <= MOST_KEPT_ROWS
         self._among = lru_cache(128 if small else 2)(self._fitted)
 
     def tables(self, alphas: Sequence[float]) -> dict[str, pd.DataFrame]:
-        if len(self.models) < 2 or not len(self.contest.evidence.calibration):
+        if len(self.models) < 2 or not len(self.evaluation.evidence.calibration):
             return {}
         members, subsets = [], []
         for alpha in alphas:
-            head = {"pool": self.contest.evidence.pool, "router": self.name, "alpha": alpha}
-            best = self._best(Weights.of(self.contest.formula, alpha))
+            head = {"pool": self.evaluation.evidence.pool, "router": self.name, "alpha": alpha}
+            best = self._best(Weights.of(self.evaluation.formula, alpha))
             for index, model in enumerate(self.models):
                 others = self.everyone[:index] + self.everyone[index + 1 :]
                 worth = self._lead(self.everyone, others, alpha, "worth")
                 members.append(head | {"model": model, **worth, "kept": index in best})
-            utility = self.contest.scopes.means(self._among(best).route(self.name, alpha).utility)
+            utility = self.evaluation.scopes.means(
+                self._among(best).route(self.name, alpha).utility
+            )
             subsets.append(
                 head
                 | {"members": "+".join(self.models[i] for i in best), "utility": utility["all"]}
@@ -49,15 +51,15 @@ class Worth:
             )
         return {"members": pd.DataFrame(members), "subsets": pd.DataFrame(subsets)}
 
-    def _fitted(self, subset: Subset) -> Contest:
-        whole = self.contest
+    def _fitted(self, subset: Subset) -> RouterEvaluation:
+        whole = self.evaluation
         if subset == self.everyone:
             return whole
         fitted = whole.routers[self.name]
         router = self.build(self.name) if isinstance(fitted, AgentRouter) else BestSingle()
         if isinstance(router, AgentRouter) and isinstance(fitted, AgentRouter):
-            router.restore(fitted.kept())
-        return Contest(
+            router.restore(fitted.fitted_state())
+        return RouterEvaluation(
             {self.name: router}, whole.evidence.only(subset), whole.formula, whole.context
         )
 
@@ -66,9 +68,9 @@ class Worth:
 
         @cache
         def earned(subset: Subset) -> float:
-            contest = self._among(subset)
-            router, rows = contest.routers[self.name], contest.evidence.calibration
-            cost, accuracy = on_calibration(router, rows, weights)
+            evaluation = self._among(subset)
+            router, rows = evaluation.routers[self.name], evaluation.evidence.calibration
+            cost, accuracy = cost_and_accuracy(router, rows, weights)
             return float(weights.utility(accuracy, cost))
 
         tried = [self.everyone]
@@ -80,8 +82,8 @@ class Worth:
 
     def _lead(self, first: Subset, second: Subset, alpha: float, name: str) -> dict[str, Any]:
         ours, theirs = (self._among(s).route(self.name, alpha).utility for s in (first, second))
-        stake = Weights.of(self.contest.formula, alpha).accuracy
-        found = self.contest.scopes.paired(ours - theirs, stake)["all"]
+        stake = Weights.of(self.evaluation.formula, alpha).accuracy
+        found = self.evaluation.scopes.paired(ours - theirs, stake)["all"]
         return {
             name: found.difference,
             "low": found.low,

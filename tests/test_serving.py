@@ -16,7 +16,7 @@ from disrouter import Cascade
 from disrouter.config import Member
 from disrouter.engines.server import ServerEngine
 from disrouter.errors import InputError
-from disrouter.live.serve import create_app
+from disrouter.serving.app import create_app
 from disrouter.tasks import prompts
 from disrouter.tasks.synthetic import TASKS, generate
 from disrouter.types import Prompt, Query, Request

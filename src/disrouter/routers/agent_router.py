@@ -47,11 +47,11 @@ class AgentRouter(Router):
         """The signal at the price that this router pays for it."""
         return rows.signals[name]
 
-    def kept(self) -> Arrays:
+    def fitted_state(self) -> Arrays:
         """What it learned from the questions, which a live cascade does not have."""
         return {}
 
-    def restore(self, kept: Arrays) -> None:
+    def restore(self, state: Arrays) -> None:
         """Called before `fit`, on the same queries."""
 
     def _source(self, signal: str) -> str:

@@ -6,33 +6,33 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from disrouter.evaluation.contest import Contest
+from disrouter.evaluation.router_evaluation import RouterEvaluation
 from disrouter.progress import log
-from disrouter.routers.targets import Mix, Tradeoff, at_price
+from disrouter.routers.tradeoff import Mix, Tradeoff, at_price
 
 _ROUNDING = 1e-9
 _BOUNDS = ("accuracy_low", "accuracy_high", "cost_low", "cost_high")
 
 
-class Targets:
-    def __init__(self, contest: Contest) -> None:
-        self.contest = contest
+class TargetTable:
+    def __init__(self, evaluation: RouterEvaluation) -> None:
+        self.evaluation = evaluation
         self.tradeoffs: dict[str, Tradeoff] = {}
-        unscored = contest.evidence.unscored
-        for name in contest.names:
-            if (rows := contest.calibration_of(name)) is None:
+        unscored = evaluation.evidence.unscored
+        for name in evaluation.names:
+            if (rows := evaluation.calibration_of(name)) is None:
                 log.warning("%s has no calibration rows, so it gets no budget or keep.", name)
             else:
-                self.tradeoffs[name] = Tradeoff(contest.routers[name], rows, unscored)
+                self.tradeoffs[name] = Tradeoff(evaluation.routers[name], rows, unscored)
 
     def table(self, targets: Sequence[tuple[str, float]]) -> pd.DataFrame:
         return pd.DataFrame([self._row(name, *goal) for goal in targets for name in self.tradeoffs])
 
     def _row(self, name: str, target: str, value: float) -> dict[str, Any]:
         """A mix is scored by its expectation, so no figure depends on the luck of a draw."""
-        evidence, scopes = self.contest.evidence, self.contest.scopes
+        evidence, scopes = self.evaluation.evidence, self.evaluation.scopes
         mix = self.tradeoffs[name].mix(target, value)
-        pair = [self.contest.decide(name, at_price(p), p) for p in (mix.cheaper, mix.dearer)]
+        pair = [self.evaluation.decide(name, at_price(p), p) for p in (mix.cheaper, mix.dearer)]
         correct, cost = (_mixed(mix, [getattr(d, n) for d in pair]) for n in ("correct", "cost"))
         dollars = _mixed(mix, [evidence.used(decided.routes, "cost_usd") for decided in pair])
         weights = evidence.evaluation.row_weights

@@ -6,11 +6,11 @@ import numpy as np
 import pandas as pd
 
 from disrouter.errors import InputError
-from disrouter.evaluation.outcome_table import OutcomeTable
 from disrouter.hashing import digest, digest_files
 from disrouter.metrics.scopes import scored_weights
 from disrouter.pool.evidence import Answers, Evidence, SelfAssessment
 from disrouter.progress import log
+from disrouter.replay.aligned import AlignedTable
 from disrouter.routers import Outcomes, Router, Signal
 from disrouter.routers.costs import MEASURES, USAGE
 from disrouter.tables import as_text
@@ -26,7 +26,7 @@ _LACKING = {
 }
 
 
-class ReplayTable(OutcomeTable):
+class ReplayTable(AlignedTable):
     def offers(self) -> set[str]:
         columns = {
             "question": ["questions"],

@@ -1,4 +1,4 @@
-"""A request to OpenAI's chat API, and the errand that it makes."""
+"""A request to OpenAI's chat API, and the request that it makes."""
 
 from dataclasses import replace
 from typing import Annotated, Any, Literal
@@ -7,10 +7,10 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstr
 
 from disrouter.config import Alpha, Count, Positive, Share
 from disrouter.errors import InputError
-from disrouter.evaluation.blueprint import Wording
-from disrouter.live.cascade import Cascade
-from disrouter.live.errand import Errand
 from disrouter.metrics.utility import Weights
+from disrouter.serving.cascade import Cascade
+from disrouter.serving.config import TaskWording
+from disrouter.serving.request import RouteRequest
 from disrouter.tasks.prompts import unwrapped
 from disrouter.types import Kind, Query
 
@@ -91,35 +91,37 @@ class Chat(BaseModel):
     def ignored(self) -> list[str]:
         return [name for name in _IGNORED if (self.model_extra or {}).get(name)]
 
-    def errand(self, cascade: Cascade) -> Errand:
+    def route_request(self, cascade: Cascade) -> RouteRequest:
         self._refuse_unsupported()
         *turns, (role, question) = (message.turn for message in self.messages)
         if role != "user":
             raise FieldError("messages", "the last must be the user's.")
         options = tuple(choice.strip() for choice in self.choices or ())
         query = Query("", "", question.strip(), "span", (), options, self.context.strip())
-        kind, task, blueprint = self.kind, self.task, cascade.blueprint
+        kind, task, config = self.kind, self.task, cascade.config
         # A pool that has us as a member sends its whole prompt, which must not be wrapped twice.
-        own = {wording.instruction for wording in blueprint.tasks.values()}
-        if not (options or kind) and (sent := unwrapped(question, own - {""}, blueprint.prompt)):
+        own = {wording.instruction for wording in config.tasks.values()}
+        if not (options or kind) and (sent := unwrapped(question, own - {""}, config.prompt)):
             query, style = sent
-            if style != blueprint.prompt:
+            if style != config.prompt:
                 raise InputError(
-                    f"This cascade answers with prompt={blueprint.prompt}, not {style}. "
+                    f"This cascade answers with prompt={config.prompt}, not {style}. "
                     "Run with that, or serve another run."
                 )
             kind = query.kind
-            wording = Wording(instruction=query.instruction, system=turns[0][1] if turns else "")
-            if task := next((name for name, w in blueprint.tasks.items() if w == wording), None):
+            wording = TaskWording(
+                instruction=query.instruction, system=turns[0][1] if turns else ""
+            )
+            if task := next((name for name, w in config.tasks.items() if w == wording), None):
                 turns = turns[1:]
-                kind = blueprint.kinds[task] if query.instruction and not query.choices else kind
+                kind = config.kinds[task] if query.instruction and not query.choices else kind
         aims = {"alpha": self.alpha, "budget": self.budget, "keep": self.keep}
-        errand = cascade.errand(query, kind, task, tuple(turns), aims)
-        errand = replace(errand, max_new_tokens=self.max_completion_tokens or self.max_tokens)
+        request = cascade.request(query, kind, task, tuple(turns), aims)
+        request = replace(request, max_new_tokens=self.max_completion_tokens or self.max_tokens)
         if (hop := self.hop) is None:
-            return errand
+            return request
         weights = Weights(*hop.weights)
-        return replace(errand, alpha=hop.alpha, weights=weights, heard=hop.heard, hops=hop.count)
+        return replace(request, alpha=hop.alpha, weights=weights, heard=hop.heard, hops=hop.count)
 
     def _refuse_unsupported(self) -> None:
         given = dict(self.model_extra or {})

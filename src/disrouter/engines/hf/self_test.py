@@ -8,7 +8,7 @@ import torch
 
 from disrouter.engines.hf.codec import Codec, Tokens
 from disrouter.engines.hf.decoder_only import DecoderOnly
-from disrouter.engines.hf.draft import Draft
+from disrouter.engines.hf.sequence import SequenceState
 from disrouter.errors import NotFiniteError, first_line
 from disrouter.types import Finish, Prompt, Request
 
@@ -18,31 +18,31 @@ _TOLERANCES = {torch.float32: 0.01, torch.bfloat16: 0.15}
 
 
 @torch.no_grad()
-def fault(network: DecoderOnly, codec: Codec) -> str | None:
+def mismatch(network: DecoderOnly, codec: Codec) -> str | None:
     """Writes a few tokens, and says how they differ from a plain pass's, if they do."""
     model, rng, steps = network.model, Random(0), network.trial_steps
     vocabulary = range(min(len(codec.tokenizer), model.config.get_text_config().vocab_size))
-    drafts = [
+    seqs = [
         _Trial(Request(Prompt(""), steps), Tokens(tuple(rng.choices(vocabulary, k=n)), ()), codec)
         for n in _PROMPT_TOKENS
     ]
     try:
-        scores = network.trial(drafts)
+        scores = network.trial(seqs)
     except NotFiniteError:
         if (
-            not model(input_ids=torch.tensor([drafts[0].row]).to(model.device))
+            not model(input_ids=torch.tensor([seqs[0].row]).to(model.device))
             .logits.isfinite()
             .all()
         ):
-            raise  # The model is at fault, and not this path.
+            raise  # The model is at mismatch, and not this path.
         return "its logits are not finite"
     except Exception as error:  # Whatever a kernel, an architecture or a newer transformers raises.
         return f"it failed ({type(error).__name__}: {first_line(error)})"
     errors = []
-    for draft, score in zip(drafts, scores, strict=False):
-        ids = torch.tensor([draft.prompt.followed_by(draft.tokens[:-1])], device=model.device)
+    for seq, score in zip(seqs, scores, strict=False):
+        ids = torch.tensor([seq.prompt.followed_by(seq.tokens[:-1])], device=model.device)
         plain = model(input_ids=ids, use_cache=False).logits[0, -steps:].float()
-        chosen = plain[range(steps), draft.tokens]
+        chosen = plain[range(steps), seq.tokens]
         missed = (plain.amax(-1) - chosen).mean()
         errors.append(float((missed + (chosen[-1] - score).abs()) / plain.std()))
     error_share = sum(errors) / len(errors)
@@ -51,7 +51,7 @@ def fault(network: DecoderOnly, codec: Codec) -> str | None:
     return f"its logits are {error_share:.2f} deviations from a plain pass's"
 
 
-class _Trial(Draft):
+class _Trial(SequenceState):
     """Ends only at its limit."""
 
     def extend(

@@ -14,7 +14,7 @@ _CHAT_TOKENS = 512
 
 
 @dataclass(frozen=True)
-class Errand:
+class RouteRequest:
     """`turns` came before the question. In a `chat`, the answering member gets no instruction."""
 
     query: Query

@@ -9,7 +9,7 @@ from disrouter.engines.base import in_order
 from disrouter.engines.cached import CachedModel
 from disrouter.engines.follow_up import with_follow_ups
 from disrouter.errors import AbandonedError
-from disrouter.live.lane import Lane
+from disrouter.serving.scheduler import Scheduler
 from disrouter.store.store import Arrays
 from disrouter.types import Adapter, Call, Finish, OnText, Probe, Reply, Request, Result
 
@@ -38,7 +38,7 @@ class Caller:
             self.on_text(kept[: len(kept) - max(starts, default=0)].strip())
         return stopped or self.gone()
 
-    def stay(self) -> None:
+    def raise_if_gone(self) -> None:
         if self.gone():
             raise AbandonedError
 
@@ -54,13 +54,13 @@ class LiveMember:
         self.model, self.engine = model, model.engine
         self.adapter, self.assessor, self.probes = adapter, assessor, probes
         self._loading = threading.Lock()
-        self._lane: Lane | None = None
+        self._scheduler: Scheduler | None = None
 
     def load(self) -> None:
         with self._loading:
-            if self._lane is None and self._is_here(self.adapter):
+            if self._scheduler is None and self._is_here(self.adapter):
                 self.engine.hold(self.adapter)
-                self._lane = Lane(self.engine)
+                self._scheduler = Scheduler(self.engine)
 
     def ask(self, calls: Sequence[Call], caller: Caller) -> list[Result]:
         """With the adapter on."""
@@ -84,16 +84,16 @@ class LiveMember:
         return with_follow_ups(requests, write(requests, caller), lambda r: write(r, quiet))
 
     def _run(self, calls: Sequence[Any], adapter: Adapter | None, caller: Caller) -> list[Result]:
-        caller.stay()
+        caller.raise_if_gone()
         if not calls:
             return []
         if self._is_here(adapter):
             self.load()
-            results = cast(Lane, self._lane).run(calls, adapter, caller.gone)
+            results = cast(Scheduler, self._scheduler).run(calls, adapter, caller.gone)
         else:
             run: Any = self.engine.verdicts if isinstance(calls[0], Probe) else self.engine.generate
             results = in_order(run(calls, adapter))
-        caller.stay()
+        caller.raise_if_gone()
         return results
 
     def _is_here(self, adapter: Adapter | None) -> bool:

@@ -9,9 +9,9 @@ from pydantic import ValidationError
 from disrouter.config import Server, describe_problems
 from disrouter.engines.client import connect, reason
 from disrouter.errors import InputError, ServerError
-from disrouter.live.answer import Answer
-from disrouter.live.errand import Errand
-from disrouter.live.member import Caller
+from disrouter.serving.answer import Answer
+from disrouter.serving.member import Caller
+from disrouter.serving.request import RouteRequest
 
 _TIMEOUT = openai.Timeout(300, connect=3)
 
@@ -29,34 +29,34 @@ class Successor:
             for card in self.client.models.list(timeout=3):
                 self._must_match(getattr(card, "cascade", None))
 
-    def ask(self, errand: Errand, caller: Caller) -> Answer:
+    def ask(self, request: RouteRequest, caller: Caller) -> Answer:
         """By a stream, whose closing tells the successor that the caller has gone."""
-        query, text, routed = errand.query, "", None
-        hop = {"cascade": self.fingerprint, "weights": astuple(errand.weights)}
+        query, text, routed = request.query, "", None
+        hop = {"cascade": self.fingerprint, "weights": astuple(request.weights)}
         extra = {
-            "alpha": min(errand.alpha, 1),
-            "task": errand.task,
+            "alpha": min(request.alpha, 1),
+            "task": request.task,
             "context": query.context,
-            "kind": "chat" if errand.chat else query.kind,
+            "kind": "chat" if request.chat else query.kind,
             "choices": query.choices or None,
-            "hop": hop | {"alpha": errand.alpha, "heard": errand.heard, "count": errand.hops},
+            "hop": hop | {"alpha": request.alpha, "heard": request.heard, "count": request.hops},
             "messages": [
                 {"role": role, "content": content}
-                for role, content in (*errand.turns, ("user", query.question))
+                for role, content in (*request.turns, ("user", query.question))
             ],
         }
         try:
             with self.client.chat.completions.create(
                 model="disrouter",
                 messages=[],
-                max_tokens=errand.max_new_tokens,
+                max_tokens=request.max_new_tokens,
                 stop=list(caller.stop),
                 stream=True,
                 extra_body=extra,
                 timeout=_TIMEOUT,
             ) as chunks:
                 for chunk in chunks:
-                    caller.stay()
+                    caller.raise_if_gone()
                     self._must_match(chunk.system_fingerprint)
                     routed = getattr(chunk, "disrouter", routed)
                     more = "".join(choice.delta.content or "" for choice in chunk.choices)

@@ -1,11 +1,11 @@
-"""The Llama and Qwen token loop, at the CPU's pace and at a GPU's, against plain `generate`."""
+"""The Llama and Qwen token loop, at the CPU's config and at a GPU's, against plain `generate`."""
 
 from random import Random
 
 import pytest
 import torch
 import world
-from gpu_stand_ins import gpu_pace
+from gpu_stand_ins import gpu_config
 from shapes import build_qwen
 from test_engine import OTHER_FAMILIES, PROMPTS, build, plain_inputs, save_random_adapter
 
@@ -19,9 +19,9 @@ from disrouter.types import Prompt, Request
 
 @pytest.fixture
 def graphs(monkeypatch):
-    """Gives new engines a GPU's pace, in small: `aten._flash_attention_forward` and graphs."""
-    with gpu_pace(most_rows=6, sizes=(2, 6)) as (pace, captured):
-        monkeypatch.setitem(slots.PACES, "cpu", pace)
+    """Gives new engines a GPU's config, in small: `aten._flash_attention_forward` and graphs."""
+    with gpu_config(most_rows=6, sizes=(2, 6)) as (config, captured):
+        monkeypatch.setitem(slots.DEVICE_CONFIGS, "cpu", config)
         yield captured
 
 
@@ -36,7 +36,7 @@ def mixed_requests(temperature=0.0):
 
 
 def tokens_of(engine, requests):
-    return [draft.tokens for draft in in_order(engine.write(requests))]
+    return [sequence.tokens for sequence in in_order(engine.write(requests))]
 
 
 def plain_tokens(engine, model, requests):
@@ -68,7 +68,7 @@ def test_rows_are_refilled_within_a_small_cache(monkeypatch, gathered_bytes):
     engine.model.lm_head.register_forward_pre_hook(lambda *_: events.append("step"))
     batches = list(engine.write(requests))
     assert [x.tokens for x in in_order(batches)] == plain_tokens(engine, reference, requests)
-    assert engine.network.loop.cache.tokens <= 251
+    assert engine.network.batcher.cache.tokens <= 251
     assert " ".join(events).count("step read") >= 2 * len(batches)
 
 
@@ -121,17 +121,19 @@ def test_a_resumed_run_forms_the_batches_of_an_unbroken_one():
     assert [[left[i] for i in batch] for batch in engine.write(left)] == rest
 
 
-@pytest.mark.parametrize("fault", ["wrong", "raises"])
-def test_a_loop_that_fails_its_check_gives_way_to_the_next(monkeypatch, caplog, fault):
+@pytest.mark.parametrize("mismatch", ["wrong", "raises"])
+def test_a_loop_that_fails_its_check_gives_way_to_the_next(monkeypatch, caplog, mismatch):
     def attention(cache, starts, used):
-        if fault == "raises":
+        if mismatch == "raises":
             raise RuntimeError("no kernel for this card")
         return flat_cache.cpu_attention(cache, starts, (used - 2).clamp(min=1))
 
-    monkeypatch.setitem(slots.PACES, "cpu", slots.Pace(attention, None, 1, 8, range(1, 9), 1))
+    monkeypatch.setitem(
+        slots.DEVICE_CONFIGS, "cpu", slots.DeviceConfig(attention, None, 1, 8, range(1, 9), 1)
+    )
     (engine, reference), requests = build("qwen2"), [Request(p, 6) for p in PROMPTS]
     assert "takes a slower path, the padded loop" in caplog.text
-    assert {"wrong": "deviations", "raises": "no kernel"}[fault] in caplog.text
+    assert {"wrong": "deviations", "raises": "no kernel"}[mismatch] in caplog.text
     assert tokens_of(engine, requests) == plain_tokens(engine, reference, requests)
 
 
@@ -147,10 +149,10 @@ def test_bf16_passes_the_check_and_an_unsuited_architecture_is_named(caplog):
 @pytest.mark.parametrize("vocabulary", [5, 128, 1000])
 def test_sampling_inverts_the_distribution_and_never_picks_an_impossible_token(vocabulary):
     torch.manual_seed(0)
-    logits, draws = 3 * torch.randn(500, vocabulary), torch.rand(500)
+    logits, uniforms = 3 * torch.randn(500, vocabulary), torch.rand(500)
     logits[:, [0, -1]] = -torch.inf
-    draws[:2] = torch.tensor([0.0, 1.0])
-    chosen = choose(logits, torch.full((500,), 0.7), draws)
+    uniforms[:2] = torch.tensor([0.0, 1.0])
+    chosen = choose(logits, torch.full((500,), 0.7), uniforms)
     cumulative = (logits.double() / 0.7).softmax(-1).cumsum(-1)
-    assert chosen[2:].equal(torch.searchsorted(cumulative, draws.double()[:, None])[2:, 0])
+    assert chosen[2:].equal(torch.searchsorted(cumulative, uniforms.double()[:, None])[2:, 0])
     assert chosen.min() > 0 and chosen.max() < vocabulary - 1

@@ -14,7 +14,7 @@ from disrouter.metrics.utility import Weights
 from disrouter.pool.evidence import Evidence
 from disrouter.progress import log
 from disrouter.routers import Context, Outcomes, Router, Routes
-from disrouter.routers.of_agents import AgentRouter
+from disrouter.routers.agent_router import AgentRouter
 from disrouter.routers.self_routing import SelfRouter
 from disrouter.routers.simple import BestSingle, Oracle
 
@@ -35,7 +35,7 @@ class Decisions:
     utility: np.ndarray
 
 
-class Contest:
+class RouterEvaluation:
     """Fits each router once. The oracle and the best single model are always references."""
 
     def __init__(

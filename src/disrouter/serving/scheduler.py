@@ -20,7 +20,7 @@ class _Job:
     outcome: Sequence[Result] | BaseException | None = None
 
 
-class Lane:
+class Scheduler:
     """Verdicts are read a query at a time, so a route never depends on who else is asking."""
 
     def __init__(self, engine: Engine) -> None:

@@ -1,0 +1,1 @@
+"""Recorded tables of outcomes, as evidence on which routers are fitted with no pool model."""

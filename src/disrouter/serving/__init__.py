@@ -1,0 +1,1 @@
+"""A finished run as a cascade that answers new questions."""
