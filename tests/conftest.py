@@ -8,6 +8,7 @@ os.environ.pop("MLFLOW_TRACKING_URI", None)
 
 import pytest
 import world
+from benchmark_rows import write_mirror
 from filelock import FileLock
 from harness import Workspace
 from mlflow.store.db import utils as mlflow_database
@@ -65,6 +66,12 @@ def finished(models, tmp_path_factory):
     workspace = Workspace(tmp_path_factory.mktemp("finished"), models)
     workspace.first = workspace.run()
     return workspace
+
+
+@pytest.fixture(scope="module")
+def mirror(tmp_path_factory):
+    """A folder for `data.root`, with invented rows of every benchmark."""
+    return write_mirror(tmp_path_factory.mktemp("mirror"))
 
 
 @pytest.fixture

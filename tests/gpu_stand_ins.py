@@ -52,7 +52,7 @@ class _Recording(TorchDispatchMode):
 
 @contextmanager
 def gpu_config(**changes):
-    """The GPU's config, and a list that gains an entry for each graph captured."""
+    """The GPU's device config, and a list that gains an entry for each graph captured."""
     graphs = []
 
     def capture(step, pool):

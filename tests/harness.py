@@ -14,12 +14,14 @@ from pathlib import Path
 from urllib.error import URLError
 from urllib.request import urlopen
 
+import pytest
 import uvicorn
 import world
 import yaml
 from mlflow import MlflowClient
 
 from disrouter.cli import launch, main
+from disrouter.engines.hf.model import LoadedModel
 from disrouter.report.job import find_jobs
 
 _launches = count()
@@ -31,6 +33,15 @@ def compose(*overrides, name="config"):
 
 def work_of(job):
     return json.loads((job.folder / "work.json").read_text())
+
+
+def plan(workspace, *overrides):
+    """What `disrouter plan` reports. It fails if a model is loaded."""
+    name = f"plan{next(_launches)}"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delattr(LoadedModel, "load")
+        workspace.command(*workspace.arguments("plan", *overrides), f"launch={name}")
+    return json.loads((workspace.root / "outputs" / name / "plan.json").read_text())
 
 
 class Workspace:

@@ -6,8 +6,8 @@ import pytest
 import torch
 import transformers
 import world
+from random_models import PROMPTS, plain_inputs
 from shapes import build_qwen
-from test_engine import PROMPTS, plain_inputs
 from training import fit, labels_with
 
 from disrouter.agents.calibrated import asked_if_able

@@ -4,76 +4,14 @@ import json
 
 import pandas as pd
 import pytest
+from benchmark_rows import OPTIONS, load
 from harness import compose
 
 from disrouter.errors import InputError
 from disrouter.grading import grade
 from disrouter.tasks.catalogue import BENCHMARKS
-from disrouter.tasks.load import load_splits, shared_splits
+from disrouter.tasks.load import shared_splits
 from disrouter.tasks.splits import topic
-
-OPTIONS = ["red", "None", "blue", "N/A"]
-
-
-def hub_row(name, question, passage):
-    """In every option row the right answer is "blue"."""
-    return {
-        "gsm8k": {"question": question, "answer": "2*600=<<2*600=1200>>1200\n#### 1,200"},
-        "arc": {
-            "question": question,
-            "choices": {"text": OPTIONS, "label": list("1234")},
-            "answerKey": "3",
-        },
-        "mmlu": {"question": question, "choices": OPTIONS, "answer": 2},
-        "race_high": {"article": passage, "question": question, "options": OPTIONS, "answer": "C"},
-        "openbookqa": {
-            "question_stem": question,
-            "choices": {"text": OPTIONS, "label": list("ABCD")},
-            "answerKey": "C",
-        },
-        "drop": {
-            "passage": passage,
-            "question": question,
-            "answers_spans": {"spans": ["sky", "blue", "sky"]},
-        },
-        "cosmosqa": {"context": passage, "question": question, "label": 2}
-        | {f"answer{i}": o for i, o in enumerate(OPTIONS)},
-        "squad": {"context": passage, "question": question, "answers": {"text": ["Blue", "Blue"]}},
-        "hellaswag": {
-            "activity_label": "Art",
-            "ctx": f"[header] Paint [title] {question}",
-            "endings": OPTIONS,
-            "label": "2",
-        },
-        "headqa": {
-            "qtext": question,
-            "ra": 3,
-            "answers": [{"aid": i + 1, "atext": o} for i, o in enumerate(OPTIONS)],
-        },
-    }[name]
-
-
-@pytest.fixture(scope="module")
-def mirror(tmp_path_factory):
-    root = tmp_path_factory.mktemp("mirror")
-    for name, benchmark in BENCHMARKS.items():
-        for config in benchmark.configs:
-            folder = root / name / (config if name == "arc" else "")
-            folder.mkdir(parents=True)
-            for split in {benchmark.eval_split, *benchmark.train_splits}:
-                # Three questions share each passage, and every split repeats its first six rows.
-                tags = [f"{name} {config} {'all' if n < 6 else split}" for n in range(90)]
-                rows = [
-                    hub_row(name, f"Question {n} of {tag}?", f"Passage {n // 3} of {tag}.")
-                    for n, tag in enumerate(tags)
-                ]
-                pd.DataFrame(rows).to_parquet(folder / f"{split}.parquet")
-    return root
-
-
-def load(*overrides):
-    settings = compose(*overrides)
-    return load_splits(settings.benchmarks, settings.data, settings.task, settings.prompt)
 
 
 def test_every_converter_keeps_the_right_answer(mirror):

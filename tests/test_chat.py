@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 import torch
 from harness import dead_port, serving
-from test_serving import QUESTIONS, chat, load
+from live_cascade import QUESTIONS, chat, load
 
 from disrouter.errors import AbandonedError, InputError, ServerError
 from disrouter.serving.app import create_app

@@ -10,7 +10,7 @@ import pytest
 import requests
 from fastapi import FastAPI, Request, Response
 from harness import program_serving, serving, work_of
-from test_questions import COSTS, recorded
+from replay_rows import COSTS, recorded
 
 from disrouter import Cascade
 from disrouter.errors import ServerError

@@ -1,4 +1,4 @@
-"""The Llama and Qwen token loop, at the CPU's config and at a GPU's, against plain `generate`."""
+"""Continuous batching, with the CPU's device config and a GPU's, against plain `generate`."""
 
 from random import Random
 
@@ -6,11 +6,11 @@ import pytest
 import torch
 import world
 from gpu_stand_ins import gpu_config
+from random_models import OTHER_FAMILIES, PROMPTS, build, plain_inputs, save_random_adapter
 from shapes import build_qwen
-from test_engine import OTHER_FAMILIES, PROMPTS, build, plain_inputs, save_random_adapter
 
 from disrouter.engines.base import in_order
-from disrouter.engines.hf import flat_cache, llama, slots
+from disrouter.engines.hf import continuous_batching, kv_cache, llama
 from disrouter.engines.hf.llama import Llama
 from disrouter.engines.hf.model import PATHS, LoadedModel
 from disrouter.engines.hf.sampling import choose
@@ -19,9 +19,9 @@ from disrouter.types import Prompt, Request
 
 @pytest.fixture
 def graphs(monkeypatch):
-    """Gives new engines a GPU's config, in small: `aten._flash_attention_forward` and graphs."""
+    """Gives new engines a small GPU device config: `aten._flash_attention_forward` and graphs."""
     with gpu_config(most_rows=6, sizes=(2, 6)) as (config, captured):
-        monkeypatch.setitem(slots.DEVICE_CONFIGS, "cpu", config)
+        monkeypatch.setitem(continuous_batching.DEVICE_CONFIGS, "cpu", config)
         yield captured
 
 
@@ -60,7 +60,7 @@ def test_graphs_over_refilled_rows_write_what_plain_generate_does(graphs, family
 
 @pytest.mark.parametrize("gathered_bytes", [0, 10**9])
 def test_rows_are_refilled_within_a_small_cache(monkeypatch, gathered_bytes):
-    monkeypatch.setattr(flat_cache, "_GATHERED_BYTES", gathered_bytes)
+    monkeypatch.setattr(kv_cache, "_GATHERED_BYTES", gathered_bytes)
     (engine, reference), requests = build("qwen2"), mixed_requests()
     engine.batch_tokens, events = 250, []
     engine.network.release()
@@ -79,7 +79,7 @@ def test_large_layers_on_a_cpu_give_the_plain_tokens(monkeypatch):
     assert tokens_of(engine, requests) == plain_tokens(engine, reference, requests)
 
 
-def test_samples_are_the_same_at_any_pace_and_on_every_path(request):
+def test_samples_are_the_same_with_any_device_config_and_on_every_path(request):
     requests = [*mixed_requests(2.0), *mixed_requests()[:3]]
     engine, _ = build("qwen2")
     expected = tokens_of(engine, requests)
@@ -121,23 +121,22 @@ def test_a_resumed_run_forms_the_batches_of_an_unbroken_one():
     assert [[left[i] for i in batch] for batch in engine.write(left)] == rest
 
 
-@pytest.mark.parametrize("mismatch", ["wrong", "raises"])
-def test_a_loop_that_fails_its_check_gives_way_to_the_next(monkeypatch, caplog, mismatch):
+@pytest.mark.parametrize("fault", ["wrong", "raises"])
+def test_a_loop_that_fails_its_self_test_gives_way_to_the_next(monkeypatch, caplog, fault):
     def attention(cache, starts, used):
-        if mismatch == "raises":
+        if fault == "raises":
             raise RuntimeError("no kernel for this card")
-        return flat_cache.cpu_attention(cache, starts, (used - 2).clamp(min=1))
+        return kv_cache.cpu_attention(cache, starts, (used - 2).clamp(min=1))
 
-    monkeypatch.setitem(
-        slots.DEVICE_CONFIGS, "cpu", slots.DeviceConfig(attention, None, 1, 8, range(1, 9), 1)
-    )
+    config = continuous_batching.DeviceConfig(attention, None, 1, 8, range(1, 9), 1)
+    monkeypatch.setitem(continuous_batching.DEVICE_CONFIGS, "cpu", config)
     (engine, reference), requests = build("qwen2"), [Request(p, 6) for p in PROMPTS]
     assert "takes a slower path, the padded loop" in caplog.text
-    assert {"wrong": "deviations", "raises": "no kernel"}[mismatch] in caplog.text
+    assert {"wrong": "deviations", "raises": "no kernel"}[fault] in caplog.text
     assert tokens_of(engine, requests) == plain_tokens(engine, reference, requests)
 
 
-def test_bf16_passes_the_check_and_an_unsuited_architecture_is_named(caplog):
+def test_bf16_passes_the_self_test_and_an_unsuited_architecture_is_named(caplog):
     words = world.tokenizer()
     model = build_qwen("tiny", words, dtype=torch.bfloat16, initializer_range=0.2)
     assert isinstance(LoadedModel(model, words).network, Llama)

@@ -6,7 +6,7 @@ import pytest
 from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse
 from harness import serving
-from test_server import served
+from remote_model import served
 
 from disrouter import types
 from disrouter.engines import server

@@ -11,7 +11,7 @@ from urllib.request import Request, urlopen
 
 import pytest
 from harness import program_serving
-from test_serving import QUESTIONS, load
+from live_cascade import QUESTIONS, load
 
 from disrouter import Cascade
 

@@ -9,9 +9,8 @@ import numpy as np
 import pandas as pd
 import pytest
 import world
-from harness import compose, serving, work_of
-from test_plan import plan
-from test_serving import chat
+from harness import compose, plan, serving, work_of
+from live_cascade import chat
 
 from disrouter import Cascade
 from disrouter.agents import Agent, Seat
@@ -22,7 +21,7 @@ from disrouter.engines.stats import RunStats
 from disrouter.errors import InputError
 from disrouter.routers.chain import Chain
 from disrouter.routers.factory import build_router
-from disrouter.routers.self_routing import Calibrated, SelfRouter
+from disrouter.routers.self_routing import SelfRouter
 from disrouter.serving.app import create_app
 from disrouter.serving.config import CascadeConfig
 from disrouter.store import Store
@@ -139,7 +138,7 @@ class NeverPasses(SelfRouter):
         return Chain((), 0)
 
 
-class Unservable(Calibrated):
+class Unservable(SelfRouter):
     def route(self, queries, weights):
         return np.zeros(len(queries), dtype=int)
 

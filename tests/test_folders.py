@@ -4,7 +4,7 @@ import contextlib
 import shutil
 
 import pytest
-from test_questions import COSTS, recorded
+from replay_rows import COSTS, recorded
 
 from disrouter import Cascade
 from disrouter.cli import main

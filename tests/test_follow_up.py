@@ -8,9 +8,8 @@ import torch
 import world
 from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse
-from harness import serving, work_of
-from test_engine import build
-from test_plan import plan
+from harness import plan, serving, work_of
+from random_models import build
 
 from disrouter import Cascade, types
 from disrouter.engines import server
@@ -168,11 +167,9 @@ def test_a_judge_grades_labels_rewards_and_scores_through_the_store(workspace, s
     pd.testing.assert_frame_equal(again.table("results"), job.table("results"))
 
 
-@pytest.mark.parametrize(
-    ("mismatch", "said"), [(500, "failed"), ("Let me see", "neither Yes nor No")]
-)
-def test_a_judge_that_fails_marks_nothing_wrong(workspace, script, open_ended, mismatch, said):
-    script.judge_says = mismatch
+@pytest.mark.parametrize(("fault", "said"), [(500, "failed"), ("Let me see", "neither Yes nor No")])
+def test_a_judge_that_fails_marks_nothing_wrong(workspace, script, open_ended, fault, said):
+    script.judge_says = fault
     with pytest.raises(SystemExit, match=said):
         workspace.run(*open_ended, "routers=[largest]")
     script.judge_says = "Yes"

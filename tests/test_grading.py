@@ -144,10 +144,9 @@ def test_the_published_recipe_defaults_to_the_blend():
         {"s": 0.1, "l": 0.9},
         0.2,
     )
-    assert compute_metrics(*arguments) == pytest.approx(
-        {"accuracy": 0.75, "cost": 0.5, "utility": 0.55}
-    )
-    assert compute_metrics(*arguments, utility="paper")["utility"] == pytest.approx(0.65)
+    accuracy, cost, utility = compute_metrics(*arguments)
+    assert (accuracy, cost, utility) == pytest.approx((0.75, 0.5, 0.55))
+    assert compute_metrics(*arguments, utility="paper").utility == pytest.approx(0.65)
     with pytest.raises(ValueError, match="'l' has no cost"):
         compute_metrics(*arguments[:3], {"s": 0.1}, 0.2)
     with pytest.raises(ValueError, match="same non-zero length"):

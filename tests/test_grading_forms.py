@@ -4,7 +4,7 @@ import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from test_benchmarks import load, mirror  # noqa: F401
+from benchmark_rows import load
 
 from disrouter import compute_metrics, extract_answer, is_correct
 from disrouter.grading import grade, symbolic
@@ -46,7 +46,7 @@ def changed(query):
     return query.golds[0] + ("1" if query.golds[0][-1].isdigit() else " north")
 
 
-def test_every_gold_is_right_in_every_form_and_a_changed_one_is_wrong(mirror):  # noqa: F811
+def test_every_gold_is_right_in_every_form_and_a_changed_one_is_wrong(mirror):
     ten = load(f"data.root={mirror}", "data.eval_size=1").evaluation
     for query in [*ten, *(query for task in TASKS for query in generate(task)[1][:20])]:
         for form in FORMS:
@@ -191,7 +191,7 @@ def test_spans(response, gold, right):
 )
 def test_mathematics(response, gold, right):
     assert is_correct(response, gold, "math") is right
-    assert compute_metrics([r"\sqrt{4}"], ["a"], ["2"], {"a": 0}, 0.5)["accuracy"] == 1
+    assert compute_metrics([r"\sqrt{4}"], ["a"], ["2"], {"a": 0}, 0.5).accuracy == 1
 
 
 def test_an_endless_calculation_is_stopped_in_any_thread_and_the_next_is_graded():

@@ -11,9 +11,9 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from benchmark_rows import hub_row
 from harness import dead_port
 from mock_hub import LAYOUTS, Hub
-from test_benchmarks import hub_row
 from transformers import AutoModelForCausalLM
 
 from disrouter.engines.identity import identify

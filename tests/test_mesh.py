@@ -6,11 +6,11 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy.special import expit
-from test_routers import COSTS, earned, simulated
+from simulation import COSTS, earned, simulated
 
 from disrouter.routers import Outcomes, Signal, Weights
 from disrouter.routers.mesh import Mesh
-from disrouter.routers.self_routing import Calibrated
+from disrouter.routers.self_routing import SelfRouter
 
 WEIGHTS = Weights.of("paper", 0.3)
 
@@ -42,7 +42,7 @@ def test_with_free_true_confidences_it_nears_the_best_possible_rule(context):
     assert earned(routes, test, WEIGHTS) == pytest.approx(
         test.mean_utility(ideal, WEIGHTS), abs=0.005
     )
-    chain = fitted(simulated(0), context, Calibrated).route(test.blinded(), WEIGHTS)
+    chain = fitted(simulated(0), context, SelfRouter).route(test.blinded(), WEIGHTS)
     assert earned(routes, test, WEIGHTS) > earned(chain, test, WEIGHTS) + 0.005
     assert (routes.charged.sum(1) == 1).all()
     dearest_heard = (routes.read * np.arange(3)).max(1)

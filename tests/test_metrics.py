@@ -31,7 +31,8 @@ def test_a_group_is_the_plain_mean_of_its_benchmarks():
 def test_intervals_match_scipys_stratified_bootstrap():
     rng = np.random.default_rng(0)
     first, second = rng.choice([0.9, -0.1, 0.55], 60), rng.choice([0.9, -0.45], 300)
-    ours = Scopes(["a"] * 60 + ["b"] * 300).intervals(np.concatenate([first, second]))["all"]
+    scopes = Scopes(["a"] * 60 + ["b"] * 300)
+    ours = scopes.intervals_of([np.concatenate([first, second])])[0]["all"]
     theirs = bootstrap(
         (first, second),
         lambda a, b, axis: (a.mean(axis) + b.mean(axis)) / 2,
@@ -49,8 +50,9 @@ def test_intervals_match_scipys_stratified_bootstrap():
 
 def test_a_paired_interval_does_not_depend_on_which_router_comes_first():
     scopes, difference = Scopes(["a"] * 50), np.random.default_rng(0).choice([-1, 0, 0.88], 50)
-    low, high = scopes.intervals(difference)["all"]
-    assert scopes.intervals(-difference)["all"] == pytest.approx((-high, -low), abs=1e-12)
+    low, high = scopes.intervals_of([difference])[0]["all"]
+    swapped = scopes.intervals_of([-difference])[0]["all"]
+    assert swapped == pytest.approx((-high, -low), abs=1e-12)
 
 
 def test_aiq_is_the_mean_height_of_the_hull():

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import torch
 from gpu_stand_ins import gpu_config
-from test_engine import OTHER_FAMILIES, PROMPTS, build, plain_inputs
+from random_models import OTHER_FAMILIES, PROMPTS, build, plain_inputs
 
 from disrouter.engines.base import in_order
 from disrouter.engines.follow_up import follow_up_of
-from disrouter.engines.hf import slots
+from disrouter.engines.hf import continuous_batching
 from disrouter.engines.hf.decoder_only import Batched
 from disrouter.engines.hf.llama import Llama
 from disrouter.engines.hf.open_batch import LiveBatch
@@ -20,10 +20,10 @@ from disrouter.store.results import result_of, values_of
 from disrouter.types import Finish, Prompt, Request, Session
 
 ANSWERS = [Request(prompt, 7, kind="number") for prompt in PROMPTS[:4]]
-PATHS = {"flat": Llama, "padded": Padded, "generate": Batched}
+PATHS = {"continuous": Llama, "padded": Padded, "generate": Batched}
 RESUMING = [
-    *((family, path) for family in OTHER_FAMILIES for path in ("flat", "padded")),
-    *(("qwen2", "flat"), ("qwen2", "graphs"), ("windowed", "padded"), ("t5", "")),
+    *((family, path) for family in OTHER_FAMILIES for path in ("continuous", "padded")),
+    *(("qwen2", "continuous"), ("qwen2", "graphs"), ("windowed", "padded"), ("t5", "")),
 ]
 
 
@@ -32,10 +32,10 @@ def pair(request, monkeypatch):
     family, path = request.param
     with gpu_config(most_rows=6, sizes=(2, 6)) as (config, _):
         if path == "graphs":
-            monkeypatch.setitem(slots.DEVICE_CONFIGS, "cpu", config)
+            monkeypatch.setitem(continuous_batching.DEVICE_CONFIGS, "cpu", config)
         engine, reference = build(family)
         if path in PATHS and type(engine.network) is not PATHS[path]:
-            assert path != "flat"
+            assert path != "continuous"
             engine.network = PATHS[path](engine.model, 100)
         yield engine, reference
 
@@ -108,7 +108,7 @@ def test_a_paused_sample_goes_on_as_an_unbroken_one(pair):
     engine, _ = pair
     drawn = [replace(answer, temperature=2.0) for answer in ANSWERS]
     shared = in_order(engine.write([call for answer in drawn for call in stages(answer)]))
-    assert [d.tokens for d in shared[2::3]] == [d.tokens for d in in_order(engine.write(drawn))]
+    assert [s.tokens for s in shared[2::3]] == [s.tokens for s in in_order(engine.write(drawn))]
 
 
 @on([case for case in RESUMING if case[1] != "graphs"])
@@ -136,8 +136,8 @@ def test_a_prompt_is_read_once_for_its_probe_its_answer_and_its_follow_up(pair, 
     assert reply.continuation.prompt_tokens < first.prompt_tokens / 2
 
 
-@on([("qwen2", "flat"), ("qwen2", "graphs")])
-def test_live_replies_resume_after_others_have_used_their_place(pair):
+@on([("qwen2", "continuous"), ("qwen2", "graphs")])
+def test_live_replies_resume_after_others_have_used_their_slot(pair):
     engine, _ = pair
     answers = [replace(answer, follow_up=3) for answer in ANSWERS]
     expected, batch = in_order(engine.generate(answers)), LiveBatch(engine, engine.network)

@@ -1,27 +1,23 @@
 """`disrouter plan` against the run that follows it, and the work that a run leaves out."""
 
-import json
 import shutil
-from itertools import count
 
 import pandas as pd
 import pytest
 import world
-from harness import Workspace, work_of
+from harness import Workspace, plan, work_of
 
 from disrouter import grading, memo
-from disrouter.engines.hf.model import LoadedModel
 from disrouter.pool.rates import Rates
 from disrouter.routers import Routes
-from disrouter.routers.self_routing import Sft
+from disrouter.routers.self_routing import SelfRouter
 from disrouter.store.timings import Timing
 
-_plans = count()
 BRIEF = ("sft.examples=16", "rl.examples=16", "calibrated.epochs=1", "alpha=0.5")
 SIZES = ("data.train_size=8", "data.calibration_size=8", "data.eval_size=8")
 
 
-class AlwaysTheFirstAgent(Sft):
+class AlwaysTheFirstAgent(SelfRouter):
     def route(self, queries, weights):
         direct = Routes.direct(pd.Series(0, range(len(queries))).to_numpy(), len(queries.models))
         return Routes(direct.model, direct.asked, direct.charged, source="sft/balance")
@@ -31,14 +27,6 @@ class AlwaysTheFirstAgent(Sft):
 def new_launch():
     """A launch remembers its records, and these tests are about the store."""
     memo.forget()
-
-
-def plan(workspace, *overrides):
-    name = f"plan{next(_plans)}"
-    with pytest.MonkeyPatch.context() as patch:
-        patch.delattr(LoadedModel, "load")
-        workspace.command(*workspace.arguments("plan", *overrides), f"launch={name}")
-    return json.loads((workspace.root / "outputs" / name / "plan.json").read_text())
 
 
 @pytest.mark.long
@@ -78,8 +66,8 @@ def test_an_agent_writes_only_where_it_answers_or_is_checked(finished, tmp_path)
     assert (planned["model_calls"], planned["model_calls_is_bound"]) == (40 * 8, True)
     assert 40 * 6 < work_of(job)["model_calls"] < 40 * 7
 
-    own = "+router.mine._target_=test_plan.AlwaysTheFirstAgent"
-    forced = workspace.run(*few, "data.forced_size=10", own, "routers=[mine]")
+    own = "+router.mine._target_=test_plan.AlwaysTheFirstAgent", "+router.mine.method=sft"
+    forced = workspace.run(*few, "data.forced_size=10", *own, "routers=[mine]")
     assert work_of(job)["model_calls"] + work_of(forced)["model_calls"] == 40 * 8
     whole = workspace.run(*few, "data.forced_size=null")
     pd.testing.assert_frame_equal(job.table("results"), whole.table("results"))

@@ -6,8 +6,8 @@ When one fails after an upgrade, its name says what to look at.
 import pytest
 import torch
 import world
+from random_models import build
 from shapes import build_qwen
-from test_engine import build
 from transformers import DynamicCache
 
 from disrouter.engines.hf import lora, t5
@@ -17,7 +17,7 @@ from disrouter.engines.hf.self_test import mismatch
 from disrouter.engines.hf.training_passes import _checkpointing
 
 
-def test_t5_encode_packed_walks_block_layer_self_attention_and_compute_bias():
+def test_t5_encode_packed_calls_block_layer_self_attention_and_compute_bias():
     encoder, prompts = build("t5")[1].get_encoder(), [(5, 6, 7, 8), (9, 3)]
     for prompt, states in zip(prompts, t5.encode_packed(encoder, prompts), strict=True):
         plain = encoder(torch.tensor([prompt])).last_hidden_state[0]
@@ -37,12 +37,12 @@ def test_t5_streamline_replaces_the_forward_of_enc_dec_attention():
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
-def test_slots_call_embed_tokens_rotary_emb_layers_and_norm_and_pass_a_mixer_down(family):
+def test_the_batcher_calls_embed_tokens_rotary_emb_layers_and_norm_with_an_attention_fn(family):
     engine, _ = build(family)
     assert mismatch(Llama(engine.model, 100), engine.codec) is None
 
 
-def test_flat_cache_gives_aten_flash_attention_forward_its_arguments_in_order():
+def test_kv_cache_gives_aten_flash_attention_forward_its_arguments_in_order():
     names = [a.name for a in torch.ops.aten._flash_attention_forward.default._schema.arguments]
     assert " ".join(names[:10]) == (
         "query key value cum_seq_q cum_seq_k max_q max_k dropout_p is_causal return_debug_mask"

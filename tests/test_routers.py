@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 import world
 from shared_forc import SharedForc
+from simulation import COSTS, earned, simulated
 
 from disrouter.replay.table import ReplayTable
 from disrouter.routers import Outcomes, Signal, Weights
@@ -20,30 +21,9 @@ from disrouter.routers.baselines.knn import Knn
 from disrouter.routers.baselines.routellm import RouteLlm
 from disrouter.routers.baselines.scorer import Scorer
 from disrouter.routers.chain import Chain, at_least
-from disrouter.routers.self_routing import Calibrated
+from disrouter.routers.self_routing import SelfRouter
 from disrouter.routers.simple import BestPerBenchmark, BestSingle, Oracle, Uniform
 from disrouter.store.store import Store
-
-COSTS = np.array(list(world.COSTS.values()))
-
-
-def simulated(seed, count=4000, charge=0.0, skills=(-0.7, 0.3, 1.5), name="confidence"):
-    """A shared difficulty, each model's own luck, and a confidence that is the true probability."""
-    rng = np.random.default_rng(seed)
-    p = 1 / (1 + np.exp(rng.normal(size=(count, 1)) + rng.normal(size=(count, 3)) - skills))
-    return Outcomes(
-        tuple(world.COSTS),
-        COSTS,
-        pd.Series(["a"] * count),
-        signals={name: Signal(p, charge)},
-        correct=rng.random(p.shape) < p,
-    )
-
-
-def earned(routes, rows, weights):
-    return weights.utility(
-        rows.correct[np.arange(len(rows)), routes.model], routes.charged @ rows.costs
-    ).mean()
 
 
 def brute_force(rows, weights, charge):
@@ -67,7 +47,7 @@ def brute_force(rows, weights, charge):
     ("formula", "alpha"), [("paper", 0.1), ("paper", 0.4), ("paper", 0.9), ("blend", 0.75)]
 )
 def test_the_fitted_rule_matches_brute_force(context, formula, alpha, charge):
-    router, weights, test = Calibrated(), Weights.of(formula, alpha), simulated(1, 20_000, charge)
+    router, weights, test = SelfRouter(), Weights.of(formula, alpha), simulated(1, 20_000, charge)
     router.fit(rows := simulated(0, 20_000, charge), rows, context)
     assert earned(router.route(test.blinded(), weights), test, weights) == pytest.approx(
         brute_force(test, weights, charge), abs=0.006
@@ -75,13 +55,13 @@ def test_the_fitted_rule_matches_brute_force(context, formula, alpha, charge):
 
 
 def test_an_agent_that_does_not_pay_for_itself_is_left_out(context):
-    router = Calibrated()
+    router = SelfRouter()
     router.fit(rows := simulated(0, charge=1.0, skills=(0.5, -4, 2.5)), rows, context)
     assert router.describe(Weights.of("paper", 0.3))["chain"] == "small > large"
 
 
 def test_the_local_rule_is_the_papers_threshold(context):
-    router = Calibrated(rule="local")
+    router = SelfRouter(rule="local")
     router.fit(rows := simulated(0, 20_000), rows, context)
     p = rows.signals["confidence"].values[:, 0]
     clear = abs(p - 0.8) > 0.02
@@ -253,7 +233,7 @@ def test_automix_tells_a_rare_no_from_a_sure_yes_and_its_check_can_be_free(conte
 
 
 def test_a_verdict_can_be_charged_as_a_whole_answer(context):
-    router, rows = Calibrated(verdict_cost=1), simulated(0, skills=(1, -5, 4))
+    router, rows = SelfRouter(verdict_cost=1), simulated(0, skills=(1, -5, 4))
     router.fit(rows, rows, context)
     routes = router.route(rows.blinded(), Weights.of("paper", 0.3))
     assert set((routes.charged @ COSTS).round(6)) == {0.2, 1.0}
@@ -269,7 +249,7 @@ def test_a_hopeless_query_is_left_with_the_cheap_model(context):
         simulated(0, 3000), correct=rng.random(p.shape) < p, signals={"confidence": said}
     )
     for two_sided, wanted in ((True, [0, 2, 0]), (False, [2, 2, 0])):
-        (router := Calibrated(two_sided=two_sided)).fit(rows, rows, context)
+        (router := SelfRouter(two_sided=two_sided)).fit(rows, rows, context)
         chosen = router.route(rows.blinded(), Weights.of("paper", 0.3)).model
         assert [np.median(chosen[level == place]) for place in range(3)] == wanted
 

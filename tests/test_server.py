@@ -10,8 +10,8 @@ import pytest
 import world
 from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse, PlainTextResponse
-from harness import compose, dead_port, program_serving, serving, work_of
-from test_plan import plan
+from harness import compose, dead_port, plan, program_serving, serving, work_of
+from remote_model import served
 
 from disrouter import Cascade, types
 from disrouter.agents.calibrated import asked_if_able
@@ -102,11 +102,6 @@ def upstream(monkeypatch):
     upstream = Upstream()
     with serving(upstream.app) as upstream.url:
         yield upstream
-
-
-def served(url, tmp_path, **options):
-    member = Member(model="remote", cost=0.5, server={"url": url, **options})
-    return CachedModel("far", member, compose().engine, Store(tmp_path), RunStats())
 
 
 def test_every_kind_of_failure_is_retried(upstream, tmp_path):

@@ -11,8 +11,8 @@ import openai
 import pandas as pd
 import pytest
 from harness import dead_port, serving
+from live_cascade import QUESTIONS, chat, load
 
-from disrouter import Cascade
 from disrouter.config import Member
 from disrouter.engines.server import ServerEngine
 from disrouter.errors import InputError
@@ -20,26 +20,6 @@ from disrouter.serving.app import create_app
 from disrouter.tasks import prompts
 from disrouter.tasks.synthetic import TASKS, generate
 from disrouter.types import Prompt, Query, Request
-
-QUESTIONS = [f"Box 900: which digit is {word}?" for word in ("red", "goat", "iron", "oak")]
-
-
-def load(finished, **options):
-    run_id = options.pop("run_id", finished.first.run_id)
-    return Cascade.from_run(
-        run_id, tracking_uri=finished.uri, store_dir=finished.root / "live", **options
-    )
-
-
-def chat(url, question, key="none", alpha=0.2, **options):
-    client = openai.OpenAI(base_url=url, api_key=key, max_retries=0)
-    messages = [{"role": "user", "content": question}]
-    return client.chat.completions.create(
-        model="disrouter",
-        messages=messages,
-        extra_body={"alpha": alpha, "kind": "number"},
-        **options,
-    )
 
 
 @pytest.fixture(scope="module")

@@ -6,10 +6,9 @@ import numpy as np
 import pandas as pd
 import pytest
 import world
-from harness import Workspace, serving, work_of
+from harness import Workspace, plan, serving, work_of
+from live_cascade import QUESTIONS, chat
 from sklearn.metrics import roc_auc_score
-from test_plan import plan
-from test_serving import QUESTIONS, chat
 from transformers import AutoTokenizer
 
 from disrouter import Cascade, memo

@@ -41,8 +41,8 @@ def test_questions_on_one_passage_count_once():
     assert false_alarms(Scopes(benchmarks), by_passage, 400) > 0.4
     assert false_alarms(Scopes(benchmarks, passages=passages), by_passage, 400) <= 0.06
     values = by_passage(np.random.default_rng(0), 400)
-    whole = Scopes(benchmarks, passages=passages).intervals(values)["all"]
-    assert whole == pytest.approx(Scopes(["a"] * 40).intervals(values[::10])["all"])
+    whole = Scopes(benchmarks, passages=passages).intervals_of([values])[0]["all"]
+    assert whole == pytest.approx(Scopes(["a"] * 40).intervals_of([values[::10]])[0]["all"])
 
 
 def test_four_queries_of_sixty_decide_nothing_and_forty_do():
@@ -65,5 +65,5 @@ def test_a_lead_must_hold_over_seeds_as_well_as_rows():
 
 def test_a_large_benchmark_is_resampled_in_blocks_to_the_same_interval():
     values = np.random.default_rng(0).choice([0.0, 1.0], 30_000)
-    low, high = Scopes(["a"] * len(values)).intervals(values)["all"]
+    low, high = Scopes(["a"] * len(values)).intervals_of([values])[0]["all"]
     assert high - low == pytest.approx(2 * 1.96 * 0.5 / len(values) ** 0.5, rel=0.08)

@@ -94,7 +94,7 @@ def test_a_reasoning_block_that_the_chat_template_opened_counts_too(codec):
 
 
 @pytest.mark.parametrize("sync_every", [1, 8])
-def test_a_draft_stops_where_a_full_check_after_every_token_would(codec, sync_every):
+def test_a_sequence_stops_where_a_full_check_after_every_token_would(codec, sync_every):
     rng, endings = Random(0), set()
     parts = [
         "I",

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 from harness import compose
-from test_engine import save_random_adapter
+from random_models import save_random_adapter
 
 from disrouter.cli import main
 from disrouter.config import Member

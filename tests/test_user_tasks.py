@@ -5,7 +5,7 @@ import logging
 
 import pandas as pd
 import pytest
-from test_benchmarks import load, mirror  # noqa: F401
+from benchmark_rows import load
 
 from disrouter.errors import InputError
 from disrouter.grading import grade
@@ -204,7 +204,7 @@ def test_sentences_under_exact_match_get_a_warning(read, caplog):
     assert "+task.q.kind=judge" in caplog.text
 
 
-def test_one_of_the_ten_can_be_reworded_regraded_and_held_out(mirror):  # noqa: F811
+def test_one_of_the_ten_can_be_reworded_regraded_and_held_out(mirror):
     chosen = (f"data.root={mirror}", "benchmarks=[drop,gsm8k]", "prompt=direct")
     words = "instruction:{direct:'One word.',cot:Think.},system:'Be brief.'"
     plain, own = load(*chosen), load(*chosen, f"+task.drop={{{words},grader:signs,domain:out}}")
