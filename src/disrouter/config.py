@@ -46,8 +46,8 @@ PACKAGED_AGENTS = {
     "rl": {"_target_": "disrouter.agents.paper.RlAgent"},
     "self_check": {"_target_": "disrouter.agents.self_check.SelfCheckAgent"},
 }
-# An agent's name stands beside these in `needs`, the tables and the store's timings.
-_NOT_AGENTS = {
+# Names that no agent may take: `needs`, the tables and the store's timings use them already.
+_RESERVED_NAMES = {
     *("train", "calibration", "questions", "responses", "confidence", "labels"),
     *("base", "control", "recorded", "replies", "verdicts"),
 }
@@ -66,7 +66,7 @@ def _listed(value: Any) -> Any:
 
 
 def _with_packaged(own: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
-    """A packaged kind can be given arguments without repeating its `_target_`."""
+    """Merges a user's agents over the packaged ones, so that `_target_` need not be repeated."""
     return {
         name: PACKAGED_AGENTS.get(name, {}) | own.get(name, {}) for name in PACKAGED_AGENTS | own
     }
@@ -81,10 +81,14 @@ Agents = Annotated[dict[Name, dict[str, Any]], AfterValidator(_with_packaged)]
 
 
 class Section(BaseModel):
+    """The base of all settings: immutable, and strict about unknown keys."""
+
     model_config = ConfigDict(extra="forbid", frozen=True)
 
 
 class Server(Section):
+    """An OpenAI-compatible server that runs a model."""
+
     url: str
     key_env: str = "DISROUTER_SERVER_KEY"
     concurrency: Count = 8
@@ -113,7 +117,7 @@ class Server(Section):
 
 
 class Price(Section):
-    """In dollars for a million tokens."""
+    """A model's price, in dollars for a million tokens."""
 
     input: Cost
     output: Cost
@@ -123,6 +127,8 @@ class Price(Section):
 
 
 class Member(Section):
+    """One model of the pool, with its cost for a query."""
+
     model: str
     cost: Cost
     revision: str | None = None
@@ -130,13 +136,13 @@ class Member(Section):
     server: Server | None = None
     parameters: Positive | None = None
     price: Price | None = None
-    # For a served member: the model to train here, or whether that is `model`.
+    # For a served member: a model to train adapters on locally. True means `model`; False, none.
     weights: str | bool | None = None
     chat_template_kwargs: dict[str, Any] = {}
 
     @property
     def weights_here(self) -> str | None:
-        """Unset, a served member's weights are at hand if `model` is a folder that holds them."""
+        """The model to load locally, if any. A served folder of safetensors counts by default."""
         if not self.server:
             return self.model
         at_hand = self.weights
@@ -146,6 +152,8 @@ class Member(Section):
 
 
 class JudgeSettings(Section):
+    """The model that grades open-ended answers."""
+
     model: str | None = None
     revision: str | None = None
     server: Server | None = None
@@ -157,6 +165,8 @@ class JudgeSettings(Section):
 
 
 class Pool(Section):
+    """The models that may answer. `use` selects some of the `members`; unset, all are used."""
+
     name: Name
     members: Annotated[dict[Name, Member], Field(min_length=1)]
     use: Annotated[list[str], BeforeValidator(_listed), AfterValidator(_distinct)] | None = None
@@ -173,13 +183,15 @@ class Pool(Section):
 
 
 class Data(Section):
+    """The source and sample of the rows. Sizes are per benchmark, and None means all rows."""
+
     root: Location | None
     file: Location | None
     seed: Seed
     train_size: Count | None
     calibration_size: Count | None
     eval_size: Count | None
-    forced_size: Count | None = None
+    forced_size: Count | None = None  # Evaluation rows on which an sft or rl agent may not reject.
 
 
 Split = Literal["train", "calibration", "test"]
@@ -188,7 +200,7 @@ Text = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) is
 
 
 def _by_split(value: Any) -> Any:
-    """A file, a list of files, or either under each split's name."""
+    """Puts a file or list of files that names no split under the key `any`."""
     return value if isinstance(value, dict) else {"any": value}
 
 
@@ -197,6 +209,8 @@ def _by_style(value: Any) -> Any:
 
 
 class TaskSettings(Section):
+    """A user's own task, or changes to a built-in one. docs/data.md explains the fields."""
+
     file: Annotated[
         dict[Split | Literal["any"], Annotated[list[Location], BeforeValidator(_listed)]],
         BeforeValidator(_by_split),
@@ -228,13 +242,15 @@ class TaskSettings(Section):
 
 
 class Generation(Section):
+    """The token limits of replies, for chain-of-thought and direct prompts."""
+
     max_new_tokens: Count
     direct_max_new_tokens: Count
-    follow_up: bool = False
+    follow_up: bool = False  # Whether a chain of thought with no answer is asked for one.
     follow_up_tokens: Count = 16
 
     def follow_up_limit(self, style: PromptStyle) -> int:
-        """A direct reply is its answer, so it gets none."""
+        """The tokens allowed for a follow-up; 0 for a direct reply, which is its own answer."""
         return self.follow_up_tokens if self.follow_up and style == "cot" else 0
 
     def limit(self, style: PromptStyle) -> int:
@@ -242,40 +258,56 @@ class Generation(Section):
 
 
 class LabelSettings(Section):
+    """The sampling of answers to each training question. The share right is its label."""
+
     samples: Count
     temperature: Positive
 
 
 class Lora(Section):
+    """The shape of the LoRA adapters."""
+
     rank: Count
     layers: Literal["all", "decoder"]
 
 
 class Schedule(Section):
+    """The optimiser settings that every training method has."""
+
     learning_rate: Positive
     batch_size: Count
 
 
 class SftSettings(Schedule):
+    """The settings of the paper's supervised fine-tuning."""
+
     examples: Count
 
 
 class RlSettings(Schedule):
+    """The settings of the paper's reinforcement learning, which starts from the SFT adapter."""
+
     examples: Count
-    rollouts: Annotated[int, Field(ge=2, strict=True)] | None
-    kl: Cost
+    rollouts: Annotated[int, Field(ge=2, strict=True)] | None  # None for the exact policy gradient.
+    kl: Cost  # The weight of the KL penalty towards the SFT policy.
 
 
 class CalibratedSettings(Schedule):
+    """The settings for training the calibrated agent."""
+
     epochs: Count
 
 
 class Training(Section):
+    """The settings of the training loop, whatever the method."""
+
     checkpoint_every: Count
     gradient_checkpointing: bool | None
 
 
 class EngineSettings(Section):
+    """The device, precision, limits and back end with which local models run."""
+
     device: Literal["auto", "cpu", "cuda"]
     dtype: Literal["auto", "float32", "bfloat16", "float16"]
     max_prompt_tokens: Count | None
@@ -285,17 +317,23 @@ class EngineSettings(Section):
 
 
 class StoreSettings(Section):
+    """The store's folder, and whether it caches an encoder's output."""
+
     dir: Location
     encoder_states: bool
 
 
 class Tracking(Section):
+    """The MLflow store and experiment that runs are logged to."""
+
     uri: str | None
     experiment: Annotated[str, StringConstraints(min_length=1)]
     child_metrics: Literal["all", "overall"] = "all"
 
 
 class Settings(Section):
+    """The whole configuration of one job. docs/configuration.md explains every key."""
+
     pool: Pool
     alpha: Alphas
     budget: Budgets | None = None
@@ -350,7 +388,7 @@ class Settings(Section):
             raise ValueError(f"routers names {unknown[0]!r}; choose from {', '.join(routers)}")
         if self.method not in self.agent:
             raise ValueError(f"method names {self.method!r}; choose from {', '.join(self.agent)}")
-        if taken := (_NOT_AGENTS & set(self.agent)) | (set(GROUPS) & set(self.task)):
+        if taken := (_RESERVED_NAMES & set(self.agent)) | (set(GROUPS) & set(self.task)):
             raise ValueError(f"{min(taken)!r} has a meaning of its own here. Choose another name")
         return self
 
@@ -359,7 +397,7 @@ class Settings(Section):
         return [(name, value) for name in ("budget", "keep") for value in getattr(self, name) or []]
 
     def router_spec(self, name: str) -> dict[str, Any]:
-        """`router.NAME`, over the cascade that each kind of agent has as `disrouter_NAME`."""
+        """Hydra's spec for a router. For `disrouter_AGENT`, the default is that agent's cascade."""
         given, method = self.router.get(name, {}), name.removeprefix("disrouter_")
         if "_target_" in given or method not in self.agent:
             return given

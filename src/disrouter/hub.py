@@ -1,4 +1,4 @@
-"""Tells the Hugging Face hub's failures from ours and from this machine's."""
+"""Turns the Hugging Face hub's failures into brief messages."""
 
 import re
 from collections.abc import Iterator
@@ -9,13 +9,13 @@ from disrouter.errors import InputError, first_line
 
 @contextmanager
 def hub_errors(problem: str, fix: str) -> Iterator[None]:
-    """Explains a failure of the hub or the network. Any other error is not theirs, and passes."""
+    """Raises InputError for a failure of the hub or the network. Other errors pass unchanged."""
     from huggingface_hub import errors
 
     try:
         yield
     except (OSError, errors.HTTPError, errors.HFValidationError) as error:
-        # This machine's errors, such as a full disk, have a number, which Xet puts in the text.
+        # A local error, such as a full disk, has an errno. The Xet client puts it in the text.
         numbered = getattr(error, "errno", None) or "(os error " in str(error)
         if numbered and not isinstance(error, ConnectionError | TimeoutError | errors.HTTPError):
             raise

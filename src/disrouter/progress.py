@@ -31,7 +31,7 @@ def progress(stage: str, total: float) -> Iterator[Callable[[float], None]]:
         nonlocal done, first, reported
         done += amount
         now = time.monotonic()
-        # The pace leaves out the first step, which may also load a model or fit a readout.
+        # The rate leaves out the first step, which may also load a model or fit a readout.
         started, uncounted = first = first or (now, done)
         if now - reported >= LOG_EVERY_SECONDS and uncounted < done < total:
             reported = now

@@ -21,14 +21,14 @@ from disrouter.progress import log
 Wanted = Callable[[str], bool]
 _SEPARATORS = ",;\t"
 _HEADER_WITHIN_LINES = 10
-_HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
+_LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 def read_table(
     path: Path, required: Collection[str], optional: Collection[str], most_bytes: int
 ) -> pd.DataFrame:
-    """The known columns, without empty rows."""
+    """Reads the required and optional columns, and drops empty rows."""
     known = {*required, *optional}
     table, header = read_columns(path, known.__contains__, most_bytes)
     if missing := [name for name in required if name not in table]:
@@ -83,17 +83,15 @@ def as_text(column: pd.Series) -> pd.Series:
 
 
 def write_csv(table: pd.DataFrame, path: Path) -> None:
-    """Prefixes an apostrophe to text that a spreadsheet would run as a formula."""
+    """Writes the table, with a ' before any text that a spreadsheet would run as a formula."""
 
-    def inert(value: Any) -> Any:
-        return (
-            f"'{value}" if isinstance(value, str) and value.startswith(_FORMULA_STARTS) else value
-        )
+    def escape(value: Any) -> Any:
+        is_formula = isinstance(value, str) and value.startswith(_FORMULA_STARTS)
+        return f"'{value}" if is_formula else value
 
     text_columns = [name for name in table if not pd.api.types.is_numeric_dtype(table[name])]
-    table.assign(**{name: table[name].map(inert) for name in text_columns}).to_csv(
-        path, index=False
-    )
+    escaped = {name: table[name].map(escape) for name in text_columns}
+    table.assign(**escaped).to_csv(path, index=False)
 
 
 def column_name(header: Any) -> str:
@@ -130,10 +128,10 @@ def _read_csv(path: Path, wanted: Wanted) -> tuple[pd.DataFrame, list[str]]:
 
 
 def _refuse_merged_rows(table: pd.DataFrame, path: Path, separator: str, spaced: bool) -> None:
-    """A cell that starts with a stray quote takes in the lines below, up to the next quote.
+    """Refuses a CSV file in which a stray quote has merged several rows into one cell.
 
-    That is told from a cell of several lines by each line being a whole row. In prose, a space
-    follows a comma.
+    In such a cell, unlike a real one of several lines, each line has a whole row's separators.
+    A comma with a space after it is taken for prose.
     """
     divider = re.compile(separator if spaced or separator == "\t" else f"{separator}(?! )")
     broken = np.any([table[name].str.contains("\n", regex=False) for name in table], axis=0)
@@ -170,7 +168,7 @@ def _read_json_lines(path: Path, wanted: Wanted) -> tuple[pd.DataFrame, list[str
             if len(record := dict(named)) < len(named):
                 name = mode(name for name, _ in named)
                 raise InputError(f"{path}, row {number}: two keys mean {name!r}. Remove one.")
-            if "\\u" in line and _HALF_A_CHARACTER.search(json.dumps(record, ensure_ascii=False)):
+            if "\\u" in line and _LONE_SURROGATE.search(json.dumps(record, ensure_ascii=False)):
                 raise InputError(
                     f"{path}, row {number}: a \\u escape is half of a character, as where an emoji "
                     "was cut. Remove it."

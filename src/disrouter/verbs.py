@@ -17,7 +17,7 @@ _READ = {
     "chat_template_kwargs",
     "replay": f"{_ROUTING} {_ANY_JOB} table costs",
 }
-# Giving one of these to another verb can only be a slip.
+# Keys that belong to one verb. Giving them to another is an error, not just a warning.
 OWN_KEYS = {
     "train": ("model", "revision", "server", "chat_template_kwargs"),
     "replay": ("table", "costs"),

@@ -12,6 +12,7 @@ from disrouter import __version__
 from disrouter.errors import DisrouterError
 from disrouter.types import Kind
 
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _HYDRA_VERBS = {
     "run": "train what is missing, route the benchmarks and log to MLflow; -m sweeps",
     "train": "make one new self-aware agent: model=ID_OR_FOLDER [method=KIND_OF_AGENT]",
@@ -41,9 +42,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(130)
     except Exception as error:
         # Several libraries wrap the system's error in their own, keeping only its text.
-        if any(
-            os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        ):
+        if any(os.strerror(code) in str(error) for code in _DISK_FULL):
             sys.exit(
                 "error: The disk is full. Free some space (`disrouter store prune` may help), then "
                 "run the same command; finished work is kept."
@@ -111,9 +110,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     option([report], "sweep", "a sweep's tag or output folder (default: the latest)")
     option([report], "out", "the folder to write (default: report)", default="report")
     option(
-        [*live, report, ui],
-        "tracking.uri",
-        "default: $MLFLOW_TRACKING_URI, or mlruns/mlflow.db",
+        [*live, report, ui], "tracking.uri", "default: $MLFLOW_TRACKING_URI, or mlruns/mlflow.db"
     )
     option([ask, serve, store], "store.dir", "default: store", default="store")
     option(
@@ -124,9 +121,5 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
         choices=["states", "graded", "fits", "checkpoints"],
     )
     option([store], "model", "prune this model's replies and adapters instead")
-    return parser.parse_args(
-        [
-            f"--{word}" if "=" in word and word.partition("=")[0] in keys else word
-            for word in arguments
-        ]
-    )
+    prefixes = tuple(f"{key}=" for key in keys)  # key=value is accepted for --key=value.
+    return parser.parse_args([f"--{w}" if w.startswith(prefixes) else w for w in arguments])

@@ -129,12 +129,8 @@ def store(options: Namespace) -> None:
     else:
         held = list(upkeep.contents(Store(root)))
         rows = [[h.kind, h.model, f"{h.count:,}", decimal(h.size)] for h in held]
-        show(
-            f"{root}: {decimal(sum(h.size for h in held))}",
-            ["what", "model", "items", "size"],
-            rows,
-            labels=2,
-        )
+        title = f"{root}: {decimal(sum(h.size for h in held))}"
+        show(title, ["what", "model", "items", "size"], rows, labels=2)
 
 
 def _cascade(options: Namespace, **placement: Any) -> "Cascade":
@@ -156,9 +152,9 @@ def _cascade(options: Namespace, **placement: Any) -> "Cascade":
             experiment=options.tracking_experiment,
             **placement,
         )
-    cascade.setting(aims)
+    cascade.setting(aims)  # Raises if they conflict or are out of range.
     vars(cascade).update({name: value for name, value in aims.items() if value is not None})
-    if warning := cascade.reach():
+    if warning := cascade.unreachable_target():
         log.warning("%s", warning)
     return cascade
 

@@ -40,8 +40,8 @@ def launch(verb: str, arguments: Sequence[str]) -> None:
     overrides = [checked(argument) for argument in arguments if argument not in flags]
     name = "replay" if verb == "replay" else "config"
     if {"-h", "--help"} & set(flags):
-        # Hydra deletes only a key that has a value.
-        unread = _unread(verb, compose(name=name).model_dump())
+        # Hide the keys that this verb ignores. Hydra deletes only a key that has a value.
+        unread = _unread_keys(verb, compose(name=name).model_dump())
         overrides += [step for key in unread for step in (f"++{key}=0", f"~{key}")]
     _refuse_shadowed(flags)
     if not any(override.startswith("launch=") for override in overrides):
@@ -70,7 +70,7 @@ def launch(verb: str, arguments: Sequence[str]) -> None:
 
 
 def job(verb: str, config: DictConfig) -> float | None:
-    """One job. What it returns is the metric for Hydra's sweepers."""
+    """Runs one job, and returns the metric for Hydra's sweepers."""
     current = HydraConfig.get()
     if not current.job.chdir:
         os.chdir(current.runtime.cwd)  # A Ray worker starts elsewhere, and paths may be relative.
@@ -88,21 +88,22 @@ def job(verb: str, config: DictConfig) -> float | None:
 
         mirror(settings)
         return None
-    _show_the_gpus_again()
+    _restore_visible_gpus()
     from disrouter import pipeline
     from disrouter.stages.context import JobContext
 
     in_sweep = current.mode == RunMode.MULTIRUN
     if current.runtime.choices.get("cluster") and not in_sweep:
         log.warning("Only a sweep goes to the cluster, so this job runs here. Add -m to send it.")
-    swept = [override for override in overrides if override.partition("=")[0] in _swept(current)]
+    swept_keys = str(current.job.env_set.get(_SWEPT, "")).split()
+    swept = [override for override in overrides if override.partition("=")[0] in swept_keys]
     context = JobContext(settings, Path(current.runtime.output_dir), overrides, in_sweep, swept)
     with _stopped_by_sigterm():
         return cast(float | None, getattr(pipeline, verb)(context))
 
 
-def _show_the_gpus_again() -> None:
-    """submitit's local executor hides every GPU from a job that has not been given a number."""
+def _restore_visible_gpus() -> None:
+    """Undoes submitit's local executor hiding every GPU from a job that asked for none."""
     hidden = os.environ.get("SUBMITIT_EXECUTOR") == "local" and os.environ.get(_CUDA_GPUS) == ""
     if hidden and _LAUNCHERS_GPUS in os.environ:
         os.environ[_CUDA_GPUS] = os.environ[_LAUNCHERS_GPUS]
@@ -111,7 +112,7 @@ def _show_the_gpus_again() -> None:
 
 
 def _gpus_for_a_job() -> int:
-    """For `cluster=ray`, which likewise hides them from a job that asks for none."""
+    """The GPUs that a `cluster=ray` job asks for, since Ray hides them unless it asks."""
     from disrouter.engines.hardware import resolve_device
 
     return int(resolve_device("auto") == "cuda")
@@ -120,13 +121,9 @@ def _gpus_for_a_job() -> int:
 OmegaConf.register_new_resolver("gpus_for_a_job", _gpus_for_a_job, replace=True)
 
 
-def _swept(hydra_config: Any) -> list[str]:
-    return str(hydra_config.job.env_set.get(_SWEPT, "")).split()
-
-
 @contextmanager
 def _stopped_by_sigterm() -> Iterator[None]:
-    """So that runs are marked as killed. A launcher that handles the signal keeps its handler."""
+    """Turns SIGTERM into an exit, so that runs are marked killed. A launcher's handler is kept."""
 
     def stop(*_: object) -> None:
         print("\nTerminated. The same command goes on from here.", file=sys.stderr)
@@ -153,7 +150,7 @@ def settings_of(config: DictConfig) -> Settings:
 
 
 class Sweep(Callback):
-    """Checks every swept value before the first job, and draws the figures after the last."""
+    """A Hydra callback that checks swept values before the first job, and draws after the last."""
 
     # The folder and name of this process's sweep, once its values have passed the check.
     started: ClassVar[tuple[Path, str] | None] = None
@@ -168,6 +165,7 @@ class Sweep(Callback):
             )
             if not override.is_interval_sweep()
         ]
+        # Try each swept value once, with every other key at its first value.
         first = [values[0] for values in choices]
         trials = {
             (*first[:i], value, *first[i + 1 :])
@@ -181,9 +179,8 @@ class Sweep(Callback):
                 ).tracking
         except (InputError, HydraException, OmegaConfBaseException) as error:
             # Hydra turns a callback's other exceptions into warnings.
-            raise SystemExit(
-                f"error: {error if isinstance(error, InputError) else _explain(error)}"
-            ) from None
+            problem = error if isinstance(error, InputError) else _explain(error)
+            raise SystemExit(f"error: {problem}") from None
         Sweep.started = Path(config.hydra.sweep.dir), config.launch
 
     def on_multirun_end(self, config: DictConfig, **kwargs: Any) -> None:
@@ -192,16 +189,16 @@ class Sweep(Callback):
         finish_sweep(Path(config.hydra.sweep.dir), config.launch, self._tracking.uri)
 
 
-def _unread(verb: str, values: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+def _unread_keys(verb: str, values: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
     for key, value in values.items():
         if not reads(verb, prefix + key):
             yield prefix + key
         elif isinstance(value, dict) and not prefix:
-            yield from _unread(verb, value, f"{key}.")
+            yield from _unread_keys(verb, value, f"{key}.")
 
 
 def _refuse_shadowed(flags: Sequence[str]) -> None:
-    """Hydra would silently prefer the packaged file."""
+    """Refuses a user's config file with a packaged one's name, which Hydra would ignore."""
     words = [word for flag in flags for word in flag.split("=", 1)]
     for flag, value in pairwise(words):
         if flag in ("--config-dir", "-cd") and Path(value).resolve() != CONF_DIR.resolve():

@@ -59,7 +59,7 @@ def _writable(folder: Path) -> Path:
 
 
 def _command(folder: Path, cache: str) -> str:
-    """This job's command line, as the offline run."""
+    """The command that runs this job's overrides offline."""
     words = ["disrouter", "run"]
     if HydraConfig.initialized():
         job = HydraConfig.get()

@@ -16,7 +16,7 @@ _MAPPING_PART = re.compile(rf"{_QUOTED}|[{{}}]|(?<=[{{,])\s*([^\s'\"{{}}\[\],:]+
 
 
 def checked(override: str) -> str:
-    """The override, with quotes around a path that exists and needs them."""
+    """Validates an override, and returns it with quotes around an existing path that needs them."""
     key, _, value = override.partition("=")
     # Hydra prints overrides and saves them with the outputs.
     if re.search(r"://[^/\s]*@", override):
@@ -24,11 +24,8 @@ def checked(override: str) -> str:
             f"{key} holds a credential, which would reach the logs. Put the address in "
             "$MLFLOW_TRACKING_URI, or a server's key in $DISROUTER_SERVER_KEY."
         )
-    if (
-        _NAMES_A_PATH.search(key.lstrip("+"))
-        and not _PLAIN_PATH.fullmatch(value)
-        and _exists(value)
-    ):
+    is_path = _NAMES_A_PATH.search(key.lstrip("+"))
+    if is_path and not _PLAIN_PATH.fullmatch(value) and _exists(value):
         return f"{key}={quoted(value)}"
     try:
         OverridesParser.create().parse_overrides([override])
@@ -51,7 +48,7 @@ def _exists(value: str) -> bool:
 
 
 def _refuse_repeats(key: str, value: str) -> None:
-    """Of two entries with one name, Hydra would keep the later."""
+    """Refuses a mapping that has a key twice, since Hydra would silently keep the later."""
     mappings: list[Counter[str]] = []
     for part in _MAPPING_PART.finditer(value):
         if part[0] == "{":

@@ -23,7 +23,7 @@ SAMPLING = {
 }
 LOGPROBS = {"logprobs": True, "top_logprobs": 20}
 _FEWER_LOGPROBS = 5
-_DISPENSABLE = (*SAMPLING, "top_logprobs", "logprobs", "seed", "temperature", "n")
+_OPTIONAL_FIELDS = (*SAMPLING, "top_logprobs", "logprobs", "seed", "temperature", "n", "max_tokens")
 _TOO_LONG = re.compile(
     r"context[ _](?:length|size|window)|maximum model length|(?:prompt|input)[^.]{0,30}too long"
     r"|too many (?:input )?tokens|input token count|`inputs` (?:tokens|must have less)",
@@ -32,18 +32,19 @@ _TOO_LONG = re.compile(
 _FILTERED = re.compile(
     r"content[ _](?:filter|policy|management)|invalid_prompt|moderation|safety", re.IGNORECASE
 )
-_AT_THE_LIMIT = {"length", "max_tokens", "model_length", "max_output_tokens"}
-_SAYING = ("error", "message", "detail", "msg", "loc", "code", "type", "param")
+_LENGTH_REASONS = {"length", "max_tokens", "model_length", "max_output_tokens"}
+_ERROR_KEYS = ("error", "message", "detail", "msg", "loc", "code", "type", "param")
 
 
 class Dialect:
-    """Learns from each refusal. Threads share one."""
+    """The request fields that one server accepts, learned from its errors. Thread-safe."""
 
     def __init__(self, extra: Mapping[str, Any]) -> None:
         self._extra, self._lock = extra, threading.Lock()
         self.refused: set[str] = set()
 
     def worded(self, fields: Fields) -> Fields:
+        """The request body: `fields` without those that the server refused, plus the extras."""
         with self._lock:
             refused = set(self.refused)
         body = {name: value for name, value in fields.items() if name not in refused}
@@ -51,28 +52,23 @@ class Dialect:
             body["max_completion_tokens"] = fields["max_tokens"]
         if "top_logprobs" in refused and "logprobs" in body:
             body["top_logprobs"] = _FEWER_LOGPROBS
-        body = {
-            name: value for name, value in (body | dict(self._extra)).items() if value is not None
-        }
+        body |= self._extra
+        body = {name: value for name, value in body.items() if value is not None}
         return {n: v for n, v in body.items() if n != "top_logprobs" or body.get("logprobs")}
 
     def learn(self, sent: Fields, complaint: str) -> str | None:
-        """The field that the complaint is about, if a request can do without it."""
-        ours = [
-            n for n in (*_DISPENSABLE, "max_tokens") if n in sent and self._extra.get(n) is None
-        ]
-        named = [
-            name for name in ours if re.search(rf"(?<![\w\\]){name}\b", complaint, re.IGNORECASE)
-        ]
-        if "logprobs" in ours and re.search(r"log[ _-]?prob", complaint, re.IGNORECASE):
+        """Marks as refused, and returns, the optional field that the error is about, if any."""
+        optional = [n for n in _OPTIONAL_FIELDS if n in sent and self._extra.get(n) is None]
+        named = [n for n in optional if re.search(rf"(?<![\w\\]){n}\b", complaint, re.IGNORECASE)]
+        if "logprobs" in optional and re.search(r"log[ _-]?prob", complaint, re.IGNORECASE):
             named.append("logprobs")
-        # A limit that is only too high is no reason to rename it.
+        # If max_tokens is merely too high, do not switch to max_completion_tokens.
         if "max_completion_tokens" not in complaint and not re.search(
             "(?i)unsupported|not supported|unknown|unrecognized", complaint
         ):
             named = [name for name in named if name != "max_tokens"]
-        # Servers word their limit on choices in many ways.
-        if (field := next(iter(named), "n" if "n" in ours else None)) is None:
+        # If no field is named, blame `n`: servers word their limit on choices in many ways.
+        if (field := next(iter(named), "n" if "n" in optional else None)) is None:
             return None
         if field == "top_logprobs" and sent[field] == _FEWER_LOGPROBS:
             field = "logprobs"
@@ -82,14 +78,16 @@ class Dialect:
 
 
 def complaint_in(text: str) -> str:
-    """An error's own words, without the request that some servers echo."""
+    """The message in an error response, without the request that some servers echo."""
 
     def words(value: Any) -> Iterator[str]:
         if isinstance(value, dict):
-            value = [value[key] for key in _SAYING if value.get(key)]
-        yield from (
-            (w for item in value for w in words(item)) if isinstance(value, list) else [str(value)]
-        )
+            value = [value[key] for key in _ERROR_KEYS if value.get(key)]
+        if isinstance(value, list):
+            for item in value:
+                yield from words(item)
+        else:
+            yield str(value)
 
     try:
         return " ".join(words(json.loads(text)))
@@ -107,10 +105,11 @@ def is_filtered(complaint: str) -> bool:
 
 @dataclass(frozen=True)
 class Choice:
+    """One completion from a server's response."""
+
     text: str
     finish: Finish
-    # Whether it thought, in its text or beside it.
-    thought: bool = False
+    thought: bool = False  # Whether the model reasoned first, in the text or in a separate field.
     # The first token's alternatives, with their probabilities.
     first: tuple[tuple[str, float], ...] = ()
     prompt_tokens: int = 0
@@ -121,12 +120,12 @@ class Choice:
 
     @property
     def is_blank(self) -> bool:
-        """Empty, and with no reason given."""
+        """Whether the text is empty although it was neither cut nor refused."""
         return not self.text.strip() and self.finish == Finish.END
 
 
 def choices_in(response: Mapping[str, Any]) -> list[Choice]:
-    """Usage covers all the choices, so it is shared out by their lengths."""
+    """The response's completions. The tokens written are shared among them by length."""
     listed, usage = response.get("choices") or [], response.get("usage") or {}
     read = usage.get("prompt_tokens") or usage.get("input_tokens") or 0
     written = usage.get("completion_tokens") or usage.get("output_tokens") or 0
@@ -135,14 +134,12 @@ def choices_in(response: Mapping[str, Any]) -> list[Choice]:
     found = []
     for choice, message, text in zip(listed, messages, texts, strict=True):
         why = str(choice.get("finish_reason")).lower()
-        finish = Finish.LENGTH if why in _AT_THE_LIMIT else Finish.END
+        finish = Finish.LENGTH if why in _LENGTH_REASONS else Finish.END
         if message.get("refusal") or is_filtered(why):
             finish = Finish.REFUSED
         parts = message.get("content") if isinstance(message.get("content"), list) else []
-        thought = (
-            message.get("reasoning_content") or message.get("reasoning") or "thinking" in str(parts)
-        )
-        thought = bool(thought) or is_thinking(text[:20])
+        reasoning = message.get("reasoning_content") or message.get("reasoning")
+        thought = bool(reasoning) or "thinking" in str(parts) or is_thinking(text[:20])
         share = (len(text) + 1) / (sum(map(len, texts)) + len(texts))
         logprobs = choice.get("logprobs") or {}
         first, own = _alternatives(logprobs), round(written * share)
@@ -168,18 +165,17 @@ def _tokens(logprobs: Mapping[str, Any]) -> tuple[tuple[str, float], ...]:
 
 def _alternatives(logprobs: Mapping[str, Any]) -> tuple[tuple[str, float], ...]:
     if logprobs.get("content"):
-        pairs = [
-            (o["token"], o["logprob"]) for o in logprobs["content"][0].get("top_logprobs") or []
-        ]
+        top = logprobs["content"][0].get("top_logprobs") or []
+        pairs = [(entry["token"], entry["logprob"]) for entry in top]
     else:  # As the older completions API gives them.
         pairs = list(((logprobs.get("top_logprobs") or [None])[0] or {}).items())
     return tuple((token, math.exp(value)) for token, value in pairs if value is not None)
 
 
 def probability(probe: Probe, choice: Choice, trained: bool) -> float | None:
-    """From the first token's alternatives where the server gives them, else from the text.
+    """The probe's P(yes), from the first token's top log-probabilities, or else from the text.
 
-    A `trained` adapter means one token for each side; a prompted model may spell it several ways.
+    A `trained` adapter has one token for each side; a prompted model may spell it several ways.
     """
 
     def mass(side: str) -> float:
@@ -193,11 +189,12 @@ def probability(probe: Probe, choice: Choice, trained: bool) -> float | None:
         yes, no = mass(probe.yes), mass(probe.no)
         if yes + no > (0.1 if probe.must_be_read else 0):
             # A side that is not among the alternatives is less likely than any of them.
-            unseen = min(p for _, p in choice.first) / 2 * (len(choice.first) >= _FEWER_LOGPROBS)
+            least = min(p for _, p in choice.first)
+            unseen = least / 2 if len(choice.first) >= _FEWER_LOGPROBS else 0.0
             return (yes or unseen) / ((yes or unseen) + (no or unseen))
     if not (text := answering_part(choice.text).strip(" \n*\"'").lower()):
         return None
     if is_rejection(text) or re.match(rf"{re.escape(probe.no.lower())}\b", text):
         return 0.0
-    # Against a rejection, anything else is an answer.
+    # If the probe's "no" is a rejection, any other text counts as "yes".
     return 1.0 if text.startswith(probe.yes.lower()) or is_rejection(probe.no) else None

@@ -13,14 +13,14 @@ from disrouter.errors import InputError
 from disrouter.hub import hub_errors
 
 _FILES = ("chat_template.jinja", "tokenizer_config.json")
-# A verdict reads the first token, so nothing thinks first. Replies are stored, so today's date is
-# always the one that Llama 3.1's template has built in.
+# Thinking is off, since a verdict is read from the first token. The date is fixed (at Llama 3.1's
+# built-in one), since a prompt with today's date would not match its stored reply.
 _DEFAULTS = {"enable_thinking": False, "strftime_now": "2024-07-26"}
 _ASKS_THE_DATE = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 
 
 def template_arguments(identity: ModelIdentity, given: Mapping[str, Any]) -> dict[str, Any]:
-    """The defaults that this template reads, then `given`. A null leaves one to the template."""
+    """`given`, over the defaults that the template reads. A null leaves one to the template."""
     words = set() if identity.encoder_decoder else set(re.findall(r"\w+", _template(identity)))
     arguments = {name: value for name, value in _DEFAULTS.items() if name in words} | dict(given)
     arguments = {name: value for name, value in arguments.items() if value is not None}
@@ -30,12 +30,12 @@ def template_arguments(identity: ModelIdentity, given: Mapping[str, Any]) -> dic
             f"The chat template of {identity.name} does not read {min(unread)!r}. Remove it from "
             "chat_template_kwargs, or check its spelling."
         )
-    _today(arguments)
+    _today(arguments)  # Checks the date's format.
     return arguments
 
 
 def for_rendering(template: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """The options of `apply_chat_template`. It takes no function, so the date is written in."""
+    """The options for `apply_chat_template`, with the fixed date written into the template."""
     if today := _today(arguments):
         template = _ASKS_THE_DATE.sub(lambda call: json.dumps(today.strftime(call[2])), template)
     return {**arguments, "chat_template": template}
@@ -71,9 +71,8 @@ def _files(identity: ModelIdentity) -> list[Path]:
 
     if not cached():
         problem = f"Cannot fetch the chat template of {identity.name}"
-        with hub_errors(
-            problem, "Check your connection; `disrouter mirror` readies an offline run."
-        ):
+        fix = "Check your connection; `disrouter mirror` readies an offline run."
+        with hub_errors(problem, fix):
             hub.snapshot_download(
                 identity.name, revision=identity.revision, allow_patterns=list(_FILES)
             )

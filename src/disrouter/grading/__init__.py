@@ -1,7 +1,7 @@
 """Reads the answer out of free text and decides whether it is right. It needs no model or torch.
 
-Reasoning blocks and invented questions go first (`reply`). Then the stated answer is found
-(`markers`), its markup is stripped (`markup`), and it is compared in the way of its kind.
+The steps: drop reasoning blocks and invented questions (`reply`), find the stated answer
+(`markers`), strip its markup (`markup`), and compare it with the gold by its kind's rules.
 """
 
 from collections.abc import Callable, Sequence
@@ -61,7 +61,7 @@ def is_correct(
 
 @lru_cache(maxsize=1 << 16)
 def grade(response: str, query: Query) -> Grade:
-    """For the kind `judge`, only an answer that repeats a gold is known here to be right."""
+    """The extracted answer and whether it is right. For `judge`, only an exact match is right."""
     if not query.grader:
         return _graded(response, query.golds, query.kind, query.choices, query.normaliser)
     right = own_grader(query.grader)(response, query)
@@ -75,6 +75,7 @@ def grade_all(responses: Sequence[str], queries: Sequence[Query]) -> list[Grade]
 
 
 def own_grader(name: str) -> Callable[[str, Query], object]:
+    """Imports a user's grading function, and checks its signature."""
     try:
         grader: Callable[[str, Query], object] = resolve_name(name)
         signature(grader).bind("response", "query")

@@ -1,4 +1,4 @@
-"""Option answers: a letter, or the option's own text."""
+"""Multiple-choice answers, given as a letter or as the option's own text."""
 
 import re
 import string
@@ -45,45 +45,46 @@ _CLAUSE_END = re.compile(
 def extract_choice(response: str, choices: Sequence[str]) -> str | None:
     letters = LETTERS[: len(choices) or _LETTERS_WITHOUT_OPTIONS]
     choices = [typed(choice) for choice in choices]
-    # An option may itself hold stars or dollars.
-    for text in (
-        (response, plain(response)) if len(response) < max([40, *map(len, choices)]) + 10 else ()
-    ):
-        if whole := _whole(text, letters, choices):
-            return whole
+    if len(response) < max([40, *map(len, choices)]) + 10:
+        # The raw text comes first, since an option may itself hold stars or dollars.
+        for text in (response, plain(response)):
+            if whole := _exact_option(text, letters, choices):
+                return whole
     for marked in stated_answers(response):
         stated = plain(marked)
-        if answer := _whole(stated, letters, choices) or _whole(marked, letters, choices):
-            return answer
+        for text in (stated, marked):
+            if whole := _exact_option(text, letters, choices):
+                return whole
         if _SEVERAL.match(stated) or is_rejection(stated) or _NONE_OF_THEM.match(stated):
             return None
-        if answer := _opening(stated, letters, choices) or _only_one(stated, letters, choices):
+        if answer := _leading(stated, letters, choices) or _sole_mention(stated, letters, choices):
             return answer
-    return _unstated(plain(response), letters, choices)
+    return _unmarked_choice(plain(response), letters, choices)
 
 
-def _unstated(response: str, letters: str, choices: Sequence[str]) -> str | None:
+def _unmarked_choice(response: str, letters: str, choices: Sequence[str]) -> str | None:
+    """The option chosen by a response that has no marker such as "Answer:"."""
     opening = first_line(response)
     if is_rejection(response) or _SEVERAL.match(opening) or _ALTERNATIVE.match(opening):
         return None
-    opened = None if _opens_a_list(response, letters) else _opening(opening, letters, choices)
-    # "B is a rock" may be the first of several that it weighs; "B. granite" is a choice.
+    opened = None if _opens_a_list(response, letters) else _leading(opening, letters, choices)
+    # "B is a rock" may start a review of the options; "B. granite" is a choice.
     if opened and not re.match(rf"\W*{_OPTION} [a-z]", opening):
         return opened
-    if answer := _chosen(response, letters, choices) or opened:
+    if answer := _endorsed(response, letters) or opened:
         return answer
     if declines(response):
-        # Its explanation may well use an option's words without choosing it.
-        return _only_one(response, letters, ())
+        # A refusal may use an option's words without choosing it, so only letters count.
+        return _sole_mention(response, letters, ())
     standing = [part for part in _CLAUSE_END.split(response) if not _rules_out(part, letters)]
     closing = _SENTENCE_END.split(response)[-1]
     kept = " ".join(part for part in standing if part.strip() in closing)
-    concluded = None if _LISTED.match(closing) else _only_one(kept, letters, choices)
-    return _only_one("\n".join(standing), letters, choices) or concluded
+    concluded = None if _LISTED.match(closing) else _sole_mention(kept, letters, choices)
+    return _sole_mention("\n".join(standing), letters, choices) or concluded
 
 
-def _chosen(response: str, letters: str, choices: Sequence[str]) -> str | None:
-    """The option that it last endorses in so many words, or leaves alone on its last line."""
+def _endorsed(response: str, letters: str) -> str | None:
+    """A letter alone on the last line, or else the last one picked, as in "I choose B"."""
     if alone := _ALONE.fullmatch(response.rpartition("\n")[2][:50]):
         return alone[1].upper() if alone[1].upper() in letters else None
     for match in reversed(list(_CHOSEN.finditer(response))):
@@ -96,7 +97,7 @@ def _chosen(response: str, letters: str, choices: Sequence[str]) -> str | None:
 
 
 def _rules_out(clause: str, letters: str) -> bool:
-    """Whether it says of an option, named by its letter, that it will not do."""
+    """Whether the clause rejects an option by its letter, as in "B is wrong"."""
     named = re.match(
         rf"\W*(?:\w+, )?(?:(?i:it|the answer|that)(?:'s| is| can)?)? ?(?:not |n't be )?{_OPTION}",
         clause,
@@ -104,14 +105,9 @@ def _rules_out(clause: str, letters: str) -> bool:
     if not named or named[1] not in letters or _AS_WORD.match(clause, named.start(1)):
         return False
     # What follows a label such as "B." is the option's own text, which may well say "not".
-    labelled = re.match(r"[.):] [^-:]*$", clause[named.end(1) :])
-    return bool(
-        _RULES_OUT.search(
-            clause[: named.end(1)]
-            if labelled
-            else re.split(r",|\b(?:because|since|as)\b", clause)[0]
-        )
-    )
+    if re.match(r"[.):] [^-:]*$", clause[named.end(1) :]):
+        return bool(_RULES_OUT.search(clause[: named.end(1)]))
+    return bool(_RULES_OUT.search(re.split(r",|\b(?:because|since|as)\b", clause)[0]))
 
 
 @lru_cache(maxsize=1 << 12)
@@ -119,8 +115,8 @@ def _words(text: str) -> str:
     return " ".join(re.findall(r"(?<!\w)-?\d+(?:[.,/]\d+)*|\w+|[+<>=%]", text.lower()))
 
 
-def _whole(text: str, letters: str, choices: Sequence[str]) -> str | None:
-    """The option that `text` is, as a lone letter or in the option's own words."""
+def _exact_option(text: str, letters: str, choices: Sequence[str]) -> str | None:
+    """The option that the whole of `text` equals, as a lone letter or in the option's words."""
     if (alone := _ALONE.fullmatch(text)) and alone.group(1).upper() in letters:
         return alone.group(1).upper()
     if lettered := _LETTERED.fullmatch(text):
@@ -133,8 +129,8 @@ def _whole(text: str, letters: str, choices: Sequence[str]) -> str | None:
     return None
 
 
-def _opening(line: str, letters: str, choices: Sequence[str]) -> str | None:
-    if whole := _whole(line, letters, choices):
+def _leading(line: str, letters: str, choices: Sequence[str]) -> str | None:
+    if whole := _exact_option(line, letters, choices):
         return whole
     leading = _LEADING.match(line)
     if not leading or leading.group(1) not in letters or _AS_WORD.match(line, leading.start(1)):
@@ -161,7 +157,7 @@ def _mentioned(text: str) -> set[str]:
     return {(mention[1] or mention[2]).upper() for mention in found}
 
 
-def _only_one(text: str, letters: str, choices: Sequence[str]) -> str | None:
+def _sole_mention(text: str, letters: str, choices: Sequence[str]) -> str | None:
     """The single option that `text` names, by letter or else by its words."""
     named = _mentioned(text) & set(letters)
     if not named:

@@ -28,7 +28,7 @@ _MARKER = re.compile(
     re.IGNORECASE | re.MULTILINE,
 )
 _HEADING = re.compile(r"[ \t*_#]*(?:final )?", re.IGNORECASE)
-# These speak of an answer, or of one that might have been, and do not give it.
+# Context that makes a marker a remark: "if ..., the answer would be", "the answer is based on".
 _REMARK_BEFORE = re.compile(
     r"\b(?:this|that|your|each|every|any|an?|whether the|why the) (?:\w+ )?$"
     r"|\b(?:if|had|otherwise|unless)\b[^.!?\n]*$",
@@ -64,9 +64,9 @@ def declines(response: str) -> bool:
 
 
 def stated_answers(response: str) -> list[str]:
-    """What follows each marker, markup and all: last first, since a model may correct itself.
+    """The raw text after each marker such as "Answer:", last first, as a model may correct itself.
 
-    Remarks about an answer come after every real statement of one.
+    Mere remarks, such as "this answer is based on", come after every real statement of an answer.
     """
     stated: list[str] = []
     remarks: list[str] = []
@@ -89,7 +89,7 @@ def stated_answers(response: str) -> list[str]:
 
 
 def first_line(text: str) -> str:
-    """The first line that says something."""
+    """The first line that has a letter or digit and is not a code fence."""
     line = _SAYS_SOMETHING.search(text)
     return line[0].strip() if line else ""
 
@@ -97,9 +97,9 @@ def first_line(text: str) -> str:
 def _next_line(rest: str) -> str:
     rest = _CLOSER.split(rest, maxsplit=1)[0]
     line = first_line(rest)
-    if line.rstrip("* ").endswith(":"):  # It leads in to the next.
+    if line.rstrip("* ").endswith(":"):  # The answer is on the line after.
         line = first_line(rest.partition(line)[2]) or line
-    # The stars that close a bold label.
+    # Drop the stars that close a bold label, as in "**Answer:** 4".
     return line.removeprefix("**").strip() if line.count("**") % 2 else line
 
 
@@ -111,13 +111,13 @@ def _boxed(rest: str) -> str:
         depth += {"{": 1, "}": -1}.get(brace[0], 0)
         if depth == 0:
             return " ".join(rest[1 : brace.start()].split())
-    return ""  # It was cut short.
+    return ""  # The box is never closed.
 
 
 def _json_value(rest: str) -> str | None:
     with suppress(ValueError, RecursionError):
         value = _JSON.raw_decode(rest)[0]
-        # An unescaped \frac or \times holds one of JSON's escapes.
+        # JSON misreads an unescaped \frac or \times as the escape \f or \t.
         if isinstance(value, str) and not re.search(r"[\b\f\t\r]", value):
             return " ".join(value.split()) or None
     quoted = re.match(r'"([^"]*)"', rest)
@@ -125,14 +125,14 @@ def _json_value(rest: str) -> str | None:
 
 
 def reasoning_of(response: str) -> str:
-    """All of a response, on one line, but for closing sentences that only state the answer.
+    """The response on one line, without the closing sentences that only state the answer.
 
     Reasoning may follow an answer, or share its sentence, so nothing else is cut.
     """
     sentences = _SENTENCE_START.split(response.strip())
     while sentences and _only_states(sentences[-1]):
         sentences.pop()
-    # A line that began with the label would end the trained agent's reply there.
+    # Drop a leading "Answer:", which would stop the trained agent's reply at that line.
     text = " ".join(" ".join(sentences).split()).removeprefix("Reasoning:")
     while label := ANSWER_LABEL.match(text):
         text = text[label.end() :]

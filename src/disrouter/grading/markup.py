@@ -3,8 +3,8 @@
 import re
 import unicodedata
 
-_RAISED = re.compile("[⁻⁰¹²³⁴-⁹]+")
-_VULGAR = re.compile("[¼-¾⅐-⅞]")
+_SUPERSCRIPT = re.compile("[⁻⁰¹²³⁴-⁹]+")
+_UNICODE_FRACTION = re.compile("[¼-¾⅐-⅞]")
 _GROUPING_SPACE = re.compile(r"(?<=\d)[\u00a0\u2009\u202f\u2007](?=\d{3}(?!\d))")
 _TYPED = str.maketrans(
     dict.fromkeys("\u2018\u2019\u02bc\u2032", "'")
@@ -22,7 +22,7 @@ _STYLED = re.compile(
     r"|underline|operatorname|boxed|fbox)\s*\{([^{}]*)\}"
 )
 _DELIMITER = re.compile(r"\\[()\[\]]|\$\$|\\displaystyle|\\(?:left|right)(?![a-z])")
-# As Pandoc tells maths from two prices.
+# Pandoc's rule for $...$, which does not take "$5 and $6" for maths.
 _BETWEEN_DOLLARS = re.compile(
     r"(?<!\\)\$(?=\S)([^$]{1,400})(?<=[^\s\\])\$(?!\d)|^\$ ([^$]+) \$\.?$"
 )
@@ -34,19 +34,20 @@ _FRACTION = re.compile(
 _DEGREES = re.compile(r"\^\s*(?:\\circ|\{\\circ\})|\\degree")
 _SPACING = re.compile(r"\\[,;:! ]|\\q?quad|(?<=\S)~")
 _ESCAPED = re.compile(r"\\([$%&#_])")
-_DEEPEST = 4
+_MOST_NESTING = 4
 
 
 def typed(text: str) -> str:
-    """As a plain keyboard would write it: ½ is 1/2, 10³ is 10^3, and quotes are straight."""
+    """The text as a plain keyboard would write it: ½ is 1/2, 10³ is 10^3, quotes are straight."""
     if text.isascii():
         return text
-    text = _VULGAR.sub(r" \g<0>", _RAISED.sub(r"^\g<0>", _GROUPING_SPACE.sub(",", text)))
+    text = _SUPERSCRIPT.sub(r"^\g<0>", _GROUPING_SPACE.sub(",", text))
+    text = _UNICODE_FRACTION.sub(r" \g<0>", text)
     return unicodedata.normalize("NFKC", text).translate(_TYPED)
 
 
 def without_emphasis(text: str) -> str:
-    return _EMPHASIS.sub("", text) if _has_any(text, "*_`<") else text
+    return _EMPHASIS.sub("", text) if any(mark in text for mark in "*_`<") else text
 
 
 def without_delimiters(text: str) -> str:
@@ -55,13 +56,13 @@ def without_delimiters(text: str) -> str:
 
 
 def without_latex(text: str) -> str:
-    """What is left of LaTeX after this is symbolic, as \\sqrt is."""
+    """The text without LaTeX's formatting. Symbolic commands, such as \\sqrt, stay."""
     if "$" in text or "\\" in text:
         text = without_delimiters(text)
     if "\\" not in text and "{" not in text:
         return text
     text = _FRACTION.sub(_fraction, _GROUPING.sub(",", text))
-    for _ in range(_DEEPEST):
+    for _ in range(_MOST_NESTING):
         text = _STYLED.sub(r"\1", text)
     text = _ESCAPED.sub(r"\1", _SPACING.sub(" ", _DEGREES.sub("°", text)))
     return text.replace("\\times", "×").replace("\\cdot", "×").replace("\\approx", "≈")
@@ -73,10 +74,6 @@ def plain(text: str) -> str:
 
 def _fraction(match: re.Match[str]) -> str:
     above, below = match[2] or match[3], match[4] or match[5]
-    sign = "-" * (above.startswith("-") != below.startswith("-"))
+    sign = "-" if above.startswith("-") != below.startswith("-") else ""
     whole = f"{match['whole'].strip()} " if match["whole"] else ""
     return f"{whole}{sign}{above.lstrip('-')}/{below.lstrip('-')}"
-
-
-def _has_any(text: str, characters: str) -> bool:
-    return any(character in text for character in characters)

@@ -17,6 +17,7 @@ _INLINE = re.compile(
     r"\$\$(.+?)\$\$|(?<!\\)\$(.+?)(?<!\\)\$|\\\((.+?)\\\)|\\\[(.+?)\\\]", re.DOTALL
 )
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+(?=[A-Z])|,? (?:because|since|which)\b")
+_PROSE = re.compile(r"[^\W\d_]{4}|\b(?:is|are|the|of|so|it|we|has)\b", re.IGNORECASE)
 _NOT_PROSE = re.compile(
     r"\\(?:text\w*|mbox|begin|end)\s*\{[^{}]*\}|\\[A-Za-z]+|sqrt|sin|cos|tan|log"
 )
@@ -33,14 +34,7 @@ def is_latex(text: str) -> bool:
 
 
 def has_words(text: str) -> bool:
-    return (
-        re.search(
-            r"[^\W\d_]{4}|\b(?:is|are|the|of|so|it|we|has)\b",
-            _NOT_PROSE.sub("", text),
-            re.IGNORECASE,
-        )
-        is not None
-    )
+    return _PROSE.search(_NOT_PROSE.sub("", text)) is not None
 
 
 def extract_math(response: str) -> str | None:
@@ -51,14 +45,14 @@ def extract_math(response: str) -> str | None:
             return answer
     if declines(response) or not response:
         return None
-    # A displayed formula's closing marks may have a line of their own.
+    # Split by paragraph or sentence, not by line: a displayed formula may span lines.
     closing = re.split(r"\n\s*\n|(?<=[.!?])\s+(?=[A-Z])", response[-_LONGEST_TAIL:])[-1]
     return _expression(closing, stated=False) or extract_number(response)
 
 
 def same_math(answer: str, gold: str) -> bool:
     gold = typed(gold)
-    # A worked solution marks its result.
+    # The gold may be a worked solution, with its result boxed or labelled.
     expected = next(iter(stated_answers(gold)), None) or without_delimiters(gold).strip()
     bare = [without_latex(text) for text in (answer, expected)]
     ours, theirs = map(whole_number, bare)
@@ -71,17 +65,15 @@ def same_math(answer: str, gold: str) -> bool:
 
 
 def _expression(line: str, stated: bool) -> str | None:
-    line = (
-        re.sub(r"^\*+|\*+\W?$|`|(?<=\s)\*\*|\*\*(?=\s)", "", line.strip()).strip().removesuffix(".")
-    )
+    line = re.sub(r"^\*+|\*+\W?$|`|(?<=\s)\*\*|\*\*(?=\s)", "", line.strip())
+    line = line.strip().removesuffix(".")
     if formulas := list(_INLINE.finditer(line)):
         # "$1$ and $2$" is one answer of two parts.
         start = len(formulas) - 1
         while start and _JOINED.fullmatch(line, formulas[start - 1].end(), formulas[start].start()):
             start -= 1
-        return ", ".join(" ".join(f[f.lastindex or 0].split()) for f in formulas[start:]).rstrip(
-            "."
-        )
+        parts = (" ".join(f[f.lastindex or 0].split()) for f in formulas[start:])
+        return ", ".join(parts).rstrip(".")
     line = without_delimiters(line.rpartition("\n")[2]).strip()
     if not has_words(line) or (stated and not re.search(r"[\d\\]", line) and len(line.split()) < 4):
         return line or None

@@ -1,4 +1,4 @@
-"""Whether a response holds the gold anywhere, as a wrong one may if its answer was misread."""
+"""Whether a response holds the gold anywhere. If a wrong one does, it may have been misgraded."""
 
 import re
 

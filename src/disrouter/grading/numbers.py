@@ -15,8 +15,6 @@ from disrouter.grading.numerals import (
 )
 from disrouter.grading.symbolic import equivalent
 
-__all__ = ["NUMBER", "extract_number", "same_number", "spell_as_digits", "stated_number", "values"]
-
 _CLAIM_END = re.compile(r"(?<=[.!?])\s+(?=[A-Z])|;\s|,? (?:because|since|as|which)\b")
 _BOUNDARY = re.compile(r"\n|(?<=[.!?])\s+")
 _ASIDE = re.compile(r"(?<=[\w%.]) \((?=[^()]*(?:[A-Za-z]{2}|=))[^()]{1,200}\)")
@@ -28,7 +26,7 @@ _NUMBERING = re.compile(
     r"|(?<=\n)[ \t*]*\d{1,2}[.)](?= +[^\d\s])",
     re.MULTILINE,
 )
-# In "he pays $12 for 3 pens" and "Team 2 scores 31", the 3 and the 2 are circumstances.
+# In "he pays $12 for 3 pens" and "Team 2 scores 31", the 3 and the 2 are not the answer.
 _CIRCUMSTANCE = re.compile(
     r"(?i:\b(?:for|in|after|over|than|within|during|per|on|from|with|among|across|out of)"
     r" (?:the |all |these |those )?|\b(?:the|all|these|those|each of) "
@@ -45,7 +43,7 @@ _LONGEST_SENTENCE = 2000
 
 
 def extract_number(response: str) -> str | None:
-    """A decimal or, for an answer that is symbolic, its LaTeX."""
+    """The response's answer as a decimal or, if the answer is symbolic, as LaTeX."""
     stated = stated_answers(response)
     for line in stated:
         if is_rejection(line) or _EITHER.match(without_emphasis(without_latex(line))):
@@ -58,6 +56,7 @@ def extract_number(response: str) -> str | None:
 
 
 def stated_number(line: str, working: str = "") -> str | None:
+    """The number given by the text after a marker. `working` helps to choose among several."""
     line = without_latex(line)
     if number := whole_number(line.rstrip(".")):
         return number
@@ -69,11 +68,6 @@ def stated_number(line: str, working: str = "") -> str | None:
     if _ARITHMETIC.fullmatch(claim) and not whole_number(claim):
         return claim
     return _result(claim, working, 0) or _result(spell_as_digits(claim), "", 0)
-
-
-def values(text: str) -> list[str]:
-    """Each number in text that has no markup, or the expression that it is a part of."""
-    return [value for value, _ in _terms(text)]
 
 
 def same_number(answer: str, gold: str) -> bool:
@@ -90,30 +84,30 @@ def _gold_value(gold: str) -> str | None:
 
 
 def _concluded(text: str) -> str | None:
-    """With no marker: a number in bold, or else the result of the last sentence that has one."""
+    """The answer where no marker gives it: a bold number, or else the last sentence's result."""
     if bold := [span for span in _BOLD.findall(text) if _BOLD_NUMBER.fullmatch(span)]:
-        return values(bold[-1])[0]
+        return _terms(bold[-1])[0][0]
     sentences = _BOUNDARY.split(text.strip())
     closing = next((s for s in reversed(sentences) if any(map(str.isdigit, s))), None)
     if closing is None:
         return _result(spell_as_digits(sentences[-1]), "", -1)
     if any(map(str.isdigit, without_asides := _ASIDE.sub("", closing))):
         closing = without_asides
-    return _last_result(closing) or _result(closing, text, -1)
+    return _after_last_equals(closing) or _result(closing, text, -1)
 
 
 def _result(sentence: str, working: str, place: int) -> str | None:
-    """Of several numbers, the one that the working arrived at, or else the one at `place`."""
+    """The sentence's number: the last that `working` computed, or else the one at index `place`."""
     terms = _terms(sentence)
     if len(terms) < 2:
         return terms[0][0] if terms else None
-    if (computed := _last_result(without_latex(working))) in dict(terms):
+    if (computed := _after_last_equals(without_latex(working))) in dict(terms):
         return computed
     given = [v for v, at in terms if not _CIRCUMSTANCE.search(sentence, max(at - 20, 0), at)]
     return (given or [value for value, _ in terms])[place]
 
 
-def _last_result(text: str) -> str | None:
+def _after_last_equals(text: str) -> str | None:
     for after in reversed(text.split("=")[1:]):
         terms = _terms(after := after[:80].lstrip(" *"))
         if terms and terms[0][1] == 0:
@@ -122,6 +116,7 @@ def _last_result(text: str) -> str | None:
 
 
 def _terms(text: str) -> list[tuple[str, int]]:
+    """Each number, or the symbolic expression that it is part of, with its offset in `text`."""
     found = [(number.value, number.start) for number in quantities(text)]
     if not _SYMBOL.search(text):
         return found

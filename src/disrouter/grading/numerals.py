@@ -36,7 +36,7 @@ _IN_WORDS = re.compile(
 _NEGATIVE = re.compile(r"\b(?:negative|^minus|(?<=is )minus) +(?=[$€£]?\.?\d)", re.IGNORECASE)
 # An exponent on a unit, as in m^2.
 _OF_A_UNIT = re.compile(r"(?<=[A-Za-z])(?<!\b[xyze])\^\{?-?\d\}?")
-# With plain spaces, a group shows itself by a leading zero, or by standing alone.
+# Spaces separate thousands only if a group starts with 0 ("1 000"), or the number stands alone.
 _SPACED = re.compile(
     r"(?<![\d.,])\d{1,3}(?: \d{3})* 0\d\d(?: \d{3})*(?!\d)|^\W?\d{1,3}(?: \d{3})+\W?$"
 )
@@ -45,13 +45,15 @@ _EXACT_IN_A_FLOAT = 2**53
 
 
 class Found(NamedTuple):
+    """A number found in text: its value as a decimal, and its offsets."""
+
     value: str
     start: int
     end: int
 
 
 def normalised(text: str) -> str:
-    """Readies text without markup for `quantities`."""
+    """Prepares plain text for `quantities`: "negative 3" is -3, "1 000" is 1,000, m^2 is m."""
     if "^" in text:
         text = _OF_A_UNIT.sub("", text)
     if "egative" in text or "inus" in text:
@@ -66,7 +68,7 @@ def quantities(text: str) -> list[Found]:
 
 
 def whole_number(text: str) -> str | None:
-    """The value of text that is one number and nothing else, but for a percent or degree sign."""
+    """The value, if the whole text is one number (with any % or ° sign); otherwise None."""
     match = _QUANTITY.fullmatch(normalised(text.strip().removeprefix("+")).rstrip("%° "))
     return _value(match) if match else None
 

@@ -6,7 +6,7 @@ import re
 from disrouter.grading.markers import ANSWER_LABEL, is_rejection
 from disrouter.types import Probe, Prompt, Query
 
-# What a judge reads of a question or an answer.
+# The most that a judge reads of a question or an answer.
 _MOST_CHARACTERS = 2000
 
 
@@ -29,7 +29,7 @@ def judging(query: Query, answer: str) -> Probe:
 
 
 def _quoted(text: str) -> str:
-    """One line that cannot close its quotes, or spell a chat's control token for a server."""
+    """The text as a JSON string, with control tokens broken up, against prompt injection."""
     if len(text) > _MOST_CHARACTERS:
         text = f"{text[: _MOST_CHARACTERS // 2]} … {text[-_MOST_CHARACTERS // 2 :]}"
     return re.sub(r"([<\[])(?=[|/\uff5cA-Za-z])", r"\1 ", json.dumps(text, ensure_ascii=False))

@@ -38,19 +38,19 @@ def answering_part(response: str) -> str:
 
 
 def is_thinking(before: str, after: str = "") -> bool:
-    """Whether the place between two texts is in a reasoning block, which a prompt may open."""
+    """Whether the point between two texts is in a <think> block, which the prompt may open."""
     earlier, later = _BLOCK_TAG.findall(before), _BLOCK_TAG.findall(after)
     return bool(earlier and not earlier[-1][0]) or bool(later and later[0][0])
 
 
 def opened_block(prompt: str) -> str:
-    """The tag with which a prompt ends, if it starts the reply's reasoning block."""
+    """The opening tag of a reasoning block, if the prompt ends with one; otherwise ""."""
     last = "".join(prompt.split()[-1:])
     return f"{last}\n" if is_thinking(last) else ""
 
 
 def closing_tag(response: str) -> str:
-    """What would close the reasoning block that the response has left open, if any."""
+    """The tag that closes a reasoning block that the response left open; otherwise ""."""
     tags = list(_BLOCK_TAG.finditer(response))
     return f"\n{tags[-1][0][0]}/{tags[-1][0][1:]}" if tags and not tags[-1][1] else ""
 
@@ -65,5 +65,5 @@ def _outside_blocks(text: str) -> str:
         elif opened is None:
             kept.append(text[start : tag.start()])
             start, opened = tag.end(), tag[2].lower()
-    # An unfinished thought states nothing. [Reasoning], though, may be only a heading.
+    # An unclosed block is dropped, except for [Reasoning], which may be only a heading.
     return "\n".join(kept if opened and opened != "reasoning" else [*kept, text[start:]])

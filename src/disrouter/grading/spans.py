@@ -34,7 +34,7 @@ _WRAPPING = " \t\"'`*"
 
 
 def span_readings(response: str) -> list[str]:
-    """The answer, and then the longer forms in which a gold may hold it.
+    """The candidates to compare with a gold: the answer first, then longer forms of it.
 
     A stated answer may be a sentence with its point in bold, and may go on to explain itself.
     """
@@ -87,7 +87,7 @@ def same_span(answer: str, gold: str, normaliser: Normaliser) -> bool:
 
 
 def _same_decimals(answer: str, gold: str) -> bool:
-    """The official scorers drop the point and the bar, and so take 2.5 and 2/5 for 25."""
+    """Whether the numbers agree. The official scorers drop "." and "/", so 2.5 would match 25."""
     if not _SPLIT_NUMBER.search(f"{answer} {gold}"):
         return True
     ours, theirs = ([n.value.lstrip("-") for n in quantities(text)] for text in (answer, gold))

@@ -1,7 +1,7 @@
-"""Asks math-verify whether two expressions are equal, in a process that the system can stop.
+"""Asks math-verify whether two expressions are equal, in a subprocess with a time limit.
 
 math-verify's own time limit is an alarm signal, which works only in the main thread and cannot
-interrupt a long calculation on big integers. Run as a program, this file is that process.
+interrupt a long calculation on big integers. Run as a program, this file is that subprocess.
 """
 
 import atexit
@@ -16,7 +16,7 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
-# Of processor time, so that a busy machine grades as an idle one does.
+# The limit is on processor time, so that a busy machine grades as an idle one does.
 SECONDS = 3
 _LONGEST = 500
 _lock = threading.Lock()
@@ -26,7 +26,7 @@ _workers: dict[int, "subprocess.Popen[str]"] = {}
 
 @lru_cache(maxsize=1 << 16)
 def equivalent(answer: str, gold: str) -> bool:
-    """False too for an answer that is too long, or takes too long, to compare."""
+    """Whether the expressions are equal. False if the answer is too long or too slow to compare."""
     if len(answer) > max(_LONGEST, 2 * len(gold)):
         return False
     with _lock:
@@ -35,7 +35,7 @@ def equivalent(answer: str, gold: str) -> bool:
             with suppress(BrokenPipeError):
                 print(json.dumps([answer, gold]), file=worker.stdin, flush=True)
             said = worker.stdout.readline()
-        except BaseException:  # Its reply would be taken for the next question's.
+        except BaseException:  # The worker's late reply would be read as the next comparison's.
             _stop(worker)
             raise
         if said:
@@ -77,7 +77,7 @@ def _serve() -> None:
     evaluate = sympy_parser.parse_expr
 
     def atoms_only(text: str, *arguments: Any, **options: Any) -> Any:
-        """SymPy reads any string that it is handed as Python. Its own modules hand it names."""
+        """SymPy's `parse_expr` calls `eval`, so allow it only numbers and names."""
         if not re.fullmatch(r"[-+\d.eE/ ]+|[A-Za-z]\w*", text):
             raise ValueError("neither a number nor a name")
         return evaluate(text, *arguments, **options)
@@ -85,12 +85,12 @@ def _serve() -> None:
     sympy_parser.parse_expr = atoms_only
 
     def read(text: str) -> Any:
-        # Only its LaTeX reader: the one for plain expressions evaluates them.
+        # Only the LaTeX parser, since the one for plain expressions evaluates them.
         return parse(
             rf"$\boxed{{{text}}}$", [LatexExtractionConfig()], "first_match", "first_match", 0
         )
 
-    # SymPy imports much on its first simplification. That is not timed, and must work.
+    # An untimed warm-up, since SymPy imports much on its first simplification.
     if not verify(read("x^2 - 1"), read("(x - 1)(x + 1)"), timeout_seconds=None):
         sys.exit("math-verify cannot simplify. Install the versions in constraints.txt.")
     for line in sys.stdin:

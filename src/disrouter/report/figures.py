@@ -29,7 +29,7 @@ _STYLE: Any = {
 
 
 def draw_figures(groups: Sequence[JobGroup], folder: Path, as_pdf: bool = False) -> list[Path]:
-    """Returns the PNG files."""
+    """Saves the figures in `folder`, and returns the PNG files."""
     folder.mkdir(parents=True, exist_ok=True)
     panels: dict[str, tuple[Callable[[Axes, JobGroup], None], float]] = {
         "frontier": (lines.frontier_panel, 5.2),
@@ -37,7 +37,7 @@ def draw_figures(groups: Sequence[JobGroup], folder: Path, as_pdf: bool = False)
         "who_answers": (_who_answers, 4.5),
         "benchmarks": (_benchmarks, 5.5),
     }
-    # Jobs of format 1 have neither.
+    # Format 1 recorded neither members' worth nor losses.
     if as_pdf and all(len(group.table("members")) for group in groups):
         panels["members"] = _members, 4.0
     if as_pdf and all(f"lost.{LOSSES[0]}" in group.table("details") for group in groups):
@@ -69,15 +69,14 @@ def _grid(count: int, width: float, height: float, most_columns: int) -> tuple[F
     return figure, [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
 
 
-def _middle(alphas: Any) -> float:
+def _middle_alpha(alphas: Any) -> float:
     return float(min(alphas, key=lambda value: abs(value - 0.5)))
 
 
 def _members(axes: Axes, group: JobGroup) -> None:
     table = group.table("members")
-    rows = table[
-        (table["alpha"] == _middle(table["alpha"])) & (table["router"] == table["router"].iloc[0])
-    ]
+    alpha, router = _middle_alpha(table["alpha"]), table["router"].iloc[0]
+    rows = table[(table["alpha"] == alpha) & (table["router"] == router)]
     places = np.arange(len(rows))
     axes.axvline(0, color="#bbbbbb", linewidth=1)
     axes.hlines(places, rows["low"], rows["high"], color="black")
@@ -91,17 +90,13 @@ def _members(axes: Axes, group: JobGroup) -> None:
         )
     axes.set_yticks(places, rows["model"])
     axes.set(xlabel="utility lost without it, with its 95% interval", ylim=(len(rows) - 0.5, -0.5))
-    title(
-        axes,
-        group,
-        f"Each member's worth to {rows['router'].iloc[0]} at α = {rows['alpha'].iloc[0]:g}",
-    )
+    title(axes, group, f"Each member's worth to {router} at α = {alpha:g}")
     legend(axes)
 
 
 def _losses(axes: Axes, group: JobGroup) -> None:
     details = group.table("details", "all")
-    rows = details[details["alpha"] == (alpha := _middle(details["alpha"]))]
+    rows = details[details["alpha"] == (alpha := _middle_alpha(details["alpha"]))]
     before = np.zeros(len(rows))
     for name, colour in zip(LOSSES, ("#e69f00", "#d55e00", "#999999"), strict=True):
         lost = rows[f"lost.{name}"].to_numpy()
@@ -119,11 +114,8 @@ def _who_answers(axes: Axes, group: JobGroup) -> None:
     details = (varying if len(varying) else details).sort_values("alpha", kind="stable")
     routers, alphas = list(details["router"].unique()), list(details["alpha"].unique())
     step = 0.84 / len(alphas)
-    places = (
-        details["router"].map(routers.index)
-        + (details["alpha"].map(alphas.index) + 0.5) * step
-        - 0.42
-    )
+    within_router = (details["alpha"].map(alphas.index) + 0.5) * step
+    places = details["router"].map(routers.index) + within_router - 0.42
     shares = [str(column) for column in details if str(column).startswith("share.")]
     below = np.zeros(len(details))
     for share, shade in zip(shares, np.linspace(0.85, 0.1, len(shares)), strict=True):
@@ -134,26 +126,20 @@ def _who_answers(axes: Axes, group: JobGroup) -> None:
         corners = [(left, below), (left, top), (left + 0.9 * step, top), (left + 0.9 * step, below)]
         bars = PolyCollection(list(np.transpose(corners, (2, 0, 1))), facecolor=colour, label=label)
         axes.add_collection(bars)
-        below = below + details[share].to_numpy()
+        below = top
     axes.set_xticks(range(len(routers)), routers, rotation=30, ha="right")
     axes.set(ylabel="share of queries", ylim=(0, 1), xlim=(-0.6, len(routers) - 0.4))
-    title(
-        axes,
-        group,
-        textwrap.fill(
-            f"Who answers at α = {', '.join(f'{a:g}' for a in alphas)} (left to right)", 70
-        ),
-    )
+    listed = ", ".join(f"{alpha:g}" for alpha in alphas)
+    title(axes, group, textwrap.fill(f"Who answers at α = {listed} (left to right)", 70))
     legend(axes)
 
 
 def _benchmarks(axes: Axes, group: JobGroup) -> None:
     results = group.table("results")
-    alpha = _middle(results["alpha"])
+    alpha = _middle_alpha(results["alpha"])
     grid = results[results["alpha"] == alpha].pivot_table("utility", "scope", "router", sort=False)
-    axes.imshow(
-        grid.sub(grid.median(axis=1), axis=0), cmap="RdBu", vmin=-0.7, vmax=0.7, aspect="auto"
-    )
+    above_median = grid.sub(grid.median(axis=1), axis=0)
+    axes.imshow(above_median, cmap="RdBu", vmin=-0.7, vmax=0.7, aspect="auto")
     for (row, column), value in np.ndenumerate(grid.to_numpy()):
         axes.text(column, row, f"{value:.2f}", ha="center", va="center", fontsize=8)
     axes.set_xticks(range(grid.shape[1]), grid.columns, rotation=30, ha="right")
@@ -162,6 +148,7 @@ def _benchmarks(axes: Axes, group: JobGroup) -> None:
 
 
 def _reliability(groups: Sequence[JobGroup]) -> Figure | None:
+    """A reliability diagram (accuracy against confidence) for each model that has an agent."""
     agents: list[tuple[str, Any]] = []
     for group in groups:
         table = group.table("reliability")
@@ -178,15 +165,9 @@ def _reliability(groups: Sequence[JobGroup]) -> Figure | None:
         axes.plot([0, 1], [0, 1], color="#bbbbbb", linewidth=1)
         for agent, bins in rows.groupby("agent", sort=False):
             main = agent in ("calibrated", "recorded")
-            (line,) = axes.plot(
-                bins["confidence"], bins["accuracy"], label=agent, linewidth=2.2 if main else 0.7
-            )
-            axes.scatter(
-                bins["confidence"],
-                bins["accuracy"],
-                s=3 + 150 * bins["n"] / bins["n"].sum(),
-                color=line.get_color(),
-            )
+            x, y = bins["confidence"], bins["accuracy"]
+            (line,) = axes.plot(x, y, label=agent, linewidth=2.2 if main else 0.7)
+            axes.scatter(x, y, s=3 + 150 * bins["n"] / bins["n"].sum(), color=line.get_color())
         axes.set(
             xlabel="confidence (a dot's area: its queries)",
             ylabel="share right",

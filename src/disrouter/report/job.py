@@ -20,7 +20,7 @@ _TABLES = (
     "targets members subsets"
 )
 _MEASURED = (*(f"{name}.csv" for name in _TABLES.split()), "decisions.parquet", "examples.parquet")
-# All that a job may write. Its own file comes first, as that marks a job as finished.
+# All that a job may write. job.json marks a job as finished, so it is first to be cleared.
 OUTPUTS = (JOB_FILE, *_MEASURED, "outcomes.parquet", "cascade.json", "work.json")
 _KEYS = ["pool", "router", "against", "scope", "model", "agent", "target"]
 _TEXT_COLUMNS = dict.fromkeys([*_KEYS, "outcome", "members", "note"], "str")
@@ -31,11 +31,13 @@ _WITHIN_A_GROUP = ("alpha", "routers", "pool.use", "seed", "budget", "keep")
 
 @dataclass
 class Job:
+    """A finished job: its output folder, and the contents of its job.json."""
+
     folder: Path
     run_id: str
-    facts: dict[str, Any]
+    facts: dict[str, Any]  # What describes the job: its pool, seed, data fingerprints and so on.
     overrides: list[str] = field(default_factory=list)
-    # In bytes, since a CSV file that was cut short may still parse.
+    # Each output's size in bytes, to detect a truncated CSV file, which may still parse.
     sizes: dict[str, int] = field(default_factory=dict)
 
     def save(self) -> None:
@@ -63,7 +65,7 @@ class Job:
             return pd.read_csv(path, dtype=_TEXT_COLUMNS, keep_default_na=False, na_values=[""])
 
     def rows(self, name: str, columns: Sequence[str] | None = None) -> pd.DataFrame:
-        """A Parquet file; with `columns`, those of them that it has."""
+        """Reads one of the job's Parquet files. Any of `columns` that the file lacks is skipped."""
         with reading(self.folder / f"{name}.parquet") as path, path.open("rb") as file:
             stored = pq.ParquetFile(file)
             held = [name for name in stored.schema_arrow.names if name in (columns or [name])]
@@ -85,7 +87,7 @@ def reading(path: Path) -> Iterator[Path]:
 
 
 def clear_outputs(folder: Path, spared: Path | None = None) -> None:
-    """A folder may have served an earlier job, whose files stay with its own MLflow run."""
+    """Deletes an earlier job's files from the folder. Its MLflow run keeps copies of them."""
     for path in [*(folder / name for name in OUTPUTS), *folder.glob("figures/*.png")]:
         if not (spared and path.resolve() == spared.resolve()):
             path.unlink(missing_ok=True)
@@ -118,7 +120,7 @@ class JobGroup:
         return list(dict.fromkeys(note for job in self.jobs for note in job.facts.get("notes", [])))
 
     def by_seed(self, name: str) -> pd.DataFrame:
-        """Where two jobs measured one thing, the later stands."""
+        """The jobs' tables as one, with a seed column. Of duplicate rows, the later is kept."""
         if name not in self._tables:
             tables = [job.table(name).assign(seed=job.facts["seed"]) for job in self.jobs]
             table = pd.concat([own for own in tables if len(own)] or tables, ignore_index=True)
@@ -127,7 +129,7 @@ class JobGroup:
         return self._tables[name]
 
     def table(self, name: str, scope: str | None = None) -> pd.DataFrame:
-        """With several seeds, each number is their mean."""
+        """The jobs' tables as one, in which each number is the mean over seeds."""
         table = self.by_seed(name)
         if scope and len(table):
             table = table[table["scope"] == scope]
@@ -143,7 +145,7 @@ def _keys_of(table: pd.DataFrame) -> list[str]:
 
 
 def _brief_names(pools: set[str]) -> dict[str, str]:
-    """A large pool goes by its size, unless another would share that name."""
+    """A label for each pool. A large one is named by its size, if that is unambiguous."""
     brief = {pool: f"{pool.partition(':')[0]}: {pool.count('+') + 1} members" for pool in pools}
     taken = list(brief.values())
     return {

@@ -1,7 +1,7 @@
 """The paper's tables as LaTeX that needs only booktabs."""
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import count
+from itertools import chain, count
 
 from disrouter.report.paper_table import LEGEND, Cell, PaperTable
 
@@ -27,19 +27,16 @@ _ESCAPES = {
     "▼": r"$\downarrow$",
 }
 _ACCENTED = "àáâãäåçèéêëìíîïñòóôõöøùúûüýßÀÁÂÃÄÅÇÈÉÊËÌÍÎÏÑÒÓÔÕÖØÙÚÛÜ"
-# What fits across a page, and how many floats LaTeX holds back before it fails.
+# The columns that fit across a page; the floats between page breaks, as LaTeX fails on too many.
 _COLUMNS, _FLOATS = 3, 12
 
 
 def as_latex(overall: Sequence[PaperTable], by_benchmark: Sequence[PaperTable]) -> str:
-    floats = [
-        *(text for table in overall for text in _floats(table, LEGEND, [""], _with_interval)),
-        *(
-            text
-            for table in (*overall, *by_benchmark)
-            for text in _floats(table, "", ["Acc.", "Cost", "Utility"], _side_by_side)
-        ),
-    ]
+    floats: list[str] = []
+    for table in overall:
+        floats += _floats(table, LEGEND, [""], _with_interval)
+    for table in (*overall, *by_benchmark):
+        floats += _floats(table, "", ["Acc.", "Cost", "Utility"], _side_by_side)
     breaks = (r"\clearpage" + "\n" if place % _FLOATS == 0 else "" for place in count(1))
     return "% Needs \\usepackage{booktabs}.\n" + "".join(map(str.__add__, floats, breaks))
 
@@ -58,19 +55,14 @@ def _floats(
             rf"\begin{{tabular}}{{l{('r' if width > 1 else 'l') * width * len(names)}}}",
             r"\toprule",
             _row("Router", heads),
-            *([_row("", parts * len(names))] if width > 1 else []),
-            r"\midrule",
-            *(
-                _row(
-                    router,
-                    [part for c in cells[shown] for part in (write(c) if c else [""] * width)],
-                )
-                for router, cells in table.rows.items()
-            ),
-            r"\bottomrule",
-            r"\end{tabular}",
-            r"\end{table}",
         ]
+        if width > 1:
+            lines.append(_row("", parts * len(names)))
+        lines.append(r"\midrule")
+        for router, cells in table.rows.items():
+            written = [write(cell) if cell else [""] * width for cell in cells[shown]]
+            lines.append(_row(router, list(chain.from_iterable(written))))
+        lines += [r"\bottomrule", r"\end{tabular}", r"\end{table}"]
         yield "\n".join(lines) + "\n"
 
 
@@ -92,7 +84,7 @@ def _side_by_side(cell: Cell) -> list[str]:
 
 
 def _escaped(text: str) -> str:
-    """A character that pdflatex has no glyph for is given by its code."""
+    """The text escaped for LaTeX. A character that pdflatex lacks is written as its code point."""
     return "".join(
         _ESCAPES.get(c, c if " " <= c <= "~" or c in _ACCENTED else f"(U{ord(c):04X})")
         for c in text

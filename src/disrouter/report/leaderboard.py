@@ -19,7 +19,7 @@ SIMPLE = ("smallest", "largest", "best_single", "best_per_benchmark", "random")
 
 
 class Leaderboard:
-    """One group's results, and each router's utility on each query."""
+    """The routers of one group of jobs, with each one's utility on each query, for paired tests."""
 
     def __init__(self, group: JobGroup) -> None:
         self.group, self.label, self.formula = group, group.label, group.facts["utility"]
@@ -30,17 +30,16 @@ class Leaderboard:
                 router, alpha = str(key[0]), float(str(key[1]))
                 self._queries = rows = rows.sort_values(["benchmark", "query_id"])
                 earned = Weights.of(self.formula, alpha).utility(rows["correct"], rows["cost"])
-                self.utilities.setdefault((router, alpha), {})[job.facts["seed"]] = (
-                    earned.to_numpy()
-                )
+                by_seed = self.utilities.setdefault((router, alpha), {})
+                by_seed[job.facts["seed"]] = earned.to_numpy()
 
     @cached_property
     def scopes(self) -> Scopes:
         queries, listed = self._queries, self.group.facts.get("out_of_domain")
-        if listed is None:  # Format 1 did not say. A guess is used only where the counts agree.
+        if listed is None:  # Format 1 did not record this. Trust the guess where row counts agree.
             listed = ["squad", "hellaswag", "headqa"]
         scopes = Scopes(queries["benchmark"], listed, queries.get("passage", queries["query_id"]))
-        self._agreeing = {
+        self._trusted_scopes = {
             row["scope"]
             for row in self.group.table("results").to_dict("records")
             if len(scopes.rows.get(row["scope"], ())) == row["n"]
@@ -49,14 +48,14 @@ class Leaderboard:
 
     @cached_property
     def scale(self) -> tuple[Any, ...]:
-        """Groups that agree in this have utilities on one scale, for the same queries."""
+        """A key that is equal for groups with the same queries and the same scale of utility."""
         facts = self.group.facts
         ids = digest(self._queries["query_id"].tolist())
         return self.formula, facts["data.fingerprint.evaluation"], ids, facts.get("cost.unit", 0)
 
     @cached_property
     def results(self) -> pd.DataFrame:
-        """Means over seeds, with intervals over both seeds and rows."""
+        """The results table: means over seeds, with intervals over both seeds and rows."""
         table = self.group.table("results")
         if len(self.group.seeds) == 1:
             return table
@@ -83,18 +82,19 @@ class Leaderboard:
     def lead(
         self, router: str, alpha: float, against: str, there: "Leaderboard | None" = None
     ) -> dict[str, Difference]:
+        """By scope, `router`'s paired gain in utility over `against`, which may be in `there`."""
         ours, theirs = self.utilities[router, alpha], (there or self).utilities[against, alpha]
         if seeds := sorted(set(ours) & set(theirs)):
             differences = np.stack([ours[seed] - theirs[seed] for seed in seeds])
         else:
             differences = np.stack(list(ours.values())) - np.mean(list(theirs.values()), axis=0)
         found = self.scopes.paired(differences, Weights.of(self.formula, alpha).accuracy)
-        return {scope: lead for scope, lead in found.items() if scope in self._agreeing}
+        return {scope: lead for scope, lead in found.items() if scope in self._trusted_scopes}
 
     def over_best_single(self, router: str, alpha: float) -> dict[str, Difference]:
         if ("best_single", alpha) in self.utilities:
             return self.lead(router, alpha, "best_single")
-        # A job compares with it even when it is not one of the routers.
+        # A job records this comparison even when best_single is not one of its routers.
         table = self.group.table("comparisons")
         if len(self.group.seeds) > 1 or not len(table):
             return {}
@@ -132,7 +132,7 @@ class Entry:
 
     @property
     def modesty(self) -> tuple[float, ...]:
-        """Lowest for the cheapest and, at about one cost, for the simplest."""
+        """A sort key that puts the cheapest first and, at about equal cost, the simplest."""
         router, members = self.row["router"], self.row["pool"].count("+")
         rank = SIMPLE.index(router) if router in SIMPLE else len(SIMPLE)
         return round(self.row["cost"], 2), rank, members, -self.row["utility"]
@@ -140,34 +140,27 @@ class Entry:
 
 @dataclass(frozen=True)
 class Winner:
-    """Of the leader and those tied with it, `named` is the cheapest and simplest."""
+    """The recommended entry at one α: the cheapest and simplest of those that tie for the lead."""
 
     named: Entry
-    tied: list[Entry]
+    tied: list[Entry]  # The others in the tie.
 
 
 def winners(every: Sequence[Leaderboard]) -> Iterator[Winner]:
-    """One for each α, among groups with the same queries and scale. The oracle is left out."""
+    """A winner for each α, among groups with the same `scale`. The oracle is left out."""
     comparable: dict[tuple[Any, ...], list[Entry]] = {}
     for leaderboard in every:
-        for row in leaderboard.results.query("scope == 'all' and router != 'oracle'").to_dict(
-            "records"
-        ):
-            comparable.setdefault((*leaderboard.scale, row["alpha"]), []).append(
-                Entry(leaderboard, row)
-            )
-    for key in sorted(comparable):
-        best, *others = sorted(
-            comparable[key], key=lambda e: (-round(e.row["utility"], 12), e.modesty)
-        )
+        overall = leaderboard.results.query("scope == 'all' and router != 'oracle'")
+        for row in overall.to_dict("records"):
+            key = (*leaderboard.scale, row["alpha"])
+            comparable.setdefault(key, []).append(Entry(leaderboard, row))
+    for _, entries in sorted(comparable.items()):
+        best, *others = sorted(entries, key=lambda e: (-round(e.row["utility"], 12), e.modesty))
         router, alpha = best.row["router"], best.row["alpha"]
-        tied = [
-            other
-            for other in others
-            if best.leaderboard.lead(router, alpha, other.row["router"], other.leaderboard)[
-                "all"
-            ].outcome
-            == "tie"
-        ]
+        tied = []
+        for other in others:
+            lead = best.leaderboard.lead(router, alpha, other.row["router"], other.leaderboard)
+            if lead["all"].outcome == "tie":
+                tied.append(other)
         named, *rest = sorted([best, *tied], key=lambda entry: entry.modesty)
         yield Winner(named, rest)

@@ -1,5 +1,5 @@
-"""The figures of lines. Routers often coincide, so equal lines share an entry in the legend, and
-each line has its markers at places of its own.
+"""The line charts. Routers often coincide, so equal lines share an entry in the legend, and the
+markers of different lines are staggered.
 """
 
 import textwrap
@@ -42,14 +42,14 @@ _DASHES = {"oracle": ":", "best_single": "--"} | dict.fromkeys(
     ["smallest", "largest", "random"], "-."
 )
 _MARKERS = "os^vPX<>*hp"
-_MARKS = 5
+_MARKERS_PER_LINE = 5
 # Past this ratio between the dearest member and the cheapest, cost is on a log scale.
-_WIDE = 25
+_LOG_SCALE_RATIO = 25
 
 
 def title(axes: Axes, group: JobGroup, what: str) -> None:
     label = group.label + (" (synthetic tasks)" if group.facts["synthetic"] else "")
-    axes.set_title(f"{what}\n{_folded(label, 70)}", loc="left")
+    axes.set_title(f"{what}\n{_wrapped(label, 70)}", loc="left")
 
 
 def legend(axes: Axes) -> None:
@@ -59,12 +59,12 @@ def legend(axes: Axes) -> None:
     axes.legend(handles, labels, loc="upper left", bbox_to_anchor=(1, 1), fontsize=size)
 
 
-def _folded(label: str, width: int) -> str:
+def _wrapped(label: str, width: int) -> str:
     return textwrap.fill(label.replace("+", "+ "), width, break_on_hyphens=False).replace("+ ", "+")
 
 
 def _spare_colours(names: Iterable[str]) -> list[str]:
-    """For lines with no colour of their own: those that no other line in the figure has."""
+    """The palette's colours that none of these routers has in `_COLOURS`."""
     taken = {_COLOURS.get(name) for name in names}
     palette = [mpl.colormaps["tab10"](step) for step in range(10)]
     palette += [mpl.colormaps["tab20b"](step) for step in range(0, 20, 2)]
@@ -72,7 +72,7 @@ def _spare_colours(names: Iterable[str]) -> list[str]:
 
 
 def _draw(axes: Axes, lines: Mapping[str, Sequence[Point]], log: bool = False) -> dict[str, Any]:
-    """Returns each line's colour."""
+    """Draws the lines, equal ones once, and returns each line's colour."""
     alike: dict[bytes, list[str]] = {}
     for name, points in lines.items():
         alike.setdefault(np.round(points, 6).tobytes(), []).append(name)
@@ -81,7 +81,7 @@ def _draw(axes: Axes, lines: Mapping[str, Sequence[Point]], log: bool = False) -
     for place, names in enumerate(alike.values()):
         x, y = np.array(lines[names[0]]).T
         spaced = np.geomspace if log else np.linspace
-        fine = spaced(x[0], x[-1], _MARKS * len(alike) * 8 + 2)
+        fine = spaced(x[0], x[-1], _MARKERS_PER_LINE * len(alike) * 8 + 2)
         marks = fine[1 + 8 * place : -1 : 8 * len(alike)]
         along = np.union1d(fine, x)
         colour = _COLOURS.get(names[0]) or next(spare)
@@ -95,12 +95,13 @@ def _draw(axes: Axes, lines: Mapping[str, Sequence[Point]], log: bool = False) -
             marker=_MARKERS[place % len(_MARKERS)],
             markevery=along.searchsorted(marks).tolist(),
             markersize=5,
-            label="\n= ".join(_folded(name, 40) for name in names),
+            label="\n= ".join(_wrapped(name, 40) for name in names),
         )
     return colours
 
 
 def _hulls(group: JobGroup) -> dict[str, list[Point]]:
+    """Each router's frontier: the upper convex hull of its (cost, accuracy) points."""
     models = group.table("models", "all").sort_values("cost", kind="stable")
     cheapest, dearest = (models["cost"].iloc[0], models["accuracy"].iloc[0]), models["cost"].max()
     return {
@@ -110,8 +111,8 @@ def _hulls(group: JobGroup) -> dict[str, list[Point]]:
     }
 
 
-def _singles(axes: Axes, models: pd.DataFrame) -> None:
-    """Numbered, since their names would overprint each other."""
+def _mark_models(axes: Axes, models: pd.DataFrame) -> None:
+    """Plots each model alone as a numbered point, since names would overlap."""
     for place, row in enumerate(models.sort_values("cost").to_dict("records"), 1):
         point = row["cost"], row["accuracy"]
         axes.scatter(*point, s=120, color="white", edgecolor="black", linewidth=0.8, zorder=3)
@@ -121,7 +122,7 @@ def _singles(axes: Axes, models: pd.DataFrame) -> None:
 
 
 def _is_wide(costs: pd.Series) -> bool:
-    return bool(costs.max() > _WIDE * costs.min() > 0)
+    return bool(costs.max() > _LOG_SCALE_RATIO * costs.min() > 0)
 
 
 def frontier_panel(axes: Axes, group: JobGroup) -> None:
@@ -131,14 +132,14 @@ def frontier_panel(axes: Axes, group: JobGroup) -> None:
         if len(own := curves[curves["router"] == router]):
             label = router if router == "random" else None
             axes.scatter(own["cost"], own["accuracy"], s=7, color=colour, label=label)
-    _singles(axes, models)
+    _mark_models(axes, models)
     axes.set(xlabel="mean cost of a query", ylabel="accuracy", xscale="log" if log else "linear")
     title(axes, group, "Accuracy against cost: small dots are values of α, lines their upper hull")
     legend(axes)
 
 
 def pools_panel(axes: Axes, groups: Sequence[JobGroup]) -> None:
-    """Costs from dollars or compute are shown unscaled, since each pool has its own scale."""
+    """Each pool's best frontier. Dollars and compute are unscaled, as pools scale differently."""
     measures = {group.facts.get("cost_by", "fixed") for group in groups}
     measure = measures.pop() if len(measures) == 1 else "fixed"
     lines, singles = {}, []
@@ -151,7 +152,7 @@ def pools_panel(axes: Axes, groups: Sequence[JobGroup]) -> None:
             lines[f"{group.label}, {best}"] = [(unit * x, y) for x, y in hulls[best]]
     models = pd.concat(singles).round({"accuracy": 6}).drop_duplicates(["model", "accuracy"])
     _draw(axes, lines, log := _is_wide(models["cost"]))
-    _singles(axes, models)
+    _mark_models(axes, models)
     names = {"fixed": "mean cost", "compute": "parameters × tokens", "dollars": "dollars"}
     axes.set(xlabel=f"{names[measure]} for a query", ylabel="accuracy")
     axes.set_xscale("log" if log else "linear")

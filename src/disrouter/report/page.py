@@ -77,7 +77,7 @@ def _listings(groups: Sequence[JobGroup], seeds: pd.DataFrame) -> dict[str, list
 
 
 def _examples(group: JobGroup) -> list[dict[str, Any]]:
-    """Those of the first seed."""
+    """The example queries of the first seed, each with every router's path through the pool."""
     jobs = [job for job in group.jobs if job.facts["seed"] == group.seeds[0]]
     rows = pd.concat([job.rows("examples") for job in jobs])
     rows = rows.drop_duplicates(["router", "alpha", "query_id"], keep="last")
@@ -98,13 +98,12 @@ def _examples(group: JobGroup) -> list[dict[str, Any]]:
         # Most routers end at the same few responses, so each is written once.
         if (response := row["response"][-_SHOWN_CHARACTERS:]) not in query["responses"]:
             query["responses"].append(response)
+        confidences = row.get("confidences", [None] * len(row["path"]))
         query["routes"].append(
             [
                 row["alpha"],
                 row["router"],
-                " → ".join(
-                    map(_stop, row["path"], row.get("confidences", [None] * len(row["path"])))
-                ),
+                " → ".join(map(_with_confidence, row["path"], confidences)),
                 round(row["cost"], 4),
                 row["correct"],
                 query["responses"].index(response),
@@ -116,5 +115,5 @@ def _examples(group: JobGroup) -> list[dict[str, Any]]:
     return list(queries.values())
 
 
-def _stop(model: str, confidence: float | None) -> str:
+def _with_confidence(model: str, confidence: float | None) -> str:
     return model if pd.isna(confidence) else f"{model} ({confidence:.2f})"

@@ -1,7 +1,7 @@
 """The paper's tables: utility with its interval, and accuracy, cost and utility side by side."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 
@@ -20,11 +20,13 @@ LEGEND = (
 
 @dataclass(frozen=True)
 class Cell:
+    """One router's result at one α and scope."""
+
     utility: float
     low: float
     high: float
-    leading: bool
-    against_best_single: str
+    leading: bool  # Whether it is the best, or tied with the best.
+    against_best_single: str  # "better", "worse", "tie", or "" if they were not compared.
     accuracy: float
     cost: float
     spend: float
@@ -40,7 +42,7 @@ class Cell:
 
 @dataclass(frozen=True)
 class PaperTable:
-    """Routers down. Across are values of α or, at one α, benchmarks."""
+    """A table with a row for each router, and a column for each α or each benchmark."""
 
     title: str
     columns: list[str]
@@ -48,28 +50,23 @@ class PaperTable:
 
 
 def paper_tables(leaderboard: Leaderboard) -> tuple[list[PaperTable], list[PaperTable]]:
-    """One for each group of benchmarks, and one by benchmark for each α."""
+    """The overall tables (all, in and out of domain), and a table by benchmark for each α."""
     results, group = leaderboard.results, leaderboard.group
-    cells = dict(_cells(leaderboard))
+    cells = _cells(leaderboard)
     alphas, scopes = sorted(results["alpha"].unique()), list(results["scope"].unique())
-    notes = ", synthetic" * group.facts["synthetic"]
-    notes += f", {len(group.seeds)} seeds" * (len(group.seeds) > 1)
+    notes = ", synthetic" if group.facts["synthetic"] else ""
+    if len(group.seeds) > 1:
+        notes += f", {len(group.seeds)} seeds"
     remarks = [note.removesuffix(".") for note in group.notes]
 
     def table(scope: str, name: str, across: dict[str, tuple[float, str]]) -> PaperTable:
         scored = results[results["scope"] == scope]
-        means = (
-            scored.groupby("router")["utility"].mean().sort_values(ascending=False, kind="stable")
-        )
+        means = scored.groupby("router")["utility"].mean()
+        routers = map(str, means.sort_values(ascending=False, kind="stable").index)
         title = f"{leaderboard.label}, {name} ({scored['n'].iloc[0]:.0f} queries{notes})"
-        return PaperTable(
-            ". ".join([f"{title}; utility = {FORMULAS[leaderboard.formula]}", *remarks]),
-            list(across),
-            {
-                r: [cells.get((r, *place)) for place in across.values()]
-                for r in map(str, means.index)
-            },
-        )
+        title = ". ".join([f"{title}; utility = {FORMULAS[leaderboard.formula]}", *remarks])
+        rows = {r: [cells.get((r, *place)) for place in across.values()] for r in routers}
+        return PaperTable(title, list(across), rows)
 
     shown = ("all", "in_domain", "out_of_domain") if set(GROUPS) <= set(scopes) else ("all",)
     benchmarks = [scope for scope in scopes if scope not in GROUPS]
@@ -79,7 +76,8 @@ def paper_tables(leaderboard: Leaderboard) -> tuple[list[PaperTable], list[Paper
     ]
 
 
-def _cells(leaderboard: Leaderboard) -> Iterator[tuple[tuple[str, float, str], Cell]]:
+def _cells(leaderboard: Leaderboard) -> dict[tuple[str, float, str], Cell]:
+    cells = {}
     lead, over = cache(leaderboard.lead), cache(leaderboard.over_best_single)
     for _, table in leaderboard.results.groupby(["alpha", "scope"]):
         rows = table.sort_values("router").to_dict("records")
@@ -89,19 +87,17 @@ def _cells(leaderboard: Leaderboard) -> Iterator[tuple[tuple[str, float, str], C
             router, alpha, scope = row["router"], row["alpha"], row["scope"]
             behind, gain = lead(leader, alpha, router).get(scope), over(router, alpha).get(scope)
             tied = router == leader or (behind is not None and behind.outcome == "tie")
-            yield (
-                (router, alpha, scope),
-                Cell(
-                    row["utility"],
-                    row["utility_low"],
-                    row["utility_high"],
-                    tied and router != "oracle",
-                    gain.outcome if gain else "",
-                    row["accuracy"],
-                    row["cost"],
-                    row["spend"],
-                ),
+            cells[router, alpha, scope] = Cell(
+                row["utility"],
+                row["utility_low"],
+                row["utility_high"],
+                tied and router != "oracle",
+                gain.outcome if gain else "",
+                row["accuracy"],
+                row["cost"],
+                row["spend"],
             )
+    return cells
 
 
 def as_markdown(tables: Sequence[PaperTable]) -> str:
@@ -118,7 +114,6 @@ def as_markdown(tables: Sequence[PaperTable]) -> str:
         lines.append(f"| router | {' | '.join(map(escape, table.columns))} |")
         lines.append("|---" * (len(table.columns) + 1) + "|")
         for router, cells in table.rows.items():
-            lines.append(
-                f"| {escape(router)} | {' | '.join(write(c) if c else '' for c in cells)} |"
-            )
+            written = " | ".join(write(cell) if cell else "" for cell in cells)
+            lines.append(f"| {escape(router)} | {written} |")
     return "\n".join(lines) + "\n"

@@ -36,7 +36,7 @@ PUBLISHED: dict[tuple[str, ...], dict[tuple[str, float, str], float]] = {
 
 
 def beside_published(facts: Mapping[str, Any], results: pd.DataFrame) -> Listing | None:
-    """None unless the run has the paper's pool or its subset, its benchmarks and its utility."""
+    """Our utilities beside the paper's. None unless the pool, tasks and utility are the paper's."""
     ours = {(r["scope"], r["alpha"], r["router"]): r for r in results.to_dict("records")}
     rows = [
         [
@@ -64,7 +64,7 @@ def _published_for(facts: Mapping[str, Any]) -> dict[tuple[str, float, str], flo
     tasks = set(under("scored_split.")), facts.get("out_of_domain")
     if setting != ("paper", "fixed", "cot") or tasks != (set(BENCHMARKS), held_out):
         return {}
-    # A model's fact is its name, and then its revision and precision.
+    # Each value is the model's name, then @, then its revision and precision.
     models = [fact.partition("@")[0] for fact in under("model.").values()]
     for sizes, figures in PUBLISHED.items():
         names = [f"Qwen/Qwen2.5-{size}-Instruct" for size in sizes]

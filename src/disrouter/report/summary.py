@@ -1,4 +1,4 @@
-"""A sweep's answer, in a few sentences."""
+"""A sweep's conclusions, in a few sentences: which router to choose, and what routing gains."""
 
 from collections.abc import Iterator, Sequence
 
@@ -67,11 +67,10 @@ def _targets(every: Sequence[Leaderboard]) -> Iterator[str]:
         return
     goals = list(table[table["router"] != "oracle"].groupby(["target", "value"]))
     for (target, value), rows in goals[:_MOST_TARGETS]:
-        goal = (
-            f"a budget of {value:g}"
-            if target == "budget"
-            else f"keeping {value:.4g} of the best accuracy"
-        )
+        if target == "budget":
+            goal = f"a budget of {value:g}"
+        else:
+            goal = f"keeping {value:.4g} of the best accuracy"
         if (met := rows[rows["met"] == 1]).empty:
             yield f"For {goal}, no router's setting held on the evaluation rows."
             continue

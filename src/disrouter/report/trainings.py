@@ -21,19 +21,16 @@ TRAINING_FILE = "training.json"
 
 @dataclass
 class TrainingJob:
-    """How one training came out. `verdict` is a review's outcome, or "failed"."""
+    """The result of one `disrouter train` job, as saved in training.json."""
 
     sweep: str
     model: str
     method: str
     overrides: list[str]
-    verdict: str = "failed"
-    # Why it has that verdict.
-    reason: str = "it was interrupted"
-    # A review's `metrics`, but for those that are undefined.
-    metrics: dict[str, float] = field(default_factory=dict)
-    # Its address in the registry, if it trained an adapter.
-    adapter: str = ""
+    verdict: str = "failed"  # Or the outcome of its review on held-out rows, such as "better".
+    reason: str = "it was interrupted"  # Why it has that verdict.
+    metrics: dict[str, float] = field(default_factory=dict)  # The review's; NaN is not saved.
+    adapter: str = ""  # The address in MLflow's model registry, if an adapter was trained.
 
     def save(self, folder: Path) -> Path:
         fields = {"format": FORMAT_VERSION} | asdict(self)
@@ -59,13 +56,11 @@ def find_trainings(folder: Path) -> list[TrainingJob]:
 def training_table(jobs: Sequence[TrainingJob]) -> pd.DataFrame:
     """A row for each job, named by what was swept. `best` marks each model's highest AUROC."""
     shared = set.intersection(*(set(job.overrides) for job in jobs))
+    columns = ("model", "method", "verdict", "reason", "adapter")
     table = pd.DataFrame(
         {
             "job": " ".join(o for o in job.overrides if o not in shared) or job.method,
-            **{
-                name: vars(job)[name]
-                for name in ("model", "method", "verdict", "reason", "adapter")
-            },
+            **{name: vars(job)[name] for name in columns},
             "auroc": math.nan,
             **job.metrics,
         }

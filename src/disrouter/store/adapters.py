@@ -13,13 +13,15 @@ FORMAT_VERSION = 1
 MANIFEST = "disrouter.json"
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
-# One verdict, by which another engine's use of the adapter is checked.
+# One stored verdict, as a canary that detects an engine which applies the adapter wrongly.
 CHECK = "verdict.json"
 FILES = (MANIFEST, CONFIG, WEIGHTS, CHECK, "README.md")
 
 
 @dataclass(frozen=True)
 class Manifest:
+    """The record of how an adapter was trained, saved beside its weights."""
+
     method: str
     model: str
     revision: str
@@ -28,18 +30,18 @@ class Manifest:
     settings: dict[str, Any]
     # Digests of the passages and questions trained on, so that no run scores or calibrates on them.
     topics: list[str]
-    history: list[dict[str, float]]
+    history: list[dict[str, float]]  # The metrics of each training step.
     tokens: int
     seconds: float
 
     @property
     def is_reviewed(self) -> bool:
-        """Whether a run judges it on held-out rows. That would be new work for an older store."""
+        """Whether runs assess it on held-out rows. Older stores lack the calls for that."""
         return "labels.accuracy" in self.settings
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
-    fields = {"format": FORMAT_VERSION, "digest": _contents(folder), **asdict(manifest)}
+    fields = {"format": FORMAT_VERSION, "digest": _weights_digest(folder), **asdict(manifest)}
     (folder / MANIFEST).write_text(json.dumps(fields), encoding="utf-8")
 
 
@@ -58,12 +60,12 @@ def open_adapter(folder: Path) -> tuple[Adapter, Manifest]:
         if (version := fields.pop("format")) > FORMAT_VERSION:
             raise StoreError(f"The adapter in {folder} has format {version}. Upgrade disrouter.")
         adapter = Adapter(folder, fields.pop("digest"))
-        if adapter.digest != _contents(folder):
+        if adapter.digest != _weights_digest(folder):
             raise damaged
         return adapter, Manifest(**fields)
     except (ValueError, KeyError, TypeError, FileNotFoundError) as error:
         raise damaged from error
 
 
-def _contents(folder: Path) -> str:
+def _weights_digest(folder: Path) -> str:
     return digest_files([folder / CONFIG, folder / WEIGHTS])

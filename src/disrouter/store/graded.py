@@ -12,6 +12,8 @@ from disrouter.hashing import digest, digest_files
 
 
 class Graded:
+    """A folder of graded tables as Parquet files, by model and key."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
 
@@ -28,10 +30,10 @@ class Graded:
             table.to_parquet(scratch, compression="zstd")
 
     def _path(self, model: str, key: str) -> Path:
-        return self.folder(model) / f"{digest(_source(), key)}.parquet"
+        return self.folder(model) / f"{digest(_package_digest(), key)}.parquet"
 
 
 @cache
-def _source() -> str:
-    """Any change to the package, its grader and prompts included, is a miss."""
+def _package_digest() -> str:
+    """A digest of this package's code, so that any change to grader or prompts is a cache miss."""
     return digest_files(Path(__file__).parents[1].rglob("*.py"))

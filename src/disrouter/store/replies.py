@@ -26,7 +26,10 @@ COMMIT;
 
 
 class Replies:
-    """SQLite with its rollback journal, as write-ahead mode is unsafe on shared file systems."""
+    """The SQLite table of every model call's result, as JSON under the call's key.
+
+    It uses the rollback journal, as write-ahead mode is unsafe on shared file systems.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -41,7 +44,7 @@ class Replies:
             return {key: json.loads(value) for key, value in _select(db, "key, value", keys)}
 
     def held(self, keys: Sequence[str]) -> set[str]:
-        """Those of the keys that are stored."""
+        """The subset of `keys` that is stored."""
         with self._connect() as db:
             return {key for (key,) in _select(db, "key", keys)}
 
@@ -111,11 +114,11 @@ def salvage(path: Path) -> int:
 
 
 def _readable_rows(db: sqlite3.Connection) -> Iterator[list[Any]]:
-    """Seeks each row, since a scan ends at the first bad page. Pruning leaves gaps in the ids."""
+    """Yields the rows that survive damage. Seeks each by id, as a scan ends at a bad page."""
     query = "SELECT rowid, key, model, value FROM replies WHERE rowid >= ? ORDER BY rowid LIMIT 1"
     wanted = latest = 1
     while wanted < _LAST_ROWID:
-        # The stride grows across damage and gaps, but never passes a row that is in sight.
+        # The stride grows across damage and pruned ids, but never skips a row that a seek found.
         stride = 1 + (wanted - latest) // 1000
         with suppress(sqlite3.DatabaseError):
             if (row := db.execute(query, (wanted,)).fetchone()) is None:

@@ -12,7 +12,7 @@ _ALWAYS = ("text", "finish", "prompt_tokens", "new_tokens", "shortened")
 
 
 def values_of(result: Result) -> Values:
-    """A reply's follow-up is left out, since it is stored as a call of its own."""
+    """The result as JSON values. A reply's follow-up is left out: it is stored as its own call."""
     if isinstance(result, Verdict):
         return dict(vars(result))
     values = {name: vars(result)[name] for name in _ALWAYS}
@@ -21,7 +21,9 @@ def values_of(result: Result) -> Values:
     if result.hidden_state is not None:
         layers = result.hidden_state.astype("<f2")
         values["hidden_state"] = [b64encode(layer.tobytes()).decode() for layer in layers]
-    return values | ({"resumable": True} if result.resumable else {})
+    if result.resumable:
+        values["resumable"] = True
+    return values
 
 
 def result_of(values: Values) -> Result:

@@ -23,6 +23,8 @@ Arrays = dict[str, np.ndarray]
 
 
 class Store:
+    """The folder that keeps every reply, adapter and fitted router, so that each is made once."""
+
     def __init__(self, root: Path) -> None:
         self.root = root.resolve()
         (self.root / "locks").mkdir(parents=True, exist_ok=True)
@@ -34,7 +36,7 @@ class Store:
         return self.root / "adapters" / key
 
     def has_adapter(self, model: str) -> bool:
-        """Whether it holds any adapter for the model of this name."""
+        """Whether any stored adapter is for the model of this name."""
         for folder in self.root.glob("adapters/*"):
             with suppress(OSError, ValueError, KeyError):
                 if json.loads((folder / MANIFEST).read_bytes())["model"] == model:
@@ -48,7 +50,7 @@ class Store:
         return self.root / "states" / key
 
     def arrays(self, key: str, work: str, compute: Callable[[], Arrays]) -> Arrays:
-        """What a router fitted or predicted, computed only if it is not stored or is unreadable."""
+        """The arrays under `key`, such as a router's fit; computed if missing or unreadable."""
         path = self.root / "fits" / f"v{FITS_VERSION}" / f"{key}.safetensors"
         with self.lock(key, work):
             with suppress(FileNotFoundError, SafetensorError):
@@ -60,7 +62,7 @@ class Store:
 
     @contextmanager
     def lock(self, key: str, work: str) -> Iterator[None]:
-        """Lets one job at a time do the work named by `key`."""
+        """Holds the lock for `key` across jobs. `work` names the work in the log while waiting."""
         lock = FileLock(self.root / "locks" / f"{key}.lock")
         try:
             lock.acquire(timeout=0)

@@ -8,23 +8,24 @@ from pydantic import BaseModel, ValidationError
 
 
 class Timing(BaseModel):
-    """`kind` is `replies`, `verdicts` or a trained agent's name. Lengths are in tokens."""
+    """The size and duration of one piece of work on a model."""
 
-    kind: str
+    kind: str  # "replies", "verdicts" or a trained agent's name.
     device: str
     model: str
     parameters: float | None
     calls: int = 0
-    # Of the distinct prompts.
-    prompts: int = 0
-    characters: int = 0
-    read: float = 0
-    written: float = 0
-    limit: int = 0
+    prompts: int = 0  # Distinct prompts.
+    characters: int = 0  # In the distinct prompts.
+    read: float = 0  # Tokens.
+    written: float = 0  # Tokens.
+    limit: int = 0  # The most tokens that any call could write.
     seconds: float = 0
 
 
 class Timings:
+    """An append-only log of timings, as JSON Lines."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
 

@@ -14,10 +14,12 @@ FOLDERS = ("states", "graded", "fits", "checkpoints")
 
 @dataclass(frozen=True)
 class Holding:
+    """One line of a store's listing: a model's replies, an adapter, or a cache folder."""
+
     kind: str
     model: str
     count: int
-    size: int
+    size: int  # In bytes.
     path: Path | None = None
 
 

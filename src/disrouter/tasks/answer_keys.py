@@ -10,7 +10,7 @@ _LETTER = re.compile(r"\(?([A-Za-z])[).]?")
 _LABELLED = re.compile(r"\(?([A-Za-z])[).:]\s+(.+)", re.DOTALL)
 # A column of whole numbers with a gap in it is saved as 2.0.
 _INDEX = re.compile(r"(\d{1,2})(?:\.0)?")
-_FIRST = {"index0": 0, "index1": 1}
+_FIRST_INDEX = {"index0": 0, "index1": 1}
 MEANINGS = {
     "text": "an option's text",
     "index0": "an index counted from 0",
@@ -20,11 +20,11 @@ MEANINGS = {
 
 @dataclass(frozen=True)
 class Key:
-    """One accepted answer to an option question. `labels` are the row's own, if it has any."""
+    """One accepted answer to a multiple-choice question, as a user's file writes it."""
 
     answer: str
     choices: tuple[str, ...]
-    labels: tuple[str, ...] = ()
+    labels: tuple[str, ...] = ()  # The row's own names for its options, if it has any.
 
     def letter(self, reading: str) -> str:
         if len(letters := self.readings(reading)) > 1:
@@ -40,11 +40,12 @@ class Key:
         return letters.pop()
 
     def readings(self, reading: str) -> set[str]:
+        """The letters of all the options that the answer could name, when read in this way."""
         answer, options = self.answer, dict(zip(LETTERS, self.choices, strict=False))
         if answer in self.labels[: len(options)]:
             return {LETTERS[self.labels.index(answer)]}
-        if reading in _FIRST and (index := _INDEX.fullmatch(answer)):
-            place = int(index[1]) - _FIRST[reading]
+        if reading in _FIRST_INDEX and (index := _INDEX.fullmatch(answer)):
+            place = int(index[1]) - _FIRST_INDEX[reading]
             return {LETTERS[place]} if 0 <= place < len(options) else set()
         letters = {letter for letter, option in options.items() if option == answer} or {
             letter for letter, option in options.items() if option.casefold() == answer.casefold()
@@ -57,20 +58,20 @@ class Key:
 
 
 def possible_readings(keys: Sequence[Key]) -> tuple[list[str], int]:
-    """The ways to read a file's answers that fit it, and the position of one they disagree on."""
-    open_keys = {
+    """The `MEANINGS` that fit a file's answers, and the index of a key on which they disagree."""
+    unclear = {
         position: key
         for position, key in enumerate(keys)
         if key.answer not in key.labels and not _LETTER.fullmatch(key.answer)
     }
-    if not open_keys or not all(_INDEX.fullmatch(key.answer) for key in open_keys.values()):
+    if not unclear or not all(_INDEX.fullmatch(key.answer) for key in unclear.values()):
         return ["text"], 0
-    letters = {way: [key.readings(way) for key in open_keys.values()] for way in MEANINGS}
-    fitting = [way for way in _FIRST if all(letters[way])]
-    # If most answers are an option's text, the rest may be slips.
-    if not fitting or 2 * sum(map(bool, letters["text"])) >= len(open_keys):
+    letters = {way: [key.readings(way) for key in unclear.values()] for way in MEANINGS}
+    fitting = [way for way in _FIRST_INDEX if all(letters[way])]
+    # If most answers are an option's text, the rest may be typos.
+    if not fitting or 2 * sum(map(bool, letters["text"])) >= len(unclear):
         fitting.insert(0, "text")
-    for row, position in enumerate(open_keys):
+    for row, position in enumerate(unclear):
         if len({frozenset(letters[way][row]) for way in fitting}) > 1:
             return fitting, position
     return fitting[:1], 0

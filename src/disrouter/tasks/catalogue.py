@@ -1,7 +1,7 @@
 """The ten benchmarks: where each lives, which splits it uses, and how a row becomes a query."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -21,6 +21,8 @@ Row = dict[str, Any]
 
 @dataclass(frozen=True)
 class Benchmark:
+    """A built-in benchmark's source on the hub, and the converter for its rows."""
+
     hub_id: str
     configs: tuple[str, ...]
     convert: Callable[[Row], Row]
@@ -58,18 +60,15 @@ def _gsm8k(row: Row) -> Row:
     return {"question": row["question"].strip(), "kind": "number", "golds": (gold,)}
 
 
-def _labelled(question: str, row: Row) -> Row:
+def _labelled(question_column: str, row: Row) -> Row:
+    question = row[question_column]
     # Some rows label their options 1 to 4; the model always sees letters.
     right = row["choices"]["label"].index(row["answerKey"])
     return _options(question, row["choices"]["text"], right)
 
 
-def _arc(row: Row) -> Row:
-    return _labelled(row["question"], row)
-
-
-def _openbookqa(row: Row) -> Row:
-    return _labelled(row["question_stem"], row)
+_arc = partial(_labelled, "question")
+_openbookqa = partial(_labelled, "question_stem")
 
 
 def _mmlu(row: Row) -> Row:
@@ -130,42 +129,33 @@ BENCHMARKS = {
 
 
 class BenchmarkTask(Task):
+    """The task for one of `BENCHMARKS`, read from the hub or from a mirror."""
+
     def read(self, data: Data) -> Rows:
-        scored, *fitted = (read_split(self.name, split, data.root) for split in self._names)
+        scored, *fitted = (read_split(self.name, split, data.root) for split in self._split_names)
         train = [query for queries in fitted for query in queries]
-        return Rows(scored, train, scored_split=self._names[0])
+        return Rows(scored, train, scored_split=self._split_names[0])
 
-    def files(self, data: Data) -> list[Path]:
-        return [data.root / split.place for split in self._splits if data.root]
-
-    def mirror(self, folder: Path, root: Path | None) -> bool:
-        for split in self._splits:
-            split.save(folder, root)
-        return True
+    def _downloads(self) -> list[HubSplit]:
+        return [part for split in self._split_names for part in _hub_splits(self.name, split)]
 
     @property
-    def _names(self) -> tuple[str, ...]:
+    def _split_names(self) -> tuple[str, ...]:
+        """The evaluation split, then any training splits."""
         benchmark = BENCHMARKS[self.name]
-        return benchmark.eval_split, *benchmark.train_splits * self.fitted_on
-
-    @property
-    def _splits(self) -> list[HubSplit]:
-        return [part for split in self._names for part in _parts(self.name, split)]
+        return benchmark.eval_split, *(benchmark.train_splits if self.fitted_on else ())
 
 
 def read_split(name: str, split: str, root: Path | None) -> list[Query]:
-    return [query for part in _parts(name, split) for query in part.read(part.locate(root))]
+    return [query for part in _hub_splits(name, split) for query in part.read(part.locate(root))]
 
 
-def _parts(name: str, split: str) -> list[HubSplit]:
+def _hub_splits(name: str, split: str) -> Iterator[HubSplit]:
     benchmark = BENCHMARKS[name]
-    several, revision = len(benchmark.configs) > 1, benchmark.parquet_revision
-    return [
-        HubSplit(name, benchmark.hub_id, config, split, revision, f"{stem}.parquet", convert)
-        for config in benchmark.configs
-        for stem in [f"{name}/{config}/{split}" if several else f"{name}/{split}"]
-        for convert in [partial(_convert, name, stem)]
-    ]
+    for config in benchmark.configs:
+        stem = f"{name}/{config}/{split}" if len(benchmark.configs) > 1 else f"{name}/{split}"
+        revision, convert = benchmark.parquet_revision, partial(_convert, name, stem)
+        yield HubSplit(name, benchmark.hub_id, config, split, revision, f"{stem}.parquet", convert)
 
 
 def _convert(name: str, stem: str, table: pa.Table) -> list[Query]:

@@ -16,21 +16,21 @@ _SPREADSHEET_ERROR = re.compile(
     r"#(?:[¡¿]?[A-ZÀ-Ü][A-ZÀ-Ü/0_]{1,12}[!?]|N/[AD]|NV|#{4,})|Err:\d{3}"
 )
 _QUOTED = r"""(?:'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")"""
-# As NumPy prints an array of text. Python would join its items into one.
+# ['a' 'b'], as NumPy prints it. Python's parser would join the items into one string.
 _WITHOUT_COMMAS = re.compile(rf"\[\s*{_QUOTED}(?:\s+{_QUOTED})+\s*\]")
 _QUOTED_LIST = re.compile(rf"\[\s*{_QUOTED}(?:\s*,?\s*{_QUOTED})*\s*,?\s*\]|\[\s*\]")
 _NUMBER_LIST = re.compile(r"\[\s*-?[\d.]+(?:[\s,]+-?[\d.]+)*\s*\]")
 
 
 def at(row: Mapping[Any, Any], column: str) -> Any:
-    """The row's cell, or for a dotted name a part of it."""
+    """The row's cell in `column`. A dotted name, such as answers.text, reads a nested field."""
     if column in row:
         return row[column]
     cell: Any = row
     for part in column.split("."):
         cell = _parsed(cell) if isinstance(cell, str) else cell
         try:
-            cell = [_key(item, part) for item in cell] if is_list(cell) else _key(cell, part)
+            cell = [_field(item, part) for item in cell] if is_list(cell) else _field(cell, part)
         except (AttributeError, KeyError):
             raise ValueError(f"it has no {column}. Check the task's columns.") from None
     return cell
@@ -41,7 +41,7 @@ def is_list(cell: Any) -> bool:
 
 
 def text(cell: Any) -> str:
-    """Refuses what a spreadsheet's failed formula left."""
+    """The cell as text. Refuses a spreadsheet's error value, such as #REF!."""
     if _SPREADSHEET_ERROR.fullmatch(value := _plain(cell)):
         raise ValueError(f"{value} is a spreadsheet's error. Mend the formula, or type the value.")
     return value
@@ -57,9 +57,10 @@ def options(cell: Any) -> tuple[tuple[str, ...], tuple[str, ...]]:
         cell = re.split(r"\||\n", written) if parsed is None else parsed
     if isinstance(cell, dict):
         cell = {key: value for key, value in cell.items() if value is not None}
-        labels, cell = (
-            (cell.get("label", ()), cell["text"]) if "text" in cell else (cell, cell.values())
-        )
+        if "text" in cell:
+            labels, cell = cell.get("label", ()), cell["text"]
+        else:
+            labels, cell = cell.keys(), cell.values()
     return checked_options([*map(_plain, cell)]), tuple(map(_plain, labels))
 
 
@@ -73,7 +74,7 @@ def checked_options(choices: list[str]) -> tuple[str, ...]:
 
 
 def answers(cell: Any, lists_in_text: bool, literal_key: str) -> list[str]:
-    """With `lists_in_text`, as for a CSV, a cell may spell out a list."""
+    """The cell's accepted answers. With `lists_in_text`, as for a CSV, a|b is two answers."""
     if is_list(cell):
         return [*map(_plain, cell)]
     written = text(cell)
@@ -87,7 +88,7 @@ def answers(cell: Any, lists_in_text: bool, literal_key: str) -> list[str]:
             f"list as 1|2, or take every answer as it stands with {literal_key}."
         )
     parts = [part.strip() for part in written.split("|")]
-    # The bars of |x| and P(A|B) divide nothing.
+    # The bars in |x| and P(A|B) are not separators.
     return parts if all(part and _is_balanced(part) for part in parts) else [written]
 
 
@@ -109,7 +110,7 @@ def _parsed(written: str) -> Any:
     return None
 
 
-def _key(cell: Any, name: str) -> Any:
+def _field(cell: Any, name: str) -> Any:
     return {str(key).lower(): value for key, value in cell.items()}[name]
 
 

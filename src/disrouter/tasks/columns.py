@@ -1,4 +1,4 @@
-"""Which of a table's columns holds what: as the task says, or else by the usual names."""
+"""Maps a table's columns to roles such as question: as the task says, or by the usual names."""
 
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -7,7 +7,7 @@ from disrouter.config import Role
 from disrouter.grading import LETTERS
 from disrouter.tables import column_name
 
-_USUAL: dict[Role, str] = {
+_USUAL_NAMES: dict[Role, str] = {
     "question": "question query prompt problem input question_stem question_text stem",
     "answer": "answer answers gold gold_answer correct_answer answer_key answerkey final_answer "
     "target label reference ground_truth expected expected_answer solution output",
@@ -25,7 +25,7 @@ Given = Mapping[Role, Sequence[str] | None]
 
 def may_be_read(name: str, given: Given) -> bool:
     named = {_root(column) for columns in given.values() for column in columns or ()}
-    usual = any(name in names.split() for names in _USUAL.values())
+    usual = any(name in names.split() for names in _USUAL_NAMES.values())
     return usual or name in named or bool(_OPTION.fullmatch(name))
 
 
@@ -41,7 +41,7 @@ def assign(header: Collection[str], given: Given, key: str) -> dict[Role, list[s
         if len(columns) > 1 and role not in ("choices", "answer", "context"):
             raise ValueError(f"can have one {role} column. Name only one in {key}.{role}.")
     taken = {_root(column) for columns in roles.values() for column in columns}
-    for role, names in _USUAL.items():
+    for role, names in _USUAL_NAMES.items():
         found = [name for name in names.split() if name in header and name not in taken]
         if role in roles or not found:
             continue
@@ -69,7 +69,7 @@ def unused(header: Collection[str], roles: Mapping[Role, Sequence[str]]) -> list
 
 
 def _option_columns(header: Sequence[str]) -> list[str]:
-    """The longest run of two or more names that count up from a, 0 or 1."""
+    """The longest run of two or more names that count up from a, 0 or 1, such as opa, opb."""
     found = {match.groups(): name for name in header if (match := _OPTION.fullmatch(name))}
     runs = []
     for prefix in dict.fromkeys(prefix for prefix, _ in found):

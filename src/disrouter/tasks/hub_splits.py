@@ -1,7 +1,7 @@
-"""A split of a set on the hub, from there or from a local mirror, never one for the other.
+"""One split of a data set, from the hub or from a local mirror. Neither falls back to the other.
 
-It is saved in a mirror's layout inside the `datasets` cache and read from there, so that both give
-the same queries, and a push to the hub cannot change a sweep midway.
+A download is saved inside the `datasets` cache in a mirror's layout and read from there, so that
+both give the same queries, and a push to the hub cannot change a sweep midway.
 """
 
 from collections.abc import Callable
@@ -27,15 +27,15 @@ _TEXT_AS_WRITTEN: dict[str, dict[str, Any]] = {"csv": {"keep_default_na": False}
 
 @dataclass(frozen=True)
 class HubSplit:
-    """`place` is its path in a mirror. `check` raises a ValueError for rows that are unusable."""
+    """One split of a data set on the hub, kept locally as a Parquet file."""
 
     task: str
     hub_id: str
     config: str | None
     split: str
     revision: str | None
-    place: str
-    check: Callable[[pa.Table], object] = len
+    place: str  # The file's path within a mirror.
+    check: Callable[[pa.Table], object] = len  # Converts the rows, or raises ValueError.
 
     def locate(self, root: Path | None) -> Path:
         if root is None:
@@ -48,7 +48,7 @@ class HubSplit:
         return path
 
     def read(self, path: Path) -> Any:
-        """What `check` makes of the file."""
+        """Reads the file, and returns the result of `check` on its rows."""
         try:
             table = pq.ParquetFile(path).read()
         except (pa.ArrowException, OSError) as error:
@@ -61,7 +61,7 @@ class HubSplit:
             raise InputError(f"{problem}. {FETCH_AGAIN}") from error
 
     def save(self, folder: Path, root: Path | None) -> None:
-        """Adds it to the mirror in `folder`, or checks the copy that is there."""
+        """Adds the split to the mirror in `folder`, or checks the copy that is there."""
         target = folder / self.place
         source = target if target.is_file() else self.locate(None if root == folder else root)
         self.read(source)
@@ -89,14 +89,10 @@ class HubSplit:
                 table = self._download(downloads)
                 self.check(table)  # So that bad rows are never kept.
             except (_Unusable, ValueError, datasets.exceptions.DatasetsError) as error:
-                cause = (
-                    error.__cause__
-                    if isinstance(error.__cause__, OSError | pa.ArrowException)
-                    else error
-                )
-                if isinstance(
-                    cause, OSError
-                ):  # The network's or the disk's, which `datasets` wraps.
+                cause: BaseException = error
+                if isinstance(error.__cause__, OSError | pa.ArrowException):
+                    cause = error.__cause__
+                if isinstance(cause, OSError):  # A network or disk error that `datasets` wrapped.
                     raise cause from None
                 raise InputError(
                     f"{self.hub_id} ({self.config or 'default'}, {self.split}) is not as disrouter "
@@ -113,9 +109,7 @@ class HubSplit:
         files, split = builder.config.data_files, self.split
         if split not in (offered := files or builder.info.splits):
             raise _Unusable(f"it has no such split, only {', '.join(map(str, offered))}")
-        if (
-            not files
-        ):  # Offline, `datasets` offers what an earlier `load_dataset` left in its cache.
+        if not files:  # Offline, `datasets` offers what an earlier `load_dataset` cached.
             return builder.as_dataset(split).data.table
         log.info("Downloading %s (%s, %s)", self.hub_id, self.config or "default", split)
         # Asked for by the repository's name, `datasets` would download every split.
@@ -139,8 +133,8 @@ def _builder(hub_id: str, config: str | None, revision: str | None) -> Any:
     from huggingface_hub import dataset_info
 
     if not (offline := datasets.config.HF_HUB_OFFLINE):
-        # `datasets` retries for minutes, so ask once, briefly, first. Given a commit, it also
-        # leaves alone the data viewer, which is another host.
+        # `datasets` retries for minutes, so first try the hub with a short timeout. Pinning the
+        # commit also stops `datasets` from contacting the data viewer, which is another host.
         revision = dataset_info(hub_id, revision=revision, timeout=HUB_TIMEOUT_SECONDS).sha
     try:
         return datasets.load_dataset_builder(hub_id, config, revision=revision)

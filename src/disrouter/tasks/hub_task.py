@@ -9,17 +9,14 @@ from disrouter.tasks.user_file import FileTask
 
 
 class HubTask(FileTask):
-    def files(self, data: Data) -> list[Path]:
-        return [data.root / split.place for split in self._splits().values() if data.root]
+    """A task whose rows are a data set on the Hugging Face hub."""
 
-    def mirror(self, folder: Path, root: Path | None) -> bool:
-        for split in self._splits().values():
-            split.save(folder, root)
-        return True
+    def _downloads(self) -> list[HubSplit]:
+        return list(self._splits().values())
 
     def _sources(self, data: Data) -> list[tuple[str | None, Path, str]]:
         splits = self._splits()
-        # With no split to score, the training split is divided as a lone file is.
+        # With no test split, the training split is divided at random, as a single file is.
         whole = set(splits) == {"train"}
         return [
             (None if whole else role, split.locate(data.root), f"{split.hub_id} ({split.split})")
@@ -30,15 +27,10 @@ class HubTask(FileTask):
         own = self.settings
         names = own.splits or {"train": "train", "test": "test"}
         version = quote(own.subset or "default", "") + f"@{quote(own.revision or 'main', '')}"
-        return {
-            role: HubSplit(
-                self.name,
-                str(own.hub),
-                own.subset,
-                name,
-                own.revision,
-                f"hub/{own.hub}/{version}/{quote(name, '')}.parquet",
-            )
-            for role, name in names.items()
-            if self.fitted_on or role == "test" or "test" not in names
-        }
+        if not self.fitted_on and "test" in names:
+            names = {"test": names["test"]}
+        splits: dict[str, HubSplit] = {}
+        for role, name in names.items():
+            path = f"hub/{own.hub}/{version}/{quote(name, '')}.parquet"
+            splits[role] = HubSplit(self.name, str(own.hub), own.subset, name, own.revision, path)
+        return splits

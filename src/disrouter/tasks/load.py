@@ -1,4 +1,4 @@
-"""The tasks of one job, and its rows."""
+"""Builds a job's tasks, and loads their training, calibration and evaluation rows."""
 
 import re
 from collections import Counter, defaultdict
@@ -21,13 +21,13 @@ _PACKAGED: dict[str, type[Task]] = {
     **dict.fromkeys(BENCHMARKS, BenchmarkTask),
     **dict.fromkeys(TASKS, SyntheticTask),
 }
-_FOR_ANY_TASK = {"instruction", "system", "grader", "domain"}
+_OVERRIDABLE = {"instruction", "system", "grader", "domain"}
 _SPLITS = ("train", "calibration", "evaluation")
 Described = Mapping[str, TaskSettings]
 
 
 def chosen_tasks(names: Sequence[str] | None, data: Data, described: Described) -> list[Task]:
-    """`names=None` means the user's own tasks or, if there are none, the ten benchmarks."""
+    """The tasks in `names`. None means the user's own or, if there are none, the ten benchmarks."""
     described, first = dict(described), []
     if data.file:
         name = re.sub(r"\W+", "_", data.file.stem)
@@ -39,7 +39,7 @@ def chosen_tasks(names: Sequence[str] | None, data: Data, described: Described) 
     for name, given in described.items():
         if name in own and not (given.file or given.hub):
             raise InputError(f"task.{name} has no rows. Give it a `file` or a `hub`.")
-        if name not in own and (fixed := given.model_fields_set - _FOR_ANY_TASK):
+        if name not in own and (fixed := given.model_fields_set - _OVERRIDABLE):
             raise InputError(
                 f"task.{name} is built in, so its `{min(fixed)}` is fixed. Give yours another name."
             )
@@ -74,7 +74,7 @@ def shared_splits(
     described: Described | None = None,
     style: PromptStyle = "cot",
 ) -> Splits:
-    """`load_splits`, read once for the jobs of a sweep unless a file changes. Do not alter it."""
+    """`load_splits`, cached across a sweep's jobs until a file changes. Treat it as read-only."""
     tasks = chosen_tasks(names, data, described or {})
     files = [path.resolve() for task in tasks for path in task.files(data) if path.is_file()]
     versions = [(path, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
@@ -90,7 +90,7 @@ def _splits_of(tasks: Sequence[Task], data: Data, style: PromptStyle) -> Splits:
                 raise InputError(f"Two tasks have a benchmark {name!r}. Rename task.{task.name}'s.")
             _add(splits, name, rows, task, data, style)
 
-    # Benchmarks borrow from each other.
+    # Some benchmarks contain each other's questions, so check for leaks across them too.
     splits.calibration = without_topics(splits.calibration, splits.evaluation)
     splits.train = without_topics(splits.train, splits.evaluation + splits.calibration)
     splits.out_of_domain = set(splits.scored_split) - {
@@ -98,7 +98,7 @@ def _splits_of(tasks: Sequence[Task], data: Data, style: PromptStyle) -> Splits:
     }
     if not splits.evaluation:
         raise InputError("There is nothing to evaluate. Set benchmarks or data.file.")
-    _tell_ids_apart(splits)
+    _make_ids_unique(splits)
     return splits
 
 
@@ -111,6 +111,7 @@ def _by_benchmark(rows: Rows) -> dict[str, Rows]:
 
 
 def _add(splits: Splits, name: str, rows: Rows, task: Task, data: Data, style: PromptStyle) -> None:
+    """Adds a sample of one benchmark's rows to `splits`, without leaks between the splits."""
     train, calibration = (rows.train, rows.calibration) if task.fitted_on else ([], [])
     if not (offered := len(train) + len(calibration)) and task.settings.domain == "in":
         raise InputError(
@@ -131,8 +132,8 @@ def _add(splits: Splits, name: str, rows: Rows, task: Task, data: Data, style: P
         log.warning("%s has no rows to evaluate, so it is only fitted on.", name)
 
 
-def _tell_ids_apart(splits: Splits) -> None:
-    """Files may each count from 1. Scored rows keep their ids unless two benchmarks share one."""
+def _make_ids_unique(splits: Splits) -> None:
+    """Prefixes ids that clash. Evaluation rows keep theirs unless two benchmarks share one."""
     counts = Counter(query.id for query in splits.evaluation)
     shared = {query.benchmark for query in splits.evaluation if counts[query.id] > 1}
     splits.evaluation = [

@@ -15,7 +15,7 @@ _WANTED: dict[Kind, str] = {
     "math": "a number or an expression in LaTeX",
     "judge": "a sentence or two",
 }
-# A trained agent's answers all start alike, so its first token is its verdict.
+# Every answer of a trained agent starts with these, so its first token tells answer from rejection.
 OPENERS = {"cot": "Reasoning:", "direct": "Answer:"}
 
 
@@ -27,7 +27,7 @@ def question_text(query: Query) -> str:
 
 
 def routed_text(query: Query) -> str:
-    """What routers read. The passage comes last, since they keep only the start of a long text."""
+    """The text that routers read. The passage comes last, since they truncate long texts."""
     return f"{question_text(query)}\n\n{query.context}".strip()
 
 
@@ -36,14 +36,14 @@ def transcript(turns: Iterable[tuple[str, str]]) -> str:
 
 
 def about(query: Query, asking: str, lead: str = "") -> Prompt:
-    """The query, with its passage and its task's system prompt, and then `asking`."""
+    """A prompt with the query's system prompt, passage and question, followed by `asking`."""
     return Prompt(
         f"Question: {question_text(query)}\n\n{asking}", query.context, lead, query.system
     )
 
 
 def answering(query: Query, style: PromptStyle) -> Prompt:
-    # Asked for a bare number, small models still start on the working and run into the token limit.
+    # Asked for a bare number, small models still start to reason and hit the token limit.
     lead = "The answer:" if style == "direct" and query.kind == "number" else ""
     return about(query, query.instruction or instruction(query.kind, style), lead)
 
@@ -55,7 +55,7 @@ def instruction(kind: Kind, style: PromptStyle) -> str:
 
 
 def request(prompt: Prompt, query: Query, limit: int, follow_up: int = 0) -> Request:
-    """A greedy reply to a prompt that puts `query`."""
+    """A request for a greedy reply to `prompt`, which asks `query`."""
     return Request(prompt, limit, kind=query.kind, choices=query.choices, follow_up=follow_up)
 
 
@@ -67,9 +67,9 @@ def target(reasoning: str, answer: str, style: PromptStyle) -> str:
 def unwrapped(
     text: str, own: Iterable[str] = (), own_style: PromptStyle = "cot"
 ) -> tuple[Query, PromptStyle] | None:
-    """Undoes `answering`, for a prompt that another pool sends. None if `text` is not one.
+    """Parses a prompt that `answering` made, as another pool sends it. None if `text` is not one.
 
-    `own` lists tasks' own instructions, which do not tell a number from a span.
+    `own` lists custom instructions to recognise. They do not tell a number from a span.
     """
     own_kind: Kind = "choice" if "\nOptions:\n(A) " in text else "span"
     usual = product(_WANTED, get_args(PromptStyle), [""])

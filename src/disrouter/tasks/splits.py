@@ -19,11 +19,13 @@ SPLIT_NAMES = {
 
 @dataclass
 class Splits:
+    """A job's three disjoint sets of queries, over all of its benchmarks."""
+
     train: list[Query] = field(default_factory=list)
     calibration: list[Query] = field(default_factory=list)
     evaluation: list[Query] = field(default_factory=list)
-    scored_split: dict[str, str] = field(default_factory=dict)
-    out_of_domain: set[str] = field(default_factory=set)
+    scored_split: dict[str, str] = field(default_factory=dict)  # By benchmark: the split's name.
+    out_of_domain: set[str] = field(default_factory=set)  # Benchmarks with no rows to fit on.
     synthetic: bool = False
 
     @cached_property
@@ -41,32 +43,28 @@ def stem(query: Query) -> str:
 
 
 def with_options(query: Query) -> str:
-    """Their order makes no other question."""
+    """The stem and the options, sorted so that shuffling them gives the same text."""
     options = () if query.context else sorted(choice.casefold() for choice in query.choices)
     return "\n".join([stem(query), *options])
 
 
 def topic(query: Query) -> str:
-    """What two splits must not share."""
+    """The text by which duplicates are found: no two splits may share a topic."""
     return with_options(query) if query.shares_stem else stem(query)
 
 
 def topics(queries: Iterable[Query]) -> set[str]:
-    """With the whole questions, which another task may hold under a stem that it shares."""
+    """Each query's topic, and its stem with options, which may be its topic in another task."""
     return {text for query in queries for text in (topic(query), with_options(query))}
 
 
 def place(text: str, seed: int, purpose: str) -> float:
-    """A number in [0, 1) that depends on the text alone, not on the rows around it."""
+    """A hash of the text in [0, 1), so that a row's split does not depend on the other rows."""
     return derive_seed(purpose, seed, text) / 16**15
 
 
 def sample(queries: Iterable[Query], size: int | None, seed: int) -> list[Query]:
-    return sorted(queries, key=lambda query: _rank(query, seed))[:size]
-
-
-def _rank(query: Query, seed: int) -> str:
-    return digest(seed, query.context, query.question, query.choices)
+    return sorted(queries, key=lambda q: digest(seed, q.context, q.question, q.choices))[:size]
 
 
 def carve_calibration(queries: Iterable[Query], seed: int) -> tuple[list[Query], list[Query]]:

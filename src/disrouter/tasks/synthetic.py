@@ -11,70 +11,30 @@ from disrouter.tasks.splits import place, topic
 from disrouter.tasks.task import Rows, Task
 from disrouter.types import Query
 
-_DRAWS = 3000
+_ROWS_GENERATED = 3000
 _EVALUATION_SHARE = 0.3
 _WORKERS = [
-    "baker",
-    "farmer",
-    "pilot",
-    "nurse",
-    "painter",
-    "teacher",
-    "sailor",
-    "tailor",
-    "doctor",
-    "singer",
-]
+    "baker", "farmer", "pilot", "nurse", "painter",
+    "teacher", "sailor", "tailor", "doctor", "singer",
+]  # fmt: skip
 _TOWNS = [
-    "Paris",
-    "Madrid",
-    "Oslo",
-    "Cairo",
-    "Lima",
-    "Tokyo",
-    "Dublin",
-    "Vienna",
-    "Sydney",
-    "Boston",
-]
+    "Paris", "Madrid", "Oslo", "Cairo", "Lima", "Tokyo", "Dublin", "Vienna", "Sydney", "Boston",
+]  # fmt: skip
 _GOODS = [
-    "pens",
-    "cups",
-    "books",
-    "stamps",
-    "coins",
-    "apples",
-    "shells",
-    "cards",
-    "marbles",
-    "candles",
-]
+    "pens", "cups", "books", "stamps", "coins", "apples", "shells", "cards", "marbles", "candles",
+]  # fmt: skip
 _KINDS = {
     "an animal": ["goat", "horse", "tiger", "rabbit", "sheep", "camel", "wolf", "monkey"],
     "a fruit": ["pear", "mango", "lemon", "cherry", "banana", "peach", "plum", "melon"],
     "a tool": ["hammer", "wrench", "drill", "chisel", "shovel", "screwdriver", "saw", "rake"],
     "a piece of clothing": [
-        "shirt",
-        "jacket",
-        "scarf",
-        "sock",
-        "skirt",
-        "sweater",
-        "glove",
-        "coat",
+        "shirt", "jacket", "scarf", "sock", "skirt", "sweater", "glove", "coat",
     ],
     "a vehicle": ["truck", "bicycle", "tractor", "bus", "van", "scooter", "tram", "car"],
     "a musical instrument": [
-        "violin",
-        "flute",
-        "drum",
-        "piano",
-        "trumpet",
-        "guitar",
-        "harp",
-        "cello",
+        "violin", "flute", "drum", "piano", "trumpet", "guitar", "harp", "cello",
     ],
-}
+}  # fmt: skip
 
 
 def _word_problem(rng: Random, level: int) -> dict[str, Any]:
@@ -99,10 +59,8 @@ def _option_question(rng: Random, level: int) -> dict[str, Any]:
             f"The {worker} sells {rng.choice(_GOODS)} and lives in {town}."
             for worker, town in zip(workers, things, strict=False)
         ]
-        context, question = (
-            " ".join(rng.sample(facts, len(facts))),
-            f"Where does the {workers[0]} live?",
-        )
+        context = " ".join(rng.sample(facts, len(facts)))
+        question = f"Where does the {workers[0]} live?"
     else:
         kinds = rng.sample(list(_KINDS), 4)
         things = [rng.choice(_KINDS[kind]) for kind in kinds]
@@ -149,7 +107,7 @@ def generate(name: str) -> tuple[list[Query], list[Query]]:
     rng = Random(name)
     queries = [
         Query(id=f"{name}/level{index % 4}/{index}", benchmark=name, **TASKS[name](rng, index % 4))
-        for index in range(_DRAWS)
+        for index in range(_ROWS_GENERATED)
     ]
     train: list[Query] = []
     evaluation: list[Query] = []
@@ -159,6 +117,8 @@ def generate(name: str) -> tuple[list[Query], list[Query]]:
 
 
 class SyntheticTask(Task):
+    """The task for one of the generators in `TASKS`."""
+
     synthetic = True
 
     def read(self, data: Data) -> Rows:

@@ -8,21 +8,24 @@ from typing import Any, ClassVar, get_args
 from disrouter.config import Data, TaskSettings
 from disrouter.errors import InputError
 from disrouter.grading import own_grader
+from disrouter.tasks.hub_splits import HubSplit
 from disrouter.types import Normaliser, PromptStyle, Query
 
 
 @dataclass
 class Rows:
-    """Without `calibration` rows, some of `train` are set aside."""
+    """A task's queries by split, before they are sampled."""
 
     test: list[Query] = field(default_factory=list)
     train: list[Query] = field(default_factory=list)
-    calibration: list[Query] = field(default_factory=list)
-    scored_split: str = "test"
+    calibration: list[Query] = field(default_factory=list)  # If empty, taken from `train`.
+    scored_split: str = "test"  # The source's name for the split in `test`.
 
 
 @dataclass(frozen=True)
 class Task(ABC):
+    """A source of questions, with its prompt and grader. Subclasses implement `read`."""
+
     name: str
     settings: TaskSettings = field(default_factory=TaskSettings)
 
@@ -34,15 +37,22 @@ class Task(ABC):
 
     @abstractmethod
     def read(self, data: Data) -> Rows:
-        """All of its rows. Out of domain, it need not read those to train on."""
+        """All of the task's rows. An out-of-domain task may skip its training rows."""
 
     def files(self, data: Data) -> list[Path]:
-        """Those whose change would change the rows."""
-        return []
+        """The local files that the rows come from, so that a cache can see them change."""
+        own = [path for paths in self.settings.file.values() for path in paths]
+        return own + [data.root / split.place for split in self._downloads() if data.root]
 
     def mirror(self, folder: Path, root: Path | None) -> bool:
-        """Saves what it would download, and says whether there is any such thing."""
-        return False
+        """Saves the task's hub splits in `folder`. Returns whether it has any."""
+        splits = self._downloads()
+        for split in splits:
+            split.save(folder, root)
+        return bool(splits)
+
+    def _downloads(self) -> list[HubSplit]:
+        return []
 
     @property
     def fitted_on(self) -> bool:

@@ -35,25 +35,28 @@ _UNCLEAR_NUMBER = re.compile(r"-?(?:\d+,\d{1,2}|0,\d+|\d+,\d{4,}|\d{1,3}(?:\.\d{
 
 @dataclass(eq=False)
 class _Row:
-    """Until its options are read, the query's golds are the answers as written."""
+    """One row of a file, as a query whose golds are not yet converted to option letters."""
 
-    where: str
+    where: str  # The file and row number, for messages.
     query: Query
-    labels: tuple[str, ...]
+    labels: tuple[str, ...]  # The row's own names for its options.
     split: str | None
 
 
 class FileTask(Task):
+    """A task whose rows are in a user's CSV, JSON Lines or Parquet files."""
+
     def read(self, data: Data) -> Rows:
         rows: list[_Row] = []
         for split, path, shown in self._sources(data):
             own = list(self._rows(path, shown, split, len(rows)))
-            self._name_options(own)
+            self._golds_to_letters(own)
             rows += own
         self._number_repeated_ids(rows)
-        self._warn_of_sentences([row.query for row in rows])
+        queries = [row.query for row in rows]
+        self._warn_of_sentences(queries)
         found = Rows(scored_split=self.settings.splits.get("test", "test"))
-        for row, query in zip(rows, _in_company([row.query for row in rows]), strict=True):
+        for row, query in zip(rows, _with_file_wide_fields(queries), strict=True):
             drawn = place(topic(query), data.seed, "test") < EVALUATION_SHARE or not self.fitted_on
             getattr(found, row.split or ("test" if drawn else "train")).append(query)
         if not found.test:
@@ -62,11 +65,8 @@ class FileTask(Task):
             )
         return found
 
-    def files(self, data: Data) -> list[Path]:
-        return [path for paths in self.settings.file.values() for path in paths]
-
     def _sources(self, data: Data) -> list[tuple[str | None, Path, str]]:
-        """Each file, after its split if the task gives one, and with its name for messages."""
+        """For each file: its split if the task gives one, its path, and its name in messages."""
         return [
             (None if split == "any" else split, path, str(path))
             for split, paths in self.settings.file.items()
@@ -90,42 +90,39 @@ class FileTask(Task):
             log.warning("%s: these columns are not used: %s", shown, ", ".join(unused))
         in_text = path.suffix.lower() in (".csv", ".tsv") and self.settings.answer_as != "text"
         table = without_empty_rows(table.drop(columns=unused, errors="ignore"), path)
-        several, answers = [], [table[c] for c in roles["answer"] if c in table]
+        list_rows, answers = [], [table[c] for c in roles["answer"] if c in table]
         in_latex = [is_latex(str(cell)) for column in answers for cell in column]
         maths = sum(in_latex) > _LEAST_LATEX_SHARE * len(in_latex)
         for position, (number, record) in enumerate(table.to_dict("index").items(), first):
-            with _blaming(where := f"{shown}, row {number}"):
-                held = {role: [cells.at(record, c) for c in names] for role, names in roles.items()}
-                query, labels = self._query(held, f"{self.name}/{position}", in_text, maths)
-                several += [number] * (in_text and len(query.golds) > len(held["answer"]))
-                yield _Row(where, query, labels, _split(held) if "split" in held else split)
-        if several:
+            with _errors_at(where := f"{shown}, row {number}"):
+                by_role = {role: [cells.at(record, c) for c in roles[role]] for role in roles}
+                query, labels = self._query(by_role, f"{self.name}/{position}", in_text, maths)
+                if in_text and len(query.golds) > len(by_role["answer"]):
+                    list_rows.append(number)
+                yield _Row(where, query, labels, _split(by_role) if "split" in by_role else split)
+        if list_rows:
             log.warning(
                 "%s: %d answers, from row %s on, are read as lists of accepted ones. If each is "
                 "one answer, add %s.",
-                *(shown, len(several), several[0], self._say("answer_as=text")),
+                *(shown, len(list_rows), list_rows[0], self._override("answer_as=text")),
             )
 
     def _query(
-        self, held: Mapping[Role, list[Any]], usual_id: str, lists_in_text: bool, maths: bool
+        self, by_role: Mapping[Role, list[Any]], usual_id: str, lists_in_text: bool, maths: bool
     ) -> tuple[Query, tuple[str, ...]]:
         def joined(role: Role) -> str:
-            return "\n\n".join(filter(None, map(cells.text, held.get(role, []))))
+            return "\n\n".join(filter(None, map(cells.text, by_role.get(role, []))))
 
-        question, context, (choices, labels) = joined("question"), joined("context"), _options(held)
-        # Bars, brackets and commas belong to an answer in mathematics or in prose.
+        question, context = joined("question"), joined("context")
+        choices, labels = _options(by_role)
+        # In mathematics or prose, bars and brackets are part of the answer and mark no list.
         kind = self.settings.kind
         lists_in_text &= kind not in ("math", "judge") and not (maths and kind is None)
-        answers = tuple(
-            answer
-            for cell in held["answer"]
-            for answer in cells.answers(
-                cell,
-                lists_in_text and str(cell).strip() not in choices,
-                self._say("answer_as=text"),
-            )
-            if answer
-        )
+        fix = self._override("answer_as=text")
+        written = []
+        for cell in by_role["answer"]:
+            written += cells.answers(cell, lists_in_text and str(cell).strip() not in choices, fix)
+        answers = tuple(filter(None, written))
         if not question or not answers:
             raise ValueError(f"the {'answer' if question else 'question'} is empty. Fill it in.")
         if sum(map(len, (question, context, *choices))) > MOST_CHARACTERS:
@@ -134,7 +131,7 @@ class FileTask(Task):
             raise ValueError(f"{benchmark!r} names a group of benchmarks. Rename that benchmark.")
         kind = kind or ("choice" if choices else _kind(answers, maths))
         if choices and kind != "choice":
-            fix = self._say("columns.choices=null")
+            fix = self._override("columns.choices=null")
             raise ValueError(f"it has options, but the kind is {kind}. Leave them out with {fix}.")
         if not choices and (check := {"number": _number, "choice": _bare_letter}.get(kind)):
             answers = tuple(map(check, answers))
@@ -143,7 +140,7 @@ class FileTask(Task):
         )
         return query if choices else replace(query, normaliser="squad"), labels
 
-    def _name_options(self, rows: Sequence[_Row]) -> None:
+    def _golds_to_letters(self, rows: Sequence[_Row]) -> None:
         keys = [
             (row, Key(answer, row.query.choices, row.labels))
             for row in rows
@@ -151,19 +148,19 @@ class FileTask(Task):
             for answer in row.query.golds
         ]
         ways, position = possible_readings([key for _, key in keys])
-        if not (reading := self.settings.answer_as or ways[0] * (len(ways) == 1)):
+        reading = self.settings.answer_as or ways[0]
+        if len(ways) > 1 and not self.settings.answer_as:
             row, key = keys[position]
             raise InputError(
                 f"{row.where}: the answer {key.answer!r} may be "
                 f"{' or '.join(MEANINGS[way] for way in ways)}. Say which, with "
-                f"{' or '.join(self._say(f'answer_as={way}') for way in ways)}."
+                f"{' or '.join(self._override(f'answer_as={way}') for way in ways)}."
             )
         if reading != "text" and not self.settings.answer_as:
             log.warning("%s: each answer is read as %s", self.name, MEANINGS[reading])
+        hint = f" If it has no options, add {self._override('columns.choices=null')}."
         for row, own in groupby(keys, key=lambda pair: pair[0]):
-            with _blaming(
-                f"{row.where}", f" If it has no options, add {self._say('columns.choices=null')}."
-            ):
+            with _errors_at(row.where, hint):
                 row.query = replace(row.query, golds=tuple(key.letter(reading) for _, key in own))
         letters = all(
             len(gold) == 1 and gold in LETTERS for row in rows for gold in row.query.golds
@@ -172,11 +169,11 @@ class FileTask(Task):
             log.warning(
                 "%s: every answer is a letter, but no options were read. Name them with %s or, if "
                 "the questions list them, add %s.",
-                *(self.name, self._say("columns.choices=NAME"), self._say("kind=choice")),
+                *(self.name, self._override("columns.choices=NAME"), self._override("kind=choice")),
             )
 
     def _number_repeated_ids(self, rows: Sequence[_Row]) -> None:
-        """An id may recur in another split or benchmark; the run then tells them apart."""
+        """Adds #2, #3 and so on to ids that recur within one split of one benchmark."""
         seen: Counter[tuple[str | None, str, str]] = Counter()
         for row in rows:
             seen[key := (row.split, row.query.benchmark, row.query.id)] += 1
@@ -194,28 +191,28 @@ class FileTask(Task):
             log.warning(
                 "%s: %d answers are whole sentences, and exact match will mark right paraphrases "
                 "wrong. Have a model grade them, with %s judge.model=ID.",
-                *(self.name, long, self._say("kind=judge")),
+                *(self.name, long, self._override("kind=judge")),
             )
 
-    def _say(self, setting: str) -> str:
+    def _override(self, setting: str) -> str:
         return f"+task.{self.name}.{setting}"
 
 
 @contextmanager
-def _blaming(where: str, more: str = "") -> Iterator[None]:
+def _errors_at(where: str, more: str = "") -> Iterator[None]:
     try:
         yield
     except ValueError as error:
         raise InputError(f"{where}: {error}{more}") from None
 
 
-def _in_company(queries: list[Query]) -> list[Query]:
-    """Settles what depends on the other rows."""
+def _with_file_wide_fields(queries: list[Query]) -> list[Query]:
+    """Sets `normaliser` and `shares_stem`, which depend on the task's other rows."""
     options = defaultdict(set)
     for query in queries:
         if query.choices and not query.context:
             options[stem(query)].add(with_options(query))
-    # Once one answer is C++, another that is C must not match it either.
+    # If any gold has a sign, as "C++" does, all rows keep signs: "C++" must not match a gold "C".
     signs = any(has_sign(typed(gold)) for q in queries if q.kind == "span" for gold in q.golds)
     return [
         replace(
@@ -227,22 +224,22 @@ def _in_company(queries: list[Query]) -> list[Query]:
     ]
 
 
-def _options(held: Mapping[Role, list[Any]]) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    if len(given := held.get("choices", [None])) == 1:
+def _options(by_role: Mapping[Role, list[Any]]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    if len(given := by_role.get("choices", [None])) == 1:
         return cells.options(given[0])
     # Rows with fewer options leave the last columns empty.
     choices = [*dropwhile(lambda choice: not choice, map(cells.text, reversed(given)))][::-1]
     return cells.checked_options(choices), ()
 
 
-def _split(held: Mapping[Role, list[Any]]) -> str:
-    if (given := cells.text(held["split"][0])).lower() not in SPLIT_NAMES:
+def _split(by_role: Mapping[Role, list[Any]]) -> str:
+    if (given := cells.text(by_role["split"][0])).lower() not in SPLIT_NAMES:
         raise ValueError(f"the split is {given!r}. Use train, calibration or test.")
     return SPLIT_NAMES[given.lower()]
 
 
 def _kind(answers: tuple[str, ...], maths: bool) -> Kind:
-    """In a file of mathematics, 5 and (1,2) are asked for as its other answers are."""
+    """Infers the kind. In a file of mathematics, plain answers such as 5 are `math` too."""
     if any(map(is_latex, answers)) or (maths and not any(map(has_words, answers))):
         return "math"
     # A leading zero marks a code, such as 007, which 7 does not match.
@@ -251,10 +248,11 @@ def _kind(answers: tuple[str, ...], maths: bool) -> Kind:
 
 
 def _is_number(answer: str) -> bool:
-    return NUMBER.fullmatch(_clear(typed(answer)).strip().removesuffix("%").strip()) is not None
+    digits = _unambiguous(typed(answer)).strip().removesuffix("%").strip()
+    return NUMBER.fullmatch(digits) is not None
 
 
-def _clear(answer: str) -> str:
+def _unambiguous(answer: str) -> str:
     if _UNCLEAR_NUMBER.fullmatch(answer):
         raise ValueError(
             f"the answer {answer!r} may be a decimal or a list. Write decimals with a point, "
@@ -264,7 +262,7 @@ def _clear(answer: str) -> str:
 
 
 def _number(answer: str) -> str:
-    """A worked solution counts if it marks its result."""
+    """The gold as a number. A worked solution is accepted if it marks its result."""
     if _is_number(answer):
         return answer
     number = extract_number(typed(answer))
