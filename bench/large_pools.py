@@ -58,7 +58,7 @@ def mean_lead(pools, router, against):
     """Over all cells. Pools of one table share their queries, so they are tested together."""
     mean = variance = 0.0
     for name in dict(pools):
-        own = [standings for table, standings in pools if table == name]
+        own = [leaderboard for table, leaderboard in pools if table == name]
         cells = [
             s.utilities[router, a][0] - s.utilities[against, a][0] for s in own for a in ALPHAS
         ]

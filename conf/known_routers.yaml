@@ -1,23 +1,25 @@
 # What each name in `routers` builds. Any other kind of agent is there too, as disrouter_NAME.
 router:
   disrouter_calibrated:
-    _target_: disrouter.routers.self_routing.Calibrated
+    _target_: disrouter.routers.self_routing.SelfRouter
     rule: ${rule}
     gamma: ${gamma}
   disrouter_mesh:
     _target_: disrouter.routers.mesh.Mesh
     least_gain: 0.0005
   disrouter_local:  # The calibrated agent under the paper's threshold.
-    _target_: disrouter.routers.self_routing.Calibrated
+    _target_: disrouter.routers.self_routing.SelfRouter
     rule: local
     gamma: ${gamma}
   disrouter_charged:  # The same agent, paying for its verdict as AutoMix does for its check.
-    _target_: disrouter.routers.self_routing.Calibrated
+    _target_: disrouter.routers.self_routing.SelfRouter
     verdict_cost: 1
   disrouter_rl:
-    _target_: disrouter.routers.self_routing.Rl
+    _target_: disrouter.routers.self_routing.SelfRouter
+    method: rl
   disrouter_sft:
-    _target_: disrouter.routers.self_routing.Sft
+    _target_: disrouter.routers.self_routing.SelfRouter
+    method: sft
   routellm:
     _target_: disrouter.routers.baselines.routellm.RouteLlm
     encoder: sentence-transformers/all-MiniLM-L6-v2

@@ -3,6 +3,7 @@
 A folder under formats/ is never rewritten. A new format version adds a folder beside it.
 """
 
+import json
 import shutil
 import sqlite3
 from contextlib import closing
@@ -12,7 +13,8 @@ import pandas as pd
 import pytest
 from harness import work_of
 
-from disrouter.serving.config import CascadeConfig
+from disrouter import Cascade
+from disrouter.store.adapters import open_adapter
 
 FORMATS = Path(__file__).parent / "formats"
 
@@ -55,12 +57,25 @@ def test_a_reply_that_the_first_stop_rule_ended_at_an_answer_line_is_written_aga
     )
 
 
-def test_an_old_job_still_reports_and_its_cascade_still_loads(kept):
+def test_an_old_job_still_reports(kept):
     kept.command("report", "sweep=job")
     assert "disrouter_calibrated" in (kept.root / "report/table.md").read_text()
-    assert CascadeConfig.parse((kept.root / "job/cascade.json").read_bytes()).calibration(
-        0
-    ).models == (
-        "a",
-        "b",
-    )
+
+
+def test_an_old_cascade_loads_and_decides_as_its_run_did(kept):
+    """The fixtures have no MLflow database, so only the paths in cascade.json are filled in."""
+    stored = json.loads((kept.root / "job/cascade.json").read_bytes())
+    folders = {open_adapter(path)[1].method: path for path in kept.root.glob("store/adapters/*")}
+    stored["adapters"]["a"] = {kind: str(folders[kind]) for kind in stored["adapters"]["a"]}
+    for member in stored["members"].values():
+        member["model"] = str(kept.root / "model")
+    (kept.root / "cascade.json").write_text(json.dumps(stored))
+    decisions = pd.read_parquet(kept.root / "job/decisions.parquet")
+    questions = pd.read_parquet(kept.root / "job/outcomes.parquet").groupby("query_id")["question"]
+    assert len(stored["routers"]) >= 2
+    for router in stored["routers"]:
+        cascade = Cascade.from_folder(kept.root, router=router)
+        for row in decisions[decisions["router"] == router].itertuples():
+            answer = cascade.ask(questions.first()[row.query_id], row.alpha, kind="number")
+            assert (answer.path, answer.text) == (list(row.path), row.response)
+            assert answer.cost == pytest.approx(row.cost)

@@ -1,28 +1,17 @@
-"""The direction of imports, and the names that earlier releases offered."""
+"""The direction of imports."""
 
 import ast
+import re
 from graphlib import TopologicalSorter
 from pathlib import Path
 
 import disrouter
 
 ROOT = Path(disrouter.__file__).parent
-LAYERS = [
-    *("__main__", "cli", "live", "pipeline", "stages", "serving", "tracking", "report"),
-    *(
-        "evaluation",
-        "replay",
-        "pool",
-        "routers",
-        "agents",
-        "training",
-        "engines",
-        "store",
-        "tasks",
-        "grading",
-    ),
-    "metrics",
-]
+LAYERS = """
+    __main__ cli live pipeline stages serving tracking report evaluation replay pool routers agents
+    training engines store tasks grading metrics
+""".split()  # noqa: SIM905
 
 
 def imports():
@@ -49,3 +38,8 @@ def test_imports_point_down_and_never_in_a_circle():
     graph = dict(imports())
     assert [(a, b) for a in graph for b in graph[a] if depth(b) < depth(a)] == []
     assert len(list(TopologicalSorter(graph).static_order())) == len(graph)
+
+
+def test_no_test_file_imports_another():
+    texts = {path.name: path.read_text() for path in Path(__file__).parent.glob("*.py")}
+    assert [n for n, text in texts.items() if re.search(r"^(from|import) test_", text, re.M)] == []

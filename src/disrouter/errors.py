@@ -2,7 +2,7 @@
 
 
 class DisrouterError(Exception):
-    """The message names the cause and the fix."""
+    """A failure whose message names the cause and the fix."""
 
 
 class InputError(DisrouterError, ValueError):

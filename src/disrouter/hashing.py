@@ -48,8 +48,5 @@ def digest_source(kind: type) -> str:
 def _digest_file(path: Path, size: int, modified: int) -> str:
     import xxhash  # Here, so that bench/gpu_check.py runs without it.
 
-    state = xxhash.xxh3_128()
     with path.open("rb") as file:
-        while block := file.read(1 << 24):
-            state.update(block)
-    return state.hexdigest()
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 if TYPE_CHECKING:
     import numpy as np
 
+__all__ = ["Finish", "Probe", "Prompt", "Query", "Reply", "Request", "Verdict"]
+
 Kind = Literal["choice", "number", "span", "math", "judge"]
 Normaliser = Literal["drop", "squad", "signs"]
 PromptStyle = Literal["cot", "direct"]
@@ -51,10 +53,10 @@ class Query:
 
 @dataclass(frozen=True)
 class Prompt:
-    """`passage` may be shortened to fit a model; `body` never is. The reply continues `lead`.
+    """The text that a model is given: a `passage`, which may be shortened to fit, and a `body`.
 
-    `earlier` is what the model has already written, in a follow-up. `turns` are the roles and
-    texts of a conversation so far.
+    The reply is made to start with `lead`. `earlier` is what the model has already written, in a
+    follow-up. `turns` are the roles and texts of a conversation so far.
     """
 
     body: str
@@ -72,13 +74,14 @@ class Prompt:
 
     @property
     def messages(self) -> list[dict[str, str]]:
-        said = [*[("system", self.system)] * bool(self.system), *self.turns, ("user", self.text)]
-        return [{"role": role, "content": text} for role, text in said]
+        system = [("system", self.system)] if self.system else []
+        turns = [*system, *self.turns, ("user", self.text)]
+        return [{"role": role, "content": text} for role, text in turns]
 
 
 @dataclass
 class Session:
-    """Where an engine leaves a live query's paused reply, with its KV cache, to resume it later."""
+    """A holder for a live query's paused reply and its KV cache, so that it can be resumed."""
 
     paused: Any = None
 
@@ -134,6 +137,8 @@ class Request:
 
 
 class Finish(StrEnum):
+    """The reason that a reply ended."""
+
     END = "end"
     ANSWER = "answer"
     REJECTION = "rejection"
@@ -175,7 +180,7 @@ class Reply:
 
 @dataclass(frozen=True)
 class Probe:
-    """Asks, in one forward pass, whether a reply would start with `yes` rather than `no`."""
+    """A yes-or-no question, read in one forward pass: would a reply start with `yes` or `no`?"""
 
     prompt: Prompt
     yes: str
@@ -188,6 +193,8 @@ class Probe:
 
 @dataclass(frozen=True)
 class Verdict:
+    """A probe's result: the probability of its `yes` against its `no`."""
+
     probability: float
     prompt_tokens: int
     shortened: bool = False
@@ -212,7 +219,7 @@ Result = Reply | Verdict
 
 
 def tokens_of(result: Result) -> tuple[float, float]:
-    """Those read and those written. NaN if a server reported no counts."""
+    """The tokens read and the tokens written. NaN if a server reported no counts."""
     written = result.new_tokens if isinstance(result, Reply) else 1
     # A call that was turned away used none.
     refused = (
@@ -232,6 +239,6 @@ class Adapter:
 
 
 def total_tokens(results: Sequence[Result]) -> tuple[float, float]:
-    """Read and written, by them all."""
+    """The tokens read and the tokens written, summed over the results."""
     counts = list(map(tokens_of, results))
     return sum(read for read, _ in counts), sum(written for _, written in counts)

@@ -1,4 +1,4 @@
-"""For a member with no weights to tune: its chance of being right, from the question's words."""
+"""An assessor: a member's chance of being right from the question's text, with no model call."""
 
 from collections.abc import Sequence
 

@@ -37,7 +37,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Seat:
-    """What an agent knows of the member that plays it. A served member may have no adapter."""
+    """An agent's view of the pool member that it runs on: its prompt style, limits and adapter.
+
+    A served member may have no adapter.
+    """
 
     style: PromptStyle
     max_new_tokens: int
@@ -68,7 +71,11 @@ class Seat:
 
 
 class Agent(ABC):
-    """Subclass this and write `calls`. docs/extending.md explains each declaration."""
+    """A kind of agent: what to ask a member, and how to turn the results into a confidence.
+
+    Subclass it and write `calls`. Add `objective` to train an adapter, or `features` to fit a
+    linear probe. docs/extending.md explains each declaration.
+    """
 
     # Set from the config: NAME in `agent.NAME`, and the arguments beside its `_target_`.
     name = ""
@@ -189,7 +196,7 @@ class Agent(ABC):
         return {f"{self.signal}/{s.slug}": s for s in self.scenarios} or {self.signal: None}
 
     def signal_at(self, alpha: float) -> str:
-        """That of the nearest scenario. A tie goes to the one that cares more for accuracy."""
+        """The signal of the scenario nearest α. A tie goes to the lower α."""
         by_alpha = {s.alpha if s else 0.0: name for name, s in self.signals.items()}
         return by_alpha[min(sorted(by_alpha), key=lambda own: round(abs(own - alpha), 9))]
 

@@ -34,8 +34,8 @@ def confidence_probe(query: Query, style: PromptStyle, encoder_decoder: bool) ->
 
 
 class CalibratedAgent(Agent):
-    """It gives the probability that the base model will answer rightly, as the odds of Yes against
-    No in the reply's first token. Turn it off to get the answer itself.
+    """An agent that gives the probability that its base model will answer rightly, as the odds of
+    Yes against No in the reply's first token. Turn its adapter off to get the answer itself.
     """
 
     learns_from_words = needs_varied_labels = True
@@ -68,7 +68,7 @@ class CalibratedAgent(Agent):
 
 
 class Control(Agent):
-    """The untrained model, asked whether it can answer."""
+    """The untrained control: the base model, asked whether it can answer."""
 
     name = "control"
     threshold = 0.5

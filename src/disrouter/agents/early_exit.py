@@ -9,7 +9,7 @@ from disrouter.types import Query, Reply, Request
 
 
 class EarlyExitAgent(Agent):
-    """It writes its answer's first tokens, and then writes on or stops.
+    """An agent that writes its answer's first tokens, and then writes on or stops.
 
     Its confidence is a linear probe on the hidden state so far, and on those tokens'
     log-probabilities.

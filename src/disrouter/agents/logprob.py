@@ -13,7 +13,7 @@ _ENDING = 8
 
 
 class LogprobAgent(Agent):
-    """It writes its whole answer, and is as sure as that answer's log-probabilities make it."""
+    """An agent that writes its whole answer, and judges it by its log-probabilities."""
 
     charge = 1.0
     # Written again, a reply may differ by rounding. So the one that it judges is the one it gives.

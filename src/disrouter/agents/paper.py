@@ -34,7 +34,7 @@ Example = tuple[Label, Scenario]
 
 
 class SftAgent(Agent):
-    """It answers, or says "I don't know", under three scenarios: DiSRouter's SFT stage.
+    """An agent that answers or says "I don't know", in three scenarios: DiSRouter's SFT stage.
 
     The target is the rejection where p < 1 − α, and elsewhere one of its own right answers.
     """
@@ -75,7 +75,7 @@ class SftAgent(Agent):
 
 
 class RlAgent(SftAgent):
-    """It answers, or says "I don't know", under three scenarios: DiSRouter's SFT and RL stages.
+    """An agent that answers or says "I don't know", in three scenarios: DiSRouter's SFT and RL.
 
     The reward is 1 if right, 0 if wrong, and (1 − α)^γ for a rejection. Balancing would move the
     threshold that this sets, so the examples are weighted back to their true shares.
@@ -149,6 +149,7 @@ class RlAgent(SftAgent):
 
 
 def in_scenario(seat: Seat, query: Query) -> Prompt:
+    """The query's prompt, with the instruction of the seat's scenario."""
     prompt, scenario = prompts.answering(query, seat.style), seat.scenario
     if scenario is None:
         raise ValueError("the paper's agents need a scenario")
@@ -164,6 +165,7 @@ def _rejection_reward(seat: Seat, settings: Settings) -> float:
 
 
 def _forced(seat: Seat, query: Query) -> Request:
+    """The request for an answer that is already opened, so that the agent cannot reject."""
     asked = in_scenario(seat, query)
     opened = replace(asked, lead=f"{asked.lead} {prompts.OPENERS[seat.style]}".strip())
     return seat.request(query, opened)

@@ -8,7 +8,7 @@ from disrouter.types import Query, Reply, Request
 
 
 class ProbeAgent(Agent):
-    """Its confidence is a linear probe on the model's hidden state after the prompt."""
+    """An agent whose confidence is a linear probe on the hidden state after the prompt."""
 
     def calls(self, seat: Seat, query: Query, response: str | None) -> list[Request]:
         return [replace(seat.request(query), stop_after=0, hidden_state=True)]

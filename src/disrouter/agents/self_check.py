@@ -1,4 +1,4 @@
-"""The check that AutoMix reads: a model answers, and is then asked whether that is right."""
+"""The self-verification that AutoMix reads."""
 
 from disrouter.agents.base import Agent, Seat
 from disrouter.grading import LETTERS, extract_answer
@@ -7,6 +7,8 @@ from disrouter.types import Probe, Query
 
 
 class SelfCheckAgent(Agent):
+    """An agent that answers, and is then asked whether that answer is right."""
+
     reads_answer = True
     charge = 2.0  # The answer and the check.
     assessed = False

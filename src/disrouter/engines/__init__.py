@@ -1,5 +1,3 @@
 """What turns prompts into replies: a model in this process, or a server."""
 
-from disrouter.engines.base import Engine
-
-__all__ = ["Engine"]
+from disrouter.engines.base import Engine as Engine

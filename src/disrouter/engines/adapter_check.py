@@ -1,4 +1,4 @@
-"""One verdict that is stored with an adapter. vLLM may ignore parts of one, with only a warning."""
+"""A canary verdict, stored with an adapter, that detects vLLM ignoring some of its layers."""
 
 import json
 import math
@@ -29,7 +29,7 @@ def adapts_the_head(adapter: Adapter) -> bool:
 
 def check_adapter(name: str, adapter: Adapter, read: Callable[[Probe], Verdict]) -> None:
     if not (adapter.path / CHECK).exists():
-        risk = ", and it adapts the output head, which vLLM may ignore" * adapts_the_head(adapter)
+        risk = ", and vLLM may ignore its LoRA on the head" if adapts_the_head(adapter) else ""
         log.warning(
             "%s's adapter has no stored verdict to check it by%s. Train it again.", name, risk
         )

@@ -1,11 +1,11 @@
-"""What a back end declares. Making one is cheap: nothing loads before the first call."""
+"""The interface of a back end. Making an engine is cheap: nothing loads before its first call."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from disrouter.engines.identity import ModelIdentity
-from disrouter.types import Adapter, OnText, Probe, Reply, Request, Verdict
+from disrouter.types import Adapter, Probe, Reply, Request, Verdict
 
 if TYPE_CHECKING:
     from disrouter.engines.hf.model import LoadedModel
@@ -20,7 +20,7 @@ def in_order(batches: Iterable[Mapping[int, Item]]) -> list[Item]:
 
 
 class OpenBatch(ABC):
-    """Replies that are written together, and that others can join."""
+    """A batch of replies under way that new requests can join: continuous batching, for serving."""
 
     @abstractmethod
     def admit(self, request: Request, adapter: Adapter | None) -> int | None:
@@ -36,7 +36,10 @@ class OpenBatch(ABC):
 
 
 class Engine(ABC):
-    """`generate` and `verdicts` yield finished batches, as results by position in their input."""
+    """A way to run one model: in this process, or on a server.
+
+    `generate` and `verdicts` yield finished batches, as results by position in their input.
+    """
 
     # Whether `loaded` gives weights that can be tuned.
     can_train: ClassVar[bool] = False
@@ -59,12 +62,8 @@ class Engine(ABC):
 
     @abstractmethod
     def generate(
-        self,
-        requests: Sequence[Request],
-        adapter: Adapter | None = None,
-        on_text: OnText | None = None,
-    ) -> Iterator[dict[int, Reply]]:
-        """`on_text` may be given a lone request's text so far, for streaming."""
+        self, requests: Sequence[Request], adapter: Adapter | None = None
+    ) -> Iterator[dict[int, Reply]]: ...
 
     @abstractmethod
     def verdicts(

@@ -1,4 +1,4 @@
-"""One chat request, through a server's faults and dialect."""
+"""Sends one chat request to a server, with retries and in that server's dialect."""
 
 import os
 import random
@@ -44,10 +44,16 @@ def reason(error: Exception, client: openai.OpenAI) -> str:
 
 
 class _TooLongError(Exception):
-    pass
+    """The server's refusal of a prompt that does not fit its context."""
 
 
 class Client:
+    """A connection to one OpenAI-compatible server.
+
+    The OpenAI client's own retries do not suffice: an empty reply or an error in a 200 must be
+    retried too, and every wait must end when another call fails.
+    """
+
     def __init__(self, name: str, server: Server, first_wait: float) -> None:
         self.name, self.server, self.first_wait = name, server, first_wait
         self.api, self.dialect = connect(server), Dialect(server.extra)
@@ -71,7 +77,7 @@ class Client:
                     return [Choice("", Finish.REFUSED)]
                 kept = int(len(fitting.passage) * _KEPT_SHARE)
                 fitting = replace(
-                    fitting, passage=fitting.passage[: kept * (kept > _SHORTEST_PASSAGE)]
+                    fitting, passage=fitting.passage[:kept] if kept > _SHORTEST_PASSAGE else ""
                 )
         if all(choice.is_blank for choice in choices):
             self._must_answer(
@@ -100,7 +106,7 @@ class Client:
         attempt, blank = 0, None
         while True:
             wait = self.first_wait * 2**attempt * random.uniform(1, 1.5)
-            sent = self.dialect.worded(body)
+            sent = self.dialect.translated(body)
             try:
                 response: Any = self.api.post("/chat/completions", body=sent, cast_to=object)
                 if not (choices := dialect.choices_in(response)):

@@ -43,7 +43,7 @@ class Dialect:
         self._extra, self._lock = extra, threading.Lock()
         self.refused: set[str] = set()
 
-    def worded(self, fields: Fields) -> Fields:
+    def translated(self, fields: Fields) -> Fields:
         """The request body: `fields` without those that the server refused, plus the extras."""
         with self._lock:
             refused = set(self.refused)

@@ -38,7 +38,7 @@ class Model(Protocol):
 
 
 class CallExecutor:
-    """What runs a model. `plan` swaps in an executor that only counts, and gives placeholders."""
+    """The executor of model calls. `plan` swaps in one that only counts, and gives placeholders."""
 
     dry_run = False
     # For a dry run: whether the real one may make fewer calls.

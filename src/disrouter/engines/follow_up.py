@@ -49,7 +49,9 @@ def follow_up_of(request: Request, reply: Reply) -> Request | None:
 
 def follow_up_tokens(request: Request) -> int:
     """The most that a follow-up may write. The start of a reply gets none."""
-    return (request.stop_after is None) * request.follow_up * _LONGER.get(request.kind or "", 1)
+    if request.stop_after is not None:
+        return 0
+    return request.follow_up * _LONGER.get(request.kind or "", 1)
 
 
 def _lacks_an_answer(request: Request, reply: Reply) -> bool:

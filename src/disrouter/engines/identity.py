@@ -22,7 +22,7 @@ _SMALL_FILES = (
 
 @dataclass(frozen=True)
 class ModelIdentity:
-    """`revision` is a hub commit or, for a folder, a digest of its files."""
+    """A model's name, version and config. `revision` is a hub commit or a digest of a folder."""
 
     name: str
     revision: str

@@ -1,6 +1,4 @@
-"""A served member whose weights are at hand. Its server writes the base model's replies, labels
-included. Its adapters train and run here, so any server will do.
-"""
+"""A served member whose weights are also at hand."""
 
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
@@ -9,13 +7,15 @@ from disrouter.config import Member
 from disrouter.engines.hf.engine import HfEngine
 from disrouter.engines.identity import ModelIdentity
 from disrouter.engines.server import ServerEngine
-from disrouter.types import Adapter, OnText, Probe, Reply, Request, Verdict
+from disrouter.types import Adapter, Probe, Reply, Request, Verdict
 
 if TYPE_CHECKING:
     from disrouter.engines.hf.model import LoadedModel
 
 
 class ServedWithWeights(ServerEngine):
+    """An engine whose server writes the base model's replies, while its adapters run here."""
+
     can_train = True
 
     def __init__(self, name: str, member: Member, local: HfEngine) -> None:
@@ -33,16 +33,9 @@ class ServedWithWeights(ServerEngine):
         return self.local.parameters
 
     def generate(
-        self,
-        requests: Sequence[Request],
-        adapter: Adapter | None = None,
-        on_text: OnText | None = None,
+        self, requests: Sequence[Request], adapter: Adapter | None = None
     ) -> Iterator[dict[int, Reply]]:
-        return (
-            self.local.generate(requests, adapter, on_text)
-            if adapter
-            else super().generate(requests)
-        )
+        return self.local.generate(requests, adapter) if adapter else super().generate(requests)
 
     def verdicts(
         self, probes: Sequence[Probe], adapter: Adapter | None = None

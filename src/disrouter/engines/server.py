@@ -14,16 +14,14 @@ import openai
 from disrouter.config import Member
 from disrouter.engines.adapter_check import check_adapter
 from disrouter.engines.base import Engine, in_order
-from disrouter.engines.client import Client, connect, reason
+from disrouter.engines.client import Client, reason
 from disrouter.engines.dialect import LOGPROBS, SAMPLING, Choice, probability
 from disrouter.engines.identity import ModelIdentity
 from disrouter.engines.stopping import stop_text
 from disrouter.errors import NoLogprobsError, ServerError, UnreadableVerdictError
 from disrouter.hashing import derive_seed, digest
 from disrouter.progress import log
-from disrouter.types import Adapter, Finish, OnText, Probe, Prompt, Reply, Request, Verdict
-
-__all__ = ["ServerEngine", "connect", "reason"]
+from disrouter.types import Adapter, Finish, Probe, Prompt, Reply, Request, Verdict
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -40,6 +38,8 @@ _EMPTY = {
 
 
 class ServerEngine(Engine):
+    """An engine that asks an OpenAI-compatible server, several calls at a time."""
+
     device, dtype = "cuda", "served"
 
     def __init__(self, name: str, member: Member) -> None:
@@ -47,8 +47,8 @@ class ServerEngine(Engine):
             raise ValueError(f"{name} has no server")
         self.name, self.model, self.server = name, member.model, member.server
         self.identity, self.member = ModelIdentity(member.model, member.revision or "", {}), member
-        extra = member.server.extra
-        self.key_parts = (member.server.url.rstrip("/"), *[extra] * bool(extra))
+        url, extra = member.server.url.rstrip("/"), member.server.extra
+        self.key_parts = (url, extra) if extra else (url,)
         self.template = {k: v for k, v in member.chat_template_kwargs.items() if v is not None}
         self.client = Client(name, member.server, FIRST_WAIT_SECONDS)
         self._loaded: set[str] = set()
@@ -66,10 +66,7 @@ class ServerEngine(Engine):
         return digest(self.server.url)
 
     def generate(
-        self,
-        requests: Sequence[Request],
-        adapter: Adapter | None = None,
-        on_text: OnText | None = None,
+        self, requests: Sequence[Request], adapter: Adapter | None = None
     ) -> Iterator[dict[int, Reply]]:
         model, empty = self._serving(adapter), Counter[Finish]()
         # A query's samples go in one request, where the server takes that.

@@ -40,7 +40,7 @@ _REPEATED_TOKENS = _LOOP_TOKENS - _LOOP_TOKENS // _LOOP_COPIES
 
 
 class StopRule:
-    """Is given a reply token by token, and ends it at a rejection, an answer line or a loop.
+    """The stopping criterion for one reply: a rejection, an answer line or a loop ends it.
 
     `text` gives the reply so far. `opening` is the tag of a reasoning block that the prompt opened.
     """
@@ -72,7 +72,7 @@ def stop_text(request: Request, text: str) -> tuple[str, Finish | None]:
     """Applies the rule to a reply that a server has written whole: what is kept of it, and why."""
     end, tokens = 0, dict[str, int]()
     # A block that is closed and was never opened was the prompt's.
-    rule = StopRule(request, lambda: text[:end], "<think>\n" * is_thinking("", text))
+    rule = StopRule(request, lambda: text[:end], "<think>\n" if is_thinking("", text) else "")
     for piece in _PIECE.findall(text):
         end += len(piece)
         if finish := rule.after(tokens.setdefault(piece, len(tokens)), piece):

@@ -22,7 +22,7 @@ from disrouter.errors import InputError, first_line
 from disrouter.hashing import derive_seed
 from disrouter.progress import log
 from disrouter.store.adapters import CONFIG
-from disrouter.types import Adapter, Finish, OnText, Probe, Reply, Request, Verdict
+from disrouter.types import Adapter, Finish, Probe, Reply, Request, Verdict
 
 if TYPE_CHECKING:
     from disrouter.engines.hf.model import LoadedModel
@@ -40,6 +40,8 @@ _SAME_REPLIES = {
 
 
 class VllmEngine(HfEngine):
+    """An engine that generates with vLLM, and stops it whenever transformers needs the card."""
+
     gives_hidden_states = False
 
     def __init__(self, *arguments: Any) -> None:
@@ -77,16 +79,10 @@ class VllmEngine(HfEngine):
         return f"{super().place}, vLLM"
 
     def generate(
-        self,
-        requests: Sequence[Request],
-        adapter: Adapter | None = None,
-        on_text: OnText | None = None,
+        self, requests: Sequence[Request], adapter: Adapter | None = None
     ) -> Iterator[dict[int, Reply]]:
         codec = self.codec
-        seqs = [
-            SequenceState(r, codec.encode(r.prompt, r.max_new_tokens), codec, on_text)
-            for r in requests
-        ]
+        seqs = [SequenceState(r, codec.encode(r.prompt, r.max_new_tokens), codec) for r in requests]
         lora = self._start(adapter, max(len(d.prompt) + d.request.max_new_tokens for d in seqs))
 
         def options(request: Request) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Fitted routers and all the tables made from them. The jobs of a sweep over α share one."""
+"""Every table that is made from a job's fitted routers."""
 
 from functools import cached_property
 
@@ -18,6 +18,8 @@ from disrouter.routers.factory import build_router
 
 
 class Analysis:
+    """Fitted routers with the tables that do not depend on α. A sweep over α shares one."""
+
     def __init__(self, evaluation: RouterEvaluation, settings: Settings) -> None:
         self.evaluation, self.evidence = evaluation, evaluation.evidence
         self._worth = MemberWorth(

@@ -19,7 +19,7 @@ _WORTH_KEEPING = 0.001
 
 
 class MemberWorth:
-    """Measured under the job's first router of agents that is fitted, or else `best_single`."""
+    """An ablation of the pool, under its first fitted router of agents or else `best_single`."""
 
     def __init__(self, evaluation: RouterEvaluation, build: Callable[[str], Router]) -> None:
         self.evaluation, self.build = evaluation, build
@@ -64,7 +64,7 @@ class MemberWorth:
         )
 
     def _best(self, weights: Weights) -> Subset:
-        """Drops the least missed member, again and again, on the calibration rows."""
+        """The best subset, by backward elimination on the calibration rows."""
 
         @cache
         def earned(subset: Subset) -> float:

@@ -58,6 +58,8 @@ class Review:
 
 
 class _Auroc(NamedTuple):
+    """An AUROC with what its DeLong variance is made from."""
+
     value: float
     # Each passage's part in its sampling error, after DeLong.
     influence: np.ndarray

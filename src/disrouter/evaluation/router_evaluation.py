@@ -36,7 +36,7 @@ class Decisions:
 
 
 class RouterEvaluation:
-    """Fits each router once. The oracle and the best single model are always references."""
+    """A job's routers, each fitted once. The oracle and the best single model are always there."""
 
     def __init__(
         self, routers: Mapping[str, Router], evidence: Evidence, formula: str, context: Context

@@ -30,6 +30,8 @@ _COMPARISON_COLUMNS = [
 
 
 class Scores:
+    """The routers' decisions at the job's α, and the tables of results, details and comparisons."""
+
     def __init__(self, evaluation: RouterEvaluation, alphas: Sequence[float]) -> None:
         self.evaluation, self.alphas, self.evidence = evaluation, alphas, evaluation.evidence
         self.rows = self.evidence.evaluation

@@ -15,6 +15,8 @@ _BOUNDS = ("accuracy_low", "accuracy_high", "cost_low", "cost_high")
 
 
 class TargetTable:
+    """The maker of targets.csv. A setting is chosen on calibration rows, and scored on the rest."""
+
     def __init__(self, evaluation: RouterEvaluation) -> None:
         self.evaluation = evaluation
         self.tradeoffs: dict[str, Tradeoff] = {}

@@ -12,15 +12,13 @@ from typing import get_args
 
 from disrouter.errors import InputError, first_line
 from disrouter.grading.choices import LETTERS, extract_choice
-from disrouter.grading.markers import is_rejection
+from disrouter.grading.markers import is_rejection as is_rejection
 from disrouter.grading.maths import extract_math, same_math
 from disrouter.grading.numbers import extract_number, same_number
 from disrouter.grading.open_ended import extract_open
 from disrouter.grading.reply import answering_part
 from disrouter.grading.spans import extract_span, same_span, span_readings
 from disrouter.types import Kind, Normaliser, Query
-
-__all__ = ["LETTERS", "extract_answer", "grade", "is_correct", "is_rejection"]
 
 # Runs record it. Raise it when a change here could grade a reply differently.
 GRADER_VERSION = 2

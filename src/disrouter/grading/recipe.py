@@ -2,13 +2,21 @@
 
 from collections.abc import Mapping, Sequence
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 from disrouter.errors import InputError
 from disrouter.grading.maths import is_latex, same_math
 from disrouter.grading.numbers import NUMBER, same_number
 from disrouter.grading.spans import same_span
 from disrouter.metrics.utility import Weights
+
+
+class Metrics(NamedTuple):
+    """Means over queries."""
+
+    accuracy: float
+    cost: float
+    utility: float
 
 
 def compute_metrics(
@@ -18,7 +26,7 @@ def compute_metrics(
     model_costs: Mapping[Any, float] | Sequence[float],
     alpha: float,
     utility: str = "blend",
-) -> dict[str, float]:
+) -> Metrics:
     """`accuracy`, `cost` and `utility`, as plain means over queries.
 
     `predictions` are extracted answers (None for no answer), `routing_decisions` name the model
@@ -37,7 +45,7 @@ def compute_metrics(
         raise InputError(f"Model {unpriced[0]!r} has no cost. Add it to model_costs.")
     accuracy = fmean(map(_matches, predictions, golds))
     cost = fmean(costs[model] for model in routing_decisions)
-    return {"accuracy": accuracy, "cost": cost, "utility": weights.utility(accuracy, cost)}
+    return Metrics(accuracy, cost, weights.utility(accuracy, cost))
 
 
 def _matches(prediction: str | None, gold: Any) -> bool:

@@ -13,6 +13,8 @@ _FIELDS = ("question", "choices", "context", "kind", "task", "alpha", "budget", 
 
 
 class CascadeModel:
+    """A cascade behind MLflow's `predict`."""
+
     def __init__(self, cascade: Cascade) -> None:
         self.cascade = cascade
 

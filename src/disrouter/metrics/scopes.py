@@ -17,6 +17,8 @@ Interval = tuple[float, float]
 
 
 class Difference(NamedTuple):
+    """A paired difference with its 95% interval."""
+
     difference: float
     low: float
     high: float
@@ -27,9 +29,10 @@ class Difference(NamedTuple):
 
 
 class Scopes:
-    """A group's figure is the plain mean of its benchmarks, whatever their sizes.
+    """The evaluation rows, grouped into scopes: each benchmark, in domain, out of domain, and all.
 
-    Questions on one passage are not independent, so `passages` are what is resampled.
+    A group's figure is the plain mean of its benchmarks, whatever their sizes. Questions on one
+    passage are not independent, so intervals are a cluster bootstrap over `passages`.
     """
 
     def __init__(
@@ -72,9 +75,6 @@ class Scopes:
             means = (shares @ each / shares.sum(1)).tolist()
         # To twelve digits, so that a long sum's rounding shows in no table.
         return {scope: float(f"{mean:.12g}") for scope, mean in zip(self.rows, means, strict=True)}
-
-    def intervals(self, values: np.ndarray) -> dict[str, Interval]:
-        return self.intervals_of([values])[0]
 
     def intervals_of(self, series: Iterable[np.ndarray]) -> list[dict[str, Interval]]:
         """95% percentile intervals, resampling passages within each benchmark."""

@@ -8,7 +8,7 @@ from disrouter.errors import InputError
 
 @dataclass(frozen=True)
 class Weights:
-    """utility = offset + accuracy weight × accuracy − cost weight × cost."""
+    """The terms of a utility: offset + `accuracy` × accuracy − `cost` × cost."""
 
     accuracy: float
     cost: float

@@ -33,7 +33,7 @@ class MissingWork:
 
 
 class DryRun(Executor):
-    """Gives placeholders for the missing results, so that a run's own stages can go on."""
+    """An executor that gives placeholders for missing results, so that a run's stages go on."""
 
     dry_run = True
 

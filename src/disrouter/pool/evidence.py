@@ -1,4 +1,4 @@
-"""All that routing and scoring depend on. Nothing after this point calls a pool model."""
+"""The data between the model work and the routing. Nothing after this calls a pool model."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -14,7 +14,7 @@ from disrouter.routers import Outcomes, Routes
 
 @dataclass
 class Answers:
-    """One frame for each model, with a row for each evaluation query."""
+    """The graded answers of one source: a frame for each model, with a row for each query."""
 
     frames: list[pd.DataFrame]
     _matrices: dict[str, np.ndarray] = field(default_factory=dict, init=False, repr=False)
@@ -59,6 +59,8 @@ class SelfAssessment:
 
 @dataclass
 class Evidence:
+    """A pool's outcomes on its three splits: all that routing and scoring depend on."""
+
     pool: str
     train: Outcomes
     calibration: Outcomes

@@ -20,9 +20,9 @@ _TRAINING_ROWS_EACH, _LEAST_ROWS, _MOST_ROWS = 8, 32, 512
 
 
 class HeldOutCurves:
-    """Scores an agent's confidences against the base model's greedy answers.
+    """A validation set: some calibration rows, and whether the base model answers each rightly.
 
-    An agent that writes replies to find its confidence gets no curves, since they would be slow.
+    An agent that writes replies to find its confidence gets none, since that would be slow.
     """
 
     def __init__(self, member: PoolMember, agent: Agent, adapter: Adapter) -> None:

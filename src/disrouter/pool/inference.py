@@ -92,7 +92,7 @@ def infer(member: PoolMember, needs: Needs) -> MemberOutcomes:
 
 
 class Inference:
-    """Asks one member for all that `needs` names, on its splits and on the `scored` one."""
+    """One pass of asking a member for all that `needs` names, on its splits and on `scored`."""
 
     def __init__(
         self,
@@ -179,7 +179,7 @@ class Inference:
     def _splits_of(self, agent: Agent) -> list[str]:
         """Those on which its confidence is needed."""
         fitted = agent.threshold is None and "calibration" in self.needs.splits
-        return list(dict.fromkeys([*["calibration"] * fitted, self.scored]))
+        return list(dict.fromkeys(["calibration", self.scored] if fitted else [self.scored]))
 
     def _probe(self, agent: Agent, name: str, seat: Seat) -> Arrays:
         """The linear probe, fitted to whether this agent's answer to each training row is right."""

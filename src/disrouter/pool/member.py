@@ -26,7 +26,7 @@ class TrainedAdapter(NamedTuple):
 
 
 class PoolMember:
-    """A model and the job's rows. `label` fills in its labels, and `train` its adapters."""
+    """A model and the job's rows. The label and train stages fill in its labels and adapters."""
 
     def __init__(self, model: CachedModel, splits: Splits, settings: Settings) -> None:
         self.name, self.model, self.splits, self.settings = model.name, model, splits, settings

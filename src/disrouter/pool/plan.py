@@ -64,7 +64,7 @@ def _estimate(missing: MissingWork, seen: Sequence[Timing], settings: Settings) 
         # In fp32, in the store and again in the registry.
         size = 2 * 4 * settings.lora.rank * _LORA_WEIGHTS * engine.parameters ** (2 / 3)
     else:
-        written = calls * reply * (work.kind == "replies")
+        written = calls * reply if work.kind == "replies" else 0.0
         calls += missing.shared_calls
         size = calls * _BYTES_PER_CALL + written * _BYTES_PER_WRITTEN_TOKEN
         config = engine.identity.config

@@ -14,6 +14,8 @@ _REFERENCE = {"cpu": ((3e-5, 0.02), (2e-4, 0.08)), "cuda": ((4e-6, 1e-5), (2.2e-
 
 
 class Rates:
+    """An estimator of tokens and seconds, scaled to the work that a store has timed."""
+
     def __init__(self, seen: Sequence[Timing], device: str) -> None:
         self.seen, self.device = seen, device
 

@@ -1,4 +1,4 @@
-"""A recorded table, checked and aligned so that it has one row for each query and model."""
+"""Reads and checks a recorded table."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -32,7 +32,7 @@ _TRUTH = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false
 
 
 class AlignedTable:
-    """`self.at[query, model]` is the position in `self.table` of that pair's row."""
+    """A table with one row for each query and model. `at[query, model]` is that row's position."""
 
     def __init__(
         self, path: Path, costs: Mapping[str, float] | None, use: list[str] | None = None

@@ -1,4 +1,4 @@
-"""Evidence from a recorded table: which rows fit, which score, and what routers may read."""
+"""Turns a recorded table into evidence."""
 
 from collections.abc import Mapping
 
@@ -27,6 +27,8 @@ _LACKING = {
 
 
 class ReplayTable(AlignedTable):
+    """A recorded table, split into rows to fit on and to score, with what routers may read."""
+
     def offers(self) -> set[str]:
         columns = {
             "question": ["questions"],

@@ -131,7 +131,7 @@ class Entry:
     row: dict[Any, Any]
 
     @property
-    def modesty(self) -> tuple[float, ...]:
+    def tie_break(self) -> tuple[float, ...]:
         """A sort key that puts the cheapest first and, at about equal cost, the simplest."""
         router, members = self.row["router"], self.row["pool"].count("+")
         rank = SIMPLE.index(router) if router in SIMPLE else len(SIMPLE)
@@ -155,12 +155,12 @@ def winners(every: Sequence[Leaderboard]) -> Iterator[Winner]:
             key = (*leaderboard.scale, row["alpha"])
             comparable.setdefault(key, []).append(Entry(leaderboard, row))
     for _, entries in sorted(comparable.items()):
-        best, *others = sorted(entries, key=lambda e: (-round(e.row["utility"], 12), e.modesty))
+        best, *others = sorted(entries, key=lambda e: (-round(e.row["utility"], 12), e.tie_break))
         router, alpha = best.row["router"], best.row["alpha"]
         tied = []
         for other in others:
             lead = best.leaderboard.lead(router, alpha, other.row["router"], other.leaderboard)
             if lead["all"].outcome == "tie":
                 tied.append(other)
-        named, *rest = sorted([best, *tied], key=lambda entry: entry.modesty)
+        named, *rest = sorted([best, *tied], key=lambda entry: entry.tie_break)
         yield Winner(named, rest)

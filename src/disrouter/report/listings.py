@@ -14,6 +14,8 @@ Row = Mapping[Any, Any]
 
 @dataclass(frozen=True)
 class Listing:
+    """A small table whose cells are already text."""
+
     title: str
     headers: list[str]
     rows: list[list[str]]
@@ -150,13 +152,13 @@ def assessment(table: pd.DataFrame) -> Listing | None:
             "model": lambda row: row["model"],
             "agent": lambda row: row["agent"],
             "AUROC": plain("auroc"),
-            "within benchmarks": lambda row: bounded(row, "auroc_within"),
-            "by length alone": lambda row: bounded(row, "auroc_length"),
+            "AUROC within benchmarks": lambda row: bounded(row, "auroc_within"),
+            "AUROC of length alone": lambda row: bounded(row, "auroc_length"),
             "F1": plain("f1"),
-            "cal. error": plain("calibration_error"),
-            "answers": plain("answer_rate"),
-            "then right": plain("accuracy_when_answering"),
-            "forced Δ": plain("forced_accuracy_change"),
+            "calibration error": plain("calibration_error"),
+            "answer rate": plain("answer_rate"),
+            "accuracy when answering": plain("accuracy_when_answering"),
+            "change in accuracy": plain("forced_accuracy_change"),
             "note": lambda row: "" if pd.isna(row.get("note")) else row["note"],
         },
     )

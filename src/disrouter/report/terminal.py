@@ -79,7 +79,6 @@ def show_results(job: Job, tables: Mapping[str, pd.DataFrame]) -> None:
         f"utility = {FORMULAS[job.facts['utility']]}"
     )
     print(f"'answered by' is the % for {' / '.join(str(s).removeprefix('share.') for s in shares)}")
-    priced = bool(rows["cost_usd"].notna().any())
     for alpha, group in rows.groupby("alpha"):
         show(
             f"α = {alpha:g}",
@@ -91,7 +90,7 @@ def show_results(job: Job, tables: Mapping[str, pd.DataFrame]) -> None:
                 "spend",
                 "accuracy",
                 "cost",
-                *["$ per 1,000"] * priced,
+                "$ per 1,000",
                 "answered by",
             ],
             [
@@ -105,7 +104,7 @@ def show_results(job: Job, tables: Mapping[str, pd.DataFrame]) -> None:
                     number(row["spend"], ".2f"),
                     number(row["accuracy"]),
                     small(row["cost"]),
-                    *[small(1000 * row["cost_usd"])] * priced,
+                    small(1000 * row["cost_usd"]),
                     "/".join(f"{100 * row[share]:.0f}" for share in shares),
                 ]
                 for row in group.sort_values("utility", ascending=False, kind="stable").to_dict(
@@ -134,7 +133,7 @@ def show_grading(table: pd.DataFrame) -> None:
     headers = {
         "unreadable": "unreadable",
         "cut": "cut",
-        "gold_elsewhere": "gold elsewhere",
+        "gold_elsewhere": "gold outside the answer",
         "refused": "refused",
         "followed_up": "followed up",
     }

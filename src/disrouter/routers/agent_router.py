@@ -1,4 +1,4 @@
-"""What the routers made of agents share. Only these can run live."""
+"""The base of the routers that are made of agents. Only these can be served."""
 
 from abc import abstractmethod
 from collections.abc import Mapping
@@ -17,6 +17,8 @@ _PACKAGED: dict[str, type[Agent]] = {"calibrated": CalibratedAgent, "sft": SftAg
 
 
 class AgentRouter(Router):
+    """A router that reads one kind of agent's confidences, and can route a query step by step."""
+
     # The kind of agent, by its name in the config.
     method: str
     # Whether a query only ever moves to dearer members.
@@ -30,8 +32,9 @@ class AgentRouter(Router):
         return agent
 
     def use(self, agent: Agent) -> None:
+        """Sets the kind of agent, and adds its signal to `needs`."""
         self.agent = agent
-        self.needs |= {agent.signal, *["calibration"] * (agent.threshold is None)}
+        self.needs |= {agent.signal, "calibration"} if agent.threshold is None else {agent.signal}
         self.refits_cheaply &= not agent.scenarios
 
     @property
@@ -40,7 +43,7 @@ class AgentRouter(Router):
         return True
 
     @abstractmethod
-    def step(self, question: str, heard: Mapping[int, float], weights: Weights) -> Step:
+    def step(self, question: str, confidences: Mapping[int, float], weights: Weights) -> Step:
         """One query's next move, given the confidences that it has gathered, by member."""
 
     def signal(self, rows: Observed, name: str) -> Signal:

@@ -105,9 +105,6 @@ class Outcomes(Observed):
         return {n: cut(m) for n, m in held.items() if m is not None} | {"own_correct": own}
 
 
-Labelled = Outcomes  # Its former name.
-
-
 @dataclass(frozen=True)
 class Context:
     """The job's store, to keep what a router has fitted, its `seed`, and its engine settings."""
@@ -119,10 +116,11 @@ class Context:
 
 
 class Router(ABC):
-    """`fit` runs once for a job, and `route` once for each α.
+    """A rule that chooses the model for each query.
 
-    `route` gets the evaluation queries without their outcomes, so it cannot be fitted to them.
-    `needs` may hold: calibration, train, labels, questions, responses, and any agent's signal.
+    `fit` runs once for a job, and `route` once for each α. `route` gets the evaluation queries
+    without their outcomes, so it cannot be fitted to them. `needs` says what the job must collect:
+    calibration, train, labels, questions, responses, or any agent's signal.
     """
 
     needs: frozenset[str] = frozenset({"train", "calibration"})

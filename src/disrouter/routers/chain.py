@@ -9,6 +9,8 @@ import numpy as np
 from disrouter.metrics.utility import Weights
 from disrouter.routers.base import Outcomes, Routes, Signal
 
+__all__ = ["Chain", "at_least"]
+
 # Given a model's signal on some queries, says which of them it answers.
 Gate = Callable[[np.ndarray], np.ndarray]
 
@@ -22,7 +24,7 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True)
 class Chain:
-    """Gated models in the order asked, then one that always answers. The rest are left out."""
+    """A cascade: gated models in the order asked, and then one that always answers."""
 
     gates: tuple[tuple[int, Gate], ...]
     final: int
@@ -37,10 +39,10 @@ class Chain:
             waiting &= ~answers
         return signal.routes(model, read, source)
 
-    def step(self, heard: Mapping[int, float]) -> Step:
+    def step(self, confidences: Mapping[int, float]) -> Step:
         for index, gate in self.gates:
-            if index not in heard or gate(np.array([heard[index]]))[0]:
-                return Step(index, answers=index in heard)
+            if index not in confidences or gate(np.array([confidences[index]]))[0]:
+                return Step(index, answers=index in confidences)
         return Step(self.final, answers=True)
 
     def label(self, names: Sequence[str]) -> str:
@@ -57,11 +59,11 @@ def fit_backwards(
     weights: Weights,
     fit_gate: Callable[[int, np.ndarray, float], Gate],
 ) -> Chain:
-    """Works from the last model to the first, each time keeping the best of three choices:
-    leave the model out, let it answer everything, or put a gate before it.
+    """Fits a chain by backward induction, from the last model to the first.
 
-    `fit_gate(model, passing, price)` is given what passing on each query earned, and the utility
-    that answering still costs once the signal has been read.
+    Each time it keeps the best of three choices: leave the model out, let it answer everything, or
+    put a gate before it. `fit_gate(model, passing, price)` is given what passing on each query
+    earned, and the utility that answering still costs once the signal has been read.
     """
     alone = rows.utilities(weights)
     chain = Chain((), len(rows.models) - 1)

@@ -30,21 +30,23 @@ def usage_of(read: Any, written: Any, parameters: float, price: Price | None) ->
 
 @dataclass(frozen=True)
 class Signal:
-    """A probability that each model gives of being right, and what asking for it takes.
+    """Each model's confidence on each query, and what asking for it takes.
 
-    `charge` is the multiple of the model's cost that asking incurs: 0 before an answer is written.
-    It covers the answer too, unless `includes_answer` is false. `compute` is parameters × tokens
-    beyond the answer's, and `usage` its tokens and dollars; where `shared`, an answer reuses that
-    work. With `prepays`, the charge counts towards an answer that is not yet written.
     `charge`, `shared` and `prepays` are each one value for all models, or an array with one each.
     """
 
     values: np.ndarray
+    # The multiple of a model's cost that asking incurs: 0 if nothing is written.
     charge: Any = 0.0
+    # Parameters × tokens, beyond the answer's.
     compute: np.ndarray | None = None
+    # Whether the model's answer reuses that compute, as from a KV cache.
     shared: np.ndarray | bool = False
+    # Whether `charge` pays for an answer that is written first.
     includes_answer: bool = True
+    # Like `compute`, for each of `USAGE`.
     usage: dict[str, np.ndarray] = field(default_factory=dict)
+    # Whether `charge` counts towards an answer that is only started.
     prepays: np.ndarray | bool = False
 
     @property
@@ -112,23 +114,23 @@ class Signal:
 
 @dataclass(frozen=True)
 class Routes:
-    """`asked` marks every model on a query's path; `charged` is the multiple of its cost paid.
+    """A router's decisions: each query's path, and its bill. `Signal.routes` fills them all in."""
 
-    `overhead` is parameters × tokens beyond the answers that were written, such as a router's own.
-    `source` names whose answers count: the base models', or those of agents in one scenario.
-    `written` marks the answers that were written; unset, it is wherever there is a charge.
-    `read` marks whose `signal` was read. `order` lists each path, padded with −1; unset, a path
-    rises in cost. `Signal.routes` works all of these out.
-    """
-
+    # The index of the model that answers.
     model: np.ndarray
+    # Which models are on the path, and the multiple of each one's cost that is paid.
     asked: np.ndarray
     charged: np.ndarray
+    # Parameters × tokens beyond the answers that were written, such as a router's own.
     overhead: np.ndarray | float = 0.0
+    # Whose answers count: the base models', or those of the agents with this signal.
     source: str = "base"
+    # Which models wrote an answer. Unset, it is wherever there is a charge.
     written: np.ndarray | None = None
+    # The signal that was read, and from which models.
     signal: Signal | None = None
     read: np.ndarray | None = None
+    # Each path in order, padded with −1. Unset, a path rises in cost.
     order: np.ndarray | None = None
 
     @property

@@ -19,7 +19,7 @@ _SPLITS, _FIELDS = ("calibration", "train"), ("questions", "responses", "labels"
 
 @dataclass(frozen=True)
 class Needs:
-    """What a job collects: base answers on `splits` and on the scored rows, and `agents`."""
+    """The data that a job collects: base answers on `splits` and the scored rows, and `agents`."""
 
     splits: tuple[str, ...]
     agents: tuple[Agent, ...]
@@ -92,4 +92,4 @@ def _keeps_to_verdicts(router: Router) -> bool:
 
 def _with_control(agents: list[Agent], settings: Settings) -> tuple[Agent, ...]:
     compared = settings.control and any(agent.assessed for agent in agents)
-    return (*agents, *[Control()] * compared)
+    return (*agents, Control()) if compared else tuple(agents)

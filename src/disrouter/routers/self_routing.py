@@ -15,6 +15,8 @@ from disrouter.routers.agent_router import AgentRouter
 from disrouter.routers.base import Context, Observed, Outcomes, Routes, Signal
 from disrouter.routers.chain import Chain, Gate, Step, at_least, fit_backwards
 
+__all__ = ["SelfRouter"]
+
 _LEAST_PROBABILITY = 1e-6
 # Passing on may earn less than a straight line says on this share of queries, the least sure.
 _HOPELESS_SHARE = 0.2
@@ -23,10 +25,11 @@ Curve = Callable[[np.ndarray], np.ndarray]
 
 @dataclass(config=STRICT)
 class SelfRouter(AgentRouter):
-    """The cascade of one kind of agent, which answers from its `threshold` on.
+    """A cascade of one kind of agent, in which each answers or passes to the next.
 
-    With none, it answers where p − α·cost is at least what passing on is expected to earn, given p.
-    `verdict_cost` is charged for each confidence, in answers, beyond the agent's own `charge`.
+    An agent with a `threshold` answers from that confidence on. Any other answers where p − α·cost
+    is at least what passing on is expected to earn, given p. `verdict_cost` is charged for each
+    confidence, in answers, beyond the agent's own `charge`.
     """
 
     rule: Literal["fitted", "local"] = "fitted"
@@ -49,8 +52,8 @@ class SelfRouter(AgentRouter):
         name = self.agent.signal_at(weights.cost)
         return self.chain(weights).route(self.signal(queries, name), self._source(name))
 
-    def step(self, question: str, heard: Mapping[int, float], weights: Weights) -> Step:
-        return self.chain(weights).step(heard)
+    def step(self, question: str, confidences: Mapping[int, float], weights: Weights) -> Step:
+        return self.chain(weights).step(confidences)
 
     def signal(self, rows: Observed, name: str) -> Signal:
         signal = rows.signals[name]
@@ -68,6 +71,7 @@ class SelfRouter(AgentRouter):
         )
 
     def chain(self, weights: Weights) -> Chain:
+        """The gates for these weights. Override it for another stopping rule."""
         last, name = len(self.calibration.models) - 1, self.agent.signal_at(weights.cost)
         if (fixed := self.agent.threshold) is not None:
             return Chain(tuple((index, at_least(fixed)) for index in range(last)), last)
@@ -83,7 +87,7 @@ class SelfRouter(AgentRouter):
 
         def fit_gate(index: int, passing: np.ndarray, price: float) -> Gate:
             seen = self.probability(index, signal.values[:, index], name)
-            expected = _expectation(seen, passing, rows.row_weights, self.two_sided)
+            expected = _value_of_passing(seen, passing, rows.row_weights, self.two_sided)
             return gate(index, lambda p: weights.utility(p, 0) - price - expected(p))
 
         return fit_backwards(rows, signal, weights, fit_gate)
@@ -91,31 +95,14 @@ class SelfRouter(AgentRouter):
     def probability(
         self, index: int, confidence: np.ndarray, signal: str = "confidence"
     ) -> np.ndarray:
-        """The model's confidence after logistic calibration."""
+        """The model's chance of being right: its confidence after Platt scaling."""
         if (signal, index) not in self._calibrations:
             rows = self._rows(signal)
             said, right = rows.signals[signal].values[:, index], rows.correct[:, index]
             columns = np.stack([_log_odds(said), right, rows.row_weights], dtype=float)
-            self._calibrations[signal, index] = _logistic(columns.tobytes())
+            self._calibrations[signal, index] = _platt_scaling(columns.tobytes())
         scale, shift = self._calibrations[signal, index]
         return np.asarray(expit(scale * _log_odds(confidence) + shift))
-
-
-@dataclass(config=STRICT)
-class Calibrated(SelfRouter):
-    needs = frozenset({"confidence", "calibration"})
-
-
-@dataclass(config=STRICT)
-class Sft(SelfRouter):
-    method: str = "sft"
-    needs = frozenset({"sft"})
-
-
-@dataclass(config=STRICT)
-class Rl(SelfRouter):
-    method: str = "rl"
-    needs = frozenset({"rl"})
 
 
 def _log_odds(probability: np.ndarray) -> np.ndarray:
@@ -123,8 +110,8 @@ def _log_odds(probability: np.ndarray) -> np.ndarray:
 
 
 @lru_cache(32)
-def _logistic(columns: bytes) -> tuple[float, float]:
-    """Kept by content, since a member has the same fit in every subset of its pool."""
+def _platt_scaling(columns: bytes) -> tuple[float, float]:
+    """The scale and shift. Cached by content, as every subset of a pool has the same fit."""
     from sklearn.linear_model import LogisticRegression
 
     x, correct, weights = np.frombuffer(columns).reshape(3, -1)
@@ -134,10 +121,10 @@ def _logistic(columns: bytes) -> tuple[float, float]:
     return float(fit.coef_[0, 0]), float(fit.intercept_[0])
 
 
-def _expectation(p: np.ndarray, y: np.ndarray, weights: np.ndarray, may_bend: bool) -> Curve:
-    """A line that, as far as the rows bear it out, bends down where p is lowest.
+def _value_of_passing(p: np.ndarray, y: np.ndarray, weights: np.ndarray, may_bend: bool) -> Curve:
+    """A regression of what passing on earns, y, on the confidence p: a line, with a hinge at low p.
 
-    The gate then has two sides: a query that no one is likely to answer stays with the cheap model.
+    With the hinge a gate has two sides: a query that no one can answer stays with the cheap model.
     """
     slope, intercept = _line(p, y, weights)
     knee = float(np.quantile(p, _HOPELESS_SHARE))

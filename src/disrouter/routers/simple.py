@@ -8,7 +8,7 @@ from disrouter.routers.base import Observed, Outcomes, Router
 
 
 class Oracle(Router):
-    """The best realised utility on each query; among equals, the cheapest model."""
+    """The router that knows the outcomes: the best realised utility, and then the cheapest."""
 
     needs = frozenset()
 
@@ -19,6 +19,8 @@ class Oracle(Router):
 
 
 class Smallest(Router):
+    """The router that always takes the cheapest model."""
+
     needs = frozenset()
 
     def route(self, queries: Observed, weights: Weights) -> np.ndarray:
@@ -26,6 +28,8 @@ class Smallest(Router):
 
 
 class Largest(Router):
+    """The router that always takes the dearest model."""
+
     needs = frozenset()
 
     def route(self, queries: Observed, weights: Weights) -> np.ndarray:
@@ -33,6 +37,8 @@ class Largest(Router):
 
 
 class Uniform(Router):
+    """The router that takes a model at random."""
+
     needs = frozenset()
 
     def route(self, queries: Observed, weights: Weights) -> np.ndarray:
@@ -57,9 +63,7 @@ class BestSingle(Router):
 
 
 class BestPerBenchmark(BestSingle):
-    """It is told each query's benchmark, which no live router is. One it has not seen gets the
-    best single model.
-    """
+    """The best model for each benchmark, which it is told. An unseen one gets the best single."""
 
     def route(self, queries: Observed, weights: Weights) -> np.ndarray:
         rows = self.calibration

@@ -18,12 +18,13 @@ _FEW_PRICES = (0.0, 0.2, 0.5, 0.8, 1e6)
 
 
 def at_price(price: float) -> Weights:
+    """The weights under which a unit of cost is worth `price` in accuracy."""
     return Weights(1.0, price) if price <= 1 else Weights(1 / price, 1.0)
 
 
 @dataclass(frozen=True)
 class Mix:
-    """A `share` of the queries, drawn at random, is routed at the price that spends more."""
+    """A random mix of two settings: a `share` of the queries is routed at the dearer price."""
 
     cheaper: float
     dearer: float
@@ -33,7 +34,7 @@ class Mix:
 def cost_and_accuracy(
     router: Router, rows: Outcomes, weights: Weights, shares: np.ndarray | None = None
 ) -> tuple[float, float]:
-    """Its cost and accuracy."""
+    """The router's mean cost and accuracy on rows whose outcomes are known."""
     shares = rows.row_weights if shares is None else shares
     routes = router.route(rows if type(router) is Oracle else rows.blinded(), weights)
     if not isinstance(routes, Routes):
@@ -45,7 +46,7 @@ def cost_and_accuracy(
 
 
 class Tradeoff:
-    """The settings of a fitted router that no other, or mix of others, beats on `rows`.
+    """A fitted router's Pareto frontier of cost and accuracy on `rows`, over all prices of cost.
 
     A target is for the benchmarks that are scored, so the `unscored` ones have no say in it.
     """

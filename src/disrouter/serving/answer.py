@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Answer:
-    """`path` lists the members that were asked, ending with `model`, the one that answered.
+    """A cascade's reply to one question, with its route.
 
+    `path` lists the members that were asked, ending with `model`, the one that answered.
     `confidences` holds what each said before answering. A member may answer without being asked.
     """
 

@@ -193,7 +193,7 @@ class Cascade:
         turns: tuple[tuple[str, str], ...],
         aims: Mapping[str, float | None],
     ) -> RouteRequest:
-        """`aims` has an alpha, a budget or a keep, or none of them."""
+        """A query with its kind, wording and weights. `aims` may set alpha, budget or keep."""
         chat = kind == "chat" or bool(turns and not (kind or task or query.choices))
         kind = kind or ("choice" if query.choices else self.config.kinds.get(task or "", "span"))
         query = replace(query, kind="span" if kind == "chat" else kind, **dict(self._wording(task)))
@@ -202,9 +202,10 @@ class Cascade:
         )
 
     def run(self, request: RouteRequest, caller: Caller) -> Answer:
+        """Routes a request here and, if it leaves this process, passes it to the successor."""
         session = RouteSession(self.config, self._rule, self.members, request, caller)
         if self._rule.forward_only:
-            lost = any(name in request.heard for name in self.members)
+            lost = any(name in request.confidences for name in self.members)
         else:
             cut_off = request.hops and len(self._rule.calibration.models) < len(self.config.members)
             lost = bool(cut_off) or request.hops > len(self.config.members) ** 2
@@ -217,7 +218,7 @@ class Cascade:
             return answer
         if self._successor is None:
             raise RuntimeError("the query left this process, which has no successor")
-        onward = replace(request, heard=session.heard, hops=request.hops + 1)
+        onward = replace(request, confidences=session.confidences, hops=request.hops + 1)
         return session.before(self._successor.ask(onward, caller))
 
     def setting(
@@ -233,14 +234,14 @@ class Cascade:
             return value, Weights.of(self.config.utility, value)
         if not 0 < value <= (1 if name == "keep" else math.inf):
             raise InputError(
-                f"{name} is {value}. Give a number above 0{' and up to 1' * (name == 'keep')}."
+                f"{name} is {value}. Give a number above 0{' and up to 1' if name == 'keep' else ''}."
             )
         mix = self._tradeoff.mix(name, value)
         price = mix.dearer if place(question, 0, "mix") < mix.share else mix.cheaper
         return price, at_price(price)
 
-    def reach(self) -> str | None:
-        """A warning, if no setting meets the cascade's own budget or keep on calibration rows."""
+    def unreachable_target(self) -> str | None:
+        """A warning, if no setting meets the cascade's budget or keep on calibration rows."""
         for name, value in {"budget": self.budget, "keep": self.keep}.items():
             if value is not None and not self._tradeoff.reaches(name, value):
                 return f"No setting reaches {name}={value:g}, so the nearest is used."

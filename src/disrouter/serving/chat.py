@@ -1,4 +1,4 @@
-"""A request to OpenAI's chat API, and the request that it makes."""
+"""Parses a request to OpenAI's chat API into a `RouteRequest`."""
 
 from dataclasses import replace
 from typing import Annotated, Any, Literal
@@ -34,17 +34,23 @@ _Stop = Annotated[str, StringConstraints(min_length=1, max_length=256)]
 
 
 class FieldError(InputError):
+    """An input error in one field of the request's body."""
+
     def __init__(self, field: str, problem: str) -> None:
         super().__init__(f"{field}: {problem}")
         self.field = field
 
 
 class _Part(BaseModel):
+    """One part of a message's content."""
+
     type: Literal["text"]
     text: str
 
 
 class _Message(BaseModel):
+    """One message of the conversation."""
+
     role: Literal["system", "developer", "user", "assistant"]
     content: str | list[_Part]
 
@@ -65,6 +71,8 @@ class _Hop(BaseModel):
 
 
 class Chat(BaseModel):
+    """The body of a chat request: OpenAI's fields, and the cascade's own."""
+
     model_config = ConfigDict(extra="allow")
 
     messages: Annotated[list[_Message], Field(min_length=1)]
@@ -121,7 +129,9 @@ class Chat(BaseModel):
         if (hop := self.hop) is None:
             return request
         weights = Weights(*hop.weights)
-        return replace(request, alpha=hop.alpha, weights=weights, heard=hop.heard, hops=hop.count)
+        return replace(
+            request, alpha=hop.alpha, weights=weights, confidences=hop.heard, hops=hop.count
+        )
 
     def _refuse_unsupported(self) -> None:
         given = dict(self.model_extra or {})

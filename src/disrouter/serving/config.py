@@ -25,6 +25,9 @@ from disrouter.types import CostBy, Formula, Kind, PromptStyle
 
 FILE = "cascade.json"
 FORMAT_VERSION = 3
+_SELF_ROUTER = "disrouter.routers.self_routing.SelfRouter"
+# Stored cascades may name these subclasses of it, which each stood for a `method`.
+_FORMER_ROUTERS = {f"disrouter.routers.self_routing.{name}" for name in ("Calibrated", "Sft", "Rl")}
 
 
 class TaskWording(Section):
@@ -35,6 +38,8 @@ class TaskWording(Section):
 
 
 class StoredSignal(Section):
+    """A `Signal` on the calibration rows, as JSON."""
+
     values: list[list[float]]
     # These two are for all members, or for each.
     charge: float | list[float] = 0.0
@@ -45,6 +50,8 @@ class StoredSignal(Section):
 
 
 class CascadeConfig(Section):
+    """The contents of cascade.json: members, adapters, routers, and the rows to refit them on."""
+
     format: int = FORMAT_VERSION
     members: dict[str, Member]
     revisions: dict[str, str]
@@ -85,7 +92,9 @@ class CascadeConfig(Section):
     def parse(cls, text: bytes) -> "CascadeConfig":
         try:
             if (version := (fields := json.loads(text))["format"]) <= FORMAT_VERSION:
-                return cls(**_from_format_1(fields) if version == 1 else fields)
+                fields = _from_format_1(fields) if version == 1 else fields
+                routers = {name: _current(spec) for name, spec in fields["routers"].items()}
+                return cls(**fields | {"routers": routers})
         except (ValueError, KeyError, TypeError) as error:
             raise InputError(
                 f"{FILE} is truncated or damaged. Copy it again, or run again."
@@ -222,9 +231,16 @@ def _located(model: CachedModel) -> Member:
     return model.member.model_copy(update=found)
 
 
+def _current(router: dict[str, Any]) -> dict[str, Any]:
+    """A stored router's spec, under the class that it is today."""
+    if (target := router["_target_"]) not in _FORMER_ROUTERS:
+        return router
+    return {"method": target.rpartition(".")[2].lower()} | router | {"_target_": _SELF_ROUTER}
+
+
 def _from_format_1(fields: dict[str, Any]) -> dict[str, Any]:
     """It knew three kinds of agent, had one-sided gates, and left thinking to each template."""
-    cascade = {"_target_": "disrouter.routers.self_routing.SelfRouter", "two_sided": False}
+    cascade = {"_target_": _SELF_ROUTER, "two_sided": False}
     unset = {"chat_template_kwargs": {"enable_thinking": None}, "weights": False}
     signals = {"confidence": {"values": fields.pop("confidence")}}
     return fields | {

@@ -16,7 +16,7 @@ from disrouter.types import Adapter, Call, Finish, OnText, Probe, Reply, Request
 
 @dataclass(frozen=True)
 class Caller:
-    """Who is waiting for an answer: what they are sent, where it is cut, and whether they left."""
+    """The client of one request: where its text is streamed, its stop strings, and if it left."""
 
     on_text: OnText | None = None
     stop: Sequence[str] = ()
@@ -31,6 +31,7 @@ class Caller:
         return reply if kept == reply.text else replace(reply, text=kept, finish=Finish.END)
 
     def watch(self, text: str) -> bool:
+        """Streams the reply so far, and says whether to stop writing it."""
         stopped = (kept := self.cut(text)) != text
         if self.on_text and not stopped:
             # What may be the start of a stop string is held back.
@@ -44,6 +45,8 @@ class Caller:
 
 
 class LiveMember:
+    """A member's model and adapter, kept in memory behind a scheduler."""
+
     def __init__(
         self,
         model: CachedModel,
@@ -63,7 +66,7 @@ class LiveMember:
                 self._scheduler = Scheduler(self.engine)
 
     def ask(self, calls: Sequence[Call], caller: Caller) -> list[Result]:
-        """With the adapter on."""
+        """The results of an agent's calls, made with its adapter on."""
         requests = [call for call in calls if isinstance(call, Request)]
         probes = [call for call in calls if isinstance(call, Probe)]
         replies = iter(self._replies(requests, self.adapter, Caller(gone=caller.gone)))

@@ -15,7 +15,10 @@ _CHAT_TOKENS = 512
 
 @dataclass(frozen=True)
 class RouteRequest:
-    """`turns` came before the question. In a `chat`, the answering member gets no instruction."""
+    """A question with its routing settings, as it passes from member to member.
+
+    `turns` came before the question. In a `chat`, the answering member gets no instruction.
+    """
 
     query: Query
     alpha: float
@@ -25,7 +28,7 @@ class RouteRequest:
     turns: tuple[tuple[str, str], ...] = ()
     chat: bool = False
     # The confidences that other processes have gathered, and how many it has passed through.
-    heard: dict[str, float] = field(default_factory=dict)
+    confidences: dict[str, float] = field(default_factory=dict)
     hops: int = 0
 
     def __post_init__(self) -> None:
@@ -43,16 +46,19 @@ class RouteRequest:
 
     @property
     def assessed(self) -> Query:
-        """What agents judge. They know only single questions, so earlier turns are its passage."""
+        """The query that agents judge. They know single questions, so earlier turns are its
+        passage.
+        """
         passage = f"{transcript(self.turns)}\n\n{self.query.context}".strip()
         return replace(self.query, context=passage)
 
     def conversation(self, longest: int) -> Request:
+        """The request for a chat's reply."""
         prompt = Prompt(self.query.question, self.query.context, turns=self.turns)
         return Request(prompt, self.max_new_tokens or max(longest, _CHAT_TOKENS), free=True)
 
     def after_turns(self, request: Request) -> Request:
-        """The caller's system message takes the place of the task's."""
+        """The request with the earlier turns. The caller's system message replaces the task's."""
         own = any(role == "system" for role, _ in self.turns)
         system = "" if own else request.prompt.system
         return replace(request, prompt=replace(request.prompt, turns=self.turns, system=system))

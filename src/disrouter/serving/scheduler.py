@@ -1,4 +1,4 @@
-"""Shares one model in memory among threads. Whichever waits longest works for them all."""
+"""Shares one model in memory among the threads that serve requests."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -21,7 +21,11 @@ class _Job:
 
 
 class Scheduler:
-    """Verdicts are read a query at a time, so a route never depends on who else is asking."""
+    """A queue of calls to one engine, which batches the replies of concurrent requests.
+
+    It has no thread of its own: one waiting thread leads, and works for all until its own calls are
+    done. Verdicts are read a query at a time, so a route never depends on who else is asking.
+    """
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine

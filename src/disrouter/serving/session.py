@@ -1,4 +1,4 @@
-"""Takes an routed from member to member, among this process's own, and counts its cost."""
+"""Routes one live request among the members of this process, and counts its cost."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -22,6 +22,8 @@ from disrouter.types import Reply, Request, Result, Session, total_tokens
 
 
 class RouteSession:
+    """The state of one request: its path, the confidences so far, and any replies started."""
+
     def __init__(
         self,
         config: CascadeConfig,
@@ -34,45 +36,52 @@ class RouteSession:
         self.routed, self.caller, self.agent = routed, caller, rule.agent
         self.names = rule.calibration.models
         self.signal_name = self.agent.signal_at(routed.weights.cost)
-        self.heard = dict(routed.heard)
+        self.confidences = dict(routed.confidences)
         self.path: list[str] = []
         # By member: its answer, the results that gave its confidence, and its paused reply.
         self.written: dict[str, Reply] = {}
         self.results: dict[str, list[Result]] = {}
         self.sessions: dict[str, Session] = {}
         # Whether the answer's prompt is the one that agents judge.
-        self.as_in_the_run = not (routed.turns or routed.chat)
+        self.is_plain_question = not (routed.turns or routed.chat)
 
     def run(self) -> Answer | None:
-        """None if the next step is another process's."""
+        """Asks members as the router says, until one answers. None if the next is elsewhere."""
         routed, text = self.routed, routed_text(self.routed.assessed)
         while True:
-            heard = {i: self.heard[name] for i, name in enumerate(self.names) if name in self.heard}
-            index, answers = self.rule.step(text, heard, routed.weights)
+            confidences = {
+                i: self.confidences[name]
+                for i, name in enumerate(self.names)
+                if name in self.confidences
+            }
+            index, answers = self.rule.step(text, confidences, routed.weights)
             if (name := self.names[index]) not in self.members:
                 return None
-            self.path += [name] * (self.path[-1:] != [name])
+            if self.path[-1:] != [name]:
+                self.path.append(name)
             if answers:
                 return self._answer(name)
-            self._listen(name)
+            self._ask_confidence(name)
 
     def before(self, rest: Answer) -> Answer:
-        """The successor's answer, with this process's part of the way."""
+        """The successor's answer, with this process's path and cost put before its own."""
         cost, dollars = self._costs(None)
         total = None if dollars is None or rest.cost_usd is None else dollars + rest.cost_usd
         return replace(
             rest,
             path=[*self.path, *rest.path],
             cost=cost + rest.cost,
-            confidences=self.heard | rest.confidences,
+            confidences=self.confidences | rest.confidences,
             cost_usd=total,
         )
 
     def _seat(self, member: LiveMember) -> Seat:
-        plan, seq2seq = self.config, member.model.identity.encoder_decoder
-        style, longest = plan.prompt, plan.max_new_tokens
+        config, seq2seq = self.config, member.model.identity.encoder_decoder
+        style, longest = config.prompt, config.max_new_tokens
         scenario = self.agent.signals[self.signal_name]
-        return Seat(style, longest, seq2seq, member.adapter, scenario, plan.seed, plan.follow_up)
+        return Seat(
+            style, longest, seq2seq, member.adapter, scenario, config.seed, config.follow_up
+        )
 
     def _answering_seat(self, member: LiveMember) -> Seat:
         seat = self._seat(member)
@@ -82,22 +91,22 @@ class RouteSession:
             return replace(seat, max_new_tokens=limit, follow_up=0)
         return seat
 
-    def _listen(self, name: str) -> None:
+    def _ask_confidence(self, name: str) -> None:
         member, agent, query = self.members[name], self.agent, self.routed.assessed
         if member.assessor:
-            self.heard[name] = float(assessed(member.assessor, [query])[0])
+            self.confidences[name] = float(assessed(member.assessor, [query])[0])
             return
         response = None
         if agent.reads_answer:
             response = self._write(name, replace(self.caller, on_text=None)).text
         seat = self._seat(member)
         calls = agent.checked_calls(seat, query, response)
-        if self.as_in_the_run and not response and agent.starts_answer(seat, query, calls):
+        if self.is_plain_question and not response and agent.starts_answer(seat, query, calls):
             results: list[Result] = [self._start_answer(name)]
         else:
             results = member.ask(calls, self.caller)
         probe = member.probes.get(self.signal_name)
-        self.heard[name] = agent.checked_confidence(query, results, probe)
+        self.confidences[name] = agent.checked_confidence(query, results, probe)
         self.results[name] = results
 
     def _start_answer(self, name: str) -> Reply:
@@ -134,7 +143,7 @@ class RouteSession:
             model=name,
             path=self.path,
             cost=cost,
-            confidences=self.heard,
+            confidences=self.confidences,
             alpha=self.routed.alpha,
             prompt_tokens=reply.prompt_tokens,
             new_tokens=reply.new_tokens,
@@ -145,12 +154,12 @@ class RouteSession:
     def _costs(self, answering: str | None) -> tuple[float, float | None]:
         """This process's part of the cost, and of the dollars: a run's sum, for one query."""
         signal, index = self._signal(), self.names.index(answering) if answering else -1
-        routes = signal.routes(np.array([index]), self._among(self.heard), "base")
+        routes = signal.routes(np.array([index]), self._among(self.confidences), "base")
         answers = self._usage({name: [reply] for name, reply in self.written.items()})
         if measure := MEASURES.get(self.config.cost_by):
             cost = routes.used(measure, answers[measure])
         else:
-            earlier = signal.routes(np.array([-1]), self._among(self.routed.heard), "base")
+            earlier = signal.routes(np.array([-1]), self._among(self.routed.confidences), "base")
             costs = self.rule.calibration.costs
             cost = routes.cost(costs) - earlier.cost(costs)
         dollars = float(routes.used("cost_usd", answers["cost_usd"])[0])
@@ -169,8 +178,8 @@ class RouteSession:
             values=nothing,
             compute=usage.pop("compute"),
             usage=usage,
-            shared=sharing & self.as_in_the_run,
-            prepays=terms.prepays & self.as_in_the_run,
+            shared=sharing & self.is_plain_question,
+            prepays=terms.prepays & self.is_plain_question,
         )
 
     def _usage(self, results: Mapping[str, Sequence[Result]]) -> dict[str, np.ndarray]:

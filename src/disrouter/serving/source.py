@@ -23,7 +23,7 @@ _MODELS = "models"
 
 @dataclass(frozen=True)
 class Source:
-    """The first of the config's routers, and its α, are the defaults."""
+    """A cascade's config, and where its adapters are. Its first router and its α are defaults."""
 
     config: CascadeConfig
     # Gives the folder of one of the config's adapters.
@@ -76,7 +76,7 @@ class Source:
             raise InputError(f"{folder} is not empty. Remove it, or choose another with to=FOLDER.")
         config, first = self.config, self.router(router)
         with atomic(folder.resolve()) as scratch, TemporaryDirectory() as downloads:
-            scratch.mkdir()
+            write_mlflow_model(scratch, config.alpha)
             store = Store(Path(downloads))
             copied: dict[str, str] = {}
 
@@ -111,7 +111,6 @@ class Source:
                 update={"adapters": adapters, "routers": routers}
             )
             (scratch / FILE).write_text(portable.model_dump_json(), encoding="utf-8")
-            write_mlflow_model(scratch, config.alpha)
         return register(*self.run, folder, "-".join(config.members)) if self.run else None
 
 

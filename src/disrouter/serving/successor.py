@@ -17,6 +17,8 @@ _TIMEOUT = openai.Timeout(300, connect=3)
 
 
 class Successor:
+    """A client of the next member's process, which must serve the same cascade."""
+
     def __init__(self, url: str, fingerprint: str) -> None:
         try:
             self.url, self.client, self.fingerprint = url, connect(Server(url=url)), fingerprint
@@ -30,7 +32,7 @@ class Successor:
                 self._must_match(getattr(card, "cascade", None))
 
     def ask(self, request: RouteRequest, caller: Caller) -> Answer:
-        """By a stream, whose closing tells the successor that the caller has gone."""
+        """Passes the request on, as a stream: closing it says that the caller has left."""
         query, text, routed = request.query, "", None
         hop = {"cascade": self.fingerprint, "weights": astuple(request.weights)}
         extra = {
@@ -39,7 +41,8 @@ class Successor:
             "context": query.context,
             "kind": "chat" if request.chat else query.kind,
             "choices": query.choices or None,
-            "hop": hop | {"alpha": request.alpha, "heard": request.heard, "count": request.hops},
+            "hop": hop
+            | {"alpha": request.alpha, "heard": request.confidences, "count": request.hops},
             "messages": [
                 {"role": role, "content": content}
                 for role, content in (*request.turns, ("user", query.question))

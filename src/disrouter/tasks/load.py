@@ -123,9 +123,11 @@ def _add(splits: Splits, name: str, rows: Rows, task: Task, data: Data, style: P
         log.info("%s: left out %d rows that repeat a held-out question or passage", name, dropped)
     if not calibration:
         train, calibration = carve_calibration(train, data.seed)
-    splits.train += task.worded(sample(train, data.train_size, data.seed), style)
-    splits.calibration += task.worded(sample(calibration, data.calibration_size, data.seed), style)
-    splits.evaluation += task.worded(sample(rows.test, data.eval_size, data.seed), style)
+    splits.train += task.with_wording(sample(train, data.train_size, data.seed), style)
+    splits.calibration += task.with_wording(
+        sample(calibration, data.calibration_size, data.seed), style
+    )
+    splits.evaluation += task.with_wording(sample(rows.test, data.eval_size, data.seed), style)
     if rows.test:
         splits.scored_split[name] = rows.scored_split
     else:

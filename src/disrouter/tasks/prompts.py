@@ -8,6 +8,8 @@ from typing import get_args
 from disrouter.grading import LETTERS
 from disrouter.types import Kind, Prompt, PromptStyle, Query, Request
 
+__all__ = ["about"]
+
 _WANTED: dict[Kind, str] = {
     "choice": "the letter of the right option",
     "number": "a number",

@@ -58,7 +58,7 @@ class Task(ABC):
     def fitted_on(self) -> bool:
         return self.settings.domain != "out"
 
-    def worded(self, queries: list[Query], style: PromptStyle) -> list[Query]:
+    def with_wording(self, queries: list[Query], style: PromptStyle) -> list[Query]:
         """The queries with this task's instruction, system prompt and grader."""
         own = self.settings
         if own.instruction and style not in own.instruction:

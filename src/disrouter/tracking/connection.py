@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 _OPENS_ON_ITS_RUNS = {"mlflow.experimentKind": "custom_model_development"}
 _SQLITE = "sqlite:///"
-_MOST_METRICS, _MOST_PARAMS, _LONGEST_PARAM = 900, 100, 6000
+_LONGEST_PARAM = 6000
 # A wrong address is reported in seconds. A server that has answered gets a minute to come back.
 _RETRIES, _AT_FIRST, _ONCE_REACHED = "MLFLOW_HTTP_REQUEST_MAX_RETRIES", "3", "6"
 _USERS_RETRIES = os.environ.get(_RETRIES)
@@ -58,6 +58,8 @@ def safe_name(name: str) -> str:
 
 
 class Connection:
+    """An MLflow client, with a file lock around a SQLite store."""
+
     def __init__(self, uri: str | None, create: bool = True) -> None:
         for name, value in _DEFAULTS.items():
             os.environ.setdefault(name, value)
@@ -181,6 +183,4 @@ class Connection:
             if value == value
         ]
         with self.client() as client:
-            while parameters or points:
-                client.log_batch(run_id, points[:_MOST_METRICS], parameters[:_MOST_PARAMS])
-                points, parameters = points[_MOST_METRICS:], parameters[_MOST_PARAMS:]
+            client.log_batch(run_id, points, parameters)

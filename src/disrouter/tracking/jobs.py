@@ -46,6 +46,8 @@ _KEYS = ["pool", "router", "alpha", "scope"]
 
 
 class JobRun:
+    """A job's parent run in MLflow, to which its results and files are logged."""
+
     def __init__(
         self, connection: Connection, experiment: str, run_id: str, settings: Settings
     ) -> None:
@@ -101,12 +103,10 @@ def job_run(
     with connection.run(experiment, name, tags) as run_id:
         config = settings.model_dump(mode="json", exclude={"tracking"})
         config["router"] = {router: settings.router_spec(router) for router in settings.routers}
-        values = dict(_flatten(config, "config"))
-        # A table's replay would otherwise seem to have had the sizes and prompts of a run.
-        unread = {
-            key for key in values if verb == "replay" and not reads(verb, key.partition(".")[2])
-        }
-        connection.log(run_id, {key: value for key, value in values.items() if key not in unread})
+        (flat,) = pd.json_normalize(config).to_dict("records")
+        # A replay would otherwise seem to have had the sizes and prompts of a run.
+        read = [str(key) for key in flat if verb != "replay" or reads(verb, str(key))]
+        connection.log(run_id, {f"config.{k}": flat[k] for k in read if flat[k] is not None})
         yield JobRun(connection, experiment, run_id, settings)
 
 
@@ -177,14 +177,6 @@ def _child_metrics(
             f"vs_best_single/{n}": row[n] for n in ("difference", "low", "high")
         }
     return children
-
-
-def _flatten(values: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
-    for name, value in values.items():
-        if isinstance(value, dict):
-            yield from _flatten(value, f"{prefix}.{name}")
-        elif value is not None:
-            yield f"{prefix}.{name}", value
 
 
 @cache

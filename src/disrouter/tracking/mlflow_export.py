@@ -1,7 +1,6 @@
 """Makes an exported folder an MLflow model, and registers it."""
 
 import re
-import shutil
 from importlib.metadata import requires, version
 from pathlib import Path
 
@@ -10,30 +9,21 @@ from disrouter.tracking.registry import add_version
 
 
 def write_mlflow_model(folder: Path, alpha: float) -> None:
-    import platform
-
-    import yaml
+    """Creates `folder` as an MLflow model, which loads the cascade that is then written into it."""
     from mlflow import pyfunc
-    from mlflow.models import Model, ModelSignature
+    from mlflow.models import ModelSignature
     from mlflow.types import ParamSchema, ParamSpec
 
-    # The package goes along as source: a registry's package of this name would not be ours.
-    package, unneeded = Path(__file__).parents[1], shutil.ignore_patterns("__pycache__")
-    shutil.copytree(package, folder / "code" / package.name, ignore=unneeded)
-    names = [
-        re.split(r"[^\w.-]", line)[0] for line in requires("disrouter") or [] if ";" not in line
-    ]
-    pins = "".join(f"{name}=={version(name).partition('+')[0]}\n" for name in names)
-    (folder / "requirements.txt").write_text(pins)
-    environment = {"python": platform.python_version(), "dependencies": ["-r requirements.txt"]}
-    (folder / "python_env.yaml").write_text(
-        yaml.safe_dump(environment | {"build_dependencies": ["pip"]})
+    required = [line for line in requires("disrouter") or [] if ";" not in line]
+    names = [re.split(r"[^\w.-]", line)[0] for line in required]
+    pyfunc.save_model(
+        str(folder),
+        loader_module="disrouter.live.pyfunc",
+        # The package goes along as source: a registry's package of this name would not be ours.
+        code_paths=[str(Path(__file__).parents[1])],
+        pip_requirements=[f"{name}=={version(name).partition('+')[0]}" for name in names],
+        signature=ModelSignature(params=ParamSchema([ParamSpec("alpha", "double", alpha)])),
     )
-    model = Model(
-        signature=ModelSignature(params=ParamSchema([ParamSpec("alpha", "double", alpha)]))
-    )
-    pyfunc.add_to_model(model, "disrouter.live.pyfunc", code="code", python_env="python_env.yaml")
-    model.save(folder / "MLmodel")
 
 
 def register(connection: Connection, run_id: str, folder: Path, name: str) -> str:

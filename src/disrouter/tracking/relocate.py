@@ -6,6 +6,8 @@ from contextlib import closing
 from pathlib import Path
 from urllib.parse import unquote
 
+from disrouter.errors import InputError
+
 _FORMER = "disrouter.former_folders"
 _PATHS = {
     "experiments": ["artifact_location"],
@@ -13,9 +15,10 @@ _PATHS = {
     "model_versions": ["source", "storage_location"],
     "logged_models": ["artifact_location"],
 }
+_SCHEMA = _PATHS | {"experiment_tags": ["key", "value", "experiment_id"]}
 _OUR_RUNS = (
     "SELECT run_uuid FROM runs JOIN tags USING (run_uuid) "
-    "WHERE experiment_id = ? AND key = 'kind' AND value IN ('job', 'training')"
+    "WHERE experiment_id = ? AND key = 'kind' AND value IN ('job', 'training', 'training_job')"
 )
 
 
@@ -43,14 +46,20 @@ def follow_move(database: Path) -> list[Path]:
 
 
 def _repoint(db: sqlite3.Connection, old: str, new: str) -> None:
+    """Rewrites the paths in raw SQL, since MLflow's client cannot. It checks the schema first."""
+    columns = {t: {row[1] for row in db.execute(f"PRAGMA table_info({t})")} for t in _SCHEMA}
+    if changed := [table for table, wanted in _SCHEMA.items() if not set(wanted) <= columns[table]]:
+        raise InputError(
+            f"This MLflow database has moved, and its table {changed[0]} is not as disrouter knows "
+            "it, so nothing was changed. Move the folder back, or upgrade disrouter."
+        )
     db.execute(
         "INSERT INTO experiment_tags (key, value, experiment_id) "
         "SELECT ? || (SELECT count(*) FROM experiment_tags), ?, experiment_id FROM experiments "
         "WHERE artifact_location = ?",
         [f"{_FORMER}.", old, old],
     )
-    tables = {name for (name,) in db.execute("SELECT name FROM sqlite_master")}
-    for table, column in ((t, c) for t in tables & set(_PATHS) for c in _PATHS[t]):
+    for table, column in ((t, c) for t in _PATHS for c in _PATHS[t]):
         db.execute(
             f"UPDATE {table} SET {column} = :new || substr({column}, length(:old) + 1) "
             f"WHERE substr({column} || '/', 1, length(:old) + 1) = :old || '/'",

@@ -48,7 +48,7 @@ def _own_jobs(
                 client.search_runs(ids, wanted, max_results=5000, order_by=["start_time DESC"])
             )
         # Format 1 recorded no user. Such a run is taken unless it could be anyone's.
-        mine = [user(), *[None] * (ids is named or bool(connection.database))]
+        mine = [user(), None] if ids is named or connection.database else [user()]
         yield [run for run in found[-1] if run.data.tags.get(USER) in mine]
     # A folder that was handed over, or a sweep that was asked for by name.
     yield from found if connection.database or sweep else []

@@ -8,6 +8,8 @@ from disrouter.training.loop import Metrics, Objective, micro_batches
 from disrouter.training.losses import reply_log_probs
 from disrouter.types import Prompt
 
+__all__ = ["imitate"]
+
 
 def imitate(
     model: LoadedModel,

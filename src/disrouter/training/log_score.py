@@ -1,10 +1,10 @@
-"""Teaches a probe to give a probability.
+"""The calibrated agent's objective: the log loss of a verdict against the soft label p.
 
-The loss is the log score against the soft label p. It is a proper scoring rule, and the examples
-are not balanced, so its minimum is the true probability. From a random start, a few hundred labels
-teach little more than which benchmark a query is from. So one rank of the last layer's LoRA is
-solved for first, as a logistic regression, and the other layers are tuned under it. That readout
-stays out of the output head, whose LoRA vLLM refuses or ignores.
+That is a proper scoring rule, and the examples are not balanced, so its minimum is the true
+probability. From a random start, a few hundred labels teach little more than which benchmark a
+query is from. So one rank of the last layer's LoRA, the readout, is solved for first as a logistic
+regression, and the other layers are tuned under it. It stays out of the output head, whose LoRA
+vLLM refuses or ignores.
 """
 
 import math
@@ -23,6 +23,8 @@ from disrouter.progress import progress
 from disrouter.training.loop import Metrics, Objective, micro_batches
 from disrouter.training.readout import fit_readout
 from disrouter.types import Probe
+
+__all__ = ["predict"]
 
 
 def predict(

@@ -18,6 +18,8 @@ from disrouter.progress import progress
 from disrouter.training.checkpoint import Metrics as Metrics
 from disrouter.training.checkpoint import resume, save_checkpoint
 
+__all__ = ["Objective"]
+
 Report = Callable[[int, Metrics], None]
 _WARMUP_SHARE = 0.05
 _MOST_GRADIENT_NORM = 1.0

@@ -25,6 +25,8 @@ from disrouter.training.loop import Metrics, Objective, micro_batches
 from disrouter.training.losses import kl_divergence, sum_by_row
 from disrouter.types import Probe, Query, Reply, Request
 
+__all__ = ["reinforce"]
+
 # The KL penalty is estimated on one example in this many. Reading an answer under two policies
 # costs several times what its verdict does.
 _KL_STRIDE = 4
@@ -46,7 +48,7 @@ class Episode:
 
 
 def leave_one_out(returns: torch.Tensor) -> torch.Tensor:
-    """Aᵢ = Rᵢ − mean of the other rollouts' R, along the last dimension."""
+    """Advantages under the leave-one-out baseline (RLOO): Aᵢ = Rᵢ − the mean of the other R."""
     count = returns.shape[-1]
     return returns - (returns.sum(-1, keepdim=True) - returns) / (count - 1)
 

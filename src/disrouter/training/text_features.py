@@ -1,4 +1,4 @@
-"""What a question's words say: which kind of question it is, and how hard for its kind."""
+"""Features of a question's text: its topic, and how easy it is for that topic."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -20,7 +20,7 @@ def fit_text_features(
 ) -> Arrays:
     """Ridge regressions on TF-IDF. The topics that they learn to tell are these rows' benchmarks.
 
-    `held_out` has each row's features from the folds that did not see it, as a new query's are.
+    `held_out` has each row's cross-fitted features: from the folds that did not see it.
     """
     from sklearn.linear_model import LogisticRegression, Ridge
 

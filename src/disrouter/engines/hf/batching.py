@@ -1,8 +1,10 @@
 """Batches of similar length under a token budget."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import torch
+from torch.nn.utils.rnn import pad_sequence
 
 
 def by_length(
@@ -42,11 +44,6 @@ def pad(
     rows: Sequence[Sequence[int]], device: torch.device, left: bool = False
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Token ids and their mask. Only the mask marks padding: a pad token may be the end token."""
-    width = max(map(len, rows))
-    ids = torch.zeros(len(rows), width, dtype=torch.long)
-    mask = torch.zeros_like(ids)
-    for index, row in enumerate(rows):
-        columns = slice(width - len(row), width) if left else slice(len(row))
-        ids[index, columns] = torch.tensor(row, dtype=torch.long)
-        mask[index, columns] = 1
-    return ids.to(device), mask.to(device)
+    tensors = [torch.tensor(row, dtype=torch.long) for row in rows]
+    padded = partial(pad_sequence, batch_first=True, padding_side="left" if left else "right")
+    return padded(tensors).to(device), padded(list(map(torch.ones_like, tensors))).to(device)

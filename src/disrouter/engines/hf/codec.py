@@ -20,6 +20,8 @@ _ARGUMENTS = "member's chat_template_kwargs"
 
 @dataclass(frozen=True)
 class Tokens:
+    """A tokenised prompt, and the `lead` that the reply is made to start with."""
+
     prompt: tuple[int, ...]
     lead: tuple[int, ...]
     shortened: bool = False
@@ -33,6 +35,8 @@ class Tokens:
 
 
 class Codec:
+    """A tokenizer with its model's chat template and context length."""
+
     def __init__(
         self,
         tokenizer: Any,
@@ -87,7 +91,7 @@ class Codec:
         return Tokens(tokens, lead, shortened)
 
     def fitted(self, request: Request) -> Request:
-        """A chat's reply gets the room that its conversation leaves."""
+        """The request, with a chat's token limit lowered to the room that is left."""
         if not request.free or self.encoder_decoder:
             return request
         room = self.positions - len(self.encode(request.prompt, 1))
@@ -100,12 +104,15 @@ class Codec:
         return Reply(text.strip(), finish, len(prompt), len(tokens), prompt.shortened)
 
     def plain(self, text: str) -> tuple[int, ...]:
+        """The text's tokens, with no template or special token."""
         return tuple(self.tokenizer.encode(self._defuse(text), add_special_tokens=False))
 
     def target(self, text: str) -> tuple[int, ...]:
+        """A reply to train on: its tokens, and then the end token."""
         return (*self.plain(text), self.end_tokens[0])
 
     def sides(self, probe: Probe) -> tuple[int, int]:
+        """The first token of the probe's yes, and that of its no."""
         yes, no = self.plain(probe.yes)[0], self.plain(probe.no)[0]
         if yes == no:
             raise InputError(

@@ -1,7 +1,7 @@
-"""The token loop for Llama and its kin: a finished row's slot of the cache goes to the next.
+"""Continuous batching: when a sequence finishes, its slot in the KV cache goes to the next.
 
-On a GPU the cost of a step is launching its kernels. So a step reads and writes only fixed
-buffers, which lets it be one CUDA graph, and the host looks at the tokens every few steps.
+On a GPU the cost of a decode step is launching its kernels. So a step reads and writes only fixed
+buffers, which lets it be one CUDA graph, and the host syncs only every few steps.
 """
 
 import threading
@@ -24,7 +24,7 @@ from disrouter.engines.hf.sequence import SequenceState, unfinished
 Step = Callable[[], None]
 # Stands in for a layer's attention: its index, queries, keys and values by token, and the scale.
 AttentionFn = Callable[[int, torch.Tensor, torch.Tensor, torch.Tensor, float], torch.Tensor]
-# Reading a few prompts takes about as long as reading many, so free slots wait for company.
+# Prefill in batches: wait until this share of the KV slots is free.
 _REFILL_SHARE = 0.1
 _LEAST_LONGEST = 4096
 # Threads that serve different members would otherwise capture on one stream at once.
@@ -33,10 +33,12 @@ _CAPTURING = threading.Lock()
 
 @dataclass(frozen=True)
 class DeviceConfig:
-    """What suits a device. None of it changes a reply, beyond rounding."""
+    """The batcher's settings for one kind of device. None changes a reply, beyond rounding."""
 
     attention: Callable[[KVCache, torch.Tensor, torch.Tensor], Attend]
+    # Turns a step into a CUDA graph.
     capture: Callable[[Step, Any], Step] | None
+    # The decode steps between two looks at the tokens from the host.
     sync_every: int
     most_rows: int
     # A step's rows are rounded up to one of these, so that few graphs are needed.
@@ -65,7 +67,10 @@ DEVICE_CONFIGS = {
 
 
 class ContinuousBatcher:
-    """Graphs hold the weights' addresses: they follow an optimiser, but not a new adapter."""
+    """The prefill and decode loop over one KV cache. A slot is known by its start in the cache.
+
+    Its CUDA graphs hold the weights' addresses, so a new adapter needs a new batcher.
+    """
 
     def __init__(
         self, model: Any, config: DeviceConfig, read: Callable[[PrefixTree, AttentionFn], Any]
@@ -89,7 +94,7 @@ class ContinuousBatcher:
 
     @cached_property
     def _hidden(self) -> torch.Tensor:
-        """Steps × rows × layers × width. It is large, so it is made only when a sequence records."""
+        """Steps × rows × layers × width. It is large, so it is made only when it is needed."""
         shape = *self._written.shape, len(self._recorded), self.model.config.hidden_size
         return self._written.new_zeros(shape, dtype=torch.float16)
 
@@ -138,7 +143,7 @@ class ContinuousBatcher:
     def prefill(
         self, cache: KVCache, waiting: list[SequenceState], free: list[int], pass_tokens: int
     ) -> dict[int, SequenceState]:
-        """Reads one pass of prompts, but for their last tokens, into free slots."""
+        """Reads one pass of waiting prompts into free slots. Decoding reads their last tokens."""
         admitted: dict[int, SequenceState] = {}
         readers: dict[Row, list[int]] = {}
         tokens = 0
@@ -179,7 +184,7 @@ class ContinuousBatcher:
         return seq
 
     def catch_up(self, cache: KVCache, seqs: dict[int, SequenceState]) -> None:
-        """Reads what resumed sequences have beyond their cached tokens, but for their last."""
+        """Reads the tokens that resumed sequences have beyond their KV cache, but for the last."""
         unread = [
             (token, position, start)
             for start, seq in seqs.items()
@@ -193,7 +198,7 @@ class ContinuousBatcher:
     def advance(
         self, cache: KVCache, active: dict[int, SequenceState]
     ) -> dict[int, SequenceState | None]:
-        """Takes a few steps. Returns the slots whose sequences ended, with what goes on there."""
+        """Decodes a few steps. Returns the slots that finished, each with what resumes in it."""
         recording = any(seq.records for seq in active.values())
         written, ended = self._decode(cache, active, recording), {}
         logprobs = self._logprobs[:, : len(active)].T.tolist() if recording else []
@@ -209,7 +214,7 @@ class ContinuousBatcher:
     def _decode(
         self, cache: KVCache, active: dict[int, SequenceState], recording: bool
     ) -> list[list[int]]:
-        """Each row's new tokens."""
+        """Runs `sync_every` decode steps, and returns each row's new tokens."""
         count, steps, seqs = len(active), self.config.sync_every, active.values()
         temperatures = [seq.request.temperature for seq in seqs]
         rows = next(n for n in self.config.sizes if n >= count)

@@ -16,7 +16,10 @@ from disrouter.engines.hf.sequence import SequenceState, unfinished
 
 
 class DecoderOnly:
-    """It writes one reply at a time, so it asks nothing of the model."""
+    """The network for any decoder-only model, and the base of the faster ones.
+
+    It writes one reply at a time through `generate`, so it assumes nothing about the architecture.
+    """
 
     path = "`generate`, one reply at a time"
     # A batch holds this many times what the cache does.
@@ -68,7 +71,7 @@ class DecoderOnly:
             self._generate([seq], recorder)
 
     def trial(self, seqs: Sequence[SequenceState]) -> list[float]:
-        """Writes sequences that are given longest first, and returns the logit of each last token."""
+        """Writes sequences, given longest first, and returns the logit of each one's last token."""
         self.write(seqs, 1024)
         return [seq.score for seq in seqs]
 
@@ -104,7 +107,7 @@ class DecoderOnly:
 
 
 class Batched(DecoderOnly):
-    """For a model that takes no notice of other rows, or of padding on the left."""
+    """The network that calls `generate` on a batch, for a model that ignores left padding."""
 
     path = "`generate`"
 

@@ -1,4 +1,4 @@
-"""The general token loop: a padded batch, which rows leave as they finish."""
+"""Static batching: the decode loop of a padded batch, which rows leave as they finish."""
 
 from collections.abc import Sequence
 from inspect import signature
@@ -27,7 +27,7 @@ class Decoding(Protocol):
 def advance(
     logits: torch.Tensor, hidden: torch.Tensor | None, seqs: Sequence[SequenceState]
 ) -> torch.Tensor:
-    """Gives each sequence its next token, and returns the tokens."""
+    """Samples each sequence's next token, appends it, and returns the tokens."""
     if any(temperatures := [seq.request.temperature for seq in seqs]):
         uniforms = [float(seq.uniforms(1)[0]) for seq in seqs]
         tokens = choose(logits, logits.new_tensor(temperatures), logits.new_tensor(uniforms))

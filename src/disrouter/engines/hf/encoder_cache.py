@@ -1,4 +1,4 @@
-"""A frozen encoder's output, kept on disk so that each text is read once."""
+"""A cache on disk of a frozen encoder's output, so that each text is encoded once."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress

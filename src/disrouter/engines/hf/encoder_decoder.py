@@ -23,7 +23,7 @@ from disrouter.engines.hf.sequence import SequenceState, unfinished
 
 
 class EncoderDecoder:
-    """`states_dir` keeps the unadapted encoder's output, which decoder adapters all share."""
+    """The network for models like T5. `states_dir` caches the frozen encoder's output on disk."""
 
     refills = 1
 
@@ -63,7 +63,7 @@ class EncoderDecoder:
         return self.head.inputs(lambda: self.forward(ids, *_padded(each), None), wanted)
 
     def write(self, seqs: Sequence[SequenceState], cache_tokens: int) -> None:
-        """Finishes the sequences, and those that go on from them, which reuse the encoder's pass."""
+        """Finishes the sequences, and those that resume them, with one encoder pass each."""
         while seqs := unfinished(seqs):
             # Rows step together, so they must start from the same place in the decoder.
             by_start: dict[int, list[SequenceState]] = defaultdict(list)
@@ -74,7 +74,7 @@ class EncoderDecoder:
 
     def _write(self, seqs: Sequence[SequenceState]) -> None:
         for seq in seqs:
-            seq.cached = len(seq.prompt.prompt) * (seq.cached >= len(seq.prompt.prompt))
+            seq.cached = len(seq.prompt.prompt) if seq.cached >= len(seq.prompt.prompt) else 0
         fresh = [seq.prompt.prompt for seq in seqs if not seq.cached]
         encoded_now = iter(self._encode(fresh) if fresh else [])
         each = [seq.kv_cache if seq.cached else next(encoded_now) for seq in seqs]
@@ -124,6 +124,8 @@ def _padded(each: list[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 class _Decoding:
+    """A batch's encoder states and the decoder's KV cache, between decode steps."""
+
     def __init__(
         self,
         network: EncoderDecoder,

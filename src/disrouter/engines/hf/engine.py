@@ -14,13 +14,15 @@ from disrouter.engines.template import template_arguments
 from disrouter.errors import InputError
 from disrouter.hashing import digest
 from disrouter.progress import log
-from disrouter.types import Adapter, OnText, Probe, Reply, Request, Verdict
+from disrouter.types import Adapter, Probe, Reply, Request, Verdict
 
 if TYPE_CHECKING:
     from disrouter.engines.hf.model import LoadedModel
 
 
 class HfEngine(Engine):
+    """An engine that runs a model with transformers, and loads it on its first call."""
+
     can_train = in_process = gives_hidden_states = True
 
     def __init__(
@@ -52,12 +54,9 @@ class HfEngine(Engine):
         self._model: LoadedModel | None = None
 
     def generate(
-        self,
-        requests: Sequence[Request],
-        adapter: Adapter | None = None,
-        on_text: OnText | None = None,
+        self, requests: Sequence[Request], adapter: Adapter | None = None
     ) -> Iterator[dict[int, Reply]]:
-        return self.loaded().generate(requests, adapter, on_text)
+        return self.loaded().generate(requests, adapter)
 
     def verdicts(
         self, probes: Sequence[Probe], adapter: Adapter | None = None

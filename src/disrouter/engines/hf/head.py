@@ -16,7 +16,7 @@ class HiddenStates(NamedTuple):
 
 
 class OutputHead:
-    """Turns final hidden states into fp32 logits, as the model's own forward pass would."""
+    """The map from final hidden states to fp32 logits, as the model's own forward pass has it."""
 
     def __init__(self, model: Any) -> None:
         self.model = model

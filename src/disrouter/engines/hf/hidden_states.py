@@ -25,7 +25,7 @@ def pooled(outputs: Sequence[torch.Tensor]) -> torch.Tensor:
 
 
 class HiddenStateRecorder:
-    """Collects hidden states from a model's own forward passes, through hooks."""
+    """A set of forward hooks that collect hidden states from a model's own passes."""
 
     def __init__(self) -> None:
         self.seen: list[list[torch.Tensor]] = []

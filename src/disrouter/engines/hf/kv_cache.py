@@ -1,7 +1,4 @@
-"""Keys and values of all rows in one flat array for each layer, and a step's attention over it.
-
-Each row owns a slot of the array, so nothing is padded or moved.
-"""
+"""The KV cache for continuous batching, and a decode step's attention over it."""
 
 from collections.abc import Callable
 from typing import Any
@@ -17,7 +14,11 @@ _GATHERED_BYTES = 48_000
 
 
 class KVCache:
-    """Tokens × heads × width, stored `by_head` for a CPU. `longest` bounds any row's length."""
+    """Keys and values in one flat array for each layer: tokens × heads × width.
+
+    Each sequence owns a contiguous slot, so nothing is padded or moved. A CPU stores it `by_head`.
+    `longest` bounds any slot's length.
+    """
 
     def __init__(self, model: Any, tokens: int, longest: int, by_head: bool) -> None:
         config, layers = model.config, model.get_decoder().layers

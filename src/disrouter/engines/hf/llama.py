@@ -1,4 +1,4 @@
-"""Llama and its kin read prompts unpadded, and read a shared system prompt or passage once."""
+"""The fast path for Llama and models built like it."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -22,7 +22,12 @@ _LARGE_WEIGHT, _FEW_ROWS = 200_000, 192
 
 
 class Llama(DecoderOnly):
-    path = "the flat-cache loop"
+    """The network with prefix sharing and continuous batching.
+
+    Prompts are read unpadded as a prefix tree, so a shared system prompt or passage is read once.
+    """
+
+    path = "continuous batching"
 
     def __init__(self, model: Any, pass_tokens: int) -> None:
         super().__init__(model, pass_tokens)
@@ -131,6 +136,7 @@ def _attention(
     attention_fn: AttentionFn | None = None,
     **options: Any,
 ) -> Any:
+    """The attention that transformers calls: the `attention_fn` passed down, or else plain SDPA."""
     if attention_fn is None:
         return AttentionInterface()["sdpa"](module, query, key, value, attention_mask, **options)
     query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))

@@ -1,4 +1,4 @@
-"""A transformers model in memory: it writes replies and gives verdicts, in batches that fit."""
+"""A transformers model in memory."""
 
 import math
 from collections import defaultdict
@@ -26,7 +26,7 @@ from disrouter.engines.hf.training_passes import TrainingPasses
 from disrouter.engines.identity import ModelIdentity
 from disrouter.errors import InputError
 from disrouter.progress import log
-from disrouter.types import Adapter, OnText, Probe, Reply, Request, Verdict
+from disrouter.types import Adapter, Probe, Reply, Request, Verdict
 
 # Fastest first. A decoder-only model takes the first that suits it and passes its check.
 PATHS = (Llama, Padded, Batched, DecoderOnly)
@@ -36,6 +36,11 @@ _MOST_ROWS = {"cpu": 192, "cuda": 2048}
 
 
 class LoadedModel:
+    """A model with its tokenizer, which writes replies and reads verdicts in batches that fit.
+
+    Its `network` runs the forward passes, in the fastest way that suits the architecture.
+    """
+
     def __init__(
         self,
         model: Any,
@@ -69,18 +74,13 @@ class LoadedModel:
         return cls(model, tokenizer, **options)
 
     def generate(
-        self,
-        requests: Sequence[Request],
-        adapter: Adapter | None = None,
-        on_text: OnText | None = None,
+        self, requests: Sequence[Request], adapter: Adapter | None = None
     ) -> Iterator[dict[int, Reply]]:
         with self.under(adapter, merge=True):
-            for batch in self.write(list(map(self.codec.fitted, requests)), on_text):
+            for batch in self.write(list(map(self.codec.fitted, requests))):
                 yield {index: seq.reply() for index, seq in batch.items()}
 
-    def write(
-        self, requests: Sequence[Request], on_text: OnText | None = None
-    ) -> Iterator[dict[int, SequenceState]]:
+    def write(self, requests: Sequence[Request]) -> Iterator[dict[int, SequenceState]]:
         """`generate` as finished sequences, under whatever adapter is attached."""
         self.recheck()
         askers: dict[Any, list[list[int]]] = defaultdict(list)
@@ -99,9 +99,7 @@ class LoadedModel:
                 for stages in groups[item]:
                     then = None
                     for index in reversed(stages):
-                        then = SequenceState(
-                            requests[index], prompts[item], self.codec, on_text, then
-                        )
+                        then = SequenceState(requests[index], prompts[item], self.codec, then)
                         seqs[index] = then
                     firsts.append(seqs[stages[0]])
             self.network.write(firsts, self.batch_tokens)
@@ -111,7 +109,7 @@ class LoadedModel:
         yield from self._in_batches(items, lengths, rows, run, self.network.refills)
 
     def recheck(self) -> None:
-        """Leaves a fast path that a newly attached adapter has broken."""
+        """Tests the network again after an adapter is attached, and falls back if that broke it."""
         if not self._checked and isinstance(self.network, DecoderOnly):
             self._checked = True
             if problem := mismatch(self.network, self.codec):

@@ -1,4 +1,4 @@
-"""A live batch on the flat cache: a request joins it between any two steps."""
+"""Continuous batching for a server: a request joins the batch between any two decode steps."""
 
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ _MOST_TOKENS = 32_768
 
 @dataclass
 class _Row:
-    """A request's sequence, and the one that is being written for it: the same, or its follow-up."""
+    """A request's sequence, and the one that is being written: the same, or its follow-up."""
 
     asked: SequenceState
     writing: SequenceState | None
@@ -25,6 +25,8 @@ class _Row:
 
 
 class LiveBatch(OpenBatch):
+    """An `OpenBatch` on a Llama network's KV cache. A request's ticket is the start of its slot."""
+
     def __init__(self, model: LoadedModel, network: Llama) -> None:
         self.model, self.batcher, self.pass_tokens = model, network.batcher, network.pass_tokens
         # By the start of each row's slot of the cache.

@@ -1,4 +1,4 @@
-"""The token loop for any model of plain attention: a prompt is read once for all its samples."""
+"""Static batching for any model of plain attention. A prompt's samples share one prefill."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -15,7 +15,9 @@ from disrouter.engines.hf.sequence import SequenceState
 
 
 class Padded(DecoderOnly):
-    path = "the padded loop"
+    """The network that decodes a left-padded batch over transformers' own KV cache."""
+
+    path = "a padded batch"
 
     @classmethod
     def obstacle(cls, model: Any) -> str | None:
@@ -41,7 +43,7 @@ class Padded(DecoderOnly):
     def _prefills(
         self, seqs: Sequence[SequenceState]
     ) -> Iterator[tuple[list[SequenceState], Cache]]:
-        """Divides sequences into passes, each with the KV cache that its sequences resume from."""
+        """Divides sequences into prefill passes, each with the KV cache that they resume from."""
         fresh = [seq for seq in seqs if not seq.cached]
         for batch in by_length([len(seq.row) for seq in fresh], self.pass_tokens, slack=0.1):
             yield [fresh[index] for index in batch], DynamicCache()
@@ -89,6 +91,8 @@ def _merge(passes: list[Any], source: torch.Tensor, width: int) -> Cache:
 
 
 class _Decoding:
+    """A padded batch's KV cache and attention mask, between decode steps."""
+
     logits: torch.Tensor
     hidden: torch.Tensor | None
 

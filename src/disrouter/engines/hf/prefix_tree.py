@@ -1,4 +1,4 @@
-"""Rows of tokens as a tree, in which a beginning that rows share is there once."""
+"""Prefix sharing: a prefix that several rows have in common is computed once."""
 
 from collections.abc import Iterator, Sequence
 
@@ -12,7 +12,7 @@ Row = tuple[int, ...]
 
 
 class PrefixTree:
-    """`tokens` and `positions` are by node, and `paths[i]` lists the nodes of row i."""
+    """A trie of rows. `tokens` and `positions` are by node, and `paths[i]` lists row i's nodes."""
 
     def __init__(self, rows: Sequence[Row], group_tokens: int, device: torch.device) -> None:
         nodes: dict[tuple[int, int], int] = {}

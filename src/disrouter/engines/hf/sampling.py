@@ -21,7 +21,7 @@ def check_finite(logits: torch.Tensor) -> None:
 def choose(
     logits: torch.Tensor, temperatures: torch.Tensor, uniforms: torch.Tensor
 ) -> torch.Tensor:
-    """Inverts each row's distribution at its draw; greedy where `temperatures` is 0.
+    """Inverse-CDF sampling from each row's uniform number; greedy where the temperature is 0.
 
     It finds a block of tokens first, since a cumulative sum over a whole vocabulary is slow.
     """

@@ -1,4 +1,4 @@
-"""Tries a token loop against plain passes, before any reply is trusted to it."""
+"""Tests a decoding loop against plain forward passes, before any reply is trusted to it."""
 
 from collections.abc import Iterable, Sequence
 from random import Random
@@ -52,7 +52,7 @@ def mismatch(network: DecoderOnly, codec: Codec) -> str | None:
 
 
 class _Trial(SequenceState):
-    """Ends only at its limit."""
+    """A sequence that ends only at its token limit."""
 
     def extend(
         self, tokens: Iterable[int], logprobs: Sequence[float] = (), states: Any = None

@@ -1,6 +1,6 @@
 """A reply while it is being written."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, cast
@@ -26,21 +26,16 @@ def positions_for(request: Request, prompt: Tokens) -> int:
 
 
 class SequenceState:
-    """The tokens of one reply so far. A token loop calls `extend` until `finish` is set.
+    """One request's prompt and tokens so far. A decode loop calls `extend` until `finish` is set.
 
     Another sequence may then resume from its KV cache: `then`, which is more of the same reply, or
-    else its follow-up. `unfinished` gives that one. `on_text` is given the text so far.
+    else its follow-up. `unfinished` gives that one.
     """
 
     def __init__(
-        self,
-        request: Request,
-        prompt: Tokens,
-        codec: Codec,
-        on_text: Callable[[str], None] | None = None,
-        then: "SequenceState | None" = None,
+        self, request: Request, prompt: Tokens, codec: Codec, then: "SequenceState | None" = None
     ) -> None:
-        self.request, self.prompt, self.codec, self.on_text = request, prompt, codec, on_text
+        self.request, self.prompt, self.codec = request, prompt, codec
         self.then = then
         self.positions: int = then.positions if then else positions_for(request, prompt)
         self.tokens: list[int] = []
@@ -76,14 +71,15 @@ class SequenceState:
         return self.prompt.followed_by(self.tokens)
 
     def uniforms(self, count: int) -> np.ndarray:
+        """The next random numbers for sampling; zeros for a greedy request."""
         return self._stream.random(count) if self._stream else np.zeros(count)
 
     def extend(
         self, tokens: Iterable[int], logprobs: Sequence[float] = (), states: Any = None
     ) -> None:
-        """Takes tokens up to the one that ends the reply, so looking late changes nothing.
+        """Appends tokens up to the one that ends the reply, so decoding too far changes nothing.
 
-        A sequence that `records` also takes each one's log-probability, and the hidden state that
+        A sequence that `records` also takes each token's log-probability, and the hidden state that
         it was chosen from.
         """
         for step, token in enumerate(tokens):
@@ -97,8 +93,6 @@ class SequenceState:
                     self.first_state = self.last_state
             if self.finish:
                 return
-        if self.on_text:
-            self.on_text(self.codec.decode(self.tokens).strip())
         if self.request.watch and self.request.watch(self.codec.decode(self.tokens).lstrip()):
             self.finish = Finish.END
 

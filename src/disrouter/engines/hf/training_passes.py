@@ -18,7 +18,7 @@ _LEAST_TOKENS = 16
 
 
 class TrainingPasses:
-    """Divides a step's rows into forward passes, whose gradients accumulate.
+    """A plan that divides each training step into forward passes, whose gradients accumulate.
 
     With `recompute` as None, a pass is checkpointed only if its activations would not fit.
     """

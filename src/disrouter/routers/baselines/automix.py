@@ -13,7 +13,7 @@ from disrouter.routers.chain import Chain, Gate, fit_backwards
 
 @dataclass(config=STRICT)
 class AutoMix(Router):
-    """With `free_check`, only answers are charged, as they are for DiSRouter's agents."""
+    """A cascade that escalates by binned self-verification. With `free_check`, that is free."""
 
     bins: Count = 5
     free_check: bool = False

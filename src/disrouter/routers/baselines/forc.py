@@ -15,6 +15,8 @@ from disrouter.routers.baselines.tuning import LearnedRouter, questions
 
 @dataclass(config=STRICT)
 class Forc(LearnedRouter):
+    """A router that takes the model with the best predicted utility."""
+
     scorer: ScorerSettings = Field(default_factory=ScorerSettings)
 
     needs = frozenset({"train", "labels", "calibration", "questions"})

@@ -23,6 +23,8 @@ _RESPONSE_CHARACTERS = 300
 
 @dataclass(config=STRICT)
 class FrugalGpt(LearnedRouter):
+    """A cascade whose chain and thresholds are searched on the calibration rows."""
+
     scorer: ScorerSettings = Field(default_factory=ScorerSettings)
 
     needs = frozenset({"train", "calibration", "questions", "responses"})

@@ -14,7 +14,7 @@ _EPOCHS_PER_CHECK = 10
 
 
 class GraphNetwork(torch.nn.Module):
-    """`edges` holds accuracy and cost for each training query and model."""
+    """A GNN on training queries and models, whose `edges` hold accuracy and cost."""
 
     def __init__(
         self, queries: np.ndarray, models: np.ndarray, edges: np.ndarray, width: int, seed: int

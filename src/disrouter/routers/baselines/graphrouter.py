@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 @dataclass(config=STRICT)
 class GraphRouter(LearnedRouter):
+    """A router that trains a GNN for each α to pick a query's best model."""
+
     encoder: str = MINILM
     width: Count = 32
     epochs: Count = 300

@@ -1,4 +1,4 @@
-"""Predicts each model's correctness from the nearest training queries."""
+"""The k-nearest-neighbours baseline."""
 
 from functools import cached_property
 
@@ -19,6 +19,8 @@ _NEIGHBOURS = (5, 10, 20, 40, 80, 160, 320)
 
 @dataclass(config=STRICT)
 class Knn(LearnedRouter):
+    """A router that predicts each model's correctness from the nearest training queries."""
+
     encoder: str = MINILM
 
     needs = frozenset({"train", "labels", "calibration", "questions"})

@@ -21,6 +21,8 @@ _STEPS = 200
 
 @dataclass(config=STRICT)
 class RouteLlm(LearnedRouter):
+    """A router between two models, which takes the strong one above a threshold on its win rate."""
+
     encoder: str = MINILM
     width: Count = 128
 

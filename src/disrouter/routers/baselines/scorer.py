@@ -15,7 +15,7 @@ from disrouter.store.store import Arrays
 
 @dataclass
 class Scorer:
-    """`correct` has a row for each training text and a column for each tag."""
+    """A classifier of texts. `correct` has a row for each one and a column for each tag."""
 
     settings: ScorerSettings
     context: Context

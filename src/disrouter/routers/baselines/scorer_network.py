@@ -27,6 +27,8 @@ _CHECKPOINT_SECONDS = 180
 
 
 class ScorerNetwork(torch.nn.Module):
+    """A DistilBERT with a learned token and an output for each tag."""
+
     def __init__(self, settings: ScorerSettings, context: Context, tags: int, name: str) -> None:
         super().__init__()
         identity, device = identify(settings.model), hardware.resolve_device(context.device)

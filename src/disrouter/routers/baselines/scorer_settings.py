@@ -6,6 +6,8 @@ from disrouter.errors import InputError
 
 
 class ScorerSettings(Section):
+    """The config's `scorer` section."""
+
     model: str = "distilbert/distilbert-base-uncased"
     trained_layers: Count = 6
     max_tokens: Count = 256

@@ -8,12 +8,10 @@ from disrouter.metrics.utility import Weights
 from disrouter.routers.base import Context, Observed, Outcomes, Router
 
 _HELD_OUT_SHARE = 0.3
-# The price of cost, as a multiple of the utility's own.
-_PRICE_SCALES = (1.0, 0.7, 1.4, 0.5, 2.0, 0.25, 4.0, 0.0, 16.0, 1e6)
 
 
 class Tuning(NamedTuple):
-    """A query goes to the model with the highest trust × score + bonus."""
+    """A decision rule: a query goes to the model with the highest trust × score + bonus."""
 
     trust: float
     bonus: np.ndarray
@@ -23,6 +21,8 @@ class Tuning(NamedTuple):
 
 
 class LearnedRouter(Router):
+    """A baseline that trains on the training rows and is tuned on the calibration rows."""
+
     def fit(self, train: Outcomes, calibration: Outcomes, context: Context) -> None:
         # The rows from which `best_single` chooses.
         self.reference = calibration
@@ -34,10 +34,10 @@ class LearnedRouter(Router):
         super().fit(train, calibration, context)
 
     def tuned(self, predicted: np.ndarray, weights: Weights) -> Tuning:
-        """For a prediction of each model's accuracy on each calibration row.
+        """The best rule for `predicted`, which is each model's accuracy on each calibration row.
 
-        Each model's level is set to its real mean utility, and only the departures from it are
-        trusted, as far as they predict. With no trust, that is the best single model.
+        Each model's level is set to its real mean utility. The predicted departures from it are
+        shrunk by their regression slope. With no trust, that is the best single model.
         """
         rows = self.calibration
         level, usual = self.levels(weights), rows.row_weights @ predicted
@@ -52,6 +52,7 @@ class LearnedRouter(Router):
         )
 
     def levels(self, weights: Weights) -> np.ndarray:
+        """Each model's mean utility, on the rows from which `best_single` chooses."""
         return np.asarray(self.reference.row_weights @ self.reference.utilities(weights))
 
 
@@ -62,9 +63,3 @@ def questions(rows: Observed) -> list[str]:
 def thresholds(scores: np.ndarray, *also: float) -> np.ndarray:
     """Deciles: a finer search overfits a calibration split of a few hundred rows."""
     return np.unique([*np.quantile(scores, np.linspace(0.1, 0.9, 9)), *also])
-
-
-def tuned_price(scores: np.ndarray, rows: Outcomes, weights: Weights) -> np.ndarray:
-    """For your own router: what to subtract from each score so that the highest earns most."""
-    prices: list[np.ndarray] = [scale * weights.cost * rows.costs for scale in _PRICE_SCALES]
-    return max(prices, key=lambda price: rows.mean_utility((scores - price).argmax(1), weights))

@@ -1,7 +1,7 @@
-"""Each member's chance of being right, given a query's words and any of the confidences.
+"""Each member's chance of being right, given a query's text features and any of the confidences.
 
-A confidence becomes a normal score, less what the words predict of it: its surprise. Surprises
-are jointly normal, and each member's log-odds are linear in them. So one fit serves every set of
+A confidence becomes a normal score, less what the text predicts of it: its residual. Residuals are
+jointly normal, and each member's log-odds are linear in them. So one fit serves every set of
 confidences, and says how far one more would move each chance.
 """
 
@@ -31,9 +31,9 @@ _MOST_ITERATIONS = 150
 
 @dataclass(frozen=True)
 class Posterior:
-    """Queries × members: the mean and variance of the log-odds.
+    """The mean and variance of each member's log-odds of being right, as queries × members.
 
-    `moves[i]` is the change in the mean for each deviation of member i's confidence.
+    `moves[i]` is the change in the mean for each standard deviation of member i's confidence.
     """
 
     mean: np.ndarray
@@ -42,11 +42,13 @@ class Posterior:
 
 
 def chance(mean: np.ndarray, variance: np.ndarray) -> np.ndarray:
-    """MacKay's approximation to the logistic of a normal variable."""
+    """The mean of the logistic of a normal variable, by MacKay's probit approximation."""
     return np.asarray(expit(mean / np.sqrt(1 + np.pi * np.maximum(variance, 0) / 8)))
 
 
 class Beliefs:
+    """A hierarchical logistic regression of every member's correctness, fitted by MAP."""
+
     def __init__(self, features: np.ndarray, confidences: np.ndarray, correct: np.ndarray) -> None:
         self._seen = np.sort(confidences, axis=0)
         # A member with no agent, or with one that always says the same, has nothing to tell.
@@ -64,7 +66,7 @@ class Beliefs:
     def posterior(
         self, features: np.ndarray, residuals: np.ndarray, known: np.ndarray
     ) -> Posterior:
-        """For queries that have all heard the members that `known` marks."""
+        """Conditions on the residuals of the members that `known` marks."""
         base, across, own, others = _terms(self._parts, _scaled(features))
         slopes = across + own[:, :, None] * np.eye(len(known)) + others[:, :, None]
         spread = self._covariance
@@ -94,7 +96,7 @@ def _scaled(features: np.ndarray) -> np.ndarray:
 
 
 def _terms(parts: dict[str, np.ndarray], given: np.ndarray) -> tuple[np.ndarray, ...]:
-    """The log-odds with no surprise, and their slopes: on each, on its own, and on their sum."""
+    """The log-odds at zero residuals, and their slopes: on each, on its own, and on their sum."""
     topics = given[:, :-1]
     return (
         parts["skill"] + given @ (parts["text"] + parts["text_by_member"]),
@@ -109,17 +111,17 @@ def _fit(given: np.ndarray, residuals: np.ndarray, correct: np.ndarray) -> dict[
     topics, total = given[:, :-1], residuals.sum(1, keepdims=True)
 
     def gradients(errors: np.ndarray) -> dict[str, np.ndarray]:
-        worded, heard = given.T @ errors, residuals.T @ errors
+        by_text, by_residual = given.T @ errors, residuals.T @ errors
         in_topic = topics.T @ (errors * residuals)
         return {
             "skill": errors.sum(0),
-            "text": worded.sum(1, keepdims=True),
-            "text_by_member": worded,
-            "own": np.diag(heard),
+            "text": by_text.sum(1, keepdims=True),
+            "text_by_member": by_text,
+            "own": np.diag(by_residual),
             "own_in_topic": in_topic.sum(1, keepdims=True),
             "own_in_topic_by_member": in_topic,
-            "others": heard.sum(1, keepdims=True),
-            "others_by_member": heard,
+            "others": by_residual.sum(1, keepdims=True),
+            "others_by_member": by_residual,
             "others_in_topic": topics.T @ (errors.sum(1, keepdims=True) * total),
         }
 

@@ -1,4 +1,4 @@
-"""The mesh's rule: ask another member only while that is expected to repay what asking costs."""
+"""The mesh: ask another member only while the value of its information exceeds its price."""
 
 from collections.abc import Mapping
 from functools import cached_property
@@ -18,7 +18,7 @@ from disrouter.routers.mesh.beliefs import Beliefs, chance
 from disrouter.store.store import Arrays
 from disrouter.training.text_features import fit_text_features, no_text_features, text_features
 
-# Gauss and Hermite's points and weights, for a mean over what a member might say.
+# Gauss-Hermite quadrature, for the expectation over a confidence that is not yet known.
 _NODES, _NODE_WEIGHTS = np.polynomial.hermite_e.hermegauss(9)
 _MOST_FITTED_ROWS = 20_000
 _ROWS_AT_ONCE = 20_000
@@ -26,9 +26,10 @@ _ROWS_AT_ONCE = 20_000
 
 @dataclass(config=STRICT)
 class Mesh(AgentRouter):
-    """`least_gain` is the utility that a confidence must promise beyond its price.
+    """A router in which a query may go to any member next, by one-step value of information.
 
-    A free one still takes compute, and this keeps the mesh from asking everyone.
+    `least_gain` is the utility that a confidence must promise beyond its price. A free one still
+    takes compute, and this keeps the mesh from asking everyone.
     """
 
     method: str = "calibrated"
@@ -82,9 +83,9 @@ class Mesh(AgentRouter):
         order = np.full((count, members + 1), -1, dtype=np.int16)
         for turn in range(members + 1):
             waiting = np.flatnonzero(model < 0)
-            # Queries that have heard the same members are worked out together.
-            heard = np.unique(np.packbits(read[waiting], axis=1), axis=0, return_inverse=True)[1]
-            for alike in (waiting[heard.ravel() == group] for group in np.unique(heard)):
+            # Queries that have confidences the same members are worked out together.
+            asked = np.unique(np.packbits(read[waiting], axis=1), axis=0, return_inverse=True)[1]
+            for alike in (waiting[asked.ravel() == group] for group in np.unique(asked)):
                 for rows in np.array_split(alike, -(-len(alike) // _ROWS_AT_ONCE)):
                     known = read[rows[0]].copy()
                     member, answers = self._next(features[rows], residuals[rows], known, weights)
@@ -94,11 +95,11 @@ class Mesh(AgentRouter):
                     order[rows, turn] = np.where(stays, -1, member)
         return signal.routes(model, read, self._source(self.agent.signal), order)
 
-    def step(self, question: str, heard: Mapping[int, float], weights: Weights) -> Step:
+    def step(self, question: str, confidences: Mapping[int, float], weights: Weights) -> Step:
         features = (
             text_features(self._text_model, [question]) if self._text_model else no_text_features(1)
         )
-        said = np.array([[heard.get(i, np.nan) for i in range(len(self.calibration.models))]])
+        said = np.array([[confidences.get(i, np.nan) for i in range(len(self.calibration.models))]])
         residuals = self._beliefs.residuals(features, said)
         member, answers = self._next(features, residuals, ~np.isnan(said[0]), weights)
         return Step(int(member[0]), bool(answers[0]))
