@@ -131,7 +131,7 @@ def test_a_loop_that_fails_its_self_test_gives_way_to_the_next(monkeypatch, capl
     config = continuous_batching.DeviceConfig(attention, None, 1, 8, range(1, 9), 1)
     monkeypatch.setitem(continuous_batching.DEVICE_CONFIGS, "cpu", config)
     (engine, reference), requests = build("qwen2"), [Request(p, 6) for p in PROMPTS]
-    assert "takes a slower path, the padded loop" in caplog.text
+    assert "takes a slower path, a padded batch" in caplog.text
     assert {"wrong": "deviations", "raises": "no kernel"}[fault] in caplog.text
     assert tokens_of(engine, requests) == plain_tokens(engine, reference, requests)
 

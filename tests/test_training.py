@@ -96,8 +96,8 @@ def test_rl_values_the_greedy_answer_and_not_a_sampled_one(models, tmp_path):
 def test_an_agent_that_a_fixed_verdict_beats_is_noticed():
     step = {"reward": 0.6, "reward_always_answering": 0.5, "reward_always_rejecting": 0.7}
     step["answer_rate"] = 0.5
-    assert RlAgent().review([step] * 10).startswith("earned 0.100 less")
-    assert RlAgent().review([step] * 8 + [step | {"reward": 0.75}] * 2) is None
+    assert RlAgent().training_warning([step] * 10).startswith("earned 0.100 less")
+    assert RlAgent().training_warning([step] * 8 + [step | {"reward": 0.75}] * 2) is None
 
 
 @pytest.mark.parametrize(("rows", "signal"), [(40, 0.0), (300, 0.5), (600, 3.0)])

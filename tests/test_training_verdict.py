@@ -14,7 +14,7 @@ from disrouter.agents.factory import build_agent
 from disrouter.config import PACKAGED_AGENTS
 from disrouter.evaluation.review import review
 from disrouter.pool.evidence import SelfAssessment
-from disrouter.pool.inference import MemberOutcomes
+from disrouter.pool.inference import MemberResults
 from disrouter.training.labels import LabelSummary
 from disrouter.types import Query
 
@@ -132,7 +132,7 @@ def reviewed(confidence, control, correct, benchmarks):
         for name, values in {"probe": confidence, "control": control}.items()
         if values is not None
     ]
-    return review(build_agent("probe", PACKAGED_AGENTS), MemberOutcomes(held_out=held_out), queries)
+    return review(build_agent("probe", PACKAGED_AGENTS), MemberResults(held_out=held_out), queries)
 
 
 def test_a_verdicts_figures_agree_with_scikit_learn_and_a_bootstrap():

@@ -40,7 +40,7 @@ def instantiate_as(
         while cause.__cause__:
             cause = cause.__cause__
         raise InputError(
-            f"Cannot instantiate_as {key} ({type(cause).__name__}: {first_line(cause)}). {fix}."
+            f"Cannot build {key} ({type(cause).__name__}: {first_line(cause)}). {fix}."
         ) from error
     if not isinstance(built, base):
         raise wrong_type

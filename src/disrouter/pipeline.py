@@ -4,13 +4,14 @@ What a job returns is the metric for a Hydra sweeper.
 """
 
 import json
+from collections.abc import Callable
 from functools import partial
 
 from disrouter.agents.factory import build_agent
 from disrouter.errors import InputError
 from disrouter.pool.dry_run import DryRun
 from disrouter.pool.executor import Executor
-from disrouter.pool.inference import Inference, MemberOutcomes, infer
+from disrouter.pool.inference import MemberResults, infer_for_routing, infer_held_out
 from disrouter.pool.labelling import label
 from disrouter.pool.member import PoolMember
 from disrouter.pool.plan import summarise
@@ -43,15 +44,19 @@ def run(job: JobContext) -> float:
             registered.append(register(job, member, needs, outcomes[-1]))
         analysis = route(job, pool.routers, gather_evidence(job, pool, outcomes, registered))
         addresses = [own.addresses for own in registered]
-        write_cascade_config(job.folder, pool.members, outcomes, addresses, analysis.evaluation)
+        write_cascade_config(job.folder, pool.members, outcomes, addresses, analysis.fitted)
         results = score(job, analysis)
         log_results(job, results, mlflow_run)
     return results.objective
 
 
 def label_train_infer(
-    job: JobContext, member: PoolMember, needs: Needs, executor: Executor
-) -> MemberOutcomes:
+    job: JobContext,
+    member: PoolMember,
+    needs: Needs,
+    executor: Executor,
+    infer: Callable[[PoolMember, Needs], MemberResults] = infer_for_routing,
+) -> MemberResults:
     """All of one member's model work, so that only one model is in memory at a time."""
     with job.using(member):
         with job.stats.stage("label"):
@@ -99,15 +104,6 @@ def train(job: JobContext) -> float:
     )
     with training_job_run(job.connection, settings, record, job.folder, job.swept):
         member, needs = load_trainee(job, settings.model, agent)
-        with job.using(member):
-            with job.stats.stage("label"):
-                label(member, needs)
-            with job.stats.stage("train"):
-                train_agents(member, needs.agents, job.executor)
-            if member.skipped and (labels := member.label_summary):
-                raise InputError(f"{member.name}'s labels can teach it nothing: {labels.problem}")
-            with job.stats.stage("replies"):
-                outcomes = Inference(member, needs, scored="calibration").run()
-                outcomes.held_out = outcomes.assessments
+        outcomes = label_train_infer(job, member, needs, job.executor, infer_held_out)
         registered = register(job, member, needs, outcomes)
         return conclude_training(job, record, member, agent, outcomes, registered)

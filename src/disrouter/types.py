@@ -44,6 +44,7 @@ class Query:
     # Whether other questions have these words and other options, as "Which is true?" may.
     shares_stem: bool = False
 
+    # These fields are in a digest only when set, so that adding them changed no stored key.
     DIGESTED_IF_SET: ClassVar = ("instruction", "system", "grader", "shares_stem")
 
     @property
@@ -92,7 +93,7 @@ class Request:
 
     `kind` and `choices` repeat what the prompt asks for, so that a line can be read as its answer.
     `follow_up` is the tokens allowed for an answer line, if the reply ends without one.
-    A `free` reply is a chat's, which no answer line, rejection or loop ends. `watch` is given a
+    `free` turns the stop rule off, for a chat, so no answer line ends the reply. `watch` is given a
     live reply's text so far, and ends it by returning True.
 
     `logprobs` and `hidden_state` ask for those fields of the `Reply`. `stop_after` pauses the reply

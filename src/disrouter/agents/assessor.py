@@ -24,7 +24,7 @@ def fit_assessor(labels: Sequence[Label]) -> Arrays:
     return fitted | {"odds": fit.coef_[0], "usual": fit.intercept_}
 
 
-def assessed(assessor: Arrays, queries: Sequence[Query]) -> np.ndarray:
+def assessor_confidence(assessor: Arrays, queries: Sequence[Query]) -> np.ndarray:
     if "odds" not in assessor:
         return np.full(len(queries), assessor["usual"][0])
     features = text_features(assessor, list(map(routed_text, queries)))

@@ -74,7 +74,7 @@ class Agent(ABC):
     """A kind of agent: what to ask a member, and how to turn the results into a confidence.
 
     Subclass it and write `calls`. Add `objective` to train an adapter, or `features` to fit a
-    linear probe. docs/extending.md explains each declaration.
+    linear probe. docs/extending.md has examples.
     """
 
     # Set from the config: NAME in `agent.NAME`, and the arguments beside its `_target_`.
@@ -93,8 +93,7 @@ class Agent(ABC):
     scenarios: Sequence[Scenario] = ()
     # Whether a served member with no weights learns this confidence from the questions' words.
     learns_from_words = False
-    # Whether self_assessment.csv lists it.
-    assessed = True
+    in_self_assessment = True
 
     # The kind whose adapter this one's training continues.
     starts_from: str | None = None
@@ -102,7 +101,7 @@ class Agent(ABC):
     needs_varied_labels = False
     # Raise it when a change would give other weights. With None, any edit of the file does.
     version: int | None = None
-    # One whose adapters still serve, where the store has them and the engine can run them.
+    # An older version whose stored adapters are still accepted.
     former_version: int | None = None
     # For `plan`: the time of a trained token, in tokens read, on each device.
     effort: Mapping[str, float] = {"cpu": 2.5, "cuda": 10}
@@ -159,7 +158,7 @@ class Agent(ABC):
         """Whether a finished training's own curves show that it blew up."""
         return False
 
-    def review(self, history: Sequence[dict[str, float]]) -> str | None:
+    def training_warning(self, history: Sequence[dict[str, float]]) -> str | None:
         """A warning about a finished training, to follow the member's name."""
         return None
 
@@ -177,7 +176,7 @@ class Agent(ABC):
         return type(self).features is not Agent.features
 
     @property
-    def source(self) -> str:
+    def code_digest(self) -> str:
         """A digest of a user's code for this kind; empty for the package's own kinds."""
         return digest_source(type(self))
 
@@ -215,7 +214,7 @@ class Agent(ABC):
             return self.request(seat, _blinded(query)), seat.adapter
         return seat.request(query), None
 
-    def checked_calls(self, seat: Seat, query: Query, response: str | None) -> list[Call]:
+    def validated_calls(self, seat: Seat, query: Query, response: str | None) -> list[Call]:
         calls = list(self.calls(seat, _blinded(query), response))
         if not all(isinstance(call, Call) for call in calls):
             raise InputError(f"agent.{self.name}: `calls` must return Requests and Probes.")
@@ -234,7 +233,7 @@ class Agent(ABC):
         ends_alike = call.stop_after is not None or call.follow_up == answer.follow_up
         return ends_alike and (call.plain, seat.adapter) == (answer.plain, adapter)
 
-    def checked_features(self, query: Query, results: Sequence[Result]) -> Features:
+    def validated_features(self, query: Query, results: Sequence[Result]) -> Features:
         found = self.features(_blinded(query), results)
         usable = isinstance(found, Features) and (
             found.hidden_state is not None or len(found.values)
@@ -246,12 +245,12 @@ class Agent(ABC):
             )
         return found
 
-    def checked_confidence(
+    def validated_confidence(
         self, query: Query, results: Sequence[Result], probe: Arrays | None = None
     ) -> float:
         """`probe` is the member's own, for a kind that has `features`."""
         if probe:
-            return probe_confidence(probe, self.checked_features(query, results))
+            return probe_confidence(probe, self.validated_features(query, results))
         value = self.confidence(_blinded(query), results)
         if value is None or not 0 <= value <= 1:
             raise InputError(f"agent.{self.name} gave the confidence {value}. Return 0 to 1.")

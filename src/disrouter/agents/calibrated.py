@@ -34,13 +34,13 @@ def confidence_probe(query: Query, style: PromptStyle, encoder_decoder: bool) ->
 
 
 class CalibratedAgent(Agent):
-    """An agent that gives the probability that its base model will answer rightly, as the odds of
+    """An agent that gives the probability that its base model will answer rightly, read from
     Yes against No in the reply's first token. Turn its adapter off to get the answer itself.
     """
 
     learns_from_words = needs_varied_labels = True
     version = 2
-    # Its readout was in the output head.
+    # Version 1 had its readout in the output head.
     former_version = 1
     effort: Mapping[str, float] = {"cpu": 2.0, "cuda": 10}
 

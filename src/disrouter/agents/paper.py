@@ -83,7 +83,7 @@ class RlAgent(SftAgent):
 
     starts_from = "sft"
     version = 3
-    # It wrote each step's answers as it went.
+    # Version 2 wrote each step's answers as it went.
     former_version = 2
     effort: Mapping[str, float] = {"cpu": 5.0, "cuda": 16}  # It writes too, and reads twice.
 
@@ -127,7 +127,7 @@ class RlAgent(SftAgent):
     def training_tokens(self, settings: Settings, rows: int, prompt: float, reply: float) -> float:
         return settings.rl.examples * (prompt + reply)
 
-    def review(self, history: Sequence[dict[str, float]]) -> str | None:
+    def training_warning(self, history: Sequence[dict[str, float]]) -> str | None:
         last = history[-max(1, len(history) // 5) :]
 
         def mean(curve: str) -> float:

@@ -11,7 +11,7 @@ class SelfCheckAgent(Agent):
 
     reads_answer = True
     charge = 2.0  # The answer and the check.
-    assessed = False
+    in_self_assessment = False
 
     def calls(self, seat: Seat, query: Query, response: str | None) -> list[Probe]:
         answer = extract_answer(response or "", query.kind, query.choices)

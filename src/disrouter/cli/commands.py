@@ -134,8 +134,6 @@ def store(options: Namespace) -> None:
 
 
 def _cascade(options: Namespace, **placement: Any) -> "Cascade":
-    if options.alpha is not None and not 0 <= options.alpha <= 1:
-        raise InputError(f"alpha is {options.alpha}. Give a number from 0 to 1.")
     if options.folder and options.run:
         raise InputError("Give run or folder, not both.")
     aims = {name: getattr(options, name) for name in ("alpha", "budget", "keep")}
@@ -152,7 +150,7 @@ def _cascade(options: Namespace, **placement: Any) -> "Cascade":
             experiment=options.tracking_experiment,
             **placement,
         )
-    cascade.setting(aims)  # Raises if they conflict or are out of range.
+    cascade.weights_for(aims)  # Raises if they conflict or are out of range.
     vars(cascade).update({name: value for name, value in aims.items() if value is not None})
     if warning := cascade.unreachable_target():
         log.warning("%s", warning)

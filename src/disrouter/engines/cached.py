@@ -131,7 +131,7 @@ class CachedModel:
             return str(error)
         return None
 
-    def graded(
+    def cached_table(
         self, parts: Sequence[Any], build: Callable[[], pd.DataFrame], queries: Sequence[Query]
     ) -> pd.DataFrame:
         """The table that `build` makes from this model's calls, which `parts` must determine.

@@ -6,8 +6,8 @@ import pandas as pd
 
 from disrouter.config import Settings
 from disrouter.evaluation.curve_tables import curve_tables
+from disrouter.evaluation.fitted_routers import MOST_KEPT_ROWS, FittedRouters
 from disrouter.evaluation.member_worth import MemberWorth
-from disrouter.evaluation.router_evaluation import MOST_KEPT_ROWS, RouterEvaluation
 from disrouter.evaluation.scores import Scores
 from disrouter.evaluation.self_assessment import assessment_tables
 from disrouter.evaluation.target_table import TargetTable
@@ -20,10 +20,10 @@ from disrouter.routers.factory import build_router
 class Analysis:
     """Fitted routers with the tables that do not depend on α. A sweep over α shares one."""
 
-    def __init__(self, evaluation: RouterEvaluation, settings: Settings) -> None:
-        self.evaluation, self.evidence = evaluation, evaluation.evidence
+    def __init__(self, fitted: FittedRouters, settings: Settings) -> None:
+        self.fitted, self.evidence = fitted, fitted.evidence
         self._worth = MemberWorth(
-            evaluation, lambda n: build_router(n, settings.router_spec(n), settings.agent)
+            fitted, lambda n: build_router(n, settings.router_spec(n), settings.agent)
         )
 
     def tables(self, scores: Scores, settings: Settings) -> dict[str, pd.DataFrame]:
@@ -34,12 +34,12 @@ class Analysis:
 
     @cached_property
     def _at_any_alpha(self) -> dict[str, pd.DataFrame]:
-        assessed = assessment_tables(self.evidence.assessments, self.evaluation.scopes)
-        return curve_tables(self.evaluation) | assessed | self.evidence.tables
+        assessed = assessment_tables(self.evidence.assessments, self.fitted.scopes)
+        return curve_tables(self.fitted) | assessed | self.evidence.tables
 
     @cached_property
     def _targets(self) -> TargetTable:
-        return TargetTable(self.evaluation)
+        return TargetTable(self.fitted)
 
 
 def analysed(
@@ -48,7 +48,7 @@ def analysed(
     """Fits the routers, unless an earlier job of the sweep has fitted the same."""
 
     def fit() -> Analysis:
-        return Analysis(RouterEvaluation(routers, evidence, settings.utility, context), settings)
+        return Analysis(FittedRouters(routers, evidence, settings.utility, context), settings)
 
     if len(evidence.evaluation) > MOST_KEPT_ROWS:
         return fit()

@@ -6,27 +6,27 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from disrouter.evaluation.router_evaluation import RouterEvaluation
+from disrouter.evaluation.fitted_routers import FittedRouters
 from disrouter.metrics import curves
 
 Row = dict[str, Any]
 
 
-def curve_tables(evaluation: RouterEvaluation) -> dict[str, pd.DataFrame]:
-    points, models = pd.DataFrame(_points(evaluation)), pd.DataFrame(_models(evaluation))
+def curve_tables(fitted: FittedRouters) -> dict[str, pd.DataFrame]:
+    points, models = pd.DataFrame(_points(fitted)), pd.DataFrame(_models(fitted))
     frontiers = pd.DataFrame(_frontiers(points, models))
     return {"curves": points, "frontiers": frontiers, "models": models}
 
 
-def _points(evaluation: RouterEvaluation) -> list[Row]:
-    scopes, last = evaluation.scopes, len(evaluation.evidence.evaluation.models) - 1
+def _points(fitted: FittedRouters) -> list[Row]:
+    scopes, last = fitted.scopes, len(fitted.evidence.evaluation.models) - 1
     points: list[tuple[Any, ...]] = []
 
     def utilities() -> Iterator[np.ndarray]:
         """One at a time, since a large table's decisions would not all fit in memory."""
-        for name in evaluation.names:
-            for alpha in evaluation.curve_alphas(name):
-                decided = evaluation.route(name, alpha)
+        for name in fitted.names:
+            for alpha in fitted.curve_alphas(name):
+                decided = fitted.route(name, alpha)
                 strong = (decided.routes.model == last).astype(float)
                 measures = decided.correct, decided.cost, decided.utility, strong
                 points.append((name, alpha, *map(scopes.means, measures)))
@@ -34,7 +34,7 @@ def _points(evaluation: RouterEvaluation) -> list[Row]:
 
     intervals = scopes.intervals_of(utilities())
     return [
-        {"pool": evaluation.evidence.pool, "router": name, "alpha": alpha, "scope": scope}
+        {"pool": fitted.evidence.pool, "router": name, "alpha": alpha, "scope": scope}
         | {"accuracy": accuracy[scope], "cost": cost[scope], "utility": utility[scope]}
         | {"utility_low": bounds[scope][0], "utility_high": bounds[scope][1]}
         | {"largest_share": share[scope]}
@@ -45,12 +45,12 @@ def _points(evaluation: RouterEvaluation) -> list[Row]:
     ]
 
 
-def _models(evaluation: RouterEvaluation) -> Iterator[Row]:
-    rows, scopes = evaluation.evidence.evaluation, evaluation.scopes
+def _models(fitted: FittedRouters) -> Iterator[Row]:
+    rows, scopes = fitted.evidence.evaluation, fitted.scopes
     paid = np.broadcast_to(rows.paid, rows.correct.shape)
     for index, name in enumerate(rows.models):
         accuracy, cost = (scopes.means(m[:, index].astype(float)) for m in (rows.correct, paid))
-        head = {"pool": evaluation.evidence.pool, "model": name}
+        head = {"pool": fitted.evidence.pool, "model": name}
         for scope in scopes.rows:
             yield head | {"scope": scope, "accuracy": accuracy[scope], "cost": cost[scope]}
 

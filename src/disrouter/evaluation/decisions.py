@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from disrouter.evaluation.fitted_routers import Decisions, FittedRouters
 from disrouter.evaluation.losses import losses
-from disrouter.evaluation.router_evaluation import Decisions, RouterEvaluation
 from disrouter.routers.costs import USAGE
 from disrouter.types import LOSSES
 
@@ -17,13 +17,11 @@ _ROWS_PER_GROUP = 200_000
 _EXAMPLES = 200
 
 
-def write_decisions(
-    decided: Sequence[Decisions], evaluation: RouterEvaluation, folder: Path
-) -> None:
+def write_decisions(decided: Sequence[Decisions], fitted: FittedRouters, folder: Path) -> None:
     """All of them, and an even sample for the report."""
-    count = len(evaluation.evidence.evaluation)
+    count = len(fitted.evidence.evaluation)
     sample = np.linspace(0, count - 1, min(count, _EXAMPLES)).astype(int)
-    examples, tables = [], _tables(decided, evaluation)
+    examples, tables = [], _tables(decided, fitted)
     first = next(tables)
     with pq.ParquetWriter(folder / "decisions.parquet", first.schema) as writer:
         for table in chain([first], tables):
@@ -32,8 +30,8 @@ def write_decisions(
     pq.write_table(pa.concat_tables(examples), folder / "examples.parquet")
 
 
-def _tables(every: Sequence[Decisions], evaluation: RouterEvaluation) -> Iterator[pa.Table]:
-    evidence, rows = evaluation.evidence, evaluation.evidence.evaluation
+def _tables(every: Sequence[Decisions], fitted: FittedRouters) -> Iterator[pa.Table]:
+    evidence, rows = fitted.evidence, fitted.evidence.evaluation
     count, names = len(rows), pa.array(rows.models)
     ids, benchmarks = pa.array(evidence.query_ids), pa.array(rows.benchmarks)
     of_the_query = {
@@ -48,7 +46,7 @@ def _tables(every: Sequence[Decisions], evaluation: RouterEvaluation) -> Iterato
         if routes.signal and routes.read is not None:
             at = np.repeat(np.arange(count), lengths), stops
             said = np.where(routes.read[at], routes.signal.values[at], np.nan)
-        lost, kind = losses(decided, rows, evaluation.formula)
+        lost, kind = losses(decided, rows, fitted.formula)
         yield pa.table(
             {
                 "router": pa.repeat(decided.router, count),

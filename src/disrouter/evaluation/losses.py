@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from disrouter.evaluation.router_evaluation import Decisions
+from disrouter.evaluation.fitted_routers import Decisions
 from disrouter.routers import Outcomes, Weights
 from disrouter.types import LOSSES
 

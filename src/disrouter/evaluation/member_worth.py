@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
 from itertools import combinations
-from typing import Any
+from typing import Any, cast
 
 import pandas as pd
 
-from disrouter.evaluation.router_evaluation import MOST_KEPT_ROWS, RouterEvaluation
+from disrouter.evaluation.fitted_routers import MOST_KEPT_ROWS, FittedRouters
 from disrouter.routers import Router, Weights
 from disrouter.routers.agent_router import AgentRouter
 from disrouter.routers.simple import BestSingle
@@ -21,29 +21,27 @@ _WORTH_KEEPING = 0.001
 class MemberWorth:
     """An ablation of the pool, under its first fitted router of agents or else `best_single`."""
 
-    def __init__(self, evaluation: RouterEvaluation, build: Callable[[str], Router]) -> None:
-        self.evaluation, self.build = evaluation, build
-        agents = (n for n, router in evaluation.routers.items() if isinstance(router, AgentRouter))
-        self.name = next((n for n in agents if evaluation.calibration_of(n)), "best_single")
-        self.models = evaluation.evidence.evaluation.models
+    def __init__(self, fitted: FittedRouters, build: Callable[[str], Router]) -> None:
+        self.fitted, self.build = fitted, build
+        agents = (n for n, router in fitted.routers.items() if isinstance(router, AgentRouter))
+        self.name = next((n for n in agents if fitted.calibration_of(n)), "best_single")
+        self.models = fitted.evidence.evaluation.models
         self.everyone = tuple(range(len(self.models)))
-        small = len(evaluation.evidence.evaluation) <= MOST_KEPT_ROWS
+        small = len(fitted.evidence.evaluation) <= MOST_KEPT_ROWS
         self._among = lru_cache(128 if small else 2)(self._fitted)
 
     def tables(self, alphas: Sequence[float]) -> dict[str, pd.DataFrame]:
-        if len(self.models) < 2 or not len(self.evaluation.evidence.calibration):
+        if len(self.models) < 2 or not len(self.fitted.evidence.calibration):
             return {}
         members, subsets = [], []
         for alpha in alphas:
-            head = {"pool": self.evaluation.evidence.pool, "router": self.name, "alpha": alpha}
-            best = self._best(Weights.of(self.evaluation.formula, alpha))
+            head = {"pool": self.fitted.evidence.pool, "router": self.name, "alpha": alpha}
+            best = self._best(Weights.of(self.fitted.formula, alpha))
             for index, model in enumerate(self.models):
                 others = self.everyone[:index] + self.everyone[index + 1 :]
                 worth = self._lead(self.everyone, others, alpha, "worth")
                 members.append(head | {"model": model, **worth, "kept": index in best})
-            utility = self.evaluation.scopes.means(
-                self._among(best).route(self.name, alpha).utility
-            )
+            utility = self.fitted.scopes.means(self._among(best).route(self.name, alpha).utility)
             subsets.append(
                 head
                 | {"members": "+".join(self.models[i] for i in best), "utility": utility["all"]}
@@ -51,15 +49,15 @@ class MemberWorth:
             )
         return {"members": pd.DataFrame(members), "subsets": pd.DataFrame(subsets)}
 
-    def _fitted(self, subset: Subset) -> RouterEvaluation:
-        whole = self.evaluation
+    def _fitted(self, subset: Subset) -> FittedRouters:
+        whole = self.fitted
         if subset == self.everyone:
             return whole
-        fitted = whole.routers[self.name]
-        router = self.build(self.name) if isinstance(fitted, AgentRouter) else BestSingle()
-        if isinstance(router, AgentRouter) and isinstance(fitted, AgentRouter):
-            router.restore(fitted.fitted_state())
-        return RouterEvaluation(
+        original, router = whole.routers[self.name], cast(Router, BestSingle())
+        if isinstance(original, AgentRouter):
+            router = self.build(self.name)
+            cast(AgentRouter, router).restore(original.fitted_state())
+        return FittedRouters(
             {self.name: router}, whole.evidence.only(subset), whole.formula, whole.context
         )
 
@@ -68,8 +66,8 @@ class MemberWorth:
 
         @cache
         def earned(subset: Subset) -> float:
-            evaluation = self._among(subset)
-            router, rows = evaluation.routers[self.name], evaluation.evidence.calibration
+            fitted = self._among(subset)
+            router, rows = fitted.routers[self.name], fitted.evidence.calibration
             cost, accuracy = cost_and_accuracy(router, rows, weights)
             return float(weights.utility(accuracy, cost))
 
@@ -82,8 +80,8 @@ class MemberWorth:
 
     def _lead(self, first: Subset, second: Subset, alpha: float, name: str) -> dict[str, Any]:
         ours, theirs = (self._among(s).route(self.name, alpha).utility for s in (first, second))
-        stake = Weights.of(self.evaluation.formula, alpha).accuracy
-        found = self.evaluation.scopes.paired(ours - theirs, stake)["all"]
+        accuracy_weight = Weights.of(self.fitted.formula, alpha).accuracy
+        found = self.fitted.scopes.paired(ours - theirs, accuracy_weight)["all"]
         return {
             name: found.difference,
             "low": found.low,

@@ -11,7 +11,7 @@ from disrouter.agents import Agent
 from disrouter.agents.calibrated import Control
 from disrouter.metrics.assessment import auroc, auroc_groups, auroc_influence, mean_auroc
 from disrouter.pool.evidence import SelfAssessment
-from disrouter.pool.inference import MemberOutcomes
+from disrouter.pool.inference import MemberResults
 from disrouter.tasks.splits import stem
 from disrouter.types import Query
 
@@ -76,7 +76,7 @@ class _Auroc(NamedTuple):
         return Estimate(lead, float(lead - _Z * error), float(lead + _Z * error))
 
 
-def review(agent: Agent, outcomes: MemberOutcomes, queries: Sequence[Query]) -> Review | None:
+def review(agent: Agent, outcomes: MemberResults, queries: Sequence[Query]) -> Review | None:
     """Judges the agent by `outcomes.held_out`, which is on `queries`. None if that lacks it."""
     assessed = {assessment.agent: assessment for assessment in outcomes.held_out}
     if (own := assessed.get(agent.shown_name(agent.middle_signal))) is None:
@@ -140,4 +140,4 @@ def _lost_accuracy(assessment: SelfAssessment) -> float:
 
 def _known(assessment: SelfAssessment) -> np.ndarray:
     everywhere = np.ones(len(assessment.correct), dtype=bool)
-    return everywhere if assessment.checked is None else assessment.checked
+    return everywhere if assessment.forced is None else assessment.forced

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from disrouter.evaluation.fitted_routers import Decisions, FittedRouters
 from disrouter.evaluation.losses import losses
-from disrouter.evaluation.router_evaluation import Decisions, RouterEvaluation
 from disrouter.metrics.scopes import Interval
 from disrouter.metrics.utility import Weights
 from disrouter.routers.costs import USAGE
@@ -32,11 +32,11 @@ _COMPARISON_COLUMNS = [
 class Scores:
     """The routers' decisions at the job's α, and the tables of results, details and comparisons."""
 
-    def __init__(self, evaluation: RouterEvaluation, alphas: Sequence[float]) -> None:
-        self.evaluation, self.alphas, self.evidence = evaluation, alphas, evaluation.evidence
+    def __init__(self, fitted: FittedRouters, alphas: Sequence[float]) -> None:
+        self.fitted, self.alphas, self.evidence = fitted, alphas, fitted.evidence
         self.rows = self.evidence.evaluation
-        self.scopes = evaluation.scopes
-        self.decided = evaluation.at(alphas)
+        self.scopes = fitted.scopes
+        self.decided = fitted.at(alphas)
         self._by_name = {(decided.router, decided.alpha): decided for decided in self.decided}
 
     def tables(self) -> dict[str, pd.DataFrame]:
@@ -51,7 +51,7 @@ class Scores:
         }
 
     def _get(self, name: str, alpha: float) -> Decisions:
-        return self._by_name.get((name, alpha)) or self.evaluation.route(name, alpha)
+        return self._by_name.get((name, alpha)) or self.fitted.route(name, alpha)
 
     def _head(self, decided: Decisions, scope: str) -> Row:
         return {
@@ -74,7 +74,7 @@ class Scores:
                 "accuracy": accuracy[scope],
                 "cost": cost[scope],
                 "spend": spend[scope],
-                "utility": paper if self.evaluation.formula == "paper" else blend,
+                "utility": paper if self.fitted.formula == "paper" else blend,
                 "utility_low": intervals[scope][0],
                 "utility_high": intervals[scope][1],
                 "utility_paper": paper,
@@ -92,7 +92,7 @@ class Scores:
     def _details(self, decided: Decisions) -> Iterator[Row]:
         model, answers = decided.routes.model, self.evidence.answers[decided.routes.source]
         easy = self.rows.correct[:, 0]
-        lost, kind = losses(decided, self.rows, self.evaluation.formula)
+        lost, kind = losses(decided, self.rows, self.fitted.formula)
         measures = {
             **{
                 f"share.{name}": (model == i).astype(float)
@@ -116,7 +116,7 @@ class Scores:
             }
 
     def _recovered(self, decided: Decisions) -> dict[str, float]:
-        if "best_single" not in self.evaluation.routers:
+        if "best_single" not in self.fitted.routers:
             return dict.fromkeys(self.scopes.rows, np.nan)
         floor = self._get("best_single", decided.alpha).utility
         gain = self.scopes.means(decided.utility - floor)
@@ -127,13 +127,13 @@ class Scores:
 
     def _comparisons(self) -> Iterator[Row]:
         # best_single goes last, so that it is always the one compared against.
-        names = [name for name in self.evaluation.names if name != "best_single"]
-        names += [name for name in self.evaluation.routers if name == "best_single"]
+        names = [name for name in self.fitted.names if name != "best_single"]
+        names += [name for name in self.fitted.routers if name == "best_single"]
         for alpha in self.alphas:
             for first, second in combinations([self._get(name, alpha) for name in names], 2):
-                stake = Weights.of(self.evaluation.formula, alpha).accuracy
+                accuracy_weight = Weights.of(self.fitted.formula, alpha).accuracy
                 for scope, found in self.scopes.paired(
-                    first.utility - second.utility, stake
+                    first.utility - second.utility, accuracy_weight
                 ).items():
                     yield self._head(first, scope) | {
                         "against": second.router,

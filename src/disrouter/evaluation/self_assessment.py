@@ -17,7 +17,7 @@ def assessment_tables(agents: Sequence[SelfAssessment], scopes: Scopes) -> dict[
     bins = [
         (agent.model, agent.agent, *row)
         for agent in agents
-        for row in reliability(agent.confidence[_checked(agent)], agent.correct[_checked(agent)])
+        for row in reliability(agent.confidence[_forced(agent)], agent.correct[_forced(agent)])
     ]
     return {
         "self_assessment": pd.DataFrame([row for agent in agents for row in _rows(agent, scopes)]),
@@ -27,19 +27,19 @@ def assessment_tables(agents: Sequence[SelfAssessment], scopes: Scopes) -> dict[
     }
 
 
-def _checked(agent: SelfAssessment) -> np.ndarray:
-    return np.ones(len(agent.correct), dtype=bool) if agent.checked is None else agent.checked
+def _forced(agent: SelfAssessment) -> np.ndarray:
+    return np.ones(len(agent.correct), dtype=bool) if agent.forced is None else agent.forced
 
 
 def _rows(agent: SelfAssessment, scopes: Scopes) -> Iterator[dict[str, Any]]:
     """A group's rows are pooled, but for `auroc_within` and `auroc_length`."""
-    checked = _checked(agent)
+    forced = _forced(agent)
     within = _within("auroc_within", agent.confidence, agent, scopes)
     # The control: a shorter question as the surer one.
-    shortness = np.full(len(checked), np.nan) if agent.lengths is None else -agent.lengths
+    shortness = np.full(len(forced), np.nan) if agent.lengths is None else -agent.lengths
     by_length = _within("auroc_length", shortness, agent, scopes)
     for scope, rows in scopes.rows.items():
-        sample = rows[checked[rows]]
+        sample = rows[forced[rows]]
         change = np.nan
         if agent.base_correct is not None:
             change = agent.correct[sample].mean() - agent.base_correct[sample].mean()
@@ -48,7 +48,7 @@ def _rows(agent: SelfAssessment, scopes: Scopes) -> Iterator[dict[str, Any]]:
             "agent": agent.agent,
             "scope": scope,
             "n": len(rows),
-            **assess(agent.confidence[rows], agent.correct[rows], checked[rows]),
+            **assess(agent.confidence[rows], agent.correct[rows], forced[rows]),
             **within[scope],
             **by_length[scope],
             "forced_accuracy_change": change,
@@ -63,7 +63,7 @@ def _within(
     """By scope: the mean of its benchmarks' own AUROCs, and that mean's interval."""
     areas, variances = {}, {}
     for name, rows in scopes.benchmarks.items():
-        own = rows[_checked(agent)[rows]]
+        own = rows[_forced(agent)[rows]]
         areas[name] = auroc(score[own], agent.correct[own])
         variances[name] = auroc_variance(score[own], agent.correct[own], scopes.passages[own])
     found = {}

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from disrouter.evaluation.router_evaluation import RouterEvaluation
+from disrouter.evaluation.fitted_routers import FittedRouters
 from disrouter.progress import log
 from disrouter.routers.tradeoff import Mix, Tradeoff, at_price
 
@@ -17,24 +17,24 @@ _BOUNDS = ("accuracy_low", "accuracy_high", "cost_low", "cost_high")
 class TargetTable:
     """The maker of targets.csv. A setting is chosen on calibration rows, and scored on the rest."""
 
-    def __init__(self, evaluation: RouterEvaluation) -> None:
-        self.evaluation = evaluation
+    def __init__(self, fitted: FittedRouters) -> None:
+        self.fitted = evaluation
         self.tradeoffs: dict[str, Tradeoff] = {}
-        unscored = evaluation.evidence.unscored
-        for name in evaluation.names:
-            if (rows := evaluation.calibration_of(name)) is None:
+        unscored = fitted.evidence.unscored
+        for name in fitted.names:
+            if (rows := fitted.calibration_of(name)) is None:
                 log.warning("%s has no calibration rows, so it gets no budget or keep.", name)
             else:
-                self.tradeoffs[name] = Tradeoff(evaluation.routers[name], rows, unscored)
+                self.tradeoffs[name] = Tradeoff(fitted.routers[name], rows, unscored)
 
     def table(self, targets: Sequence[tuple[str, float]]) -> pd.DataFrame:
         return pd.DataFrame([self._row(name, *goal) for goal in targets for name in self.tradeoffs])
 
     def _row(self, name: str, target: str, value: float) -> dict[str, Any]:
         """A mix is scored by its expectation, so no figure depends on the luck of a draw."""
-        evidence, scopes = self.evaluation.evidence, self.evaluation.scopes
+        evidence, scopes = self.fitted.evidence, self.fitted.scopes
         mix = self.tradeoffs[name].mix(target, value)
-        pair = [self.evaluation.decide(name, at_price(p), p) for p in (mix.cheaper, mix.dearer)]
+        pair = [self.fitted.decide(name, at_price(p), p) for p in (mix.cheaper, mix.dearer)]
         correct, cost = (_mixed(mix, [getattr(d, n) for d in pair]) for n in ("correct", "cost"))
         dollars = _mixed(mix, [evidence.used(decided.routes, "cost_usd") for decided in pair])
         weights = evidence.evaluation.row_weights

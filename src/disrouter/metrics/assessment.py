@@ -77,15 +77,15 @@ def reliability(confidence: np.ndarray, correct: np.ndarray) -> list[tuple[float
 
 
 def assess(
-    confidence: np.ndarray, correct: np.ndarray, checked: np.ndarray | slice = slice(None)
+    confidence: np.ndarray, correct: np.ndarray, forced: np.ndarray | slice = slice(None)
 ) -> dict[str, float]:
     """The agent counts as answering where its confidence is at least one half.
 
-    Whatever depends on the answers that it would not give is measured on the `checked` rows alone.
+    Whatever depends on the answers that it would not give is measured on the `forced` rows alone.
     """
     given = correct[confidence >= 0.5]
     answer_rate = len(given) / len(correct)
-    confidence, correct = confidence[checked], correct[checked]
+    confidence, correct = confidence[forced], correct[forced]
     answers = confidence >= 0.5
     hits, either = (answers & correct).sum(), answers.sum() + correct.sum()
     gaps = [abs(said - was) * size for said, was, size in reliability(confidence, correct)]

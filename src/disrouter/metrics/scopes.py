@@ -94,12 +94,15 @@ class Scopes:
         bounds = np.percentile(means, [2.5, 97.5], axis=1).T.round(12).tolist()
         return [dict(zip(self.rows, map(tuple, own), strict=True)) for own in bounds]
 
-    def paired(self, differences: np.ndarray, stake: float = 1.0) -> dict[str, Difference]:
+    def paired(
+        self, differences: np.ndarray, accuracy_weight: float = 1.0
+    ) -> dict[str, Difference]:
         """The mean of two routers' difference on each query, with a 95% interval.
 
-        It may have a row for each seed. `stake` is what a right answer is worth. Where few queries
-        differ, their spread says little: eight that each saved some cost hide how often a ninth
-        would have lost its answer. So the variance gets that of a few such queries as well.
+        `differences` may have a row for each seed. `accuracy_weight` is what a right answer is
+        worth. Where few queries differ, their spread says little: eight that each saved some cost
+        hide how often a ninth would have lost its answer. So the variance gets that of a few such
+        queries too.
         """
         by_seed = np.atleast_2d(differences)
         pooled, size = by_seed.mean(0), self._sizes[self._benchmark]
@@ -112,7 +115,7 @@ class Scopes:
         # The squared weight of the passage that a typical differing query is in.
         typical = self._shares**3 @ np.bincount(self._home, moved**3)
         typical /= self._shares @ np.bincount(self._home, moved) + 1e-300
-        rows += _UNSEEN * typical * max(stake, abs(pooled).max() / 2) ** 2
+        rows += _UNSEEN * typical * max(accuracy_weight, abs(pooled).max() / 2) ** 2
         means, repeats = each @ self._shares.T, len(by_seed)
         seeds = means.var(0, ddof=1) / repeats if repeats > 1 else np.zeros_like(rows)
         # Welch and Satterthwaite's degrees of freedom.

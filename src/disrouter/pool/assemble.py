@@ -11,7 +11,7 @@ from disrouter.grading import GRADER_VERSION
 from disrouter.hashing import digest
 from disrouter.pool.audit import audit_tables
 from disrouter.pool.evidence import Answers, Evidence
-from disrouter.pool.inference import MemberOutcomes
+from disrouter.pool.inference import MemberResults
 from disrouter.routers import Outcomes, Signal
 from disrouter.routers.costs import MEASURES, USAGE
 from disrouter.routers.factory import Needs
@@ -21,7 +21,7 @@ from disrouter.types import Query
 
 
 def assemble(
-    members: Sequence[MemberOutcomes], needs: Needs, splits: Splits, settings: Settings
+    members: Sequence[MemberResults], needs: Needs, splits: Splits, settings: Settings
 ) -> Evidence:
     sources = ["base", *_own_sources(needs)]
     return Evidence(
@@ -53,7 +53,7 @@ def describe_data(splits: Splits, settings: Settings) -> dict[str, object]:
 
 
 def outcome_rows(
-    members: Sequence[MemberOutcomes], splits: Splits, settings: Settings
+    members: Sequence[MemberResults], splits: Splits, settings: Settings
 ) -> pd.DataFrame:
     """The base models' outcomes, in the format that `disrouter replay` reads."""
     frames = []
@@ -98,7 +98,7 @@ def _own_sources(needs: Needs) -> list[str]:
     return [name for agent in needs.agents if agent.own_answers for name in agent.signals]
 
 
-def _answers(members: Sequence[MemberOutcomes], split: str, source: str) -> list[pd.DataFrame]:
+def _answers(members: Sequence[MemberResults], split: str, source: str) -> list[pd.DataFrame]:
     """The last member gives its base answers. A split that was not collected has no rows."""
     none = members[0].answers["evaluation", "base"][:0]
     return [m.answers.get((split, source), m.answers.get((split, "base"), none)) for m in members]
@@ -119,7 +119,7 @@ def _side_by_side(each: Sequence[Signal]) -> Signal:
 
 
 def _outcomes(
-    members: Sequence[MemberOutcomes],
+    members: Sequence[MemberResults],
     needs: Needs,
     split: str,
     queries: Sequence[Query],

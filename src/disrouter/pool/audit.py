@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import pandas as pd
 
-from disrouter.pool.inference import MemberOutcomes
+from disrouter.pool.inference import MemberResults
 from disrouter.progress import log
 from disrouter.types import Query
 
@@ -15,7 +15,7 @@ _LEAST_REPLIES = 5
 
 
 def audit_tables(
-    members: Mapping[str, MemberOutcomes], queries: Sequence[Query]
+    members: Mapping[str, MemberResults], queries: Sequence[Query]
 ) -> dict[str, pd.DataFrame]:
     """`audit` lists the doubtful replies to evaluation rows, and `grading` gives their shares."""
     rows = pd.DataFrame([(q.benchmark, q.id) for q in queries], columns=["benchmark", "query_id"])

@@ -41,7 +41,7 @@ class Answers:
 class SelfAssessment:
     """One agent's confidence on each evaluation query, beside whether it was right.
 
-    With `checked`, `correct` is known only on those rows, a sample, and where the agent answers.
+    With `forced`, `correct` is known only on those rows, a sample, and where the agent answers.
     `base_correct` is None where the answers are the base model's, so that nothing can have changed.
     `lengths` are the questions', which are a control.
     """
@@ -51,7 +51,7 @@ class SelfAssessment:
     confidence: np.ndarray
     correct: np.ndarray
     base_correct: np.ndarray | None = None
-    checked: np.ndarray | None = None
+    forced: np.ndarray | None = None
     lengths: np.ndarray | None = None
     # What a reader of its figures must know, such as that its training was skipped.
     note: str = ""
@@ -75,11 +75,11 @@ class Evidence:
     tables: dict[str, pd.DataFrame] = field(default_factory=dict)
     # Queries with one value here share a passage. Unset, none do.
     passages: pd.Series | None = None
-    # Unless costs are fixed: the column that they come from, and how much of it is a cost of 1 on
-    # the evaluation rows and on the calibration rows.
+    # Unless costs are fixed: the column that they come from, and what it is divided by on the
+    # evaluation rows and on the calibration rows.
     measure: str | None = None
     unit: float = 1.0
-    fitted_unit: float = 1.0
+    calibration_unit: float = 1.0
 
     @property
     def unscored(self) -> list[str]:

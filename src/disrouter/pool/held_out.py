@@ -33,7 +33,7 @@ class HeldOutCurves:
         size = min(max(len(member.splits.train) // _TRAINING_ROWS_EACH, _LEAST_ROWS), _MOST_ROWS)
         self.queries = [] if agent.reads_answer or agent.fits_a_probe else rows
         self.queries = self.queries[:: max(1, len(rows) // size)]
-        self.calls: list[Any] = [agent.checked_calls(self.seat, q, None) for q in self.queries]
+        self.calls: list[Any] = [agent.validated_calls(self.seat, q, None) for q in self.queries]
         if not all(isinstance(call, Probe) for own in self.calls for call in own):
             self.queries = []
         requests = list(map(member.seat.request, self.queries))
@@ -48,7 +48,7 @@ class HeldOutCurves:
         verdicts = iter(in_order(model.verdicts([call for own in self.calls for call in own])))
         confidence = np.array(
             [
-                self.agent.checked_confidence(query, list(islice(verdicts, len(own))))
+                self.agent.validated_confidence(query, list(islice(verdicts, len(own))))
                 for query, own in zip(self.queries, self.calls, strict=True)
             ]
         )

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from disrouter.agents import Agent, Seat
-from disrouter.agents.assessor import assessed
+from disrouter.agents.assessor import assessor_confidence
 from disrouter.agents.base import is_reused
 from disrouter.agents.calibrated import Control
 from disrouter.engines.executor import PLACEHOLDER, is_placeholder
@@ -25,7 +25,7 @@ from disrouter.pool.evidence import SelfAssessment
 from disrouter.pool.member import PoolMember, TrainedAdapter
 from disrouter.progress import log
 from disrouter.routers import Signal
-from disrouter.routers.costs import USAGE, usage_of
+from disrouter.routers.costs import usage_of
 from disrouter.routers.factory import Needs
 from disrouter.store.store import Arrays
 from disrouter.tasks.prompts import routed_text
@@ -54,7 +54,7 @@ _ANSWER_COLUMNS = {
 
 
 @dataclass
-class MemberOutcomes:
+class MemberResults:
     """All that one member gives to routing and to a live cascade."""
 
     # By split, and then by "base" or the signal of an agent that writes its own answers.
@@ -67,14 +67,14 @@ class MemberOutcomes:
     skipped: list[str] = field(default_factory=list)
     label_summary: LabelSummary | None = None
     # The linear probe of each agent that fits one, by signal.
-    probes: dict[str, Arrays] = field(default_factory=dict)
+    linear_probes: dict[str, Arrays] = field(default_factory=dict)
     # On the scored rows; and on the calibration rows, by which each training is judged.
     assessments: list[SelfAssessment] = field(default_factory=list)
     held_out: list[SelfAssessment] = field(default_factory=list)
     labels: np.ndarray | None = None
 
 
-def infer(member: PoolMember, needs: Needs) -> MemberOutcomes:
+def infer_for_routing(member: PoolMember, needs: Needs) -> MemberResults:
     """What the routers need of the member, and what its trainings are judged by."""
     outcomes = Inference(member, needs).run()
     trained = [
@@ -91,6 +91,14 @@ def infer(member: PoolMember, needs: Needs) -> MemberOutcomes:
     return outcomes
 
 
+def infer_held_out(member: PoolMember, needs: Needs) -> MemberResults:
+    """For `train`: the agents' confidences on the calibration rows, if they were trained."""
+    if member.skipped and (labels := member.label_summary):
+        raise InputError(f"{member.name}'s labels can teach it nothing: {labels.problem}")
+    results = Inference(member, needs, scored="calibration").run()
+    return replace(results, held_out=results.assessments)
+
+
 class Inference:
     """One pass of asking a member for all that `needs` names, on its splits and on `scored`."""
 
@@ -103,7 +111,7 @@ class Inference:
     ) -> None:
         self.member, self.model, self.needs = member, member.model, needs
         self.scored, self.every_scenario = scored, every_scenario
-        self.found = MemberOutcomes(
+        self.found = MemberResults(
             adapters=member.adapters,
             assessors=member.assessors,
             skipped=member.skipped,
@@ -112,7 +120,7 @@ class Inference:
         self._prefetched: set[str] = set()
         self._charges: dict[str, float] = {}
 
-    def run(self) -> MemberOutcomes:
+    def run(self) -> MemberResults:
         base = self.member.seat
         for split in dict.fromkeys([*self.needs.splits, self.scored]):
             self._answer(split, "base", {"base": lambda query: (base.request(query), None)})
@@ -137,7 +145,9 @@ class Inference:
         # Scenarios go together, since their prompts differ only at the end.
         seats = self._seats(agent, adapter)
         if agent.fits_a_probe:
-            self.found.probes |= {name: self._probe(agent, name, s) for name, s in seats.items()}
+            self.found.linear_probes |= {
+                name: self._fit_linear_probe(agent, name, s) for name, s in seats.items()
+            }
         own = {name: partial(agent.answer, s) for name, s in seats.items() if agent.own_answers}
         # An untrained agent's answers are the base model's, which are there already.
         forced = self._forced_rows if own and adapter and agent.threshold is not None else None
@@ -147,7 +157,7 @@ class Inference:
             self._read_confidences(split, agent, seats, frozen_encoder)
             if own and not agent.reads_answer:
                 self._answer(split, agent.name, own, self._wanted(agent, seats, forced))
-        if agent.assessed or self.scored == "calibration":
+        if agent.in_self_assessment or self.scored == "calibration":
             for name in seats:
                 self._assess(agent, name, forced, changed=bool(own and adapter))
 
@@ -167,10 +177,10 @@ class Inference:
         self._prefetched.add(split)
         queries, starts = self._rows(split), list[Any]()
         for agent in self.needs.agents:
-            heard = agent.fits_a_probe if split == "train" else split in self._splits_of(agent)
-            if heard and not (agent.trains or agent.starts_from or agent.reads_answer):
+            needed = agent.fits_a_probe if split == "train" else split in self._splits_of(agent)
+            if needed and not (agent.trains or agent.starts_from or agent.reads_answer):
                 for seat, query in product(self._seats(agent, None).values(), queries):
-                    calls = agent.checked_calls(seat, query, None)
+                    calls = agent.validated_calls(seat, query, None)
                     starts += calls if agent.starts_answer(seat, query, calls) else []
         if starts:
             answers = map(self.member.seat.request, queries)
@@ -181,7 +191,7 @@ class Inference:
         fitted = agent.threshold is None and "calibration" in self.needs.splits
         return list(dict.fromkeys(["calibration", self.scored] if fitted else [self.scored]))
 
-    def _probe(self, agent: Agent, name: str, seat: Seat) -> Arrays:
+    def _fit_linear_probe(self, agent: Agent, name: str, seat: Seat) -> Arrays:
         """The linear probe, fitted to whether this agent's answer to each training row is right."""
 
         def build() -> pd.DataFrame:
@@ -194,10 +204,10 @@ class Inference:
             _, results = self._ask(stage, agent, list(zip(repeat(seat), queries, read)))
             fitted = {"bias": np.zeros(1)}  # No call depends on it, so a dry run need not fit it.
             if not any(is_placeholder(result) for own in results for result in own):
-                fitted = fit_probe(list(map(agent.checked_features, queries, results)), correct)
+                fitted = fit_probe(list(map(agent.validated_features, queries, results)), correct)
             return pd.DataFrame({part: [array] for part, array in fitted.items()})
 
-        table = self._table("train", ["probe", name, *_identity(agent, seat.adapter)], build)
+        table = self._cached_table("train", ["probe", name, *_identity(agent, seat.adapter)], build)
         return {part: np.asarray(table[part].iloc[0]) for part in table}
 
     def _ask(
@@ -231,20 +241,20 @@ class Inference:
     def _rows(self, split: str) -> list[Query]:
         return list(getattr(self.member.splits, split))
 
-    def _table(
+    def _cached_table(
         self, split: str, parts: Sequence[object], build: Callable[[], pd.DataFrame]
     ) -> pd.DataFrame:
-        """Kept for later launches, unless a user's code, which may change, has a part in it."""
+        """What `build` makes, cached in the store unless a user's code has a part in it."""
         if self._runs_users_code:
             return build()
         fingerprint = self.member.splits.fingerprints[split]
         seat = self.member.seat  # Not its seed, since no kind in this package draws samples.
         asking = seat.style, seat.max_new_tokens, seat.follow_up
-        return self.model.graded([fingerprint, asking, *parts], build, self._rows(split))
+        return self.model.cached_table([fingerprint, asking, *parts], build, self._rows(split))
 
     @cached_property
     def _runs_users_code(self) -> bool:
-        return any(agent.source for agent in self.needs.agents)
+        return any(agent.code_digest for agent in self.needs.agents)
 
     def _answer(
         self,
@@ -271,7 +281,9 @@ class Inference:
             rows = [_row(*case) for case in zip(asked, replies, grades, strict=True)]
             return pd.DataFrame(rows, columns=list(_ANSWER_COLUMNS)).astype(_ANSWER_COLUMNS)
 
-        table = self._table(split, ["answers", first, adapter and adapter.digest, places], build)
+        table = self._cached_table(
+            split, ["answers", first, adapter and adapter.digest, places], build
+        )
         start = 0
         for name, own in places.items():
             frame, start = table[start : start + len(own)].set_axis(own), start + len(own)
@@ -283,8 +295,9 @@ class Inference:
     ) -> None:
         queries, adapter = self._rows(split), next(iter(seats.values())).adapter
         if assessor := self.member.assessors.get(agent.name):
-            values, nothing = assessed(assessor, queries), np.zeros(len(queries))
-            usage = {name: self._usage(nothing, nothing)[name] for name in USAGE}
+            values, nothing = assessor_confidence(assessor, queries), np.zeros(len(queries))
+            usage = self._usage(nothing, nothing)
+            del usage["compute"]
             for name in seats:
                 self.found.signals[split, name] = Signal(values, 0, nothing, False, False, usage)
             return
@@ -305,18 +318,20 @@ class Inference:
             rows = []
             for name, (seat, query, _), own, got in zip(cycle(seats), cases, calls, results):
                 started = agent.starts_answer(seat, query, own) and is_reused(own[0], got[0])
-                # A frozen encoder's pass is kept too, from a verdict for an answer to its text.
+                # With a frozen encoder, an answer reuses the pass of a probe with the same prompt.
                 encoded = frozen_encoder and len(own) == 1 and isinstance(own[0], Probe)
                 encoded = encoded and own[0].prompt.text == agent.answer(seat, query)[0].prompt.text
                 confidence = np.nan
                 if not any(map(is_placeholder, got)):
-                    confidence = agent.checked_confidence(query, got, self.found.probes.get(name))
+                    confidence = agent.validated_confidence(
+                        query, got, self.found.linear_probes.get(name)
+                    )
                 rows.append((confidence, *total_tokens(got), started, started or encoded))
             columns = ["confidence", "in", "out", "started", "shared"]
             return pd.DataFrame(rows, columns=columns, dtype=float)
 
         fitted = self.member.splits.fingerprints["train"] if agent.fits_a_probe else None
-        table = self._table(
+        table = self._cached_table(
             split, ["signals", list(seats), *_identity(agent, adapter), fitted], build
         )
         for place, name in enumerate(seats):
@@ -333,7 +348,7 @@ class Inference:
             )
 
     def _charge(self, agent: Agent, name: str, split: str, written: np.ndarray) -> float:
-        """A measured one is taken from the first rows heard, on which the rule is fitted."""
+        """The agent's charge. A measured one comes from the rows that its rule is fitted on."""
         if agent.charge is not None:
             return agent.charge
         if name not in self._charges:
@@ -352,20 +367,20 @@ class Inference:
     def _answers_of(self, agent: Agent, split: str, signal: str) -> pd.DataFrame:
         return self.found.answers[split, signal if agent.own_answers else "base"]
 
-    def _assess(self, agent: Agent, name: str, checked: np.ndarray | None, changed: bool) -> None:
+    def _assess(self, agent: Agent, name: str, forced: np.ndarray | None, changed: bool) -> None:
         correct = self._answers_of(agent, self.scored, name)["correct"].eq(True).to_numpy()
         base = self.found.answers[self.scored, "base"]["correct"].to_numpy() if changed else None
         shown = agent.shown_name(name)
         confidence = self.found.signals[self.scored, name].values
         lengths = np.array([len(routed_text(query)) for query in self._rows(self.scored)])
         self.found.assessments.append(
-            SelfAssessment(self.model.name, shown, confidence, correct, base, checked, lengths)
+            SelfAssessment(self.model.name, shown, confidence, correct, base, forced, lengths)
         )
 
 
 def _calls(agent: Agent, seat: Seat, query: Query, response: str | None) -> list[Call]:
     """The agent's calls. Those about a dry run's placeholder are marked, as they are guesses."""
-    calls = agent.checked_calls(seat, query, response)
+    calls = agent.validated_calls(seat, query, response)
     if response and PLACEHOLDER in response:
         return [
             replace(c, prompt=replace(c.prompt, body=c.prompt.body + PLACEHOLDER)) for c in calls

@@ -37,8 +37,8 @@ def priced(evidence: Evidence, cost_by: CostBy) -> Evidence:
         if np.isnan(mean):
             raise InputError(f"{name}'s server reports no token counts. Use cost_by=fixed.")
     dearest = int(means.argmax())
-    fitted_unit, unit = float(means[dearest]), float(scored_means[dearest])
-    if not (fitted_unit and unit):
+    calibration_unit, unit = float(means[dearest]), float(scored_means[dearest])
+    if not (calibration_unit and unit):
         raise InputError(f"By {cost_by}, no member costs anything. Check the prices.")
     if (np.diff(means) < 0).any():
         order = ", ".join(fitted.models[index] for index in means.argsort(kind="stable"))
@@ -59,16 +59,16 @@ def priced(evidence: Evidence, cost_by: CostBy) -> Evidence:
         paid = np.where(
             rows.benchmarks.isin(evidence.unscored).to_numpy()[:, None], means, rows.paid
         )
-        return replace(rows, costs=means / fitted_unit, real_costs=paid / by, signals=signals)
+        return replace(rows, costs=means / calibration_unit, real_costs=paid / by, signals=signals)
 
-    calibration = scaled(fitted, fitted_unit)
+    calibration = scaled(fitted, calibration_unit)
     return replace(
         evidence,
-        train=calibration if evidence.train is fitted else scaled(evidence.train, fitted_unit),
+        train=calibration if evidence.train is fitted else scaled(evidence.train, calibration_unit),
         calibration=calibration,
         evaluation=scaled(scored, unit),
         facts=evidence.facts | {"cost.unit": unit},
         measure=measure,
         unit=unit,
-        fitted_unit=fitted_unit,
+        calibration_unit=calibration_unit,
     )

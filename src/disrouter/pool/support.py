@@ -20,7 +20,7 @@ def obstacle(agent: Agent, members: Sequence[PoolMember]) -> str | None:
     for member in members:
         query = member.splits.evaluation[0]
         seat = replace(member.seat, scenario=next(iter(agent.signals.values())))
-        calls = agent.checked_calls(seat, query, "Answer: A" if agent.reads_answer else None)
+        calls = agent.validated_calls(seat, query, "Answer: A" if agent.reads_answer else None)
         for call in (*calls, agent.answer(seat, query)[0]):
             if isinstance(call, Request) and (reason := member.model.obstacle(call)):
                 return reason

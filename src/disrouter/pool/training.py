@@ -29,7 +29,7 @@ def train_agents(member: PoolMember, agents: Sequence[Agent], executor: Executor
         if found:
             member.adapters[agent.name] = found
             history = found.manifest.history if found.manifest.method == agent.name else []
-            if history and (warning := agent.review(history)):
+            if history and (warning := agent.training_warning(history)):
                 log.warning("%s %s", member.name, warning)
 
 
@@ -52,12 +52,12 @@ def _adapter_key(
 ) -> str:
     """Today's key, unless the store has the adapter only under an earlier release's."""
     model, settings = member.model, recipe(agent, member.settings)
-    declared = vars(type(agent))
-    versions = [declared.get("version") or [agent.version, agent.source]]
+    declared = vars(type(agent))  # A subclass does not inherit a version: its code differs.
+    versions = [declared.get("version") or [agent.version, agent.code_digest]]
     if "former_version" in declared:
         versions.append(agent.former_version)
     candidates = [
-        # The labels hold all that the stop rule changes, unless the training writes replies too.
+        # The stop rule is in the key only if the training writes replies of its own.
         digest(
             version,
             keys.current if "max_new_tokens" in settings else keys.lasting,

@@ -6,14 +6,12 @@ from dataclasses import replace
 from functools import cached_property
 
 from disrouter.agents import Agent
-from disrouter.agents.calibrated import CalibratedAgent
-from disrouter.agents.paper import RlAgent, SftAgent
+from disrouter.agents.factory import build_agent
+from disrouter.config import PACKAGED_AGENTS
 from disrouter.metrics.utility import Weights
 from disrouter.routers.base import Observed, Outcomes, Router, Signal
 from disrouter.routers.chain import Step
 from disrouter.store.store import Arrays
-
-_PACKAGED: dict[str, type[Agent]] = {"calibrated": CalibratedAgent, "sft": SftAgent, "rl": RlAgent}
 
 
 class AgentRouter(Router):
@@ -27,9 +25,7 @@ class AgentRouter(Router):
     @cached_property
     def agent(self) -> Agent:
         """The package's own kind, until `use` gives the one from a job's config."""
-        agent = _PACKAGED[self.method]()
-        agent.name = self.method
-        return agent
+        return build_agent(self.method, PACKAGED_AGENTS)
 
     def use(self, agent: Agent) -> None:
         """Sets the kind of agent, and adds its signal to `needs`."""

@@ -33,6 +33,8 @@ class Signal:
     """Each model's confidence on each query, and what asking for it takes.
 
     `charge`, `shared` and `prepays` are each one value for all models, or an array with one each.
+    A verdict has a charge of 0. A started answer has a charge under 1, and `prepays`. A confidence
+    that is read from a whole answer has a charge of 1, which covers that answer.
     """
 
     values: np.ndarray
@@ -52,7 +54,7 @@ class Signal:
     @property
     def charges(self) -> np.ndarray:
         """`charge`, for each model."""
-        return self._by_model(self.charge)
+        return np.broadcast_to(self.charge, self.values.shape[1])
 
     @property
     def prepaid(self) -> np.ndarray:
@@ -99,9 +101,6 @@ class Signal:
             return 0.0
         answers = model[:, None] == np.arange(read.shape[1])
         return np.where(read & ~(answers & self.shared), amounts, 0).sum(1)
-
-    def _by_model(self, value: Any) -> np.ndarray:
-        return np.broadcast_to(value, self.values.shape[1])
 
     def _each(self, cut: Callable[[np.ndarray], np.ndarray]) -> Self:
         return replace(

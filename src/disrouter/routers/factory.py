@@ -86,10 +86,11 @@ def _signals(settings: Settings) -> dict[str, str]:
 
 
 def _keeps_to_verdicts(router: Router) -> bool:
+    """Whether the router never takes an answer that its agent would reject."""
     plain = isinstance(router, SelfRouter) and type(router).chain is SelfRouter.chain
     return plain and type(router).route is SelfRouter.route
 
 
 def _with_control(agents: list[Agent], settings: Settings) -> tuple[Agent, ...]:
-    compared = settings.control and any(agent.assessed for agent in agents)
+    compared = settings.control and any(agent.in_self_assessment for agent in agents)
     return (*agents, Control()) if compared else tuple(agents)

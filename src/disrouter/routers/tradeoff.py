@@ -24,7 +24,7 @@ def at_price(price: float) -> Weights:
 
 @dataclass(frozen=True)
 class Mix:
-    """A random mix of two settings: a `share` of the queries is routed at the dearer price."""
+    """A random mix of two settings: a `share` of the queries takes the one that spends more."""
 
     cheaper: float
     dearer: float

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 class Answer:
     """A cascade's reply to one question, with its route.
 
-    `path` lists the members that were asked, ending with `model`, the one that answered.
-    `confidences` holds what each said before answering. A member may answer without being asked.
+    `path` lists the members visited, ending with `model`, the one that answered. `confidences` has
+    those that gave one; the last need not.
     """
 
     text: str
@@ -23,7 +23,3 @@ class Answer:
     cut: bool
     # With rejections, if every member that was asked has a price.
     cost_usd: float | None = None
-
-    @property
-    def confidence(self) -> float | None:
-        return self.confidences.get(self.model)

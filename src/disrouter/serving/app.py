@@ -32,8 +32,8 @@ _ERROR_TYPES = {
     500: "server_error",
     502: "server_error",
 }
-# A predecessor hears from us this often, and so can notice that its own caller has gone.
-_PULSE_SECONDS = 0.2
+# The previous process gets an empty chunk this often, so that it can notice its caller leaving.
+_KEEPALIVE_SECONDS = 0.2
 
 
 class _Exchange:
@@ -52,9 +52,9 @@ class _Exchange:
     def on_text(self, text: str) -> None:
         self._loop.call_soon_threadsafe(self.texts.put_nowait, text)
 
-    async def next_text(self, so_far: str, patience: float | None) -> str | None:
+    async def next_text(self, so_far: str, keepalive: float | None) -> str | None:
         with suppress(TimeoutError):
-            return await asyncio.wait_for(self.texts.get(), patience)
+            return await asyncio.wait_for(self.texts.get(), keepalive)
         return so_far
 
     async def _listen(self, request: Request) -> None:
@@ -109,11 +109,11 @@ def create_app(cascade: Cascade, api_key: str | None = None, queue: int = 64) ->
             "system_fingerprint": cascade.fingerprint,
         } | ({"ignored": chat.ignored} if chat.ignored else {})
         # Wait for the first text, so that a failure before it still gets its status code.
-        patience = _PULSE_SECONDS if chat.hop and chat.stream else None
-        if (first := await exchange.next_text("", patience)) is None:
+        keepalive = _KEEPALIVE_SECONDS if chat.hop and chat.stream else None
+        if (first := await exchange.next_text("", keepalive)) is None:
             await exchange.answer
         if chat.stream:
-            events = _events(head, first, exchange, patience, chat.stream_options or {})
+            events = _events(head, first, exchange, keepalive, chat.stream_options or {})
             return StreamingResponse(events, media_type="text/event-stream")
         answer = exchange.answer.result()
         message = {"role": "assistant", "content": answer.text}
@@ -140,7 +140,7 @@ async def _events(
     head: dict[str, Any],
     text: str | None,
     exchange: _Exchange,
-    patience: float | None,
+    keepalive: float | None,
     options: dict[str, Any],
 ) -> AsyncIterator[str]:
     def event(fields: dict[str, Any]) -> str:
@@ -157,7 +157,7 @@ async def _events(
             if text.startswith(sent) and not text.endswith("\ufffd"):
                 yield delta(content=text[len(sent) :])
                 sent = text
-            text = await exchange.next_text(sent, patience)
+            text = await exchange.next_text(sent, keepalive)
     finally:
         exchange.gone.set()
     if error := exchange.answer.exception():

@@ -26,12 +26,12 @@ from disrouter.serving.session import RouteSession
 from disrouter.serving.source import Source
 from disrouter.store import Store
 from disrouter.store.adapters import open_adapter
-from disrouter.tasks.splits import place
+from disrouter.tasks.splits import unit_hash
 from disrouter.types import Kind, Query
 
 
 class Cascade:
-    """A run's agents and rule. Build one with `from_run` or `from_folder`. Threads may share it.
+    """A run's agents and router. Build one with `from_run` or `from_folder`. Threads may share it.
 
     `alpha`, or else `budget` or `keep` where one is set, serves a question that gives none.
     """
@@ -40,23 +40,23 @@ class Cascade:
         self,
         config: CascadeConfig,
         router: str,
+        built: AgentRouter,
         members: dict[str, LiveMember],
         store: Store,
-        alpha: float,
         successor: str | None,
     ) -> None:
-        self.config, self.router, self.members, self.alpha = config, router, members, alpha
+        self.config, self.router, self.members, self.alpha = config, router, members, config.alpha
         self.budget: float | None = None
         self.keep: float | None = None
         self.fingerprint = config.fingerprint(router)
-        self._rule = rule = _rule_of(config, router)
+        self._router = built
         first = list(config.members).index(next(iter(members)))
-        rows = config.calibration(first if rule.forward_only or not successor else 0)
-        rule.restore(unpacked(config.kept.get(router)))
-        rule.fit(rows, rows, Context(store))
-        if rule.agent.source != config.sources.get(rule.agent.name, ""):
+        rows = config.calibration(first if built.forward_only or not successor else 0)
+        built.restore(unpacked(config.kept.get(router)))
+        built.fit(rows, rows, Context(store))
+        if built.agent.code_digest != config.sources.get(built.agent.name, ""):
             log.warning(
-                "The code of agent.%s has changed since the run; so may its routes.", rule.method
+                "The code of agent.%s has changed since the run; so may its routes.", built.method
             )
         self._successor = None
         if successor:
@@ -110,10 +110,10 @@ class Cascade:
     ) -> "Cascade":
         config, names = source.config, list(source.config.members)
         router = source.router(router)
-        rule = _rule_of(config, router)
+        built = _build_router(config, router)
         if member is not None and member not in names:
             raise InputError(f"The run has no member {member!r}. Choose from {', '.join(names)}.")
-        closes_a_ring = member == names[-1] and not rule.forward_only
+        closes_a_ring = member == names[-1] and not built.forward_only
         if bool(successor) != (member in names[:-1]) and not closes_a_ring:
             raise InputError(
                 f"Give a successor exactly when member is one of: {', '.join(names[:-1])}."
@@ -131,17 +131,17 @@ class Cascade:
                 raise InputError(
                     f"{own.model} has changed since the run. Restore it, or run again."
                 )
-            uri = config.adapters[name].get(rule.method)
+            uri = config.adapters[name].get(built.method)
             adapter = open_adapter(source.adapter(uri, store))[0] if uri else None
             # A member has an assessor if its training was skipped, or if it has no weights here.
-            agent = rule.agent
+            agent = built.agent
             takes_one = (
                 agent.needs_varied_labels if model.engine.can_train else agent.learns_from_words
             )
             assessor = config.assessors.get(name) if takes_one and not adapter else None
             probes = {signal: unpacked(p) for signal, p in config.probes.get(name, {}).items()}
             members[name] = LiveMember(model, adapter, unpacked(assessor), probes)
-        return cls(config, router, members, store, config.alpha, successor)
+        return cls(config, router, built, members, store, successor)
 
     def load(self) -> None:
         """Loads every member now, and not on its first question, and checks the successor."""
@@ -198,18 +198,21 @@ class Cascade:
         kind = kind or ("choice" if query.choices else self.config.kinds.get(task or "", "span"))
         query = replace(query, kind="span" if kind == "chat" else kind, **dict(self._wording(task)))
         return RouteRequest(
-            query, *self.setting(aims, query.question), task, turns=turns, chat=chat
+            query, *self.weights_for(aims, query.question), task, turns=turns, chat=chat
         )
 
     def run(self, request: RouteRequest, caller: Caller) -> Answer:
         """Routes a request here and, if it leaves this process, passes it to the successor."""
-        session = RouteSession(self.config, self._rule, self.members, request, caller)
-        if self._rule.forward_only:
-            lost = any(name in request.confidences for name in self.members)
+        session = RouteSession(self.config, self._router, self.members, request, caller)
+        # A chain visits a process once. A mesh goes round a ring, but not for ever.
+        if self._router.forward_only:
+            misrouted = any(name in request.confidences for name in self.members)
         else:
-            cut_off = request.hops and len(self._rule.calibration.models) < len(self.config.members)
-            lost = bool(cut_off) or request.hops > len(self.config.members) ** 2
-        if lost:
+            cut_off = request.hops and len(self._router.calibration.models) < len(
+                self.config.members
+            )
+            misrouted = bool(cut_off) or request.hops > len(self.config.members) ** 2
+        if misrouted:
             raise InputError(
                 "The members' successors are out of order. Give each the next member and, for a "
                 "mesh, give the last the first."
@@ -219,12 +222,12 @@ class Cascade:
         if self._successor is None:
             raise RuntimeError("the query left this process, which has no successor")
         onward = replace(request, confidences=session.confidences, hops=request.hops + 1)
-        return session.before(self._successor.ask(onward, caller))
+        return session.prepend_to(self._successor.ask(onward, caller))
 
-    def setting(
+    def weights_for(
         self, aims: Mapping[str, float | None], question: str = ""
     ) -> tuple[float, Weights]:
-        """The α and weights for a question. A mix is drawn by its text, so it repeats."""
+        """The α and weights for a question. A hash of its text picks its side of a target's mix."""
         defaults = {"budget": self.budget, "keep": self.keep}
         given, usual = ({n: v for n, v in d.items() if v is not None} for d in (aims, defaults))
         (name, value), *others = (given or usual or {"alpha": self.alpha}).items()
@@ -233,15 +236,14 @@ class Cascade:
         if name == "alpha":
             return value, Weights.of(self.config.utility, value)
         if not 0 < value <= (1 if name == "keep" else math.inf):
-            raise InputError(
-                f"{name} is {value}. Give a number above 0{' and up to 1' if name == 'keep' else ''}."
-            )
+            most = " and up to 1" if name == "keep" else ""
+            raise InputError(f"{name} is {value}. Give a number above 0{most}.")
         mix = self._tradeoff.mix(name, value)
-        price = mix.dearer if place(question, 0, "mix") < mix.share else mix.cheaper
+        price = mix.dearer if unit_hash(question, 0, "mix") < mix.share else mix.cheaper
         return price, at_price(price)
 
     def unreachable_target(self) -> str | None:
-        """A warning, if no setting meets the cascade's budget or keep on calibration rows."""
+        """A warning, if no setting meets its budget or keep on the calibration rows."""
         for name, value in {"budget": self.budget, "keep": self.keep}.items():
             if value is not None and not self._tradeoff.reaches(name, value):
                 return f"No setting reaches {name}={value:g}, so the nearest is used."
@@ -249,9 +251,9 @@ class Cascade:
 
     @cached_property
     def _tradeoff(self) -> Tradeoff:
-        if self._rule.agent.threshold is not None:
+        if self._router.agent.threshold is not None:
             raise InputError(f"{self.router} has no calibration rows to choose by. Give alpha.")
-        return Tradeoff(self._rule, self._rule.calibration, self.config.unscored)
+        return Tradeoff(self._router, self._router.calibration, self.config.unscored)
 
     def _wording(self, task: str | None) -> TaskWording:
         tasks = self.config.tasks
@@ -262,7 +264,7 @@ class Cascade:
         return tasks[task]
 
 
-def _rule_of(config: CascadeConfig, name: str) -> AgentRouter:
+def _build_router(config: CascadeConfig, name: str) -> AgentRouter:
     router = build_router(name, config.routers[name], config.agents, stored=True)
     if not isinstance(router, AgentRouter):
         raise InputError(f"{name} is no longer a cascade of agents. Restore its class.")

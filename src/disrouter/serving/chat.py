@@ -9,7 +9,7 @@ from disrouter.config import Alpha, Count, Positive, Share
 from disrouter.errors import InputError
 from disrouter.metrics.utility import Weights
 from disrouter.serving.cascade import Cascade
-from disrouter.serving.config import TaskWording
+from disrouter.serving.config import CascadeConfig, TaskWording
 from disrouter.serving.request import RouteRequest
 from disrouter.tasks.prompts import unwrapped
 from disrouter.types import Kind, Query
@@ -106,23 +106,9 @@ class Chat(BaseModel):
             raise FieldError("messages", "the last must be the user's.")
         options = tuple(choice.strip() for choice in self.choices or ())
         query = Query("", "", question.strip(), "span", (), options, self.context.strip())
-        kind, task, config = self.kind, self.task, cascade.config
-        # A pool that has us as a member sends its whole prompt, which must not be wrapped twice.
-        own = {wording.instruction for wording in config.tasks.values()}
-        if not (options or kind) and (sent := unwrapped(question, own - {""}, config.prompt)):
-            query, style = sent
-            if style != config.prompt:
-                raise InputError(
-                    f"This cascade answers with prompt={config.prompt}, not {style}. "
-                    "Run with that, or serve another run."
-                )
-            kind = query.kind
-            wording = TaskWording(
-                instruction=query.instruction, system=turns[0][1] if turns else ""
-            )
-            if task := next((name for name, w in config.tasks.items() if w == wording), None):
-                turns = turns[1:]
-                kind = config.kinds[task] if query.instruction and not query.choices else kind
+        kind, task = self.kind, self.task
+        if not (options or kind) and (forwarded := _forwarded(question, turns, cascade.config)):
+            query, kind, task, turns = forwarded
         aims = {"alpha": self.alpha, "budget": self.budget, "keep": self.keep}
         request = cascade.request(query, kind, task, tuple(turns), aims)
         request = replace(request, max_new_tokens=self.max_completion_tokens or self.max_tokens)
@@ -140,3 +126,26 @@ class Chat(BaseModel):
         for name, harmless in _UNSUPPORTED.items():
             if given.get(name) and given[name] not in harmless:
                 raise FieldError(name, "a cascade does not support this. Leave it out.")
+
+
+def _forwarded(
+    text: str, turns: list[tuple[str, str]], config: CascadeConfig
+) -> tuple[Query, Kind, str | None, list[tuple[str, str]]] | None:
+    """The query, kind, task and turns in a whole prompt from a pool that has us as a member.
+
+    Such a prompt must not be given an instruction twice. None if the text is not one.
+    """
+    instructions = {wording.instruction for wording in config.tasks.values()} - {""}
+    if not (parsed := unwrapped(text, instructions, config.prompt)):
+        return None
+    query, style = parsed
+    if style != config.prompt:
+        raise InputError(
+            f"This cascade answers with prompt={config.prompt}, not {style}. "
+            "Run with that, or serve another run."
+        )
+    wording = TaskWording(instruction=query.instruction, system=turns[0][1] if turns else "")
+    if task := next((name for name, own in config.tasks.items() if own == wording), None):
+        kind = config.kinds[task] if query.instruction and not query.choices else query.kind
+        return query, kind, task, turns[1:]
+    return query, query.kind, None, turns

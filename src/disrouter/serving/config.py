@@ -13,9 +13,9 @@ import pandas as pd
 from disrouter.config import PACKAGED_AGENTS, EngineSettings, Member, Section
 from disrouter.engines.cached import CachedModel
 from disrouter.errors import InputError
-from disrouter.evaluation.router_evaluation import RouterEvaluation
+from disrouter.evaluation.fitted_routers import FittedRouters
 from disrouter.hashing import digest
-from disrouter.pool.inference import MemberOutcomes
+from disrouter.pool.inference import MemberResults
 from disrouter.pool.member import PoolMember
 from disrouter.progress import log
 from disrouter.routers import Outcomes, Signal
@@ -102,7 +102,7 @@ class CascadeConfig(Section):
         raise InputError(f"This run's cascade has format {version}. Upgrade disrouter.")
 
     def calibration(self, first: int) -> Outcomes:
-        """The rows as the members from `first` on saw them. No rule depends on earlier members."""
+        """The calibration rows for the members from `first` on: all that their gates need."""
 
         def columns(rows: Sequence[Sequence[float]]) -> np.ndarray:
             return np.reshape(rows, (-1, len(self.members)))[:, first:]
@@ -129,11 +129,11 @@ class CascadeConfig(Section):
         )
 
     def fingerprint(self, router: str) -> str:
-        """Equal for cascades that decide and answer alike, wherever their files are."""
-        elsewhere = {"members", "adapters", "alpha", "engine", "routers"}
-        elsewhere |= {"kept", "assessors", "probes"}
+        """A digest by which processes check that they serve one cascade, wherever its files are."""
+        left_out = {"members", "adapters", "alpha", "engine", "routers"}
+        left_out |= {"kept", "assessors", "probes"}
         costs = {name: member.cost for name, member in self.members.items()}
-        return digest(self.model_dump(exclude=elsewhere), costs, self.routers[router])[:12]
+        return digest(self.model_dump(exclude=left_out), costs, self.routers[router])[:12]
 
 
 def unpacked(text: str | None) -> Arrays:
@@ -148,13 +148,13 @@ def _packed(arrays: Mapping[str, Any]) -> str:
 def write_cascade_config(
     folder: Path,
     members: Sequence[PoolMember],
-    outcomes: Sequence[MemberOutcomes],
+    outcomes: Sequence[MemberResults],
     addresses: Sequence[Mapping[str, str]],
-    evaluation: RouterEvaluation,
+    fitted: FittedRouters,
 ) -> None:
     """`addresses` has, for each member, its adapters' places in the registry."""
-    rows = evaluation.evidence.calibration
-    cascades = {n: r for n, r in evaluation.routers.items() if isinstance(r, AgentRouter)}
+    rows = fitted.evidence.calibration
+    cascades = {n: r for n, r in fitted.routers.items() if isinstance(r, AgentRouter)}
     for name in [name for name, router in cascades.items() if not router.runs_live]:
         log.warning(
             "%s has its own `route`, so it cannot be served. Override `chain` instead.", name
@@ -166,17 +166,19 @@ def write_cascade_config(
     agents = {router.method: router.agent for router in cascades.values()}
     read = {name for agent in agents.values() for name in agent.signals}
     examples = {query.benchmark: query for query in splits.train + splits.evaluation}
-    scored = evaluation.evidence.evaluation.signals
+    scored = fitted.evidence.evaluation.signals
     dtype = next((m.engine.dtype for m in models if m.engine.can_train), "auto")
     found = {model.name: own for model, own in zip(models, outcomes, strict=True)}
     config = CascadeConfig(
         members={model.name: _located(model) for model in models},
         revisions={model.name: model.identity.revision for model in models},
         adapters=dict(zip(found, map(dict, addresses), strict=True)),
-        probes={n: {s: _packed(x) for s, x in own.probes.items()} for n, own in found.items()},
+        probes={
+            n: {s: _packed(x) for s, x in own.linear_probes.items()} for n, own in found.items()
+        },
         routers={name: settings.router_spec(name) for name in cascades},
         agents={name: settings.agent[name] for name in agents},
-        sources={name: agent.source for name, agent in agents.items()},
+        sources={name: agent.code_digest for name, agent in agents.items()},
         tasks={
             n: TaskWording(instruction=q.instruction, system=q.system) for n, q in examples.items()
         },
@@ -192,8 +194,8 @@ def write_cascade_config(
             update={"device": "auto", "dtype": dtype, "backend": "transformers", "vllm": {}}
         ),
         cost_by=settings.cost_by,
-        costs=rows.costs.tolist() if evaluation.evidence.measure else None,
-        cost_unit=evaluation.evidence.fitted_unit,
+        costs=rows.costs.tolist() if fitted.evidence.measure else None,
+        cost_unit=fitted.evidence.calibration_unit,
         kept={
             name: _packed(router.fitted_state())
             for name, router in cascades.items()
@@ -206,7 +208,7 @@ def write_cascade_config(
             if len(models) > 1
         },
         real_costs=None if rows.real_costs is None else rows.real_costs.tolist(),
-        unscored=evaluation.evidence.unscored,
+        unscored=fitted.evidence.unscored,
         benchmarks=rows.benchmarks.tolist(),
         correct=rows.correct.tolist(),
         signals={

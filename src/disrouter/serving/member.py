@@ -55,7 +55,7 @@ class LiveMember:
         probes: Mapping[str, Arrays],
     ) -> None:
         self.model, self.engine = model, model.engine
-        self.adapter, self.assessor, self.probes = adapter, assessor, probes
+        self.adapter, self.assessor, self.linear_probes = adapter, assessor, probes
         self._loading = threading.Lock()
         self._scheduler: Scheduler | None = None
 

@@ -45,7 +45,7 @@ class RouteRequest:
             raise InputError(f"kind must be chat or one of {kinds}; with choices, choice.")
 
     @property
-    def assessed(self) -> Query:
+    def query_for_confidence(self) -> Query:
         """The query that agents judge. They know single questions, so earlier turns are its
         passage.
         """

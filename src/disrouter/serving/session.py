@@ -8,7 +8,7 @@ from typing import cast
 import numpy as np
 
 from disrouter.agents import Seat
-from disrouter.agents.assessor import assessed
+from disrouter.agents.assessor import assessor_confidence
 from disrouter.grading import extract_answer
 from disrouter.routers import Signal
 from disrouter.routers.agent_router import AgentRouter
@@ -27,34 +27,34 @@ class RouteSession:
     def __init__(
         self,
         config: CascadeConfig,
-        rule: AgentRouter,
+        router: AgentRouter,
         members: Mapping[str, LiveMember],
-        routed: RouteRequest,
+        asked: RouteRequest,
         caller: Caller,
     ) -> None:
-        self.config, self.rule, self.members = config, rule, members
-        self.routed, self.caller, self.agent = routed, caller, rule.agent
-        self.names = rule.calibration.models
-        self.signal_name = self.agent.signal_at(routed.weights.cost)
-        self.confidences = dict(routed.confidences)
+        self.config, self.router, self.members = config, router, members
+        self.asked, self.caller, self.agent = asked, caller, router.agent
+        self.names = router.calibration.models
+        self.signal_name = self.agent.signal_at(asked.weights.cost)
+        self.confidences = dict(asked.confidences)
         self.path: list[str] = []
         # By member: its answer, the results that gave its confidence, and its paused reply.
         self.written: dict[str, Reply] = {}
         self.results: dict[str, list[Result]] = {}
         self.sessions: dict[str, Session] = {}
         # Whether the answer's prompt is the one that agents judge.
-        self.is_plain_question = not (routed.turns or routed.chat)
+        self.is_plain_question = not (asked.turns or asked.chat)
 
     def run(self) -> Answer | None:
         """Asks members as the router says, until one answers. None if the next is elsewhere."""
-        routed, text = self.routed, routed_text(self.routed.assessed)
+        asked, text = self.asked, routed_text(self.asked.query_for_confidence)
         while True:
             confidences = {
                 i: self.confidences[name]
                 for i, name in enumerate(self.names)
                 if name in self.confidences
             }
-            index, answers = self.rule.step(text, confidences, routed.weights)
+            index, answers = self.router.step(text, confidences, asked.weights)
             if (name := self.names[index]) not in self.members:
                 return None
             if self.path[-1:] != [name]:
@@ -63,7 +63,7 @@ class RouteSession:
                 return self._answer(name)
             self._ask_confidence(name)
 
-    def before(self, rest: Answer) -> Answer:
+    def prepend_to(self, rest: Answer) -> Answer:
         """The successor's answer, with this process's path and cost put before its own."""
         cost, dollars = self._costs(None)
         total = None if dollars is None or rest.cost_usd is None else dollars + rest.cost_usd
@@ -85,34 +85,34 @@ class RouteSession:
 
     def _answering_seat(self, member: LiveMember) -> Seat:
         seat = self._seat(member)
-        limit = self.routed.max_new_tokens or seat.max_new_tokens
+        limit = self.asked.max_new_tokens or seat.max_new_tokens
         # A follow-up would overrun a caller's own limit or stop.
         if limit != seat.max_new_tokens or self.caller.stop:
             return replace(seat, max_new_tokens=limit, follow_up=0)
         return seat
 
     def _ask_confidence(self, name: str) -> None:
-        member, agent, query = self.members[name], self.agent, self.routed.assessed
+        member, agent, query = self.members[name], self.agent, self.asked.query_for_confidence
         if member.assessor:
-            self.confidences[name] = float(assessed(member.assessor, [query])[0])
+            self.confidences[name] = float(assessor_confidence(member.assessor, [query])[0])
             return
         response = None
         if agent.reads_answer:
             response = self._write(name, replace(self.caller, on_text=None)).text
         seat = self._seat(member)
-        calls = agent.checked_calls(seat, query, response)
+        calls = agent.validated_calls(seat, query, response)
         if self.is_plain_question and not response and agent.starts_answer(seat, query, calls):
             results: list[Result] = [self._start_answer(name)]
         else:
             results = member.ask(calls, self.caller)
-        probe = member.probes.get(self.signal_name)
-        self.confidences[name] = agent.checked_confidence(query, results, probe)
+        probe = member.linear_probes.get(self.signal_name)
+        self.confidences[name] = agent.validated_confidence(query, results, probe)
         self.results[name] = results
 
     def _start_answer(self, name: str) -> Reply:
         """Makes the agent's one call, so that the answer can take over its work."""
         member, session = self.members[name], Session()
-        calls = self.agent.checked_calls(self._answering_seat(member), self.routed.query, None)
+        calls = self.agent.validated_calls(self._answering_seat(member), self.asked.query, None)
         request = replace(cast(Request, calls[0]), session=session)
         reply = cast(Reply, member.ask([request], self.caller)[0])
         if request.stop_after is None:
@@ -122,20 +122,20 @@ class RouteSession:
         return reply
 
     def _write(self, name: str, caller: Caller) -> Reply:
-        member, routed = self.members[name], self.routed
+        member, asked = self.members[name], self.asked
         seat = self._answering_seat(member)
-        request, adapter = seat.request(routed.query), None
+        request, adapter = seat.request(asked.query), None
         if name != self.names[-1]:
-            request, adapter = self.agent.answer(seat, routed.query)
-        if routed.chat:
-            request, adapter = routed.conversation(seat.max_new_tokens), None
+            request, adapter = self.agent.answer(seat, asked.query)
+        if asked.chat:
+            request, adapter = asked.conversation(seat.max_new_tokens), None
         else:
-            request = replace(routed.after_turns(request), session=self.sessions.get(name))
+            request = replace(asked.after_turns(request), session=self.sessions.get(name))
         self.written[name] = member.reply(request, adapter, caller)
         return self.written[name]
 
     def _answer(self, name: str) -> Answer:
-        reply, query = self.written.get(name) or self._write(name, self.caller), self.routed.query
+        reply, query = self.written.get(name) or self._write(name, self.caller), self.asked.query
         cost, dollars = self._costs(name)
         return Answer(
             text=reply.text,
@@ -144,7 +144,7 @@ class RouteSession:
             path=self.path,
             cost=cost,
             confidences=self.confidences,
-            alpha=self.routed.alpha,
+            alpha=self.asked.alpha,
             prompt_tokens=reply.prompt_tokens,
             new_tokens=reply.new_tokens,
             cut=reply.cut,
@@ -152,15 +152,19 @@ class RouteSession:
         )
 
     def _costs(self, answering: str | None) -> tuple[float, float | None]:
-        """This process's part of the cost, and of the dollars: a run's sum, for one query."""
+        """This process's part of the query's cost, and of its dollars, by the run's own cost model.
+
+        With no member `answering`, the answer comes later. Earlier processes have billed the
+        confidences that the request arrived with.
+        """
         signal, index = self._signal(), self.names.index(answering) if answering else -1
-        routes = signal.routes(np.array([index]), self._among(self.confidences), "base")
+        routes = signal.routes(np.array([index]), self._mask(self.confidences), "base")
         answers = self._usage({name: [reply] for name, reply in self.written.items()})
         if measure := MEASURES.get(self.config.cost_by):
             cost = routes.used(measure, answers[measure])
         else:
-            earlier = signal.routes(np.array([-1]), self._among(self.routed.confidences), "base")
-            costs = self.rule.calibration.costs
+            earlier = signal.routes(np.array([-1]), self._mask(self.asked.confidences), "base")
+            costs = self.router.calibration.costs
             cost = routes.cost(costs) - earlier.cost(costs)
         dollars = float(routes.used("cost_usd", answers["cost_usd"])[0])
         return float(cost[0]) / self.config.cost_unit, None if math.isnan(dollars) else dollars
@@ -170,8 +174,8 @@ class RouteSession:
         agent, name, nothing = self.agent, self.signal_name, np.zeros((1, len(self.names)))
         terms = Signal(nothing, agent.charge or 0.0, includes_answer=agent.reads_answer)
         if name in self.config.signals:
-            terms = self.rule.signal(self.rule.calibration, name)
-        sharing = self._among(self.config.shares_its_pass.get(agent.name, []))[0]
+            terms = self.router.signal(self.router.calibration, name)
+        sharing = self._mask(self.config.shares_its_pass.get(agent.name, []))[0]
         usage = self._usage(self.results)
         return replace(
             terms,
@@ -192,5 +196,5 @@ class RouteSession:
                 rows[measure][0, self.names.index(name)] = amount
         return rows
 
-    def _among(self, names: Iterable[str]) -> np.ndarray:
+    def _mask(self, names: Iterable[str]) -> np.ndarray:
         return np.isin([self.names], list(names))

@@ -97,7 +97,7 @@ def check_pool_fits(job: JobContext, trains: bool) -> None:
 
 
 def _check_memory(job: JobContext, members: Mapping[str, Member], trained: list[str]) -> None:
-    """Passes over a model whose work may all be in the store, since that may need no loading."""
+    """Checks the members' sizes, but for those with stored work, which may never need to load."""
 
     def has_adapter(member: Member) -> bool:
         weights = member.weights_here

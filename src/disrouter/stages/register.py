@@ -8,7 +8,7 @@ from disrouter.evaluation.review import Review, review
 from disrouter.evaluation.self_assessment import assessment_tables
 from disrouter.metrics.scopes import Scopes
 from disrouter.pool.evidence import SelfAssessment
-from disrouter.pool.inference import MemberOutcomes
+from disrouter.pool.inference import MemberResults
 from disrouter.pool.member import PoolMember
 from disrouter.report import terminal
 from disrouter.report.trainings import TrainingJob
@@ -30,7 +30,7 @@ class Registration:
 
 
 def register(
-    job: JobContext, member: PoolMember, needs: Needs, outcomes: MemberOutcomes
+    job: JobContext, member: PoolMember, needs: Needs, outcomes: MemberResults
 ) -> Registration:
     done, marks = Registration(), dict.fromkeys(outcomes.skipped, "not trained")
     if outcomes.skipped and outcomes.label_summary:
@@ -60,7 +60,7 @@ def conclude_training(
     record: TrainingJob,
     member: PoolMember,
     agent: Agent,
-    outcomes: MemberOutcomes,
+    outcomes: MemberResults,
     done: Registration,
 ) -> float:
     """Prints and logs a `train` job's verdict. Returns its AUROC, or 0 if it is of no use."""
@@ -81,7 +81,7 @@ def conclude_training(
             terminal.show_how_to_add(member, record.adapter, trained.adapter.path)
         else:
             print("It is tagged verdict=worse in MLflow. Do not put it in a pool.")
-    elif not outcomes.probes:
+    elif not outcomes.linear_probes:
         print(f"\n{agent.name} has no `objective`, so there is no adapter to register.")
     elif usable:
         print(

@@ -10,7 +10,7 @@ from disrouter.evaluation.decisions import write_decisions
 from disrouter.evaluation.scores import Scores
 from disrouter.pool.assemble import assemble, outcome_rows
 from disrouter.pool.evidence import Evidence
-from disrouter.pool.inference import MemberOutcomes
+from disrouter.pool.inference import MemberResults
 from disrouter.pool.pricing import priced
 from disrouter.progress import log
 from disrouter.report import terminal
@@ -33,7 +33,7 @@ class Results:
     @property
     def objective(self) -> float:
         """The first router's utility, as a mean over α."""
-        results, first = self.tables["results"], self.analysis.evaluation.names[0]
+        results, first = self.tables["results"], self.analysis.fitted.names[0]
         rows = (results["router"] == first) & (results["scope"] == "all")
         return float(results.loc[rows, "utility"].mean())
 
@@ -41,7 +41,7 @@ class Results:
 def gather_evidence(
     job: JobContext,
     pool: Pool,
-    outcomes: Sequence[MemberOutcomes],
+    outcomes: Sequence[MemberResults],
     registered: Sequence[Registration],
 ) -> Evidence:
     """The members' outcomes side by side. They also go to the file that `replay` reads."""
@@ -75,12 +75,12 @@ def route(job: JobContext, routers: dict[str, Router], evidence: Evidence) -> An
 def score(job: JobContext, analysis: Analysis) -> Results:
     """Scores each router at each α, and writes the tables to the job's folder."""
     with job.stats.stage("route"):
-        scores = Scores(analysis.evaluation, job.settings.alpha)
+        scores = Scores(analysis.fitted, job.settings.alpha)
     with job.stats.stage("score"):
         tables = analysis.tables(scores, job.settings)
         for name, table in tables.items():
             write_csv(table, job.folder / f"{name}.csv")
-        write_decisions(scores.decided, analysis.evaluation, job.folder)
+        write_decisions(scores.decided, analysis.fitted, job.folder)
     return Results(tables, analysis)
 
 
@@ -101,7 +101,7 @@ def log_results(job: JobContext, results: Results, run: JobRun) -> None:
     finished.save()
     terminal.show_results(finished, tables)
     with job.stats.stage("log"):
-        run.log_results(finished, tables, results.analysis.evaluation.describe, job.swept)
+        run.log_results(finished, tables, results.analysis.fitted.describe, job.swept)
         if not job.in_sweep:
             from disrouter.report.figures import draw_figures
 

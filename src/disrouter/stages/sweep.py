@@ -6,7 +6,7 @@ from pathlib import Path
 import pandas as pd
 
 from disrouter.memo import memoised
-from disrouter.pool.inference import MemberOutcomes
+from disrouter.pool.inference import MemberResults
 from disrouter.pool.member import PoolMember
 from disrouter.report import listings, terminal
 from disrouter.report.job import find_jobs, group_jobs
@@ -24,13 +24,13 @@ _ROUTING_ONLY |= {"budget", "keep", "cost_by", "member_worth"}
 
 
 def once_per_sweep(
-    member: PoolMember, needs: Needs, collect: Callable[[], MemberOutcomes]
-) -> MemberOutcomes:
+    member: PoolMember, needs: Needs, collect: Callable[[], MemberResults]
+) -> MemberResults:
     """What `collect` gives, or gave to an earlier job that differs only in its routing."""
     model, stats = member.model, member.model.stats
     before = stats.used_calls
 
-    def counted() -> tuple[MemberOutcomes, int]:
+    def counted() -> tuple[MemberResults, int]:
         return collect(), stats.used_calls - before
 
     inputs = [

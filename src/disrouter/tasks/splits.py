@@ -58,7 +58,7 @@ def topics(queries: Iterable[Query]) -> set[str]:
     return {text for query in queries for text in (topic(query), with_options(query))}
 
 
-def place(text: str, seed: int, purpose: str) -> float:
+def unit_hash(text: str, seed: int, purpose: str) -> float:
     """A hash of the text in [0, 1), so that a row's split does not depend on the other rows."""
     return derive_seed(purpose, seed, text) / 16**15
 
@@ -72,7 +72,7 @@ def carve_calibration(queries: Iterable[Query], seed: int) -> tuple[list[Query],
     train: list[Query] = []
     calibration: list[Query] = []
     for query in queries:
-        held_out = place(topic(query), seed, "calibration") < CALIBRATION_SHARE
+        held_out = unit_hash(topic(query), seed, "calibration") < CALIBRATION_SHARE
         (calibration if held_out else train).append(query)
     return train, calibration
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from disrouter.config import Data
 from disrouter.grading import LETTERS
-from disrouter.tasks.splits import place, topic
+from disrouter.tasks.splits import topic, unit_hash
 from disrouter.tasks.task import Rows, Task
 from disrouter.types import Query
 
@@ -112,7 +112,7 @@ def generate(name: str) -> tuple[list[Query], list[Query]]:
     train: list[Query] = []
     evaluation: list[Query] = []
     for text, query in {topic(query): query for query in queries}.items():
-        (evaluation if place(text, 0, "test") < _EVALUATION_SHARE else train).append(query)
+        (evaluation if unit_hash(text, 0, "test") < _EVALUATION_SHARE else train).append(query)
     return train, evaluation
 
 

@@ -21,7 +21,7 @@ from disrouter.progress import log
 from disrouter.tables import read_columns, without_empty_rows
 from disrouter.tasks import cells, columns
 from disrouter.tasks.answer_keys import MEANINGS, Key, possible_readings
-from disrouter.tasks.splits import SPLIT_NAMES, place, stem, topic, with_options
+from disrouter.tasks.splits import SPLIT_NAMES, stem, topic, unit_hash, with_options
 from disrouter.tasks.task import Rows, Task
 from disrouter.types import GROUPS, MOST_CHARACTERS, Kind, Query
 
@@ -57,7 +57,9 @@ class FileTask(Task):
         self._warn_of_sentences(queries)
         found = Rows(scored_split=self.settings.splits.get("test", "test"))
         for row, query in zip(rows, _with_file_wide_fields(queries), strict=True):
-            drawn = place(topic(query), data.seed, "test") < EVALUATION_SHARE or not self.fitted_on
+            drawn = (
+                unit_hash(topic(query), data.seed, "test") < EVALUATION_SHARE or not self.fitted_on
+            )
             getattr(found, row.split or ("test" if drawn else "train")).append(query)
         if not found.test:
             raise InputError(

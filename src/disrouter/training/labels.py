@@ -109,7 +109,7 @@ def sample_labels(
         )
 
     parts = ["labels", queries, greedy, count, temperature, settings.seed]
-    table = model.graded(parts, build, queries)
+    table = model.cached_table(parts, build, queries)
     p = table["p"]
     labels = list(map(Label, queries, p.tolist(), map(tuple, table["targets"])))
     if table["placeholder"].any():

@@ -106,8 +106,8 @@ def _linearised(
     with lora.frozen(model.model), down.register_forward_hook(tap):
         hidden = model.network.read(inputs, [()] * len(inputs))
         margins = model.network.head.margins(hidden.values, model.sides(probes))
-    layer_input, rank_values = seen[:2]
-    (slopes,) = torch.autograd.grad(margins.sum() / model.network.head.loss_scale, rank_values)
+        layer_input, rank_values = seen[:2]
+        (slopes,) = torch.autograd.grad(margins.sum() / model.network.head.loss_scale, rank_values)
     positions = hidden.positions.to(slopes.device)
     # Equal prompts share a position, where their slopes add up.
     slopes = slopes.flatten(0, -2)[positions, 0] / positions.bincount()[positions]

@@ -35,8 +35,8 @@ class Decisions:
     utility: np.ndarray
 
 
-class RouterEvaluation:
-    """A job's routers, each fitted once. The oracle and the best single model are always there."""
+class FittedRouters:
+    """A job's routers, each fitted once, beside the oracle and the best single model."""
 
     def __init__(
         self, routers: Mapping[str, Router], evidence: Evidence, formula: str, context: Context
@@ -68,8 +68,8 @@ class RouterEvaluation:
     def at(self, alphas: Sequence[float]) -> list[Decisions]:
         cascades = {n: r.agent for n, r in self.routers.items() if isinstance(r, SelfRouter)}
         for alpha, (name, agent) in product(alphas, cascades.items()):
-            thrift = Weights.of(self.formula, alpha).cost
-            if (told := agent.signals[agent.signal_at(thrift)]) and told.alpha != thrift:
+            cost_weight = Weights.of(self.formula, alpha).cost
+            if (told := agent.signals[agent.signal_at(cost_weight)]) and told.alpha != cost_weight:
                 log.info("At α=%g %s uses its nearest scenario, %s", alpha, name, told.name)
         return [self.route(name, alpha) for alpha in alphas for name in self.names]
 
