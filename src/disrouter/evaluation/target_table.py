@@ -18,7 +18,7 @@ class TargetTable:
     """The maker of targets.csv. A setting is chosen on calibration rows, and scored on the rest."""
 
     def __init__(self, fitted: FittedRouters) -> None:
-        self.fitted = evaluation
+        self.fitted = fitted
         self.tradeoffs: dict[str, Tradeoff] = {}
         unscored = fitted.evidence.unscored
         for name in fitted.names:
