@@ -11,6 +11,9 @@ defaults:
 alpha: [0.2, 0.5, 0.8]
 budget: null  # mean costs not to exceed
 keep: null  # shares of the most accurate member's accuracy to retain
+target_confidence: 0.9  # the probability with which budget and keep should hold
+safeguard: true  # with little evidence, stay with the best single model
+fit_repeats: 8  # refits on resampled rows, which intervals and marks then cover
 cost_by: fixed
 member_worth: true
 utility: paper

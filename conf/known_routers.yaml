@@ -7,6 +7,8 @@ router:
   disrouter_mesh:
     _target_: disrouter.routers.mesh.Mesh
     least_gain: 0.0005
+  disrouter_relay:
+    _target_: disrouter.routers.relay.Relay
   disrouter_local:  # The calibrated agent under the paper's threshold.
     _target_: disrouter.routers.self_routing.SelfRouter
     rule: local
@@ -37,6 +39,13 @@ router:
   knn:
     _target_: disrouter.routers.baselines.knn.Knn
     encoder: sentence-transformers/all-MiniLM-L6-v2
+  cluster:
+    _target_: disrouter.routers.baselines.cluster.Cluster
+    encoder: sentence-transformers/all-MiniLM-L6-v2
+    clusters: 25
+  prefill:
+    _target_: disrouter.routers.baselines.prefill.Prefill
+    encoder: HuggingFaceTB/SmolLM2-135M-Instruct
   forc:
     _target_: disrouter.routers.baselines.forc.Forc
     scorer: ${scorer}

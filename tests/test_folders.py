@@ -2,14 +2,18 @@
 
 import contextlib
 import shutil
+import sqlite3
+from contextlib import closing
 
 import pytest
 from replay_rows import COSTS, recorded
 
 from disrouter import Cascade
 from disrouter.cli import main
+from disrouter.errors import InputError
 from disrouter.report.job import find_jobs
 from disrouter.tracking.connection import Connection
+from disrouter.tracking.relocate import follow_move
 from disrouter.tracking.search import download_sweep
 
 REPLAY = ["replay", "table=t.csv", COSTS, "alpha=0.5", "routers=[smallest]"]
@@ -71,3 +75,13 @@ def test_with_no_run_named_a_colleagues_is_not_taken(workspace, monkeypatch):
         (folder := workspace.root / wanted).mkdir()
         (job,) = download_sweep(Connection(workspace.uri), None, folder, given)
         assert job.facts["sweep"] == wanted
+
+
+def test_a_moved_database_with_an_unknown_schema_is_left_as_it_is(finished, tmp_path):
+    database = shutil.copytree(finished.root / "mlruns", tmp_path / "mlruns") / "mlflow.db"
+    with closing(sqlite3.connect(database)) as db, db:
+        db.execute("ALTER TABLE model_versions RENAME COLUMN storage_location TO place")
+    before = database.read_bytes()
+    with pytest.raises(InputError, match="model_versions is not as disrouter knows"):
+        follow_move(database)
+    assert database.read_bytes() == before

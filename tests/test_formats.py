@@ -6,12 +6,14 @@ A folder under formats/ is never rewritten. A new format version adds a folder b
 import json
 import shutil
 import sqlite3
+from collections import Counter
 from contextlib import closing
 from pathlib import Path
 
 import pandas as pd
 import pytest
 from harness import work_of
+from simulation import simulated
 
 from disrouter import Cascade
 from disrouter.store.adapters import open_adapter
@@ -29,7 +31,8 @@ def kept(request, workspace):
 
 
 def test_an_old_store_gives_its_old_results_with_no_new_work(kept):
-    (job,) = kept.jobs("run", "-m", *(kept.root / "overrides.txt").read_text().split())
+    overrides = (kept.root / "overrides.txt").read_text().split()
+    (job,) = kept.jobs("run", "-m", *overrides, "safeguard=false", "fit_repeats=0")
     assert (work_of(job)["model_calls"], work_of(job)["adapters_trained"]) == (0, 0)
     new, old = job.table("results"), pd.read_csv(kept.root / "job/results.csv")
     # Format 1 did not count the verdict of a decoder-only agent that went on to answer.
@@ -62,14 +65,19 @@ def test_an_old_job_still_reports(kept):
     assert "disrouter_calibrated" in (kept.root / "report/table.md").read_text()
 
 
-def test_an_old_cascade_loads_and_decides_as_its_run_did(kept):
+def as_exported(kept, /, **changes):
     """The fixtures have no MLflow database, so only the paths in cascade.json are filled in."""
     stored = json.loads((kept.root / "job/cascade.json").read_bytes())
     folders = {open_adapter(path)[1].method: path for path in kept.root.glob("store/adapters/*")}
     stored["adapters"]["a"] = {kind: str(folders[kind]) for kind in stored["adapters"]["a"]}
     for member in stored["members"].values():
         member["model"] = str(kept.root / "model")
-    (kept.root / "cascade.json").write_text(json.dumps(stored))
+    (kept.root / "cascade.json").write_text(json.dumps(stored | changes))
+    return stored
+
+
+def test_an_old_cascade_loads_and_decides_as_its_run_did(kept):
+    stored = as_exported(kept)
     decisions = pd.read_parquet(kept.root / "job/decisions.parquet")
     questions = pd.read_parquet(kept.root / "job/outcomes.parquet").groupby("query_id")["question"]
     assert len(stored["routers"]) >= 2
@@ -79,3 +87,25 @@ def test_an_old_cascade_loads_and_decides_as_its_run_did(kept):
             answer = cascade.ask(questions.first()[row.query_id], row.alpha, kind="number")
             assert (answer.path, answer.text) == (list(row.path), row.response)
             assert answer.cost == pytest.approx(row.cost)
+
+
+@pytest.mark.parametrize("kept", ["v2"], indirect=True)
+def test_an_old_cascade_meets_a_target_as_its_release_did(kept):
+    """The prices, and the number of 100 questions that take each, are from commit 566d48f."""
+    rows = simulated(0, 150).only([0, 2])
+    signals = {"confidence": {"values": rows.signals["confidence"].values.tolist()}}
+    as_exported(
+        kept, benchmarks=["a"] * 150, correct=rows.correct.tolist(), signals=signals, kept={}
+    )
+    found = [
+        Counter(cascade.weights_for(aim, str(n))[0] for n in range(100))
+        for router in ("disrouter_calibrated", "disrouter_mesh")
+        for cascade in [Cascade.from_folder(kept.root, router=router)]
+        for aim in ({"budget": 0.3}, {"keep": 0.9})
+    ]
+    assert found == [
+        {0.95: 60, 1.25: 40},
+        {0.75: 34, 0.95: 66},
+        {0.75: 34, 1.25: 66},
+        {0.75: 61, 1.25: 39},
+    ]

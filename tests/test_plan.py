@@ -107,11 +107,11 @@ def test_the_papers_run_can_be_planned_with_no_gpu_and_no_weights(workspace):
     )
     # Four agents: three samples of each training row, then a control and three scenarios.
     replies, verdicts = 5 * 8 + 4 * (3 * 8 + 3 * 8), 4 * (8 + 3 * 8)
-    # Each of their two trainings is judged on the calibration rows, beside the base and a control.
-    replies, verdicts = replies + 4 * 3 * 8, verdicts + 4 * 3 * 8
-    # Any reply may need a follow-up.
+    # On the calibration rows: every base model, a control, RL's scenarios, and one of SFT's.
+    replies, verdicts = replies + 5 * 8 + 4 * (3 + 1) * 8, verdicts + 4 * (1 + 3 + 1) * 8
+    # Any reply may need a follow-up. RL's verdict on its training counts one scenario's again.
     assert (planned["model_calls"], planned["model_calls_is_bound"]) == (
-        2 * replies + verdicts,
+        2 * replies + verdicts + 4 * 8,
         True,
     )
     assert (planned["adapters"], round(planned["memory_gb"])) == (8, 31)

@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 from harness import Workspace
 from replay_rows import COSTS, recorded
+from scipy.optimize import brentq
 
 from disrouter.report.job import Job, group_jobs
 
@@ -31,6 +32,16 @@ def overall(job, name):
     return (table[table["scope"] == "all"] if "scope" in table else table).set_index("router")
 
 
+def margin(budget):
+    """Between weak alone and the cascade, whose cost is 0.1 or 0.9; 200 rows in each split."""
+    reach = 1.645 * (2 / 200) ** 0.5
+
+    def spare(share):
+        return budget - 0.1 - 0.4 * share - reach * ((0.4 * share) ** 2 + 3.84 / 200) ** 0.5
+
+    return budget - 0.1 - 0.4 * brentq(spare, 0, 1)
+
+
 pytestmark = pytest.mark.xdist_group("questions")
 
 
@@ -49,7 +60,7 @@ def test_a_benchmark_that_is_not_scored_does_not_loosen_a_budget(workspace):
         "alpha=0.2",
         "budget=0.3",
     )
-    assert list(job.table("targets").loc[0, ["accuracy", "cost"]]) == pytest.approx([0.7, 0.3])
+    assert job.table("targets").loc[0, "cost"] == pytest.approx(0.3 - margin(0.3), abs=0.002)
 
 
 @pytest.mark.long
@@ -83,10 +94,15 @@ def test_a_budget_is_filled_by_mixing_two_settings(place):
         "met",
     ]
     found = table[["accuracy", "cost", "met"]].astype(float)
-    # A quarter of the way from weak to big; half of the way to the cascade's 0.9 at a cost of 0.5.
+    # A quarter of the way from weak to big, whose costs are certain.
     assert list(found.loc["best_single", "budget", 0.3]) == pytest.approx([0.6, 0.3, 1])
-    assert list(found.loc["disrouter_calibrated", "budget", 0.3]) == pytest.approx([0.7, 0.3, 1])
-    assert list(found.loc["disrouter_calibrated", "keep", 0.9]) == pytest.approx([0.81, 0.41, 1])
+    # On the way to the cascade's 0.9 at a cost of 0.5, accuracy is cost + 0.4.
+    cost = 0.3 - margin(0.3)
+    assert list(found.loc["disrouter_calibrated", "budget", 0.3]) == pytest.approx(
+        [cost + 0.4, cost, 1], abs=1e-4
+    )
+    accuracy, cost, met = found.loc["disrouter_calibrated", "keep", 0.9]
+    assert 0.81 < accuracy < 0.85 and (cost, met) == (pytest.approx(accuracy - 0.4), 1)
     assert list(found.loc["best_single", "budget", 0.05]) == pytest.approx([0.5, 0.1, 0])
     assert (table["accuracy_low"] < table["accuracy"]).all()
     logged = place.mlflow.get_run(place.seeds[0].run_id).data.metrics
@@ -108,7 +124,9 @@ def test_a_setting_is_chosen_without_the_evaluation_rows(place):
         "alpha=0.2",
         "budget=0.3",
     )
-    assert list(job.table("targets").iloc[0][["cost", "met"]]) == [pytest.approx(0.5), False]
+    # The same share takes the cascade, which now passes on twice as many.
+    cost = pytest.approx(0.1 + 2 * (0.2 - margin(0.3)), abs=1e-4)
+    assert list(job.table("targets").iloc[0][["cost", "met"]]) == [cost, False]
 
 
 def test_dollars_are_scaled_by_the_dearest_and_unseen_before_deciding(place):
@@ -198,7 +216,7 @@ def test_the_papers_tables_hold_every_benchmark_and_compile(place):
 
 
 @pytest.mark.long
-def test_jobs_are_compared_by_id_and_a_tie_names_the_cheaper(place):
+def test_jobs_are_compared_by_id_and_one_lucky_row_does_not_choose(place):
     table = recorded().query("model != 'idle'")
     twin = table.query("model == 'big'").assign(model="twin")
     twin.loc[twin["query_id"] == "201", "correct"] = 1
@@ -216,7 +234,7 @@ def test_jobs_are_compared_by_id_and_a_tie_names_the_cheaper(place):
     )
     place.command("report", "out=ties")
     page, cells = ((place.root / "ties" / name).read_text() for name in ("report.html", "table.md"))
-    assert "choose largest on s:weak+big" in page and "tie with 3" in page
+    assert "choose best_single on s:weak+big" in page
     assert re.findall(r"\| (\w+) \| \*\*", cells) == ["best_single", "largest"] * 2
 
 

@@ -112,9 +112,8 @@ def test_the_router_in_the_docs_runs_from_outside_the_package(finished, tmp_path
         re.search(r"```python\n(# by_length.py.*?)```", manual, re.DOTALL)[1]
     )
     monkeypatch.syspath_prepend(tmp_path)
-    table = recorded().assign(
-        question=lambda rows: rows["question"].str.replace(r"\d", "", regex=True)
-    )
+    table = recorded()
+    table["question"] = table["query_id"] + table["question"].str.replace(r"\d", "", regex=True)
     (job,) = replay(
         finished,
         tmp_path,

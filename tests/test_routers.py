@@ -9,15 +9,18 @@ import pytest
 import world
 from shared_forc import SharedForc
 from simulation import COSTS, earned, simulated
+from transformers import AutoModel, AutoTokenizer
 
 from disrouter.replay.table import ReplayTable
 from disrouter.routers import Outcomes, Signal, Weights
 from disrouter.routers.baselines import scorer_network
 from disrouter.routers.baselines.automix import AutoMix
+from disrouter.routers.baselines.cluster import Cluster
 from disrouter.routers.baselines.forc import Forc
 from disrouter.routers.baselines.frugalgpt import FrugalGpt
 from disrouter.routers.baselines.graphrouter import GraphRouter
 from disrouter.routers.baselines.knn import Knn
+from disrouter.routers.baselines.prefill import Prefill
 from disrouter.routers.baselines.routellm import RouteLlm
 from disrouter.routers.baselines.scorer import Scorer
 from disrouter.routers.chain import Chain, at_least
@@ -121,6 +124,10 @@ def digits(count, start):
     )
 
 
+def unnumbered(rows):
+    return replace(rows, questions=rows.questions.str.partition(":")[2])
+
+
 def learned(name, models):
     encoder = str(models["encoder"])
     scorer = {"model": encoder, "trained_layers": 1, "epochs": 12, "learning_rate": 3e-3}
@@ -128,15 +135,21 @@ def learned(name, models):
         "routellm": lambda: RouteLlm(encoder),
         "graphrouter": lambda: GraphRouter(encoder),
         "knn": lambda: Knn(encoder),
+        "cluster": lambda: Cluster(encoder),
+        "prefill": lambda: Prefill(str(models["large"])),
         "forc": lambda: Forc(scorer),
         "frugalgpt": lambda: FrugalGpt(scorer),
     }[name]()
 
 
-@pytest.mark.parametrize("name", ["routellm", "knn", "forc", "frugalgpt", "graphrouter"])
+@pytest.mark.parametrize(
+    "name", ["routellm", "knn", "cluster", "prefill", "forc", "frugalgpt", "graphrouter"]
+)
 def test_a_learned_baseline_finds_the_topics_and_stores_its_fit(models, context, name):
     weights, test = Weights.of("paper", 0.3), digits(80, 300)
     fit_on = digits(160, 0), digits(80, 200)
+    if name == "cluster":  # The tiny encoder is untrained, and would cluster by the box's number.
+        test, *fit_on = map(unnumbered, (test, *fit_on))
     (router := learned(name, models)).fit(*fit_on, context)
     routes = router.route(test.blinded(), weights)
     # The best single model earns 0.48 and the oracle 0.645. RouteLLM has two models to choose from,
@@ -153,7 +166,7 @@ def test_a_learned_baseline_finds_the_topics_and_stores_its_fit(models, context,
     assert {path: path.stat().st_mtime_ns for path in context.store.root.glob("fits/*/*")} == stored
 
 
-@pytest.mark.parametrize("name", ["routellm", "knn", "forc", "graphrouter"])
+@pytest.mark.parametrize("name", ["routellm", "knn", "cluster", "prefill", "forc", "graphrouter"])
 def test_a_baseline_learns_from_soft_labels_and_without_a_signal_is_the_best_single(
     models, context, name
 ):
@@ -169,6 +182,29 @@ def test_a_baseline_learns_from_soft_labels_and_without_a_signal_is_the_best_sin
     ]
     (router := learned(name, models)).fit(*noise, context)
     assert (router.route(test.blinded(), Weights.of("paper", 0.2)).model == 2).mean() > 0.85
+
+
+def test_the_prefill_routers_pass_counts_towards_spend(models, context):
+    (router := learned("prefill", models)).fit(digits(160, 0), digits(80, 200), context)
+    test, weights = digits(8, 300), Weights.of("paper", 0.3)
+    tokens = AutoTokenizer.from_pretrained(models["large"])(list(test.questions))["input_ids"]
+    size = AutoModel.from_pretrained(models["large"]).num_parameters()
+    assert list(router.route(test.blinded(), weights).overhead) == [size * len(t) for t in tokens]
+    with pytest.raises(ValueError, match="decoder-only"):
+        Prefill(str(models["small"]))
+
+
+def test_a_cluster_goes_by_what_its_answers_really_cost(models, context):
+    """Both models are always right. Small is cheaper on average, but wordy about colours."""
+
+    def priced(count, start):
+        rows = digits(count, start).only([0, 2])
+        real = np.where(rows.correct[:, :1], [1.0, 0.5], [0.1, 0.5])
+        return replace(unnumbered(rows), correct=np.ones_like(rows.correct), real_costs=real)
+
+    (router := learned("cluster", models)).fit(priced(160, 0), priced(80, 200), context)
+    chosen = router.route(priced(80, 300).blinded(), Weights.of("paper", 0.5)).model
+    assert list(chosen) == list(digits(80, 300).correct[:, 0])
 
 
 def test_an_interrupted_scorer_goes_on_and_ends_as_an_unbroken_one(

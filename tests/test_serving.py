@@ -15,7 +15,8 @@ from live_cascade import QUESTIONS, chat, load
 
 from disrouter.config import Member
 from disrouter.engines.server import ServerEngine
-from disrouter.errors import InputError
+from disrouter.errors import InputError, ServerError
+from disrouter.serving import successor
 from disrouter.serving.app import create_app
 from disrouter.tasks import prompts
 from disrouter.tasks.synthetic import TASKS, generate
@@ -178,6 +179,73 @@ def test_one_server_for_each_member_decides_as_one_cascade_does(finished, url):
                     chat(address, question, alpha=alpha).disrouter
                     == chat(url, question, alpha=alpha).disrouter
                 )
+
+
+def relays(servers, places):
+    """A server for each member, from the last to the first. Returns the first's address."""
+    address = None
+    for workspace, run_id, member in reversed(places):
+        cascade = load(workspace, run_id=run_id, member=member, successor=address)
+        address = servers.enter_context(serving(create_app(cascade)))
+    return address
+
+
+def test_relays_decide_as_their_run_did_and_take_in_a_member_from_another_run(finished):
+    relay = "routers=[disrouter_relay]", "alpha=0.5", "member_worth=false"
+    whole, pair = finished.sweep(*relay, "pool.use=[small,middle,large],[small,large]")
+    small, large = (finished, pair.run_id, "small"), (finished, pair.run_id, "large")
+    for job, places in (
+        (pair, [small, large]),
+        (whole, [small, (finished, whole.run_id, "middle"), large]),
+    ):
+        rows = job.rows("decisions")[:8]
+        with ExitStack() as servers:
+            address = relays(servers, places)
+            routed = [chat(address, q, alpha=0.5).disrouter for q in rows["question"]]
+        assert [own["path"] for own in routed] == list(map(list, rows["path"]))
+        assert [own["cost"] for own in routed] == pytest.approx(list(rows["cost"]))
+        assert len(set(rows["model"])) == len(places)
+
+
+def test_a_relay_goes_by_the_last_number_that_it_heard(finished, monkeypatch):
+    (job,) = finished.sweep("routers=[disrouter_relay]", "alpha=0.5", "member_worth=false")
+    monkeypatch.setattr(successor, "_FRESH_SECONDS", 0)
+    with ExitStack() as servers:
+        address = relays(servers, [(finished, job.run_id, "large")])
+        first = load(finished, run_id=job.run_id, member="small", successor=address)
+        assert first.ask(QUESTIONS[0], 0.5, kind="number").model == "small"
+    assert first.ask(QUESTIONS[0], 0.5, kind="number").model == "small"
+    with pytest.raises(ServerError, match="successor at"):
+        first.ask(QUESTIONS[0], 0.3, kind="number")
+
+
+def test_the_safeguard_and_the_papers_targets_are_the_same_live(finished):
+    routers = "routers=[disrouter_calibrated,disrouter_mesh,disrouter_sft]"
+    (job,) = finished.sweep(routers, "safeguard=true", "alpha=0.8", "budget=0.45")
+    decisions, targets = job.rows("decisions"), job.table("targets").set_index("router")
+    unguarded = finished.first.rows("decisions").query("alpha == 0.8")
+    for router in ("disrouter_calibrated", "disrouter_mesh"):
+        rows, address = decisions[decisions["router"] == router], None
+        assert list(rows["model"]) != list(unguarded[unguarded["router"] == router]["model"])
+        own = {"run_id": job.run_id, "router": router}
+        with ExitStack() as servers:
+            if router == "disrouter_mesh":
+                address = servers.enter_context(serving(create_app(load(finished, **own))))
+            for member in () if address else ("large", "middle", "small"):
+                cascade = load(finished, **own, member=member, successor=address)
+                address = servers.enter_context(serving(create_app(cascade)))
+            paths = [chat(address, q, alpha=0.8).disrouter["path"] for q in rows["question"][:8]]
+        assert paths == list(map(list, rows["path"][:8]))
+    cascade, row = (
+        load(finished, run_id=job.run_id, router="disrouter_sft"),
+        targets.loc["disrouter_sft"],
+    )
+    prices = [cascade.weights_for({"budget": 0.45}, str(n))[0] for n in range(400)]
+    expected = row["cheaper_alpha"] + row["dearer_share"] * (
+        row["dearer_alpha"] - row["cheaper_alpha"]
+    )
+    assert set(prices) <= {row["cheaper_alpha"], row["dearer_alpha"]}
+    assert sum(prices) / 400 == pytest.approx(expected, rel=0.2)
 
 
 def test_a_successor_that_is_down_is_named(finished):

@@ -45,15 +45,15 @@ def decisions(job, router):
 def test_a_probe_finds_the_layer_that_knows_and_claims_nothing_on_noise():
     rng = np.random.default_rng(0)
     states, right = rng.normal(size=(600, 4, 50)), rng.random(600) < 0.4
-    noise = fit_probe(list(map(Features, states[:300])), right[:300])
+    noise = fit_probe(list(map(Features, states[:300])), right[:300], range(300))
     assert np.std([probe_confidence(noise, Features(state)) for state in states[300:]]) < 0.05
     states[right, 2, :4] += 0.8
-    probe = fit_probe(list(map(Features, states[:300])), right[:300])
+    probe = fit_probe(list(map(Features, states[:300])), right[:300], range(300))
     said = [probe_confidence(probe, Features(state)) for state in states[300:]]
     # The best possible is Φ(1.6 / √2) = 0.87.
     assert probe["layer"] == [2] and roc_auc_score(right[300:], said) > 0.8
     assert np.mean(said) == pytest.approx(0.4, abs=0.05)
-    always_right = fit_probe([Features()] * 8, np.ones(8, dtype=bool))
+    always_right = fit_probe([Features()] * 8, np.ones(8, dtype=bool), range(8))
     assert probe_confidence(always_right, Features()) == pytest.approx(0.9)
 
 

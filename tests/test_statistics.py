@@ -36,6 +36,19 @@ def test_false_alarms_stay_under_the_stated_rate(draw, count, least):
     assert least <= false_alarms(scopes, draw, count) <= 0.06
 
 
+def test_ten_equal_routers_seldom_earn_a_mark():
+    scopes, rng = Scopes(["a"] * 500), np.random.default_rng(0)
+
+    def share_marked(comparisons):
+        tables = (
+            [scopes.paired(coin_flips(0.3)(rng, 500), 1, None, comparisons) for _ in range(10)]
+            for _ in range(200)
+        )
+        return np.mean([any(own["all"].outcome != "tie" for own in table) for table in tables])
+
+    assert share_marked(10) <= 0.07 and share_marked(1) > 0.25
+
+
 def test_questions_on_one_passage_count_once():
     benchmarks, passages = ["a"] * 400, np.arange(400) // 10
     assert false_alarms(Scopes(benchmarks), by_passage, 400) > 0.4
@@ -54,7 +67,7 @@ def test_four_queries_of_sixty_decide_nothing_and_forty_do():
 def test_with_many_differences_it_is_the_t_test():
     values = np.random.default_rng(0).choice([-1, 0, 0.9], 3000)
     found = Scopes(["a"] * 3000).paired(values)["all"]
-    assert found[1:] == pytest.approx(ttest_1samp(values, 0).confidence_interval(), abs=1e-4)
+    assert found[1:3] == pytest.approx(ttest_1samp(values, 0).confidence_interval(), abs=1e-4)
 
 
 def test_a_lead_must_hold_over_seeds_as_well_as_rows():

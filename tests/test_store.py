@@ -1,7 +1,9 @@
 import shutil
 import sqlite3
+from contextlib import closing
 from dataclasses import replace
 
+import pandas as pd
 import pytest
 from harness import compose
 from random_models import save_random_adapter
@@ -76,6 +78,28 @@ def test_anything_that_could_change_a_reply_is_a_miss(opened, models, tmp_path, 
     assert calls(opened(moved)) == 1
     monkeypatch.setattr(keys, "STOP_RULE", 99)
     assert calls(opened()) == 1
+
+
+def test_cached_grades_last_only_as_long_as_their_replies(opened):
+    built = []
+
+    def table():
+        model = opened()
+
+        def build():
+            built.append(model.generate("test", [REQUEST])[0].text)
+            return pd.DataFrame({"response": built[-1:]})
+
+        return model.cached_table(["table"], build, [])["response"][0]
+
+    first, path = table(), opened().store.replies.path
+    calls(opened(), replace(REQUEST, seed=1))
+    assert (table(), len(built)) == (first, 1)
+    with closing(sqlite3.connect(path)) as db, db:
+        db.execute("UPDATE replies SET value = json_set(value, '$.text', 'another')")
+    assert table() == "another"
+    path.unlink()
+    assert (table(), len(built)) == (first, 3)
 
 
 def test_an_interruption_keeps_the_finished_batches(opened):

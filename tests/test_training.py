@@ -116,12 +116,14 @@ def test_the_readout_equals_scikit_learns_cross_validated_regression(rows, signa
         return model.decision_function(scaled)
 
     def held_out_loss(inverse_penalty):
-        folds = np.arange(rows) % 5
+        folds = np.random.default_rng(0).permutation(rows) % 5
         held = sum(margins(folds != k, inverse_penalty) * (folds == k) for k in range(5))
         return (np.logaddexp(0, held) - p * held).sum()
 
     best = min((3e-4, 1e-3, 3e-3, 1e-2, 1e-1, 1.0), key=held_out_loss)
-    assert states @ fit_readout(states, p).numpy() == pytest.approx(margins(p >= 0, best), abs=0.01)
+    assert states @ fit_readout(states, p, range(len(p))).numpy() == pytest.approx(
+        margins(p >= 0, best), abs=0.01
+    )
 
 
 @pytest.mark.parametrize("name", ["small", "middle"])

@@ -61,6 +61,12 @@ def _distinct(values: list[Any]) -> list[Any]:
     return values
 
 
+def _not_one(repeats: int) -> int:
+    if repeats == 1:
+        raise ValueError("one refit has no spread. Give at least 2, or 0 for none")
+    return repeats
+
+
 def _listed(value: Any) -> Any:
     return value if isinstance(value, list) else [value]
 
@@ -338,6 +344,9 @@ class Settings(Section):
     alpha: Alphas
     budget: Budgets | None = None
     keep: Shares | None = None
+    target_confidence: Annotated[float, Field(ge=0.5, lt=1)] = 0.9
+    safeguard: bool = True
+    fit_repeats: Annotated[int, Field(ge=0, le=1000, strict=True), AfterValidator(_not_one)] = 8
     cost_by: CostBy = "fixed"
     member_worth: bool = True
     utility: Formula

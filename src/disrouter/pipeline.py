@@ -100,7 +100,7 @@ def train(job: JobContext) -> float:
         raise InputError("Name the model to train: disrouter train model=ID_OR_FOLDER.")
     agent, overrides = build_agent(settings.method, settings.agent), job.overrides
     record = TrainingJob(
-        settings.launch, settings.model, agent.name, [*map(without_secrets, overrides)]
+        settings.launch, job.started, settings.model, agent.name, [*map(without_secrets, overrides)]
     )
     with training_job_run(job.connection, settings, record, job.folder, job.swept):
         member, needs = load_trainee(job, settings.model, agent)

@@ -1,7 +1,8 @@
 """Which settings each verb reads."""
 
 _ROUTING = (
-    "alpha budget keep cost_by member_worth utility routers rule gamma router scorer pool.use"
+    "alpha budget keep target_confidence safeguard fit_repeats cost_by member_worth utility "
+    "routers rule gamma router scorer pool.use"
 )
 _ANY_JOB = "seed data.seed engine.device engine.dtype store.dir tracking launch"
 _AGENTS = (

@@ -6,6 +6,7 @@ import numpy as np
 
 from disrouter.store.store import Arrays
 from disrouter.tasks.prompts import routed_text
+from disrouter.tasks.splits import topic
 from disrouter.training.labels import Label
 from disrouter.training.text_features import fit_text_features, text_features
 from disrouter.types import Query
@@ -16,7 +17,8 @@ def fit_assessor(labels: Sequence[Label]) -> Arrays:
     from sklearn.linear_model import LogisticRegression
 
     texts, p = [routed_text(label.query) for label in labels], np.array([x.p for x in labels])
-    fitted = fit_text_features(texts, [label.query.benchmark for label in labels], p)
+    groups = [topic(label.query) for label in labels]
+    fitted = fit_text_features(texts, [label.query.benchmark for label in labels], p, groups)
     if not fitted or not 0 < p.mean() < 1:
         return {"usual": p.mean(keepdims=True)}
     features, sides = np.tile(fitted.pop("held_out"), (2, 1)), np.repeat([1, 0], len(p))

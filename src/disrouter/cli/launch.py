@@ -24,6 +24,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from disrouter import memo
 from disrouter.cli.overrides import checked, quoted
 from disrouter.config import CONF_DIR, Settings, validate
 from disrouter.errors import InputError, first_line
@@ -32,6 +33,8 @@ from disrouter.verbs import OWN_KEYS, reads
 
 # The keys that a sweep varies. Hydra hands this variable to each job, on any launcher.
 _SWEPT = "DISROUTER_SWEPT"
+# Likewise the command's start time, which tells two uses of one `launch` name apart.
+_STARTED = "DISROUTER_STARTED"
 _CUDA_GPUS, _LAUNCHERS_GPUS = "CUDA_VISIBLE_DEVICES", "DISROUTER_VISIBLE_DEVICES"
 
 
@@ -53,6 +56,8 @@ def launch(verb: str, arguments: Sequence[str]) -> None:
     parsed = OverridesParser.create().parse_overrides(overrides)
     if swept := [item.get_key_element() for item in parsed if item.is_sweep_override()]:
         overrides.append(f"++hydra.job.env_set.{_SWEPT}={quoted(' '.join(swept))}")
+    overrides.append(f"++hydra.job.env_set.{_STARTED}='{time.time_ns()}'")
+    memo.forget()  # An earlier command's files or store may have changed since.
     sys.argv = [f"disrouter {verb}", *overrides, *flags]
     task = partial(job, verb)
     task.__module__, task.__name__ = __name__, verb  # type: ignore[attr-defined]
@@ -97,7 +102,8 @@ def job(verb: str, config: DictConfig) -> float | None:
         log.warning("Only a sweep goes to the cluster, so this job runs here. Add -m to send it.")
     swept_keys = str(current.job.env_set.get(_SWEPT, "")).split()
     swept = [override for override in overrides if override.partition("=")[0] in swept_keys]
-    context = JobContext(settings, Path(current.runtime.output_dir), overrides, in_sweep, swept)
+    folder, started = Path(current.runtime.output_dir), int(current.job.env_set[_STARTED])
+    context = JobContext(settings, folder, overrides, in_sweep, swept, started)
     with _stopped_by_sigterm():
         return cast(float | None, getattr(pipeline, verb)(context))
 

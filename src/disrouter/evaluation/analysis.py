@@ -1,5 +1,6 @@
 """Every table that is made from a job's fitted routers."""
 
+from collections.abc import Sequence
 from functools import cached_property
 
 import pandas as pd
@@ -7,14 +8,15 @@ import pandas as pd
 from disrouter.config import Settings
 from disrouter.evaluation.curve_tables import curve_tables
 from disrouter.evaluation.fitted_routers import MOST_KEPT_ROWS, FittedRouters
+from disrouter.evaluation.held_out_table import held_out_table
 from disrouter.evaluation.member_worth import MemberWorth
+from disrouter.evaluation.refits import Refitter
 from disrouter.evaluation.scores import Scores
 from disrouter.evaluation.self_assessment import assessment_tables
 from disrouter.evaluation.target_table import TargetTable
 from disrouter.memo import memoised
 from disrouter.pool.evidence import Evidence
-from disrouter.routers import Context, Router
-from disrouter.routers.factory import build_router
+from disrouter.routers import Context
 
 
 class Analysis:
@@ -22,15 +24,23 @@ class Analysis:
 
     def __init__(self, fitted: FittedRouters, settings: Settings) -> None:
         self.fitted, self.evidence = fitted, fitted.evidence
-        self._worth = MemberWorth(
-            fitted, lambda n: build_router(n, settings.router_spec(n), settings.agent)
-        )
+        self._worth, self._refitter = MemberWorth(fitted), Refitter(fitted, settings.fit_repeats)
+        self._confidence = settings.target_confidence
+
+    def scores(self, alphas: Sequence[float]) -> Scores:
+        return Scores(self.fitted, alphas, self.fitted.at(alphas), self._refitter.table(alphas))
 
     def tables(self, scores: Scores, settings: Settings) -> dict[str, pd.DataFrame]:
         tables = scores.tables() | self._at_any_alpha
-        if settings.targets and len(reached := self._targets.table(settings.targets)):
-            tables["targets"] = reached
-        return tables | (self._worth.tables(settings.alpha) if settings.member_worth else {})
+        optional = {
+            "held_out": held_out_table(self.fitted, settings.alpha),
+            "refits": scores.refits,
+        }
+        if settings.targets:
+            optional["targets"] = self._targets.table(settings.targets)
+        if settings.member_worth:
+            optional |= self._worth.tables(settings.alpha)
+        return tables | {name: table for name, table in optional.items() if len(table)}
 
     @cached_property
     def _at_any_alpha(self) -> dict[str, pd.DataFrame]:
@@ -39,19 +49,20 @@ class Analysis:
 
     @cached_property
     def _targets(self) -> TargetTable:
-        return TargetTable(self.fitted)
+        return TargetTable(self.fitted, self._confidence)
 
 
 def analysed(
-    routers: dict[str, Router], evidence: Evidence, settings: Settings, context: Context
+    routers: Sequence[str], evidence: Evidence, settings: Settings, context: Context
 ) -> Analysis:
     """Fits the routers, unless an earlier job of the sweep has fitted the same."""
 
     def fit() -> Analysis:
-        return Analysis(FittedRouters(routers, evidence, settings.utility, context), settings)
+        return Analysis(FittedRouters(routers, evidence, settings, context), settings)
 
     if len(evidence.evaluation) > MOST_KEPT_ROWS:
         return fit()
     shared = settings.model_dump(mode="json", exclude={"alpha", "budget", "keep"})
-    rows, store = len(evidence.calibration), str(context.store.root)
+    rows = len(evidence.calibration), list(evidence.calibration.signals)
+    store = str(context.store.root)
     return memoised(["analysis", shared, evidence.facts, rows, store], fit)

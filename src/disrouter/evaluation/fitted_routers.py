@@ -1,20 +1,23 @@
 """Runs routers on the evaluation rows, and measures each query's outcome."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import product
 
 import numpy as np
 
 from disrouter.agents.paper import SCENARIOS
+from disrouter.config import Settings
 from disrouter.errors import InputError
 from disrouter.metrics.scopes import Scopes
 from disrouter.metrics.utility import Weights
 from disrouter.pool.evidence import Evidence
 from disrouter.progress import log
-from disrouter.routers import Context, Outcomes, Router, Routes
+from disrouter.routers import Context, Router, Routes
 from disrouter.routers.agent_router import AgentRouter
+from disrouter.routers.factory import build_router
+from disrouter.routers.fitted import FittedRouter
 from disrouter.routers.self_routing import SelfRouter
 from disrouter.routers.simple import BestSingle, Oracle
 
@@ -39,16 +42,20 @@ class FittedRouters:
     """A job's routers, each fitted once, beside the oracle and the best single model."""
 
     def __init__(
-        self, routers: Mapping[str, Router], evidence: Evidence, formula: str, context: Context
+        self, names: Sequence[str], evidence: Evidence, settings: Settings, context: Context
     ) -> None:
-        self.names, self.evidence, self.formula = list(routers), evidence, formula
-        references: dict[str, Router] = {"oracle": Oracle()}
+        self.names, self.evidence, self.formula = list(names), evidence, settings.utility
+        builders: dict[str, Callable[[], Router]] = {"oracle": Oracle}
         if len(evidence.calibration):
-            references["best_single"] = BestSingle()
-        self.routers = references | dict(routers)
-        for router in self.routers.values():
-            router.fit(evidence.train, evidence.calibration, context)
-        self.context = context
+            builders["best_single"] = BestSingle
+        for name in names:
+            builders[name] = partial(build_router, name, settings.router_spec(name), settings.agent)
+        rows = evidence.train, evidence.calibration
+        self.fits = {
+            name: FittedRouter(name, build, *rows, context, settings.safeguard)
+            for name, build in builders.items()
+        }
+        self.routers = {name: fit.router for name, fit in self.fits.items()}
         self._decided: dict[tuple[str, float], Decisions] = {}
 
     @cached_property
@@ -57,13 +64,11 @@ class FittedRouters:
         passages = evidence.query_ids if evidence.passages is None else evidence.passages
         return Scopes(evidence.evaluation.benchmarks, evidence.out_of_domain, passages)
 
-    def calibration_of(self, name: str) -> Outcomes | None:
-        """The rows on which a router can choose a setting. The paper's agents have none."""
-        router, evidence = self.routers[name], self.evidence
-        read = {s for s in evidence.evaluation.signals if s.partition("/")[0] in router.needs}
-        if not len(evidence.calibration) or read - set(evidence.calibration.signals):
-            return None
-        return getattr(router, "calibration", evidence.calibration)
+    def has_calibration(self, name: str) -> bool:
+        """Whether the calibration rows have all that the router reads."""
+        needs, evidence = self.routers[name].needs, self.evidence
+        read = {s for s in evidence.evaluation.signals if s.partition("/")[0] in needs}
+        return bool(len(evidence.calibration)) and read <= set(evidence.calibration.signals)
 
     def at(self, alphas: Sequence[float]) -> list[Decisions]:
         cascades = {n: r.agent for n, r in self.routers.items() if isinstance(r, SelfRouter)}
@@ -81,39 +86,27 @@ class FittedRouters:
         trained = isinstance(router, AgentRouter) and router.agent.scenarios
         return few if trained else [0.0, *few, 1.0]
 
+    def weights(self, name: str, alpha: float) -> Weights:
+        return self.fits[name].guarded(Weights.of(self.formula, alpha))
+
     def describe(self, name: str, alpha: float) -> dict[str, str]:
-        return self.routers[name].describe(Weights.of(self.formula, alpha))
+        weights = self.weights(name, alpha)
+        favoured = {"safeguard": f"+{weights.bonus:.3f} for {weights.favourite}"}
+        return self.routers[name].describe(weights) | (favoured if weights.bonus else {})
 
     def route(self, name: str, alpha: float) -> Decisions:
         decided = self._decided.get((name, alpha))
-        decided = decided or self.decide(name, Weights.of(self.formula, alpha), alpha)
+        decided = decided or self.decide(name, self.weights(name, alpha), alpha)
         if len(decided.cost) <= MOST_KEPT_ROWS:
             self._decided[name, alpha] = decided
         return decided
 
     def decide(self, name: str, weights: Weights, alpha: float) -> Decisions:
-        router, rows = self.routers[name], self.evidence.evaluation
-        routes = router.route(rows if type(router) is Oracle else rows.blinded(), weights)
-        model = np.asarray(routes.model if isinstance(routes, Routes) else routes)
-        if (
-            model.shape != (len(rows),)
-            or model.dtype.kind not in "iu"
-            or model.min() < 0
-            or model.max() >= len(rows.models)
-        ):
-            raise InputError(
-                f"{name}.route must return one model index, from 0 to {len(rows.models) - 1}, "
-                "for each query."
-            )
-        if not isinstance(routes, Routes):
-            routes = Routes.direct(model, len(rows.models))
-        if (routes.charged[np.arange(len(rows)), model] < 1).any():
-            raise InputError(f"{name}.route must charge in full for the model that answers.")
-        correct = self.evidence.answers[routes.source].chosen("correct", model)
+        routes = self.fits[name].route(self.evidence.evaluation, weights)
+        correct, cost = self.evidence.measured(routes)
         if np.isnan(correct).any():
             raise InputError(
                 f"{name}.route chose an answer that its agent did not write. Add "
                 f"{routes.source.partition('/')[0]!r} to the router's `needs`."
             )
-        cost = self.evidence.cost(routes)
         return Decisions(name, alpha, routes, correct, cost, weights.utility(correct, cost))

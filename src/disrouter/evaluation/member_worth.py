@@ -1,90 +1,106 @@
 """What each member adds to its pool, and which of them to keep."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache, lru_cache
 from itertools import combinations
-from typing import Any, cast
+from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from disrouter.evaluation.fitted_routers import MOST_KEPT_ROWS, FittedRouters
-from disrouter.routers import Router, Weights
+from disrouter.routers import Outcomes, Routes, Weights
 from disrouter.routers.agent_router import AgentRouter
-from disrouter.routers.simple import BestSingle
-from disrouter.routers.tradeoff import cost_and_accuracy
+from disrouter.routers.fitted import FittedRouter
 
 Subset = tuple[int, ...]
 # A larger pool always looks a little better on the rows that it was fitted on.
 _WORTH_KEEPING = 0.001
+# Above this many members, every step of the search would take too many refits.
+_MOST_SEARCHED = 8
 
 
 class MemberWorth:
     """An ablation of the pool, under its first fitted router of agents or else `best_single`."""
 
-    def __init__(self, fitted: FittedRouters, build: Callable[[str], Router]) -> None:
-        self.fitted, self.build = fitted, build
-        agents = (n for n, router in fitted.routers.items() if isinstance(router, AgentRouter))
-        self.name = next((n for n in agents if fitted.calibration_of(n)), "best_single")
-        self.models = fitted.evidence.evaluation.models
+    def __init__(self, fitted: FittedRouters) -> None:
+        self.fitted, self.evidence = fitted, fitted.evidence
+        agents = (n for n, r in fitted.routers.items() if isinstance(r, AgentRouter))
+        self.name = next((name for name in agents if fitted.fits[name].learns), "best_single")
+        self.models = self.evidence.evaluation.models
         self.everyone = tuple(range(len(self.models)))
-        small = len(fitted.evidence.evaluation) <= MOST_KEPT_ROWS
-        self._among = lru_cache(128 if small else 2)(self._fitted)
+        self._is_large = len(self.models) > _MOST_SEARCHED
+        few_rows = len(self.evidence.evaluation) <= MOST_KEPT_ROWS
+        self._among = lru_cache(128 if few_rows else 2)(self._refitted)
 
     def tables(self, alphas: Sequence[float]) -> dict[str, pd.DataFrame]:
-        if len(self.models) < 2 or not len(self.fitted.evidence.calibration):
+        if len(self.models) < 2 or not len(self.evidence.calibration):
             return {}
         members, subsets = [], []
         for alpha in alphas:
-            head = {"pool": self.fitted.evidence.pool, "router": self.name, "alpha": alpha}
-            best = self._best(Weights.of(self.fitted.formula, alpha))
+            head = {"pool": self.evidence.pool, "router": self.name, "alpha": alpha}
+            weights = Weights.of(self.fitted.formula, alpha)
+            best, whole = self._best(weights), self.fitted.route(self.name, alpha)
             for index, model in enumerate(self.models):
                 others = self.everyone[:index] + self.everyone[index + 1 :]
-                worth = self._lead(self.everyone, others, alpha, "worth")
+                is_idle = self._is_large and not whole.routes.asked[:, index].any()
+                without = whole.utility if is_idle else self._scored(others, weights)
+                worth = self._lead(whole.utility - without, weights, "worth")
                 members.append(head | {"model": model, **worth, "kept": index in best})
-            utility = self.fitted.scopes.means(self._among(best).route(self.name, alpha).utility)
+            utility = self._scored(best, weights)
             subsets.append(
                 head
-                | {"members": "+".join(self.models[i] for i in best), "utility": utility["all"]}
-                | self._lead(best, self.everyone, alpha, "difference")
+                | {"members": "+".join(self.models[i] for i in best)}
+                | {"utility": self.fitted.scopes.means(utility)["all"]}
+                | self._lead(utility - whole.utility, weights, "difference")
             )
         return {"members": pd.DataFrame(members), "subsets": pd.DataFrame(subsets)}
 
-    def _fitted(self, subset: Subset) -> FittedRouters:
-        whole = self.fitted
-        if subset == self.everyone:
-            return whole
-        original, router = whole.routers[self.name], cast(Router, BestSingle())
-        if isinstance(original, AgentRouter):
-            router = self.build(self.name)
-            cast(AgentRouter, router).restore(original.fitted_state())
-        return FittedRouters(
-            {self.name: router}, whole.evidence.only(subset), whole.formula, whole.context
-        )
+    def _refitted(self, subset: Subset) -> FittedRouter:
+        whole = self.fitted.fits[self.name]
+        return whole if subset == self.everyone else whole.only(subset)
+
+    def _scored(self, subset: Subset, weights: Weights) -> np.ndarray:
+        """The smaller pool's utility on each evaluation query."""
+        evidence = self.evidence.only(subset)
+        if len(subset) > _MOST_SEARCHED:
+            routes = self._quick_routes(subset, evidence.evaluation, weights)
+        else:
+            fit = self._among(subset)
+            routes = fit.route(evidence.evaluation, fit.guarded(weights))
+        return np.asarray(weights.utility(*evidence.measured(routes)))
+
+    def _quick_routes(self, subset: Subset, rows: Outcomes, weights: Weights) -> Routes:
+        """With the safeguard's bonus if the whole pool has it, which saves cross-fitting."""
+        fit, has_bonus = self._among(subset), self._among(self.everyone).guarded(weights).bonus
+        return fit.route(rows, fit.with_bonus(weights) if has_bonus else weights)
 
     def _best(self, weights: Weights) -> Subset:
         """The best subset, by backward elimination on the calibration rows."""
 
         @cache
+        def tried(subset: Subset) -> tuple[float, np.ndarray]:
+            """Its utility, and how many queries each of its members answers."""
+            rows = self._among(subset).calibration
+            routes = self._quick_routes(subset, rows, weights)
+            utility = rows.row_weights @ rows.measure(routes).utility(weights)
+            return round(utility, 12), np.bincount(routes.model, minlength=len(subset))
+
         def earned(subset: Subset) -> float:
-            fitted = self._among(subset)
-            router, rows = fitted.routers[self.name], fitted.evidence.calibration
-            cost, accuracy = cost_and_accuracy(router, rows, weights)
-            return float(weights.utility(accuracy, cost))
+            return tried(subset)[0]
 
-        tried = [self.everyone]
-        while len(tried[-1]) > 2:
-            tried.append(max(combinations(tried[-1], len(tried[-1]) - 1), key=earned))
-        tried.append(max(combinations(self.everyone, 1), key=earned))
-        enough = max(map(earned, tried)) - _WORTH_KEEPING
-        return next(subset for subset in reversed(tried) if earned(subset) >= enough)
+        path = [self.everyone]
+        while (size := len(path[-1])) > _MOST_SEARCHED:
+            busiest = np.argsort(-tried(path[-1])[1], kind="stable")
+            path.append(
+                tuple(sorted(path[-1][i] for i in busiest[: max(size // 2, _MOST_SEARCHED)]))
+            )
+        while len(path[-1]) > 2:
+            path.append(max(combinations(path[-1], len(path[-1]) - 1), key=earned))
+        path.append((self.evidence.calibration.best_single(weights),))
+        enough = max(map(earned, path)) - _WORTH_KEEPING
+        return next(subset for subset in reversed(path) if earned(subset) >= enough)
 
-    def _lead(self, first: Subset, second: Subset, alpha: float, name: str) -> dict[str, Any]:
-        ours, theirs = (self._among(s).route(self.name, alpha).utility for s in (first, second))
-        accuracy_weight = Weights.of(self.fitted.formula, alpha).accuracy
-        found = self.fitted.scopes.paired(ours - theirs, accuracy_weight)["all"]
-        return {
-            name: found.difference,
-            "low": found.low,
-            "high": found.high,
-            "outcome": found.outcome,
-        }
+    def _lead(self, differences: np.ndarray, weights: Weights, name: str) -> dict[str, Any]:
+        lead = self.fitted.scopes.paired(differences, weights.accuracy)["all"]._asdict()
+        return {name: lead.pop("difference"), **lead}

@@ -9,7 +9,8 @@ import pandas as pd
 
 from disrouter.evaluation.fitted_routers import Decisions, FittedRouters
 from disrouter.evaluation.losses import losses
-from disrouter.metrics.scopes import Interval
+from disrouter.metrics.refit_table import RefitTable
+from disrouter.metrics.scopes import Interval, widened
 from disrouter.metrics.utility import Weights
 from disrouter.routers.costs import USAGE
 from disrouter.types import LOSSES
@@ -32,11 +33,18 @@ _COMPARISON_COLUMNS = [
 class Scores:
     """The routers' decisions at the job's α, and the tables of results, details and comparisons."""
 
-    def __init__(self, fitted: FittedRouters, alphas: Sequence[float]) -> None:
+    def __init__(
+        self,
+        fitted: FittedRouters,
+        alphas: Sequence[float],
+        decided: list[Decisions],
+        refits: pd.DataFrame,
+    ) -> None:
+        self.refits, self._refits = refits, RefitTable(refits)
         self.fitted, self.alphas, self.evidence = fitted, alphas, fitted.evidence
         self.rows = self.evidence.evaluation
         self.scopes = fitted.scopes
-        self.decided = fitted.at(alphas)
+        self.decided = decided
         self._by_name = {(decided.router, decided.alpha): decided for decided in self.decided}
 
     def tables(self) -> dict[str, pd.DataFrame]:
@@ -63,20 +71,22 @@ class Scores:
 
     def _results(self, decided: Decisions, intervals: Mapping[str, Interval]) -> Iterator[Row]:
         accuracy, cost = self.scopes.means(decided.correct), self.scopes.means(decided.cost)
-        spend = self._spend(decided)
+        spend, spread = self._spend(decided), self._refits.spread(decided.router, decided.alpha)
         for scope, rows in self.scopes.rows.items():
             paper, blend = (
                 Weights.of(formula, decided.alpha).utility(accuracy[scope], cost[scope])
                 for formula in ("paper", "blend")
             )
+            utility, interval = paper if self.fitted.formula == "paper" else blend, intervals[scope]
+            low, high = widened(interval, utility, spread, scope)
             yield self._head(decided, scope) | {
                 "n": len(rows),
                 "accuracy": accuracy[scope],
                 "cost": cost[scope],
                 "spend": spend[scope],
-                "utility": paper if self.fitted.formula == "paper" else blend,
-                "utility_low": intervals[scope][0],
-                "utility_high": intervals[scope][1],
+                "utility": utility,
+                "utility_low": low,
+                "utility_high": high,
                 "utility_paper": paper,
                 "utility_blend": blend,
             }
@@ -131,12 +141,13 @@ class Scores:
         names += [name for name in self.fitted.routers if name == "best_single"]
         for alpha in self.alphas:
             for first, second in combinations([self._get(name, alpha) for name in names], 2):
-                accuracy_weight = Weights.of(self.fitted.formula, alpha).accuracy
-                for scope, found in self.scopes.paired(
-                    first.utility - second.utility, accuracy_weight
-                ).items():
-                    yield self._head(first, scope) | {
-                        "against": second.router,
-                        **found._asdict(),
-                        "outcome": found.outcome,
-                    }
+                leads = self._refits.compare(
+                    self.scopes,
+                    first.utility - second.utility,
+                    Weights.of(self.fitted.formula, alpha).accuracy,
+                    (first.router, second.router),
+                    alpha,
+                    names,
+                )
+                for scope, lead in leads.items():
+                    yield self._head(first, scope) | {"against": second.router, **lead._asdict()}

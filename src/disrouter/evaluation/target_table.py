@@ -8,7 +8,7 @@ import pandas as pd
 
 from disrouter.evaluation.fitted_routers import FittedRouters
 from disrouter.progress import log
-from disrouter.routers.tradeoff import Mix, Tradeoff, at_price
+from disrouter.routers.tradeoff import Tradeoff, at_price
 
 _ROUNDING = 1e-9
 _BOUNDS = ("accuracy_low", "accuracy_high", "cost_low", "cost_high")
@@ -17,26 +17,31 @@ _BOUNDS = ("accuracy_low", "accuracy_high", "cost_low", "cost_high")
 class TargetTable:
     """The maker of targets.csv. A setting is chosen on calibration rows, and scored on the rest."""
 
-    def __init__(self, fitted: FittedRouters) -> None:
+    def __init__(self, fitted: FittedRouters, confidence: float) -> None:
         self.fitted = fitted
+        future_rows, unscored = len(fitted.evidence.evaluation), fitted.evidence.unscored
         self.tradeoffs: dict[str, Tradeoff] = {}
-        unscored = fitted.evidence.unscored
         for name in fitted.names:
-            if (rows := fitted.calibration_of(name)) is None:
-                log.warning("%s has no calibration rows, so it gets no budget or keep.", name)
+            if fitted.has_calibration(name):
+                self.tradeoffs[name] = Tradeoff(
+                    fitted.fits[name], confidence, future_rows, unscored
+                )
             else:
-                self.tradeoffs[name] = Tradeoff(fitted.routers[name], rows, unscored)
+                log.warning("%s has no calibration rows, so it gets no budget or keep.", name)
 
     def table(self, targets: Sequence[tuple[str, float]]) -> pd.DataFrame:
         return pd.DataFrame([self._row(name, *goal) for goal in targets for name in self.tradeoffs])
 
     def _row(self, name: str, target: str, value: float) -> dict[str, Any]:
         """A mix is scored by its expectation, so no figure depends on the luck of a draw."""
-        evidence, scopes = self.fitted.evidence, self.fitted.scopes
-        mix = self.tradeoffs[name].mix(target, value)
-        pair = [self.fitted.decide(name, at_price(p), p) for p in (mix.cheaper, mix.dearer)]
-        correct, cost = (_mixed(mix, [getattr(d, n) for d in pair]) for n in ("correct", "cost"))
-        dollars = _mixed(mix, [evidence.used(decided.routes, "cost_usd") for decided in pair])
+        evidence, scopes, tradeoff = self.fitted.evidence, self.fitted.scopes, self.tradeoffs[name]
+        fit, mix = self.fitted.fits[name], tradeoff.mix(target, value)
+        if mix.rows_needed:
+            log.warning("%s: %s", name, mix.warning(target, value, len(tradeoff.rows)))
+        held_out = tradeoff.expected(mix) if fit.is_held_out else (np.nan,) * 2
+        pair = [self.fitted.decide(name, at_price(fit, p), p) for p in (mix.cheaper, mix.dearer)]
+        correct, cost = (mix.of(*(getattr(d, n) for d in pair)) for n in ("correct", "cost"))
+        dollars = mix.of(*(evidence.used(decided.routes, "cost_usd") for decided in pair))
         weights = evidence.evaluation.row_weights
         accuracy, mean_cost = (scopes.means(values)["all"] for values in (correct, cost))
         kept = accuracy / max((weights @ evidence.evaluation.correct).max(), _ROUNDING)
@@ -48,8 +53,6 @@ class TargetTable:
             | dict(zip(_BOUNDS, bounds, strict=True))
             | {"kept": kept, "cost_usd": weights @ dollars}
             | {"cheaper_alpha": mix.cheaper, "dearer_alpha": mix.dearer, "dearer_share": mix.share}
+            | {"assured": mix.holds, "rows_needed": mix.rows_needed or np.nan}
+            | {"held_out_accuracy": held_out[0], "held_out_cost": held_out[1]}
         )
-
-
-def _mixed(mix: Mix, pair: Sequence[np.ndarray]) -> np.ndarray:
-    return np.asarray(pair[0] + mix.share * (pair[1] - pair[0]))

@@ -1,6 +1,6 @@
 """Means, intervals and paired tests, per benchmark and per group of benchmarks."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -8,24 +8,31 @@ import numpy as np
 import pandas as pd
 from scipy.special import stdtrit
 
+from disrouter.metrics.resampling import UNSEEN
+
 RESAMPLES = 2000
 # A benchmark with more passages than this is resampled in as many blocks of them.
 _MOST_BLOCKS = 2048
-# Agresti and Coull's z²: the queries, half won and half lost, that a paired test adds.
-_UNSEEN = 3.84
 Interval = tuple[float, float]
 
 
+class FitSpread(NamedTuple):
+    """By scope, the variance of a mean over this many refits on resampled fitting rows."""
+
+    variances: Mapping[str, float]
+    repeats: int
+
+
 class Difference(NamedTuple):
-    """A paired difference with its 95% interval."""
+    """A paired difference with its 95% interval, and its mark.
+
+    The `outcome` is "better", "worse" or "tie"; or "untested", where a router was not refitted.
+    """
 
     difference: float
     low: float
     high: float
-
-    @property
-    def outcome(self) -> str:
-        return outcome(self.low, self.high)
+    outcome: str
 
 
 class Scopes:
@@ -95,14 +102,19 @@ class Scopes:
         return [dict(zip(self.rows, map(tuple, own), strict=True)) for own in bounds]
 
     def paired(
-        self, differences: np.ndarray, accuracy_weight: float = 1.0
+        self,
+        differences: np.ndarray,
+        accuracy_weight: float = 1.0,
+        refits: FitSpread | None = None,
+        comparisons: int = 1,
     ) -> dict[str, Difference]:
         """The mean of two routers' difference on each query, with a 95% interval.
 
         `differences` may have a row for each seed. `accuracy_weight` is what a right answer is
         worth. Where few queries differ, their spread says little: eight that each saved some cost
         hide how often a ninth would have lost its answer. So the variance gets that of a few such
-        queries too.
+        queries too. It gets that of the `refits` as well. The outcome has Bonferroni's correction
+        for this many `comparisons`; the interval does not.
         """
         by_seed = np.atleast_2d(differences)
         pooled, size = by_seed.mean(0), self._sizes[self._benchmark]
@@ -115,20 +127,37 @@ class Scopes:
         # The squared weight of the passage that a typical differing query is in.
         typical = self._shares**3 @ np.bincount(self._home, moved**3)
         typical /= self._shares @ np.bincount(self._home, moved) + 1e-300
-        rows += _UNSEEN * typical * max(accuracy_weight, abs(pooled).max() / 2) ** 2
+        rows += UNSEEN * typical * max(accuracy_weight, abs(pooled).max() / 2) ** 2
         means, repeats = each @ self._shares.T, len(by_seed)
         seeds = means.var(0, ddof=1) / repeats if repeats > 1 else np.zeros_like(rows)
+        fits = np.array([refits.variances[scope] if refits else 0.0 for scope in self.rows])
+        total = rows + seeds + fits
         # Welch and Satterthwaite's degrees of freedom.
-        free = np.maximum((self._shares > 0) @ (passages - 1), 1)
-        share = seeds / (rows + seeds + 1e-300)
-        degrees = 1 / ((1 - share) ** 2 / free + share**2 / max(repeats - 1, 1))
-        reach = stdtrit(degrees, 0.975) * np.sqrt(rows + seeds)
+        shares = np.array([seeds, fits]) / (total + 1e-300)
+        degrees = 1 / (
+            (1 - shares.sum(0)) ** 2 / np.maximum((self._shares > 0) @ (passages - 1), 1)
+            + shares[0] ** 2 / max(repeats - 1, 1)
+            + shares[1] ** 2 / (refits.repeats if refits else 1)
+        )
+        reach, needed = (
+            (stdtrit(degrees, 1 - 0.025 / count) * np.sqrt(total)).tolist()
+            for count in (1, max(comparisons, 1))
+        )
         return {
-            scope: Difference(mean, mean - half, mean + half)
-            for scope, mean, half in zip(
-                self.rows, means.mean(0).tolist(), reach.tolist(), strict=True
+            scope: Difference(mean, mean - half, mean + half, outcome(mean - wide, mean + wide))
+            for scope, mean, half, wide in zip(
+                self.rows, means.mean(0).tolist(), reach, needed, strict=True
             )
         }
+
+
+def widened(interval: Interval, mean: float, refits: FitSpread | None, scope: str) -> Interval:
+    """An interval over the evaluation rows, with the spread of the refits added to each side."""
+    if not (refits and refits.variances[scope]):
+        return interval
+    reach = stdtrit(refits.repeats, 0.975) * refits.variances[scope] ** 0.5
+    below, above = (float(np.hypot(end - mean, reach)) for end in interval)
+    return mean - below, mean + above
 
 
 @lru_cache(maxsize=64)

@@ -1,18 +1,27 @@
 """The two utility formulas, as weights on accuracy and on cost."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from disrouter.errors import InputError
 
 
 @dataclass(frozen=True)
 class Weights:
-    """The terms of a utility: offset + `accuracy` × accuracy − `cost` × cost."""
+    """The terms of a utility: offset + `accuracy` × accuracy − `cost` × cost.
+
+    The safeguard names the best single model as the `favourite`. The chain and the mesh then add
+    `bonus` to what its answer is worth as they decide. No score includes it.
+    """
 
     accuracy: float
     cost: float
     offset: float = 0.0
+    favourite: str = ""
+    bonus: float = 0.0
+
+    DIGESTED_IF_SET: ClassVar = ("favourite", "bonus")
 
     @classmethod
     def of(cls, formula: str, alpha: float) -> "Weights":
@@ -26,3 +35,6 @@ class Weights:
 
     def utility(self, accuracy: Any, cost: Any) -> Any:
         return self.offset + self.accuracy * accuracy - self.cost * cost
+
+    def bonuses(self, models: Sequence[str]) -> list[float]:
+        return [self.bonus if model == self.favourite else 0.0 for model in models]

@@ -16,7 +16,7 @@ from disrouter.routers import Outcomes, Signal
 from disrouter.routers.costs import MEASURES, USAGE
 from disrouter.routers.factory import Needs
 from disrouter.tasks.prompts import routed_text
-from disrouter.tasks.splits import Splits, stem
+from disrouter.tasks.splits import Splits, stem, topic
 from disrouter.types import Query
 
 
@@ -126,7 +126,8 @@ def _outcomes(
     settings: Settings,
 ) -> Outcomes:
     def correct(source: str) -> np.ndarray:
-        return np.stack([f["correct"].to_numpy() for f in _answers(members, split, source)], axis=1)
+        """An answer that was not written counts as wrong. No router takes it."""
+        return np.stack([f["correct"].eq(True) for f in _answers(members, split, source)], axis=1)
 
     pool, frames = settings.pool.chosen, _answers(members, split, "base")
     queries = queries[: len(frames[0])]
@@ -149,9 +150,6 @@ def _outcomes(
         correct=correct("base"),
         labels=np.stack(labels, axis=1),
         real_costs=Answers(frames).matrix(measure) if measure else None,
-        own_correct={
-            name: correct(name)
-            for name in _own_sources(needs)
-            if name in signals and split == "calibration"
-        },
+        own_correct={name: correct(name) for name in _own_sources(needs) if name in signals},
+        group_ids=pd.factorize(pd.Series(list(map(topic, queries))))[0],
     )

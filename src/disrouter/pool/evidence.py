@@ -94,18 +94,18 @@ class Evidence:
             return np.full(len(routes.model), np.nan)
         return routes.used(measure, answers.matrix(measure))
 
-    def cost(self, routes: Routes) -> np.ndarray:
+    def measured(self, routes: Routes) -> tuple[np.ndarray, np.ndarray]:
+        """Whether each evaluation query was answered rightly, and what it cost."""
+        correct = self.answers[routes.source].chosen("correct", routes.model)
         if self.measure:
-            return np.asarray(self.used(routes, self.measure) / self.unit)
-        return routes.cost(self.evaluation.costs)
+            return correct, self.used(routes, self.measure) / self.unit
+        return correct, routes.cost(self.evaluation.costs)
 
     def only(self, members: Sequence[int]) -> "Evidence":
-        """That of a smaller pool, whose costs stay as they are."""
-        last, calibration = self.answers["base"].frames[members[-1]], self.calibration.only(members)
+        """For scoring a smaller pool, whose costs stay as they are."""
+        last = self.answers["base"].frames[members[-1]]
         return replace(
             self,
-            train=calibration if self.train is self.calibration else self.train.only(members),
-            calibration=calibration,
             evaluation=self.evaluation.only(members),
             answers={
                 name: Answers([*(own.frames[index] for index in members[:-1]), last])

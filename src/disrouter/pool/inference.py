@@ -29,6 +29,7 @@ from disrouter.routers.costs import usage_of
 from disrouter.routers.factory import Needs
 from disrouter.store.store import Arrays
 from disrouter.tasks.prompts import routed_text
+from disrouter.tasks.splits import topic
 from disrouter.training.labels import LabelSummary
 from disrouter.training.linear_probe import fit_probe
 from disrouter.types import (
@@ -156,7 +157,7 @@ class Inference:
                 self._answer(split, agent.name, own)
             self._read_confidences(split, agent, seats, frozen_encoder)
             if own and not agent.reads_answer:
-                self._answer(split, agent.name, own, self._wanted(agent, seats, forced))
+                self._answer(split, agent.name, own, self._wanted(agent, split, seats, forced))
         if agent.in_self_assessment or self.scored == "calibration":
             for name in seats:
                 self._assess(agent, name, forced, changed=bool(own and adapter))
@@ -188,8 +189,12 @@ class Inference:
 
     def _splits_of(self, agent: Agent) -> list[str]:
         """Those on which its confidence is needed."""
-        fitted = agent.threshold is None and "calibration" in self.needs.splits
-        return list(dict.fromkeys(["calibration", self.scored] if fitted else [self.scored]))
+        trained = self.member.adapters.get(agent.name)
+        # An adapter from format 1 or 2 is asked about calibration rows only for a target.
+        is_former = trained and not trained.manifest.is_reviewed and not self.needs.targets
+        if "calibration" not in self.needs.splits or (agent.threshold is not None and is_former):
+            return [self.scored]
+        return list(dict.fromkeys(["calibration", self.scored]))
 
     def _fit_linear_probe(self, agent: Agent, name: str, seat: Seat) -> Arrays:
         """The linear probe, fitted to whether this agent's answer to each training row is right."""
@@ -204,7 +209,8 @@ class Inference:
             _, results = self._ask(stage, agent, list(zip(repeat(seat), queries, read)))
             fitted = {"bias": np.zeros(1)}  # No call depends on it, so a dry run need not fit it.
             if not any(is_placeholder(result) for own in results for result in own):
-                fitted = fit_probe(list(map(agent.validated_features, queries, results)), correct)
+                features = list(map(agent.validated_features, queries, results))
+                fitted = fit_probe(features, correct, list(map(topic, queries)))
             return pd.DataFrame({part: [array] for part, array in fitted.items()})
 
         table = self._cached_table("train", ["probe", name, *_identity(agent, seat.adapter)], build)
@@ -227,12 +233,14 @@ class Inference:
         return np.asarray(places < (self.member.settings.data.forced_size or len(places)))
 
     def _wanted(
-        self, agent: Agent, names: Iterable[str], forced: np.ndarray | None
+        self, agent: Agent, split: str, names: Iterable[str], forced: np.ndarray | None
     ) -> dict[str, np.ndarray] | None:
         """By signal, the rows on which the agent's own answer is needed. None means all."""
         if forced is None or agent.threshold is None or self.needs.every_answer:
             return None
-        said = {name: self.found.signals[self.scored, name].values for name in names}
+        said = {name: self.found.signals[split, name].values for name in names}
+        if split != self.scored:
+            forced = np.zeros(len(self._rows(split)), dtype=bool)
         # A dry run takes an agent to answer wherever its confidence is unknown.
         if any(np.isnan(values[~forced]).any() for values in said.values()):
             self.model.executor.is_upper_bound = True

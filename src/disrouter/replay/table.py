@@ -1,6 +1,7 @@
 """Turns a recorded table into evidence."""
 
 from collections.abc import Mapping
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -11,13 +12,13 @@ from disrouter.metrics.scopes import scored_weights
 from disrouter.pool.evidence import Answers, Evidence, SelfAssessment
 from disrouter.progress import log
 from disrouter.replay.aligned import AlignedTable
+from disrouter.replay.split import TEST, group_ids, random_split, without_leaks
 from disrouter.routers import Outcomes, Router, Signal
 from disrouter.routers.costs import MEASURES, USAGE
 from disrouter.tables import as_text
 from disrouter.tasks.splits import SPLIT_NAMES
 from disrouter.types import CostBy
 
-FIT_SHARE = 0.3
 _LACKING = {
     "questions": "a question column",
     "responses": "a response column",
@@ -55,17 +56,17 @@ class ReplayTable(AlignedTable):
     def evidence(self, seed: int, needs: set[str], cost_by: CostBy = "fixed") -> Evidence:
         rows, how = self._split(seed)
         self._measure(cost_by, rows["calibration"], rows["test"])
-        signals = self._signals() if needs & {"confidence", "self_check"} else {}
+        signals = self.signals() if needs & {"confidence", "self_check"} else {}
         if "confidence" in signals:
             # A run's export has confidences on its calibration and test rows only.
             values = signals["confidence"].values[:, :-1]
             used = np.concatenate([rows["calibration"], rows["test"]])
             name = "confidence" if "confidence" in self.table else "logprob"
             self._refuse(np.isnan(values[used]), self.at[used, :-1], name, "a number")
-        train = self._outcomes(rows["train"], signals, needs)
+        train = self.outcomes(rows["train"], signals, needs)
         same = rows["train"] is rows["calibration"]
-        calibration = train if same else self._outcomes(rows["calibration"], signals, needs)
-        test = self._outcomes(rows["test"], signals, needs)
+        calibration = train if same else self.outcomes(rows["calibration"], signals, needs)
+        test = self.outcomes(rows["test"], signals, needs)
         frames = [
             pd.DataFrame(
                 {"correct": test.correct[:, index]}
@@ -84,17 +85,14 @@ class ReplayTable(AlignedTable):
                 "%s has no test rows of %s, so no score covers it. It is only fitted on.",
                 *(self.path.name, ", ".join(unscored)),
             )
-        ids, passages = self.ids.iloc[rows["test"]].reset_index(drop=True), None
-        if "passage" in self.table:
-            passages = _brief(self._column("passage", 0, rows["test"]), ids)
         contents = digest_files([self.path])[:12]
         return Evidence(
             pool=f"{self.path.stem}:{'+'.join(self.models)}",
             train=train,
             calibration=calibration,
             evaluation=test,
-            query_ids=ids,
-            passages=passages,
+            query_ids=self.ids.iloc[rows["test"]].reset_index(drop=True),
+            passages=self._cluster_names(rows["test"]),
             answers={"base": Answers(frames)},
             out_of_domain=set(test.benchmarks.unique()) - fitted_on,
             facts={
@@ -148,9 +146,24 @@ class ReplayTable(AlignedTable):
             usage["compute"] = self.costs * (usage["tokens_in"] + usage.get("tokens_out", 0))
         return usage
 
+    @cached_property
+    def _passages(self) -> pd.Series | None:
+        return _brief(self._column("passage", 0), self.ids) if "passage" in self.table else None
+
+    @cached_property
+    def _groups(self) -> np.ndarray:
+        return group_ids(self.ids, self.questions, self._passages)
+
+    def _cluster_names(self, rows: np.ndarray) -> pd.Series:
+        """Each query's passage or, where a question is repeated, the least of its ids."""
+        names = (self.ids if self._passages is None else self._passages).iloc[rows]
+        if len(np.unique(groups := self._groups[rows])) < len(rows):
+            names = names.groupby(groups).transform("min")
+        return names.reset_index(drop=True)
+
     def _split(self, seed: int) -> tuple[dict[str, np.ndarray], str]:
         kinds = ["train", "calibration", "test"]
-        split = np.full(len(self.at), 2)
+        split = np.full(len(self.at), TEST)
         if "split" in self.table:
             codes = {name: kinds.index(kind) for name, kind in SPLIT_NAMES.items()}
             each = self._coded("split", codes, "train, calibration or test")[self.at]
@@ -161,18 +174,8 @@ class ReplayTable(AlignedTable):
         how = "as recorded"
         if (split == split[0]).all():
             how = f"split by data.seed={seed}"
-            log.warning(
-                "%s has no separate rows to fit on, so it is %s: %.0f%% to fit, the rest to score",
-                self.path.name,
-                how,
-                100 * FIT_SHARE,
-            )
-            order = np.random.default_rng(seed).permutation(self.ids.argsort().to_numpy())
-            split = np.full(len(order), 2)
-            split[order[: max(1, round(FIT_SHARE * len(order)))]] = 0
-        train, calibration, test = (np.flatnonzero(split == index) for index in range(3))
-        if not len(test):
-            raise InputError(f"{self.path} has no rows to score. Give some the split 'test'.")
+            split = random_split(self.path, self.ids, self._groups, seed)
+        train, calibration, test = without_leaks(self.path, split, self._groups)
         train = train if len(train) else calibration
         return {
             "train": train,
@@ -180,7 +183,7 @@ class ReplayTable(AlignedTable):
             "test": test,
         }, how
 
-    def _signals(self) -> dict[str, Signal]:
+    def signals(self) -> dict[str, Signal]:
         """A logprob comes after the answer, so reading it is charged. A confidence comes before."""
         signals = {}
         if "logprob" in self.table:
@@ -192,7 +195,7 @@ class ReplayTable(AlignedTable):
             signals["confidence"] = Signal(values, compute=compute, usage=usage)
         return signals
 
-    def _outcomes(self, rows: np.ndarray, signals: dict[str, Signal], needs: set[str]) -> Outcomes:
+    def outcomes(self, rows: np.ndarray, signals: dict[str, Signal], needs: set[str]) -> Outcomes:
         responses = None
         if "responses" in needs:
             responses = pd.DataFrame(
@@ -210,6 +213,7 @@ class ReplayTable(AlignedTable):
             correct=self.correct[rows],
             labels=self._numbers("soft_label", 0, 1)[rows] if "soft_label" in self.table else None,
             real_costs=self._usage[self._measured][rows] if self._measured else None,
+            group_ids=self._groups[rows],
         )
 
 

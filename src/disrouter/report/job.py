@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 import pandas as pd
 import pyarrow.parquet as pq
@@ -17,7 +17,7 @@ FORMAT_VERSION = 2
 JOB_FILE = "job.json"
 _TABLES = (
     "results details comparisons curves frontiers models self_assessment reliability audit grading "
-    "targets members subsets"
+    "targets members subsets held_out refits"
 )
 _MEASURED = (*(f"{name}.csv" for name in _TABLES.split()), "decisions.parquet", "examples.parquet")
 # All that a job may write. job.json marks a job as finished, so it is first to be cleared.
@@ -27,6 +27,16 @@ _TEXT_COLUMNS = dict.fromkeys([*_KEYS, "outcome", "members", "note"], "str")
 _MOST_NAMED = 6
 # Jobs that differ only in these are parts, or repeats, of one measurement.
 _WITHIN_A_GROUP = ("alpha", "routers", "pool.use", "seed", "budget", "keep")
+
+
+class _HasLaunch(Protocol):
+    """The record of any kind of job."""
+
+    @property
+    def launch(self) -> tuple[str, int]: ...
+
+
+Launched = TypeVar("Launched", bound=_HasLaunch)
 
 
 @dataclass
@@ -39,6 +49,11 @@ class Job:
     overrides: list[str] = field(default_factory=list)
     # Each output's size in bytes, to detect a truncated CSV file, which may still parse.
     sizes: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def launch(self) -> tuple[str, int]:
+        """Its sweep's name, and when that was started, which formats 1 and 2 may not record."""
+        return self.facts["sweep"], self.facts.get("sweep.started", 0)
 
     def save(self) -> None:
         written = [path for name in _MEASURED if (path := self.folder / name).exists()]
@@ -95,7 +110,13 @@ def clear_outputs(folder: Path, spared: Path | None = None) -> None:
 
 def find_jobs(folder: Path) -> list[Job]:
     paths = sorted(folder.glob(f"**/{JOB_FILE}"), key=lambda path: (len(str(path)), path))
-    return [Job.open(path.parent) for path in paths]
+    return of_latest_launch([Job.open(path.parent) for path in paths])
+
+
+def of_latest_launch(jobs: Sequence[Launched]) -> list[Launched]:
+    """Without the jobs of an earlier command that had the same `launch` name."""
+    latest = dict(sorted(job.launch for job in jobs))
+    return [job for job in jobs if job.launch in latest.items()]
 
 
 @dataclass
@@ -141,7 +162,7 @@ class JobGroup:
 
 
 def _keys_of(table: pd.DataFrame) -> list[str]:
-    return [name for name in (*_KEYS, "alpha", "value") if name in table]
+    return [name for name in (*_KEYS, "alpha", "value", "repeat") if name in table]
 
 
 def _brief_names(pools: set[str]) -> dict[str, str]:

@@ -1,7 +1,5 @@
 """Compares routers across jobs: queries are paired by id, and seeds are repeats."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -9,13 +7,12 @@ import numpy as np
 import pandas as pd
 
 from disrouter.hashing import digest
+from disrouter.metrics.refit_table import RefitTable
 from disrouter.metrics.scopes import Difference, Scopes
 from disrouter.metrics.utility import Weights
 from disrouter.report.job import JobGroup
 
 _READ = ["router", "alpha", "benchmark", "query_id", "passage", "correct", "cost"]
-# Routers that have nothing to fit or serve, simplest first.
-SIMPLE = ("smallest", "largest", "best_single", "best_per_benchmark", "random")
 
 
 class Leaderboard:
@@ -38,13 +35,25 @@ class Leaderboard:
         queries, listed = self._queries, self.group.facts.get("out_of_domain")
         if listed is None:  # Format 1 did not record this. Trust the guess where row counts agree.
             listed = ["squad", "hellaswag", "headqa"]
-        scopes = Scopes(queries["benchmark"], listed, queries.get("passage", queries["query_id"]))
-        self._trusted_scopes = {
+        return Scopes(queries["benchmark"], listed, queries.get("passage", queries["query_id"]))
+
+    @cached_property
+    def _trusted_scopes(self) -> set[str]:
+        return {
             row["scope"]
             for row in self.group.table("results").to_dict("records")
-            if len(scopes.rows.get(row["scope"], ())) == row["n"]
+            if len(self.scopes.rows.get(row["scope"], ())) == row["n"]
         }
-        return scopes
+
+    @cached_property
+    def refits(self) -> RefitTable:
+        return RefitTable(self.group.by_seed("refits"))
+
+    @property
+    def untested(self) -> list[str]:
+        """The routers that get no mark, since others were refitted and they were not."""
+        left_out = (key[0] for key in self.utilities if self.refits.is_untested(*key))
+        return list(dict.fromkeys(left_out))
 
     @cached_property
     def scale(self) -> tuple[Any, ...]:
@@ -60,10 +69,12 @@ class Leaderboard:
         if len(self.group.seeds) == 1:
             return table
         bounds = {
-            (*key, scope): found[1:]
+            (*key, scope): (found.low, found.high)
             for key, by_seed in self.utilities.items()
             if _varies(by_seed)
-            for scope, found in self.scopes.paired(np.stack(list(by_seed.values())), 0).items()
+            for scope, found in self.scopes.paired(
+                np.stack(list(by_seed.values())), 0, self.refits.spread(*key)
+            ).items()
         }
         keys = table[["router", "alpha", "scope"]].itertuples(index=False, name=None)
         own = table[["utility_low", "utility_high"]].to_numpy()
@@ -79,16 +90,16 @@ class Leaderboard:
         )
         return [router for router in repeated if router not in moved]
 
-    def lead(
-        self, router: str, alpha: float, against: str, there: "Leaderboard | None" = None
-    ) -> dict[str, Difference]:
-        """By scope, `router`'s paired gain in utility over `against`, which may be in `there`."""
-        ours, theirs = self.utilities[router, alpha], (there or self).utilities[against, alpha]
+    def lead(self, router: str, alpha: float, against: str) -> dict[str, Difference]:
+        """By scope, `router`'s paired gain in utility over `against`."""
+        ours, theirs = self.utilities[router, alpha], self.utilities[against, alpha]
         if seeds := sorted(set(ours) & set(theirs)):
             differences = np.stack([ours[seed] - theirs[seed] for seed in seeds])
         else:
             differences = np.stack(list(ours.values())) - np.mean(list(theirs.values()), axis=0)
-        found = self.scopes.paired(differences, Weights.of(self.formula, alpha).accuracy)
+        routers = [name for name, own in self.utilities if own == alpha]
+        weight, pair = Weights.of(self.formula, alpha).accuracy, (router, against)
+        found = self.refits.compare(self.scopes, differences, weight, pair, alpha, routers)
         return {scope: lead for scope, lead in found.items() if scope in self._trusted_scopes}
 
     def over_best_single(self, router: str, alpha: float) -> dict[str, Difference]:
@@ -121,46 +132,3 @@ class Leaderboard:
 def _varies(by_seed: dict[int, np.ndarray]) -> bool:
     first, *others = by_seed.values()
     return any(not np.allclose(first, other, rtol=0, atol=1e-12) for other in others)
-
-
-@dataclass(frozen=True)
-class Entry:
-    """A pool and a router at one α, with its row of results."""
-
-    leaderboard: Leaderboard
-    row: dict[Any, Any]
-
-    @property
-    def tie_break(self) -> tuple[float, ...]:
-        """A sort key that puts the cheapest first and, at about equal cost, the simplest."""
-        router, members = self.row["router"], self.row["pool"].count("+")
-        rank = SIMPLE.index(router) if router in SIMPLE else len(SIMPLE)
-        return round(self.row["cost"], 2), rank, members, -self.row["utility"]
-
-
-@dataclass(frozen=True)
-class Winner:
-    """The recommended entry at one α: the cheapest and simplest of those that tie for the lead."""
-
-    named: Entry
-    tied: list[Entry]  # The others in the tie.
-
-
-def winners(every: Sequence[Leaderboard]) -> Iterator[Winner]:
-    """A winner for each α, among groups with the same `scale`. The oracle is left out."""
-    comparable: dict[tuple[Any, ...], list[Entry]] = {}
-    for leaderboard in every:
-        overall = leaderboard.results.query("scope == 'all' and router != 'oracle'")
-        for row in overall.to_dict("records"):
-            key = (*leaderboard.scale, row["alpha"])
-            comparable.setdefault(key, []).append(Entry(leaderboard, row))
-    for _, entries in sorted(comparable.items()):
-        best, *others = sorted(entries, key=lambda e: (-round(e.row["utility"], 12), e.tie_break))
-        router, alpha = best.row["router"], best.row["alpha"]
-        tied = []
-        for other in others:
-            lead = best.leaderboard.lead(router, alpha, other.row["router"], other.leaderboard)
-            if lead["all"].outcome == "tie":
-                tied.append(other)
-        named, *rest = sorted([best, *tied], key=lambda entry: entry.tie_break)
-        yield Winner(named, rest)

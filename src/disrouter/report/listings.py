@@ -56,6 +56,13 @@ _SETTING: dict[str, Callable[[Row], str]] = {
 }
 
 
+def _assured(row: Row) -> str:
+    """Whether the calibration rows showed that the target holds, at `target_confidence`."""
+    if not pd.isna(needed := row.get("rows_needed", math.nan)):
+        return f"needs about {needed:,.0f} rows"
+    return "" if pd.isna(assured := row.get("assured", math.nan)) else _yes(assured)
+
+
 def targets(table: pd.DataFrame) -> Listing | None:
     def bounded(row: Row, name: str) -> str:
         return f"{small(row[name])} ({small(row[f'{name}_low'])}, {small(row[f'{name}_high'])})"
@@ -71,6 +78,7 @@ def targets(table: pd.DataFrame) -> Listing | None:
             "of the best": lambda row: f"{row['kept']:.1%}",
             "cost": lambda row: bounded(row, "cost"),
             "$ per 1,000": lambda row: small(1000 * row["cost_usd"]),
+            "assured": _assured,
             "met": lambda row: _yes(row["met"]),
         },
     )

@@ -11,10 +11,11 @@ import pandas as pd
 from disrouter.report import latex, listings
 from disrouter.report.figures import draw_figures
 from disrouter.report.job import Job, JobGroup, group_jobs
-from disrouter.report.leaderboard import Leaderboard, winners
+from disrouter.report.leaderboard import Leaderboard
 from disrouter.report.paper_table import LEGEND, as_markdown, paper_tables
 from disrouter.report.published import beside_published
 from disrouter.report.summary import sentences
+from disrouter.report.winners import winners
 from disrouter.tables import write_csv
 
 _SHOWN_CHARACTERS = 1500

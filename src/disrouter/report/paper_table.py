@@ -7,6 +7,7 @@ from functools import cache
 
 import pandas as pd
 
+from disrouter.metrics.scopes import outcome
 from disrouter.report.leaderboard import Leaderboard
 from disrouter.report.terminal import FORMULAS
 from disrouter.types import GROUPS
@@ -14,7 +15,8 @@ from disrouter.types import GROUPS
 LEGEND = (
     "Utility with its 95% interval, and in square brackets its spend, where known. Bold: the "
     "best router but the oracle, and those tied with it by a paired test. ▲ and ▼: significantly "
-    "above and below best_single."
+    "above and below best_single, corrected for the number of routers. ?: not tested, since it "
+    "was fitted only once."
 )
 
 
@@ -26,14 +28,14 @@ class Cell:
     low: float
     high: float
     leading: bool  # Whether it is the best, or tied with the best.
-    against_best_single: str  # "better", "worse", "tie", or "" if they were not compared.
+    against_best_single: str  # A `Difference.outcome`, or "" if they were not compared.
     accuracy: float
     cost: float
     spend: float
 
     @property
     def mark(self) -> str:
-        return {"better": " ▲", "worse": " ▼"}.get(self.against_best_single, "")
+        return {"better": " ▲", "worse": " ▼", "untested": " ?"}.get(self.against_best_single, "")
 
     @property
     def spent(self) -> str:
@@ -86,7 +88,9 @@ def _cells(leaderboard: Leaderboard) -> dict[tuple[str, float, str], Cell]:
         for row in rows:
             router, alpha, scope = row["router"], row["alpha"], row["scope"]
             behind, gain = lead(leader, alpha, router).get(scope), over(router, alpha).get(scope)
-            tied = router == leader or (behind is not None and behind.outcome == "tie")
+            tied = router == leader or (
+                behind is not None and outcome(behind.low, behind.high) == "tie"
+            )
             cells[router, alpha, scope] = Cell(
                 row["utility"],
                 row["utility_low"],

@@ -4,30 +4,31 @@ from collections.abc import Iterator, Sequence
 
 import pandas as pd
 
-from disrouter.report.leaderboard import SIMPLE, Leaderboard, Winner
+from disrouter.report.leaderboard import Leaderboard
+from disrouter.report.winners import SIMPLE, Winner, target_winner
 
 _MOST_TARGETS = 4
+_NO_CHOICE = (
+    "No router is chosen, since these jobs have no figures on held-out fitting rows. Run them "
+    "again with best_single among the routers."
+)
 
 
 def sentences(every: Sequence[Leaderboard], won: Sequence[Winner]) -> list[str]:
-    if not won:
-        return []
-    middle = min(won, key=lambda winner: abs(winner.named.row["alpha"] - 0.5))
+    middle = min(won, key=lambda winner: abs(winner.row["alpha"] - 0.5), default=None)
     return [
-        _choice(middle),
+        _choice(middle) if middle else _NO_CHOICE,
         *dict.fromkeys(note for leaderboard in every for note in leaderboard.group.notes),
         *_gains(every),
         *_targets(every),
-        *_members(middle),
+        *(_members(middle) if middle else []),
         *about_seeds(every),
     ]
 
 
 def _choice(winner: Winner) -> str:
-    row, label = winner.named.row, winner.named.leaderboard.label
-    why = "It leads every other clearly."
-    if winner.tied:
-        why = f"It is the cheapest and simplest of {len(winner.tied) + 1} that tie for the lead."
+    row, label = winner.row, winner.leaderboard.label
+    why = "It was chosen on held-out fitting rows, and these figures are from the evaluation rows."
     if row["router"] == "best_per_benchmark":
         why += " But it must be told each query's benchmark."
     if row["spend"] > 1.005:
@@ -56,14 +57,18 @@ def _gains(every: Sequence[Leaderboard]) -> Iterator[str]:
             f"largest gain is {router}'s{where} at α = {alpha:g}: {lead.difference:+.3f} "
             f"({lead.low:+.3f}, {lead.high:+.3f})."
         )
-    elif found:
-        yield "Routing does not pay here: no router is significantly above the best single model."
+    elif any(lead.outcome != "untested" for lead, *_ in found):
+        yield "On the evaluation rows, no router is significantly above the best single model."
+    if untested := dict.fromkeys(
+        router for leaderboard in every for router in leaderboard.untested
+    ):
+        yield f"Not tested against it, as they were fitted only once: {', '.join(untested)}."
 
 
 def _targets(every: Sequence[Leaderboard]) -> Iterator[str]:
     table = pd.concat(s.group.table("targets").assign(pool=s.label) for s in every)
     # Costs from compute or dollars are on each pool's own scale.
-    if not len(table) or len({leaderboard.scale for leaderboard in every}) > 1:
+    if "assured" not in table or len({leaderboard.scale for leaderboard in every}) > 1:
         return
     goals = list(table[table["router"] != "oracle"].groupby(["target", "value"]))
     for (target, value), rows in goals[:_MOST_TARGETS]:
@@ -71,19 +76,19 @@ def _targets(every: Sequence[Leaderboard]) -> Iterator[str]:
             goal = f"a budget of {value:g}"
         else:
             goal = f"keeping {value:.4g} of the best accuracy"
-        if (met := rows[rows["met"] == 1]).empty:
-            yield f"For {goal}, no router's setting held on the evaluation rows."
+        if not (best := target_winner(rows)):
+            yield f"For {goal}, the calibration rows show no router's setting to hold."
             continue
-        best = met.iloc[int((met["accuracy"] if target == "budget" else -met["cost"]).argmax())]
         where = f" on {best['pool']}" if len(every) > 1 else ""
+        held = "held" if best["met"] == 1 else "did not hold"
         yield (
-            f"For {goal}, the best that held is {best['router']}{where}: accuracy "
-            f"{best['accuracy']:.3f} at a cost of {best['cost']:.3g}."
+            f"For {goal}, choose {best['router']}{where}. It {held} on the evaluation rows, with "
+            f"accuracy {best['accuracy']:.3f} at a cost of {best['cost']:.3g}."
         )
 
 
 def _members(winner: Winner) -> Iterator[str]:
-    table, alpha = winner.named.leaderboard.group.by_seed("subsets"), winner.named.row["alpha"]
+    table, alpha = winner.leaderboard.group.by_seed("subsets"), winner.row["alpha"]
     if len(table) and len(rows := table[table["alpha"] == alpha]):
         kept = " or, by seed, ".join(rows["members"].str.replace("+", ", ").unique())
         yield f"For {rows['router'].iloc[0]} at α = {alpha:g}, the members to keep are {kept}."

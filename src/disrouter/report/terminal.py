@@ -100,7 +100,7 @@ def show_results(job: Job, tables: Mapping[str, pd.DataFrame]) -> None:
                     f"{row['utility_low']:.3f}..{row['utility_high']:.3f}",
                     ""
                     if pd.isna(row["outcome"])
-                    else f"{row['difference']:+.3f} {row['outcome']:6}",
+                    else f"{row['difference']:+.3f} {row['outcome']:8}",
                     number(row["spend"], ".2f"),
                     number(row["accuracy"]),
                     small(row["cost"]),

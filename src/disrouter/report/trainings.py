@@ -11,7 +11,7 @@ import pandas as pd
 
 from disrouter.errors import InputError
 from disrouter.files import atomic
-from disrouter.report.job import reading
+from disrouter.report.job import of_latest_launch, reading
 from disrouter.report.listings import Listing, bounded
 from disrouter.tables import write_csv
 
@@ -24,6 +24,7 @@ class TrainingJob:
     """The result of one `disrouter train` job, as saved in training.json."""
 
     sweep: str
+    started: int
     model: str
     method: str
     overrides: list[str]
@@ -31,6 +32,10 @@ class TrainingJob:
     reason: str = "it was interrupted"  # Why it has that verdict.
     metrics: dict[str, float] = field(default_factory=dict)  # The review's; NaN is not saved.
     adapter: str = ""  # The address in MLflow's model registry, if an adapter was trained.
+
+    @property
+    def launch(self) -> tuple[str, int]:
+        return self.sweep, self.started
 
     def save(self, folder: Path) -> Path:
         fields = {"format": FORMAT_VERSION} | asdict(self)
@@ -50,7 +55,7 @@ class TrainingJob:
 
 def find_trainings(folder: Path) -> list[TrainingJob]:
     paths = sorted(folder.glob(f"**/{TRAINING_FILE}"), key=lambda path: (len(str(path)), path))
-    return list(map(TrainingJob.open, paths))
+    return of_latest_launch(list(map(TrainingJob.open, paths)))
 
 
 def training_table(jobs: Sequence[TrainingJob]) -> pd.DataFrame:

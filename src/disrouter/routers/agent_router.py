@@ -8,6 +8,7 @@ from functools import cached_property
 from disrouter.agents import Agent
 from disrouter.agents.factory import build_agent
 from disrouter.config import PACKAGED_AGENTS
+from disrouter.errors import InputError
 from disrouter.metrics.utility import Weights
 from disrouter.routers.base import Observed, Outcomes, Router, Signal
 from disrouter.routers.chain import Step
@@ -38,6 +39,15 @@ class AgentRouter(Router):
         """Whether `step` decides as `route` does."""
         return True
 
+    @property
+    def can_refit(self) -> bool:
+        return type(self).refits_cheaply  # Scenarios limit its curve, but not its refits.
+
+    @property
+    def is_safeguarded(self) -> bool:
+        """Whether it heeds the bonus that `Weights` may give to the best single model."""
+        return False
+
     @abstractmethod
     def step(self, question: str, confidences: Mapping[int, float], weights: Weights) -> Step:
         """One query's next move, given the confidences that it has gathered, by member."""
@@ -52,6 +62,13 @@ class AgentRouter(Router):
 
     def restore(self, state: Arrays) -> None:
         """Called before `fit`, on the same queries."""
+
+    def _require_probabilities(self, agent: Agent) -> None:
+        if agent.threshold is not None or agent.scenarios:
+            raise InputError(
+                f"A {type(self).__name__.lower()} needs one probability from each member, and "
+                f"{agent.name} gives a verdict or one for each scenario. Use method=calibrated."
+            )
 
     def _source(self, signal: str) -> str:
         return signal if self.agent.own_answers else "base"

@@ -2,9 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -25,9 +25,21 @@ class Observed:
     questions: pd.Series | None = None
     responses: pd.DataFrame | None = None
     signals: dict[str, Signal] = field(default_factory=dict)
+    # If these are some of the job's calibration rows, as in cross-fitting: each one's place there.
+    calibration_rows: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.benchmarks)
+
+
+class Measured(NamedTuple):
+    """What routes earned on each query: whether it was answered rightly, and its cost."""
+
+    correct: np.ndarray
+    cost: np.ndarray
+
+    def utility(self, weights: Weights) -> np.ndarray:
+        return np.asarray(weights.utility(self.correct, self.cost))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,13 +47,20 @@ class Outcomes(Observed):
     """Queries with whether each base model was right, and, by signal, each agent's own answer.
 
     `labels` holds the agents' soft labels where there are any. `real_costs` is what each answer
-    came to, where `costs` is only what is expected.
+    came to, where `costs` is only what is expected. Rows with one number in `group_ids` share a
+    passage or a question.
     """
 
     correct: np.ndarray
     own_correct: dict[str, np.ndarray] = field(default_factory=dict)
     labels: np.ndarray | None = None
     real_costs: np.ndarray | None = None
+    group_ids: np.ndarray | None = None
+
+    @property
+    def groups(self) -> np.ndarray:
+        """Each row's group, which no split may divide."""
+        return np.arange(len(self)) if self.group_ids is None else self.group_ids
 
     @property
     def targets(self) -> np.ndarray:
@@ -64,10 +83,22 @@ class Outcomes(Observed):
     def mean_utility(self, choice: np.ndarray, weights: Weights) -> float:
         return float(self.row_weights @ self.utilities(weights)[np.arange(len(self)), choice])
 
+    def best_single(self, weights: Weights) -> int:
+        """The model with the highest mean utility; of equals, the cheapest."""
+        return int((self.row_weights @ self.utilities(weights)).round(12).argmax())
+
+    def measure(self, routes: Routes) -> Measured:
+        correct = self.correct if routes.source == "base" else self.own_correct[routes.source]
+        return Measured(correct[np.arange(len(self)), routes.model] * 1.0, routes.cost(self.paid))
+
+    def numbered(self) -> Self:
+        """These rows as a job's calibration rows, unless they are some of those already."""
+        if self.calibration_rows is not None:
+            return self
+        return replace(self, calibration_rows=np.arange(len(self)))
+
     def blinded(self) -> Observed:
-        return Observed(
-            self.models, self.costs, self.benchmarks, self.questions, self.responses, self.signals
-        )
+        return Observed(**{own.name: getattr(self, own.name) for own in fields(Observed)})
 
     def take(self, rows: np.ndarray) -> Self:
         return replace(
@@ -76,6 +107,8 @@ class Outcomes(Observed):
             questions=None if self.questions is None else self.questions.iloc[rows],
             responses=None if self.responses is None else self.responses.iloc[rows],
             signals={name: signal.take(rows) for name, signal in self.signals.items()},
+            calibration_rows=None if self.calibration_rows is None else self.calibration_rows[rows],
+            group_ids=self.groups[rows],
             **self._matrices(lambda matrix: matrix[rows]),
         )
 
@@ -118,16 +151,25 @@ class Context:
 class Router(ABC):
     """A rule that chooses the model for each query.
 
-    `fit` runs once for a job, and `route` once for each α. `route` gets the evaluation queries
-    without their outcomes, so it cannot be fitted to them. `needs` says what the job must collect:
+    `fit` runs once for each instance, and `route` for each α. `route` gets queries without their
+    outcomes, so it cannot be fitted to them. A job builds further instances, and fits them on other
+    rows, to see how much the fit depends on those. `needs` says what the job must collect:
     calibration, train, labels, questions, responses, or any agent's signal.
     """
 
     needs: frozenset[str] = frozenset({"train", "calibration"})
     # The needs that it can do without, where a recorded table lacks them.
     optional: frozenset[str] = frozenset()
-    # If not, the router's curve has only the paper's three α, with 0 and 1.
+    # If not, it is fitted only once, and its curve has only the paper's three α, with 0 and 1.
     refits_cheaply: bool = True
+
+    @property
+    def can_refit(self) -> bool:
+        """Whether it is cheap to fit again, on folds and resamples of its rows."""
+        return self.refits_cheaply
+
+    def inherit(self, original: Self) -> None:  # noqa: B027
+        """Called before a refit, to take over costly work that does not depend on its rows."""
 
     def fit(self, train: Outcomes, calibration: Outcomes, context: Context) -> None:
         """Keeps its arguments. They are the same rows where a table has only one of the splits."""

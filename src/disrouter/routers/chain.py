@@ -65,13 +65,14 @@ def fit_backwards(
     put a gate before it. `fit_gate(model, passing, price)` is given what passing on each query
     earned, and the utility that answering still costs once the signal has been read.
     """
-    alone = rows.utilities(weights)
+    bonuses = weights.bonuses(rows.models)
+    alone = rows.utilities(weights) + bonuses
     chain = Chain((), len(rows.models) - 1)
     earned = alone[:, -1]
     for index in reversed(range(len(rows.models) - 1)):
         price = weights.cost * rows.costs[index]
         prepaid = signal.prepaid[index] * price
-        gate = fit_gate(index, earned, price - prepaid)
+        gate = fit_gate(index, earned, price - prepaid - bonuses[index])
         answering = alone[:, index] + prepaid
         gated = np.where(gate(signal.values[:, index]), answering, earned)
         gated = gated - signal.charges[index] * price

@@ -27,6 +27,8 @@ class Needs:
     every_answer: bool = False
     # Whether the training rows come with the agents' soft labels.
     labels: bool = False
+    # Whether a `budget` or `keep` is to be met.
+    targets: bool = False
 
     @classmethod
     def of(cls, routers: Mapping[str, Router], settings: Settings) -> "Needs":
@@ -35,10 +37,11 @@ class Needs:
         agents = [build_agent(name, settings.agent) for name in names]
         writers = {agent.signal for agent in agents if agent.own_answers}
         every = any(writers & set(r.needs) and not _keeps_to_verdicts(r) for r in routers.values())
-        if settings.targets or settings.cost_by != "fixed":
+        if settings.targets or settings.cost_by != "fixed" or any(a.trains for a in agents):
             wanted.add("calibration")
         splits = tuple(split for split in _SPLITS if split in wanted)
-        return cls(splits, _with_control(agents, settings), every, {"labels", "train"} <= wanted)
+        labels, targets = {"labels", "train"} <= wanted, bool(settings.targets)
+        return cls(splits, _with_control(agents, settings), every, labels, targets)
 
     @classmethod
     def for_assessing(cls, agents: Sequence[Agent], settings: Settings) -> "Needs":

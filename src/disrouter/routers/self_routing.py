@@ -20,6 +20,7 @@ __all__ = ["SelfRouter"]
 _LEAST_PROBABILITY = 1e-6
 # Passing on may earn less than a straight line says on this share of queries, the least sure.
 _HOPELESS_SHARE = 0.2
+_MOST_CHAINS = 64
 Curve = Callable[[np.ndarray], np.ndarray]
 
 
@@ -44,16 +45,22 @@ class SelfRouter(AgentRouter):
     def runs_live(self) -> bool:
         return type(self).route is SelfRouter.route
 
+    @property
+    def is_safeguarded(self) -> bool:
+        is_fitted = self.rule == "fitted" and self.agent.threshold is None
+        return is_fitted and type(self).chain is SelfRouter.chain
+
     def fit(self, train: Outcomes, calibration: Outcomes, context: Context) -> None:
         super().fit(train, calibration, context)
         self._calibrations: dict[tuple[str, int], tuple[float, float]] = {}
+        self._chain_at = lru_cache(_MOST_CHAINS)(self.chain)
 
     def route(self, queries: Observed, weights: Weights) -> Routes:
         name = self.agent.signal_at(weights.cost)
-        return self.chain(weights).route(self.signal(queries, name), self._source(name))
+        return self._chain_at(weights).route(self.signal(queries, name), self._source(name))
 
     def step(self, question: str, confidences: Mapping[int, float], weights: Weights) -> Step:
-        return self.chain(weights).step(confidences)
+        return self._chain_at(weights).step(confidences)
 
     def signal(self, rows: Observed, name: str) -> Signal:
         signal = rows.signals[name]
@@ -65,7 +72,7 @@ class SelfRouter(AgentRouter):
     def describe(self, weights: Weights) -> dict[str, str]:
         scenario = self.agent.signals[self.agent.signal_at(weights.cost)]
         return (
-            {"chain": self.chain(weights).label(self.calibration.models)}
+            {"chain": self._chain_at(weights).label(self.calibration.models)}
             | ({"scenario": scenario.name} if scenario else {})
             | ({"rule": self.rule} if self.agent.threshold is None else {})
         )
@@ -109,7 +116,7 @@ def _log_odds(probability: np.ndarray) -> np.ndarray:
     return np.asarray(logit(np.clip(probability, _LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY)))
 
 
-@lru_cache(32)
+@lru_cache(64)
 def _platt_scaling(columns: bytes) -> tuple[float, float]:
     """The scale and shift. Cached by content, as every subset of a pool has the same fit."""
     from sklearn.linear_model import LogisticRegression

@@ -52,14 +52,10 @@ class BestSingle(Router):
     needs = frozenset({"calibration"})
 
     def route(self, queries: Observed, weights: Weights) -> np.ndarray:
-        return np.full(len(queries), self._best(weights))
+        return np.full(len(queries), self.calibration.best_single(weights))
 
     def describe(self, weights: Weights) -> dict[str, str]:
-        return {"chain": self.calibration.models[self._best(weights)]}
-
-    def _best(self, weights: Weights) -> int:
-        rows = self.calibration
-        return int((rows.row_weights @ rows.utilities(weights)).round(12).argmax())
+        return {"chain": self.calibration.models[self.calibration.best_single(weights)]}
 
 
 class BestPerBenchmark(BestSingle):
@@ -69,7 +65,7 @@ class BestPerBenchmark(BestSingle):
         rows = self.calibration
         means = pd.DataFrame(rows.utilities(weights)).groupby(rows.benchmarks.to_numpy()).mean()
         best = queries.benchmarks.map(means.round(12).idxmax(axis="columns"))
-        return np.asarray(best.fillna(self._best(weights)), dtype=int)
+        return np.asarray(best.fillna(rows.best_single(weights)), dtype=int)
 
     def describe(self, weights: Weights) -> dict[str, str]:
         return {"told": "the benchmark"}

@@ -1,25 +1,46 @@
-"""Chooses a router's setting for a budget, or for an accuracy to keep, on its calibration rows."""
+"""Chooses a router's setting for a budget, or for an accuracy to keep, so that it holds.
+
+The settings form a path, from the safest for the target to the boldest, with random mixes between
+neighbours. Each is tested on the router's held-out outcomes with a normal bound, and the last
+before the first failure is taken. Such fixed-sequence testing needs no correction for their number.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
+from scipy.optimize import brentq
+from scipy.special import ndtri
 
-from disrouter.metrics.curves import frontier
+from disrouter.metrics.resampling import UNSEEN, standard_error
 from disrouter.metrics.scopes import scored_weights
 from disrouter.metrics.utility import Weights
-from disrouter.routers.base import Outcomes, Router, Routes
-from disrouter.routers.simple import Oracle
+from disrouter.routers.base import Measured
+from disrouter.routers.fitted import FittedRouter
 
 # The accuracy that a unit of cost is worth: the paper's α, carried on until only cost counts.
 _PRICES = (*(step / 20 for step in range(21)), 1.25, 1.5, 2.0, 3.0, 5.0, 10.0, 30.0, 100.0, 1e6)
 _FEW_PRICES = (0.0, 0.2, 0.5, 0.8, 1e6)
+# The share of the allowed risk that the bound takes. The rest is for what it cannot see: how the
+# final fit differs from the folds', which moves accuracy more than cost.
+_RISK_SHARE = {"budget": 1 / 2, "keep": 1 / 4}
+_ROUNDING = 1e-9
 
 
-def at_price(price: float) -> Weights:
-    """The weights under which a unit of cost is worth `price` in accuracy."""
+def at_price(fitted: FittedRouter, price: float) -> Weights:
+    """The weights under which a unit of cost is worth `price` in accuracy.
+
+    A target has its own test, so only the most accurate setting is safeguarded.
+    """
+    if not price:
+        return fitted.guarded(Weights(1.0, 0.0))
     return Weights(1.0, price) if price <= 1 else Weights(1 / price, 1.0)
+
+
+def prices_of(fitted: FittedRouter) -> Sequence[float]:
+    return _PRICES if fitted.router.refits_cheaply else _FEW_PRICES
 
 
 @dataclass(frozen=True)
@@ -29,49 +50,121 @@ class Mix:
     cheaper: float
     dearer: float
     share: float
+    # Whether the target is shown to hold. If not, the rows that would show it, or 0 if none would.
+    holds: bool = True
+    rows_needed: int = 0
+
+    def of(self, cheaper: np.ndarray, dearer: np.ndarray) -> np.ndarray:
+        """The expectation of what each setting gives."""
+        return np.asarray(cheaper + self.share * (dearer - cheaper))
+
+    def warning(self, target: str, value: float, rows: int) -> str | None:
+        if self.holds:
+            return None
+        if not self.rows_needed:
+            return f"No setting reaches {target}={value:g}, so the nearest is used."
+        return (
+            f"{rows:,} calibration rows are too few to be sure of {target}={value:g}, so the "
+            f"safest setting is used. About {self.rows_needed:,} would do."
+        )
 
 
-def cost_and_accuracy(
-    router: Router, rows: Outcomes, weights: Weights, shares: np.ndarray | None = None
-) -> tuple[float, float]:
-    """The router's mean cost and accuracy on rows whose outcomes are known."""
-    shares = rows.row_weights if shares is None else shares
-    routes = router.route(rows if type(router) is Oracle else rows.blinded(), weights)
-    if not isinstance(routes, Routes):
-        routes = Routes.direct(np.asarray(routes), len(rows.models))
-    correct = rows.correct if routes.source == "base" else rows.own_correct[routes.source]
-    cost = shares @ routes.cost(rows.paid)
-    accuracy = shares @ correct[np.arange(len(rows)), routes.model]
-    return round(float(cost), 12), round(float(accuracy), 12)
+class _Setting(NamedTuple):
+    """A price, with each row's outcome when held out, and under the final fit."""
+
+    price: float
+    held_out: Measured
+    final: Measured
 
 
 class Tradeoff:
-    """A fitted router's Pareto frontier of cost and accuracy on `rows`, over all prices of cost.
+    """A fitted router's settings, from which a target takes the boldest that is safe.
 
-    A target is for the benchmarks that are scored, so the `unscored` ones have no say in it.
+    A target should hold with probability `confidence` on `future_rows` further queries. It is for
+    the benchmarks that are scored, so the `unscored` ones have no say in it.
     """
 
-    def __init__(self, router: Router, rows: Outcomes, unscored: Sequence[str] = ()) -> None:
-        shares = scored_weights(rows.benchmarks, unscored)
-        alike: dict[tuple[float, float], list[float]] = {}
-        for price in _PRICES if router.refits_cheaply else _FEW_PRICES:
-            point = cost_and_accuracy(router, rows, at_price(price), shares)
-            alike.setdefault(point, []).append(price)
-        self._price = {point: own[len(own) // 2] for point, own in alike.items()}
-        cheapest = min(alike, key=lambda point: (point[0], -point[1]))
-        self._hull = frontier(list(alike), cheapest, max(alike)[0] + 1)[:-1]
-        self._best_member = float((shares @ rows.correct).max())
-
-    def reaches(self, target: str, value: float) -> bool:
-        if target == "budget":
-            return self._hull[0][0] <= value + 1e-9
-        return self._hull[-1][1] >= value * self._best_member - 1e-9
+    def __init__(
+        self, fitted: FittedRouter, confidence: float, future_rows: int, unscored: Sequence[str]
+    ) -> None:
+        self.rows = rows = fitted.held_out_rows
+        self._shares = scored_weights(rows.benchmarks, unscored)
+        # The mean over the future rows is uncertain too.
+        both = 1 + np.count_nonzero(self._shares) / future_rows
+        self._deviations = {
+            target: ndtri(1 - share * (1 - confidence)) * both**0.5
+            for target, share in _RISK_SHARE.items()
+        }
+        # A router may have only some of the rows, which may be easier than all of them.
+        every = fitted.calibration
+        ease = scored_weights(every.benchmarks, unscored) @ every.correct.mean(1)
+        self._luck = self._shares @ rows.correct.mean(1) - ease
+        self._settings = _distinct_settings(fitted, self._shares)
 
     def mix(self, target: str, value: float) -> Mix:
-        """For a target out of reach, the setting that comes nearest."""
-        axis, wanted = (0, value) if target == "budget" else (1, value * self._best_member)
-        for low, high in pairwise(self._hull):
-            if wanted < high[axis]:
-                share = max((wanted - low[axis]) / (high[axis] - low[axis]), 0.0)
-                return Mix(self._price[low], self._price[high], share)
-        return Mix(self._price[self._hull[-1]], self._price[self._hull[-1]], 0.0)
+        """Where no setting is shown to meet the target, the safest."""
+        path = self._path(target)
+        excess = [self._excess(setting, target, value) for setting in path]
+
+        def bound(own: np.ndarray) -> float:
+            """The highest of the conditions' upper confidence bounds."""
+            return float(np.add(*self._means_and_margins(own, target)).max())
+
+        def boldest_share(safe: np.ndarray, bold: np.ndarray) -> float:
+            if bound(safe) >= 0:
+                return 0.0
+            return float(brentq(lambda share: bound(safe + share * (bold - safe)), 0, 1))
+
+        if bound(excess[0]) > _ROUNDING:
+            needed = _rows_needed(len(self.rows), *self._means_and_margins(excess[0], target))
+            return Mix(path[0].price, path[0].price, 0.0, False, needed)
+        for (safe, bold), (low, high) in zip(pairwise(path), pairwise(excess), strict=True):
+            if bound(high) > _ROUNDING:
+                if target == "budget":
+                    return Mix(safe.price, bold.price, boldest_share(low, high))
+                return Mix(bold.price, safe.price, 1 - boldest_share(low, high))
+        return Mix(path[-1].price, path[-1].price, 0.0)
+
+    def expected(self, mix: Mix) -> tuple[float, float]:
+        """The mix's accuracy and cost on the held-out rows."""
+        by_price = {setting.price: np.array(setting.held_out) for setting in self._settings}
+        accuracy, cost = mix.of(by_price[mix.cheaper], by_price[mix.dearer]) @ self._shares
+        return float(accuracy - self._luck), float(cost)
+
+    def _path(self, target: str) -> list[_Setting]:
+        """For a budget, from the cheapest setting to the most accurate; for `keep`, back."""
+        accuracy = [self._shares @ setting.held_out.correct for setting in self._settings]
+        path = self._settings[: np.round(accuracy, 12).argmax() + 1]
+        return path if target == "budget" else path[::-1]
+
+    def _excess(self, setting: _Setting, target: str, value: float) -> np.ndarray:
+        """Conditions × rows. The target is met where each condition's mean is at most 0."""
+        both = setting.held_out, setting.final
+        if target == "budget":
+            return np.array([own.cost - value for own in both])
+        # Any member may turn out to be the most accurate.
+        return np.vstack([value * self.rows.correct.T - own.correct for own in both])
+
+    def _means_and_margins(self, excess: np.ndarray, target: str) -> tuple[np.ndarray, np.ndarray]:
+        errors = [standard_error(own, self._shares, self.rows.groups, UNSEEN) for own in excess]
+        return excess @ self._shares, self._deviations[target] * np.array(errors)
+
+
+def _rows_needed(rows: int, means: np.ndarray, margins: np.ndarray) -> int:
+    """Margins shrink with the root of the number of rows. Rounded up to two digits."""
+    if (means > -_ROUNDING).any():
+        return 0
+    needed = rows * ((margins / means) ** 2).max()
+    step = 10 ** max(int(np.log10(needed)) - 1, 0)
+    return int(-(-needed // step) * step)
+
+
+def _distinct_settings(fitted: FittedRouter, shares: np.ndarray) -> list[_Setting]:
+    """Cheapest first. Of prices that cost alike, the middle one, on which the folds agree most."""
+    rows = fitted.held_out_rows
+    alike: dict[float, list[tuple[float, Measured]]] = {}
+    for price in prices_of(fitted):
+        final = rows.measure(fitted.route(rows, at_price(fitted, price)))
+        alike.setdefault(round(shares @ final.cost, 12), []).append((price, final))
+    middles = (own[len(own) // 2] for _, own in sorted(alike.items()))
+    return [_Setting(p, fitted.held_out(at_price(fitted, p)), final) for p, final in middles]

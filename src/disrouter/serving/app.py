@@ -10,20 +10,23 @@ from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict
-from typing import Any
+from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse, Response, StreamingResponse
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
+from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from disrouter.errors import AbandonedError, InputError, ServerError
+from disrouter.metrics.utility import Weights
 from disrouter.serving.answer import Answer
 from disrouter.serving.cascade import Cascade
-from disrouter.serving.chat import Chat, FieldError
+from disrouter.serving.chat import Chat, Enquiry, FieldError
 from disrouter.serving.member import Caller
 
+Body = TypeVar("Body", bound=BaseModel)
 MOST_BYTES = 1 << 20
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -89,12 +92,22 @@ def create_app(cascade: Cascade, api_key: str | None = None, queue: int = 64) ->
         card = {"id": "disrouter", "object": "model", "created": started, "owned_by": "disrouter"}
         return {"object": "list", "data": [card | {"cascade": cascade.fingerprint}]}
 
+    def must_match(asked: Enquiry | None) -> None:
+        if asked and asked.cascade != cascade.fingerprint:
+            raise HTTPException(409, "It serves another run or router")
+
+    @app.post("/v1/promise")
+    async def promise(request: Request) -> dict[str, float]:
+        authorise(request)
+        must_match(asked := await _read(request, Enquiry))
+        weights = Weights(*asked.weights)
+        return {"utility": await run_in_threadpool(cascade.promise, weights, asked.count)}
+
     @app.post("/v1/chat/completions")
     async def complete(request: Request) -> Response:
         authorise(request)
-        chat = await _read(request)
-        if chat.hop and chat.hop.cascade != cascade.fingerprint:
-            raise HTTPException(409, "It serves another run or router")
+        chat = await _read(request, Chat)
+        must_match(chat.hop)
         if sum(not other.gone.is_set() for other in under_way) >= queue:
             raise HTTPException(429, f"{queue} requests are already waiting. Try again shortly.")
         exchange = _Exchange(request)
@@ -122,14 +135,14 @@ def create_app(cascade: Cascade, api_key: str | None = None, queue: int = 64) ->
     return app
 
 
-async def _read(request: Request) -> Chat:
+async def _read(request: Request, kind: type[Body]) -> Body:
     body = b""
     async for part in request.stream():
         body += part
         if len(body) > MOST_BYTES:
             raise HTTPException(413, f"The request is over {MOST_BYTES:,} bytes. Shorten it.")
     try:
-        return Chat.model_validate_json(body)
+        return kind.model_validate_json(body)
     except ValidationError as error:
         problem = error.errors()[0]
         field = ".".join(map(str, problem["loc"])) or "body"

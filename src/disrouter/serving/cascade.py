@@ -3,31 +3,39 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Literal
+from typing import Literal, cast
 
 from disrouter.engines.cached import CachedModel
 from disrouter.engines.memory import check_fits
 from disrouter.engines.stats import RunStats
 from disrouter.errors import InputError
+from disrouter.hashing import digest
 from disrouter.metrics.utility import Weights
 from disrouter.progress import log
 from disrouter.routers import Context
 from disrouter.routers.agent_router import AgentRouter
+from disrouter.routers.chain import Chain, Step
 from disrouter.routers.factory import build_router
+from disrouter.routers.fitted import FittedRouter
+from disrouter.routers.relay import Relay
 from disrouter.routers.tradeoff import Tradeoff, at_price
 from disrouter.serving.answer import Answer
 from disrouter.serving.config import CascadeConfig, TaskWording, unpacked
+from disrouter.serving.former_tradeoff import FormerTradeoff
 from disrouter.serving.member import Caller, LiveMember
 from disrouter.serving.request import RouteRequest
 from disrouter.serving.session import RouteSession
 from disrouter.serving.source import Source
 from disrouter.store import Store
 from disrouter.store.adapters import open_adapter
+from disrouter.store.store import Arrays
 from disrouter.tasks.splits import unit_hash
 from disrouter.types import Kind, Query
+
+_MOST_RELAYS = 32
 
 
 class Cascade:
@@ -40,7 +48,6 @@ class Cascade:
         self,
         config: CascadeConfig,
         router: str,
-        built: AgentRouter,
         members: dict[str, LiveMember],
         store: Store,
         successor: str | None,
@@ -48,16 +55,22 @@ class Cascade:
         self.config, self.router, self.members, self.alpha = config, router, members, config.alpha
         self.budget: float | None = None
         self.keep: float | None = None
-        self.fingerprint = config.fingerprint(router)
-        self._router = built
-        first = list(config.members).index(next(iter(members)))
+        built, first = (
+            _build_router(config, router),
+            list(config.members).index(next(iter(members))),
+        )
         rows = config.calibration(first if built.forward_only or not successor else 0)
-        built.restore(unpacked(config.kept.get(router)))
-        built.fit(rows, rows, Context(store))
+        build = partial(_build_router, config, router, unpacked(config.kept.get(router)))
+        self._fitted = FittedRouter(router, build, rows, rows, Context(store), config.safeguard)
+        self._router = cast(AgentRouter, self._fitted.router)
+        # Relays need only agree on what a cost is, so their members may come from different runs.
+        scale = digest("relay", config.cost_by, config.cost_unit)[:12]
+        self.fingerprint = scale if isinstance(built, Relay) else config.fingerprint(router)
         if built.agent.code_digest != config.sources.get(built.agent.name, ""):
             log.warning(
                 "The code of agent.%s has changed since the run; so may its routes.", built.method
             )
+        self._mix = lru_cache(64)(lambda target, value: self._tradeoff.mix(target, value))
         self._successor = None
         if successor:
             from disrouter.serving.successor import Successor
@@ -141,7 +154,7 @@ class Cascade:
             assessor = config.assessors.get(name) if takes_one and not adapter else None
             probes = {signal: unpacked(p) for signal, p in config.probes.get(name, {}).items()}
             members[name] = LiveMember(model, adapter, unpacked(assessor), probes)
-        return cls(config, router, built, members, store, successor)
+        return cls(config, router, members, store, successor)
 
     def load(self) -> None:
         """Loads every member now, and not on its first question, and checks the successor."""
@@ -217,12 +230,29 @@ class Cascade:
                 "The members' successors are out of order. Give each the next member and, for a "
                 "mesh, give the last the first."
             )
-        if answer := session.run():
+        if answer := session.run(self._step):
             return answer
         if self._successor is None:
             raise RuntimeError("the query left this process, which has no successor")
         onward = replace(request, confidences=session.confidences, hops=request.hops + 1)
         return session.prepend_to(self._successor.ask(onward, caller))
+
+    def promise(self, weights: Weights, hops: int = 0) -> float:
+        """A relay's one number: the mean utility that the chain promises from this process on."""
+        return self._relay(weights, hops)[1]
+
+    def _relay(self, weights: Weights, hops: int = 0) -> tuple[Chain, float]:
+        if not isinstance(self._router, Relay):
+            raise InputError(f"{self.router} is not a relay. Serve router=disrouter_relay.")
+        if hops > _MOST_RELAYS:
+            raise InputError("The members' successors form a loop. Give the last member none.")
+        heard = self._successor.promise(weights, hops + 1) if self._successor else None
+        return self._router.promise(weights, heard)
+
+    def _step(self, question: str, confidences: Mapping[int, float], weights: Weights) -> Step:
+        if self._successor and isinstance(self._router, Relay):
+            return self._relay(weights)[0].step(confidences)
+        return self._router.step(question, confidences, weights)
 
     def weights_for(
         self, aims: Mapping[str, float | None], question: str = ""
@@ -234,26 +264,32 @@ class Cascade:
         if others:
             raise InputError(f"Give {name} or {others[0][0]}, not both.")
         if name == "alpha":
-            return value, Weights.of(self.config.utility, value)
+            return value, self._fitted.guarded(Weights.of(self.config.utility, value))
         if not 0 < value <= (1 if name == "keep" else math.inf):
             most = " and up to 1" if name == "keep" else ""
             raise InputError(f"{name} is {value}. Give a number above 0{most}.")
-        mix = self._tradeoff.mix(name, value)
+        mix = self._mix(name, value)
         price = mix.dearer if unit_hash(question, 0, "mix") < mix.share else mix.cheaper
-        return price, at_price(price)
+        return price, at_price(self._fitted, price)
 
     def unreachable_target(self) -> str | None:
-        """A warning, if no setting meets its budget or keep on the calibration rows."""
+        """A warning, if no setting is shown to meet its budget or keep."""
         for name, value in {"budget": self.budget, "keep": self.keep}.items():
-            if value is not None and not self._tradeoff.reaches(name, value):
-                return f"No setting reaches {name}={value:g}, so the nearest is used."
+            if value is not None:
+                return self._mix(name, value).warning(name, value, len(self._tradeoff.rows))
         return None
 
     @cached_property
-    def _tradeoff(self) -> Tradeoff:
-        if self._router.agent.threshold is not None:
-            raise InputError(f"{self.router} has no calibration rows to choose by. Give alpha.")
-        return Tradeoff(self._router, self._router.calibration, self.config.unscored)
+    def _tradeoff(self) -> Tradeoff | FormerTradeoff:
+        config = self.config
+        if not set(self._router.agent.signals) <= set(config.signals):
+            raise InputError(
+                f"{self.router} has no calibration rows to choose by. Give alpha, or run again "
+                "with budget or keep."
+            )
+        if (confidence := config.target_confidence) is None:
+            return FormerTradeoff(self._fitted, config.unscored)
+        return Tradeoff(self._fitted, confidence, config.evaluation_rows, config.unscored)
 
     def _wording(self, task: str | None) -> TaskWording:
         tasks = self.config.tasks
@@ -264,8 +300,9 @@ class Cascade:
         return tasks[task]
 
 
-def _build_router(config: CascadeConfig, name: str) -> AgentRouter:
+def _build_router(config: CascadeConfig, name: str, state: Arrays | None = None) -> AgentRouter:
     router = build_router(name, config.routers[name], config.agents, stored=True)
     if not isinstance(router, AgentRouter):
         raise InputError(f"{name} is no longer a cascade of agents. Restore its class.")
+    router.restore(state or {})
     return router

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, FiniteFloat, StringConstraints
 
 from disrouter.config import Alpha, Count, Positive, Share
 from disrouter.errors import InputError
@@ -60,14 +60,19 @@ class _Message(BaseModel):
         return self.role.replace("developer", "system"), "\n".join(parts)
 
 
-class _Hop(BaseModel):
-    """What a query carries from one member's process to the next."""
+class Enquiry(BaseModel):
+    """What one member's process says with anything that it asks of the next."""
 
     cascade: str
-    weights: tuple[float, float, float]
+    weights: tuple[FiniteFloat, FiniteFloat, FiniteFloat, str, FiniteFloat]
+    count: int  # The processes passed so far.
+
+
+class _Hop(Enquiry):
+    """What a query carries from one member's process to the next."""
+
     alpha: float
     heard: dict[str, Annotated[float, Field(ge=0, le=1)]]
-    count: int
 
 
 class Chat(BaseModel):

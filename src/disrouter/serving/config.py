@@ -24,7 +24,7 @@ from disrouter.store.store import Arrays
 from disrouter.types import CostBy, Formula, Kind, PromptStyle
 
 FILE = "cascade.json"
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _SELF_ROUTER = "disrouter.routers.self_routing.SelfRouter"
 # Stored cascades may name these subclasses of it, which each stood for a `method`.
 _FORMER_ROUTERS = {f"disrouter.routers.self_routing.{name}" for name in ("Calibrated", "Sft", "Rl")}
@@ -82,8 +82,13 @@ class CascadeConfig(Section):
     # Linear probes in the same form, by member and then by signal.
     probes: dict[str, dict[str, str]] = {}
     unscored: list[str] = []
-    # The calibration rows: each one's benchmark, and each member's outcome and confidences.
+    # Formats 1 to 3 have no safeguard, and meet a target with no margin.
+    safeguard: bool = False
+    target_confidence: float | None = None
+    evaluation_rows: int = 0
+    # The calibration rows: each one's benchmark and group, and members' outcomes and confidences.
     benchmarks: list[str]
+    groups: list[int] | None = None
     correct: list[list[bool]]
     real_costs: list[list[float]] | None = None
     signals: dict[str, StoredSignal]
@@ -126,6 +131,7 @@ class CascadeConfig(Section):
             correct=columns(self.correct),
             own_correct={name: columns(s.correct) for name, s in self.signals.items() if s.correct},
             real_costs=columns(self.real_costs) if self.real_costs else None,
+            group_ids=np.array(self.groups) if self.groups else None,
         )
 
     def fingerprint(self, router: str) -> str:
@@ -209,7 +215,11 @@ def write_cascade_config(
         },
         real_costs=None if rows.real_costs is None else rows.real_costs.tolist(),
         unscored=fitted.evidence.unscored,
+        safeguard=settings.safeguard,
+        target_confidence=settings.target_confidence,
+        evaluation_rows=len(fitted.evidence.evaluation),
         benchmarks=rows.benchmarks.tolist(),
+        groups=rows.groups.tolist(),
         correct=rows.correct.tolist(),
         signals={
             name: StoredSignal(

@@ -1,7 +1,7 @@
 """Routes one live request among the members of this process, and counts its cost."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import cast
 
@@ -10,8 +10,9 @@ import numpy as np
 from disrouter.agents import Seat
 from disrouter.agents.assessor import assessor_confidence
 from disrouter.grading import extract_answer
-from disrouter.routers import Signal
+from disrouter.routers import Signal, Weights
 from disrouter.routers.agent_router import AgentRouter
+from disrouter.routers.chain import Step
 from disrouter.routers.costs import MEASURES, USAGE, usage_of
 from disrouter.serving.answer import Answer
 from disrouter.serving.config import CascadeConfig
@@ -45,8 +46,8 @@ class RouteSession:
         # Whether the answer's prompt is the one that agents judge.
         self.is_plain_question = not (asked.turns or asked.chat)
 
-    def run(self) -> Answer | None:
-        """Asks members as the router says, until one answers. None if the next is elsewhere."""
+    def run(self, step: Callable[[str, Mapping[int, float], Weights], Step]) -> Answer | None:
+        """Asks members as `step` says, until one answers. None if the next is elsewhere."""
         asked, text = self.asked, routed_text(self.asked.query_for_confidence)
         while True:
             confidences = {
@@ -54,7 +55,7 @@ class RouteSession:
                 for i, name in enumerate(self.names)
                 if name in self.confidences
             }
-            index, answers = self.router.step(text, confidences, asked.weights)
+            index, answers = step(text, confidences, asked.weights)
             if (name := self.names[index]) not in self.members:
                 return None
             if self.path[-1:] != [name]:

@@ -1,19 +1,31 @@
 """The next `disrouter serve` of a distributed cascade."""
 
+import math
+import time
 from contextlib import suppress
 from dataclasses import astuple, fields
 
 import openai
-from pydantic import ValidationError
+from pydantic import BaseModel, FiniteFloat, ValidationError
 
 from disrouter.config import Server, describe_problems
 from disrouter.engines.client import connect, reason
-from disrouter.errors import InputError, ServerError
+from disrouter.errors import DisrouterError, InputError, ServerError
+from disrouter.metrics.utility import Weights
 from disrouter.serving.answer import Answer
 from disrouter.serving.member import Caller
 from disrouter.serving.request import RouteRequest
 
 _TIMEOUT = openai.Timeout(300, connect=3)
+# How long a relay goes by the number that it last heard.
+_FRESH_SECONDS = 5.0
+_MOST_REMEMBERED = 64
+
+
+class _Promise(BaseModel):
+    """A relay's reply to the one before it."""
+
+    utility: FiniteFloat
 
 
 class Successor:
@@ -24,6 +36,24 @@ class Successor:
             self.url, self.client, self.fingerprint = url, connect(Server(url=url)), fingerprint
         except ValidationError as error:
             raise InputError(describe_problems(error, "successor")) from None
+        self._heard: dict[Weights, tuple[float, float]] = {}
+
+    def promise(self, weights: Weights, hops: int) -> float:
+        """A relay's V. While the successor is away the last one stands, so answers here go on."""
+        when, value = self._heard.get(weights, (-math.inf, math.nan))
+        if time.monotonic() - when < _FRESH_SECONDS:
+            return value
+        asked = {"cascade": self.fingerprint, "weights": astuple(weights), "count": hops}
+        try:
+            said = self.client.post("/promise", cast_to=object, body=asked, options={"timeout": 10})
+            value = _Promise.model_validate(said).utility
+        except (openai.APIError, ValidationError) as error:
+            if math.isnan(value):
+                raise self._failure(error) from None
+        if len(self._heard) >= _MOST_REMEMBERED:
+            self._heard.clear()
+        self._heard[weights] = time.monotonic(), value
+        return value
 
     def check(self) -> None:
         """One that is not up yet is checked with each query."""
@@ -66,19 +96,24 @@ class Successor:
                     if more and caller.on_text:
                         caller.on_text(text := text + more)
         except openai.APIError as error:
-            passed_on = error.body.get("message") if isinstance(error.body, dict) else None
-            why = reason(Exception(passed_on) if passed_on else error, self.client)
-            if error.type == "invalid_request_error":
-                raise InputError(f"The successor at {self.url} refused the query: {why}.") from None
-            raise ServerError(
-                f"The successor at {self.url} failed ({why}). "
-                "Start it, or check its address and $DISROUTER_SERVER_KEY."
-            ) from None
+            raise self._failure(error) from None
         if not isinstance(routed, dict):
-            raise ServerError(
+            raise self._failure(None)
+        return Answer(**{f.name: routed[f.name] for f in fields(Answer) if f.name in routed})
+
+    def _failure(self, error: Exception | None) -> DisrouterError:
+        if not isinstance(error, openai.APIError):
+            return ServerError(
                 f"The successor at {self.url} is not a `disrouter serve`. Check its address."
             )
-        return Answer(**{f.name: routed[f.name] for f in fields(Answer) if f.name in routed})
+        passed_on = error.body.get("message") if isinstance(error.body, dict) else None
+        why = reason(Exception(passed_on) if passed_on else error, self.client)
+        if error.type == "invalid_request_error":
+            return InputError(f"The successor at {self.url} refused the query: {why}.")
+        return ServerError(
+            f"The successor at {self.url} failed ({why}). "
+            "Start it, or check its address and $DISROUTER_SERVER_KEY."
+        )
 
     def _must_match(self, fingerprint: str | None) -> None:
         if fingerprint not in (None, self.fingerprint):

@@ -28,6 +28,8 @@ class JobContext:
     in_sweep: bool = False
     # The overrides that tell this job from the others of its sweep.
     swept: Sequence[str] = ()
+    # When the command was given, in nanoseconds. All the jobs of a sweep have the same.
+    started: int = 0
     stats: RunStats = field(default_factory=RunStats)
     # For open-ended tasks. It stays in memory from member to member.
     judge: Judge | None = None

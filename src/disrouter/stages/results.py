@@ -7,7 +7,6 @@ import pandas as pd
 
 from disrouter.evaluation.analysis import Analysis, analysed
 from disrouter.evaluation.decisions import write_decisions
-from disrouter.evaluation.scores import Scores
 from disrouter.pool.assemble import assemble, outcome_rows
 from disrouter.pool.evidence import Evidence
 from disrouter.pool.inference import MemberResults
@@ -32,10 +31,9 @@ class Results:
 
     @property
     def objective(self) -> float:
-        """The first router's utility, as a mean over α."""
-        results, first = self.tables["results"], self.analysis.fitted.names[0]
-        rows = (results["router"] == first) & (results["scope"] == "all")
-        return float(results.loc[rows, "utility"].mean())
+        """The first router's held-out utility, as a mean over α. NaN if it has none."""
+        table = self.tables.get("held_out", pd.DataFrame(columns=["router", "utility"]))
+        return float(table["utility"][table["router"] == self.analysis.fitted.names[0]].mean())
 
 
 def gather_evidence(
@@ -69,13 +67,13 @@ def route(job: JobContext, routers: dict[str, Router], evidence: Evidence) -> An
         # A baseline's encoder is small, so only a request lowers its precision, and only to bf16.
         dtype = "bfloat16" if engine.dtype == "bfloat16" else "float32"
         context = Context(job.store, settings.seed, engine.device, dtype)
-        return analysed(routers, priced(evidence, settings.cost_by), settings, context)
+        return analysed(list(routers), priced(evidence, settings.cost_by), settings, context)
 
 
 def score(job: JobContext, analysis: Analysis) -> Results:
     """Scores each router at each α, and writes the tables to the job's folder."""
     with job.stats.stage("route"):
-        scores = Scores(analysis.fitted, job.settings.alpha)
+        scores = analysis.scores(job.settings.alpha)
     with job.stats.stage("score"):
         tables = analysis.tables(scores, job.settings)
         for name, table in tables.items():
@@ -95,6 +93,7 @@ def log_results(job: JobContext, results: Results, run: JobRun) -> None:
         "seed": settings.seed,
         "data.seed": settings.data.seed,
         "sweep": settings.launch,
+        "sweep.started": job.started,
         "out_of_domain": sorted(evidence.out_of_domain),
     }
     finished = Job(job.folder, run.id, facts | evidence.facts, list(job.overrides))

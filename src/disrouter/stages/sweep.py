@@ -20,7 +20,8 @@ from disrouter.tracking.jobs import log_figures, log_seeds
 
 # A member's outcomes do not depend on these settings.
 _ROUTING_ONLY = {"alpha", "utility", "pool", "routers", "router", "rule", "scorer"}
-_ROUTING_ONLY |= {"budget", "keep", "cost_by", "member_worth"}
+_ROUTING_ONLY |= {"budget", "keep", "target_confidence", "safeguard", "fit_repeats"}
+_ROUTING_ONLY |= {"cost_by", "member_worth"}
 
 
 def once_per_sweep(
@@ -39,7 +40,8 @@ def once_per_sweep(
             member.settings.model_dump(mode="json", exclude=_ROUTING_ONLY),
             member.splits.fingerprints,
         ),
-        *(needs.splits, [agent.name for agent in needs.agents], needs.every_answer, needs.labels),
+        *(needs.splits, [agent.name for agent in needs.agents]),
+        *(needs.every_answer, needs.labels, needs.targets),
     ]
     outcomes, calls = memoised(inputs, counted)
     stats.used_calls = before + calls

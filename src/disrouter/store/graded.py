@@ -1,6 +1,5 @@
 """Tables worked out from stored replies: a cache, so that a sweep does not grade them again."""
 
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -9,23 +8,35 @@ from pyarrow import ArrowException
 
 from disrouter.files import atomic
 from disrouter.hashing import digest, digest_files
+from disrouter.store.replies import Replies
 
 
 class Graded:
-    """A folder of graded tables as Parquet files, by model and key."""
+    """A folder of graded tables as Parquet files, by model and key.
 
-    def __init__(self, root: Path) -> None:
-        self.root = root
+    Each records a checksum of its model's replies, and is used only while the store has those.
+    """
+
+    def __init__(self, root: Path, replies: Replies) -> None:
+        self.root, self._replies = root, replies
+        self._checksums: dict[str, list[int]] = {}
 
     def folder(self, model: str) -> Path:
         return self.root / digest(model)
 
     def get(self, model: str, key: str) -> pd.DataFrame | None:
-        with suppress(OSError, ArrowException):
-            return pd.read_parquet(self._path(model, key))
-        return None
+        try:
+            table = pd.read_parquet(self._path(model, key))
+        except (OSError, ArrowException):
+            return None
+        count, checksum = table.attrs["replies"]
+        if len(self._checksums.get(model, ())) <= count:
+            self._checksums[model] = self._replies.checksums(model)
+        return table if self._checksums[model][count : count + 1] == [checksum] else None
 
     def put(self, model: str, key: str, table: pd.DataFrame) -> None:
+        checksums = self._checksums[model] = self._replies.checksums(model)
+        table.attrs["replies"] = [len(checksums) - 1, checksums[-1]]
         with atomic(self._path(model, key)) as scratch:
             table.to_parquet(scratch, compression="zstd")
 

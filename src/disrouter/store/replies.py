@@ -3,8 +3,10 @@
 import json
 import shutil
 import sqlite3
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -57,6 +59,13 @@ class Replies:
     def has(self, model: str) -> bool:
         with self._connect() as db:
             return bool(db.execute("SELECT 1 FROM replies WHERE model = ?", (model,)).fetchone())
+
+    def checksums(self, model: str) -> list[int]:
+        """At place n, a CRC of the model's first n replies. Adding more leaves it as it is."""
+        query = "SELECT CAST(key || value AS BLOB) FROM replies WHERE model = ? ORDER BY rowid"
+        with self._connect() as db:
+            rows = db.execute(query, (model,))
+            return list(accumulate(rows, lambda crc, row: zlib.crc32(row[0], crc), initial=0))
 
     def sizes(self) -> list[tuple[str, int, int]]:
         """Each model with its number of replies and their bytes."""

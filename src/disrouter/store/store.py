@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from copy import copy
 from pathlib import Path
 
 import numpy as np
@@ -29,8 +30,15 @@ class Store:
         self.root = root.resolve()
         (self.root / "locks").mkdir(parents=True, exist_ok=True)
         self.replies = Replies(self.root / REPLIES)
-        self.graded = Graded(self.root / "graded" / "v1")
+        self.graded = Graded(self.root / "graded" / "v1", self.replies)
         self.timings = Timings(self.root / "timings" / "v1.jsonl")
+        self._keeps_arrays = True
+
+    def without_arrays(self) -> "Store":
+        """A view in which `arrays` always computes, and keeps nothing."""
+        view = copy(self)
+        view._keeps_arrays = False
+        return view
 
     def adapter_dir(self, key: str) -> Path:
         return self.root / "adapters" / key
@@ -51,6 +59,8 @@ class Store:
 
     def arrays(self, key: str, work: str, compute: Callable[[], Arrays]) -> Arrays:
         """The arrays under `key`, such as a router's fit; computed if missing or unreadable."""
+        if not self._keeps_arrays:
+            return compute()
         path = self.root / "fits" / f"v{FITS_VERSION}" / f"{key}.safetensors"
         with self.lock(key, work):
             with suppress(FileNotFoundError, SafetensorError):

@@ -10,7 +10,7 @@ from typing import Any
 
 from disrouter.errors import InputError
 from disrouter.progress import log
-from disrouter.report.job import OUTPUTS, Job
+from disrouter.report.job import OUTPUTS, Job, of_latest_launch
 from disrouter.report.trainings import TRAINING_FILE, TrainingJob
 from disrouter.tracking.connection import Connection
 from disrouter.tracking.registry import TRAINING_SUFFIX
@@ -73,7 +73,7 @@ def download_trainings(
         for run in (run for run in reversed(runs) if "verdict" in run.data.tags):
             path = client.download_artifacts(run.info.run_id, TRAINING_FILE, str(folder))
             jobs.append(TrainingJob.open(Path(path)))
-    return jobs
+    return of_latest_launch(jobs)
 
 
 def download_sweep(
@@ -99,7 +99,7 @@ def download_sweep(
             for name in names:
                 client.download_artifacts(run_id, name, str(target))
             jobs.append(Job.open(target))
-    return jobs
+    return of_latest_launch(jobs)
 
 
 def read_artifact(

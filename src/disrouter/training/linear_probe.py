@@ -7,11 +7,12 @@ would silence those few.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import expit, logit
 
+from disrouter.metrics.resampling import folds
 from disrouter.store.store import Arrays
 
 # For each dimension of the state, whose columns are standardised.
@@ -28,18 +29,18 @@ class Features(NamedTuple):
     values: Sequence[float] = ()
 
 
-def fit_probe(features: Sequence[Features], correct: np.ndarray) -> Arrays:
+def fit_probe(features: Sequence[Features], correct: np.ndarray, groups: Sequence[Any]) -> Arrays:
     """With too few rows, or only one outcome, it gives every query the usual chance."""
     from sklearn.linear_model import LogisticRegression
 
-    if len(correct) < _FOLDS or correct.all() or not correct.any():
+    if len(set(groups)) < _FOLDS or correct.all() or not correct.any():
         return {"bias": np.array([logit((correct.sum() + 1) / (len(correct) + 2))])}
     values = np.array([own.values for own in features], dtype=float)
     centre, spread = values.mean(0), _spread(values)
     probe: Arrays = {}
     if features[0].hidden_state is not None:
         states = np.array([own.hidden_state for own in features])
-        probe, scores = _fit_ridge(states, correct.astype(float))
+        probe, scores = _fit_ridge(states, correct.astype(float), groups)
         values = np.column_stack([values, scores])
         # Not standardised: a score that hardly varies has nothing to say, and must stay so.
         centre, spread = np.append(centre, scores.mean()), np.append(spread, 1 / _SCORE_SCALE)
@@ -56,10 +57,12 @@ def probe_confidence(probe: Arrays, features: Features) -> float:
     return float(expit(np.dot(probe.get("weights", []), values) + probe["bias"][0]))
 
 
-def _fit_ridge(states: np.ndarray, targets: np.ndarray) -> tuple[Arrays, np.ndarray]:
+def _fit_ridge(
+    states: np.ndarray, targets: np.ndarray, groups: Sequence[Any]
+) -> tuple[Arrays, np.ndarray]:
     """The fit, and each row's cross-validated score. `states` is rows × layers × width."""
     from sklearn.linear_model import Ridge, RidgeCV
-    from sklearn.model_selection import KFold, cross_val_predict
+    from sklearn.model_selection import PredefinedSplit, cross_val_predict
 
     def scaled(layer: int) -> tuple[np.ndarray, np.ndarray]:
         columns = states[:, layer].astype(float)
@@ -69,9 +72,9 @@ def _fit_ridge(states: np.ndarray, targets: np.ndarray) -> tuple[Arrays, np.ndar
     fits = [RidgeCV(penalties).fit(scaled(layer)[0], targets) for layer in range(states.shape[1])]
     layer = int(np.argmax([fit.best_score_ for fit in fits]))
     (columns, spread), best = scaled(layer), fits[layer]
-    folds = KFold(_FOLDS, shuffle=True, random_state=0)
+    split = PredefinedSplit(folds(groups, _FOLDS))
     probe = {"layer": [layer], "direction": best.coef_ / spread, "offset": [best.intercept_]}
-    scores = cross_val_predict(Ridge(best.alpha_), columns, targets, cv=folds)
+    scores = cross_val_predict(Ridge(best.alpha_), columns, targets, cv=split)
     return {name: np.asarray(array) for name, array in probe.items()}, scores
 
 

@@ -87,7 +87,8 @@ def _solve(
             advance(len(rows))
     with torch.no_grad():
         features = features.to(down.weight.device)
-        down.weight[0] = fit_readout(features, np.array(p), untuned.numpy())
+        groups = [probe.prompt.passage or probe.prompt.body for probe in probes]
+        down.weight[0] = fit_readout(features, np.array(p), groups, untuned.numpy())
 
 
 def _linearised(

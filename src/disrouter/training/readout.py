@@ -1,8 +1,13 @@
 """Logistic regression on soft labels, with its penalty cross-validated in a single solve."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 import torch
 from torch.nn.functional import binary_cross_entropy_with_logits as log_loss
+
+from disrouter.metrics.resampling import folds
 
 _INVERSE_PENALTIES = (3e-4, 1e-3, 3e-3, 1e-2, 1e-1, 1.0)
 _FOLDS = 5
@@ -10,7 +15,10 @@ _MOST_ITERATIONS = 300
 
 
 def fit_readout(
-    states: torch.Tensor | np.ndarray, p: torch.Tensor | np.ndarray, start: np.ndarray | None = None
+    states: torch.Tensor | np.ndarray,
+    p: torch.Tensor | np.ndarray,
+    groups: Sequence[Any],
+    start: np.ndarray | None = None,
 ) -> torch.Tensor:
     """The vector whose product with a state, added to `start`, is the log-odds of p.
 
@@ -27,8 +35,8 @@ def fit_readout(
     penalties = 1 / p.new_tensor(_INVERSE_PENALTIES)
     scale = (variances.clamp(min=0)[:, None, None] / 4 + penalties).rsqrt()
     # One fit for each penalty and fold, and for one more fold that holds nothing out.
-    folds = torch.arange(len(p), device=p.device) % _FOLDS
-    held = (folds[:, None] == torch.arange(_FOLDS + 1, device=p.device))[:, :, None]
+    fold_of = torch.as_tensor(folds(groups, _FOLDS), device=p.device)
+    held = (fold_of[:, None] == torch.arange(_FOLDS + 1, device=p.device))[:, :, None]
     free = p.new_zeros(len(sizes), _FOLDS + 1, len(penalties), requires_grad=True)
 
     def losses() -> torch.Tensor:

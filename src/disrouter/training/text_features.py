@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from scipy.special import softmax
 
+from disrouter.metrics.resampling import folds
 from disrouter.store.store import Arrays
 
 _BUCKETS = 1 << 15
@@ -16,7 +17,7 @@ _LEAST_ROWS = 4 * _FOLDS
 
 
 def fit_text_features(
-    questions: Sequence[str], benchmarks: Sequence[str], ease: np.ndarray
+    questions: Sequence[str], benchmarks: Sequence[str], ease: Any, groups: Sequence[Any]
 ) -> Arrays:
     """Ridge regressions on TF-IDF. The topics that they learn to tell are these rows' benchmarks.
 
@@ -24,7 +25,7 @@ def fit_text_features(
     """
     from sklearn.linear_model import LogisticRegression, Ridge
 
-    if len(questions) < _LEAST_ROWS:
+    if len(set(groups)) < _LEAST_ROWS:
         return {}
     _, topic, sizes = np.unique(benchmarks, return_inverse=True, return_counts=True)
     topic = np.minimum(np.argsort(np.argsort(-sizes, kind="stable")), _MOST_TOPICS - 1)[topic]
@@ -34,10 +35,10 @@ def fit_text_features(
     rarity = np.log((1 + len(topic)) / (1 + np.bincount(counts.indices, minlength=_BUCKETS))) + 1
     words, targets = _weighted(counts, rarity), np.column_stack([topics, ease])
     penalties = np.array([*[1.0] * topics.shape[1], 10.0])
-    folds = np.random.default_rng(0).permutation(len(topic)) % _FOLDS
+    fold_of = folds(groups, _FOLDS)
     scores = np.zeros(targets.shape)
     weights, offsets = np.zeros((_BUCKETS, len(penalties))), np.zeros(len(penalties))
-    for held in (folds == fold for fold in range(_FOLDS)):
+    for held in (fold_of == fold for fold in range(_FOLDS)):
         fit = Ridge(penalties).fit(words[~held], targets[~held])
         scores[held] = fit.predict(words[held])
         weights, offsets = weights + fit.coef_.T / _FOLDS, offsets + fit.intercept_ / _FOLDS

@@ -1,23 +1,77 @@
-"""Frozen sentence embeddings for the baselines."""
+"""Frozen features of questions, and the base of the baselines that read them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
 
 from disrouter.engines.identity import identify
 from disrouter.hashing import digest
 from disrouter.progress import progress
-from disrouter.routers.base import Context
+from disrouter.routers.base import Context, Observed, Outcomes
+from disrouter.routers.baselines.tuning import LearnedRouter, questions
+from disrouter.store.store import Arrays
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 _MOST_TOKENS = 256
+# Given a model, token ids and their mask, makes a vector for each row.
+Pooling = Callable[[Any, Any, Any], Any]
+# The vectors of some texts, and the parameters × tokens that each took.
+Encoded = tuple[np.ndarray, np.ndarray]
 
 
-def embed(texts: Sequence[str], encoder: str, context: Context) -> tuple[np.ndarray, np.ndarray]:
-    """Unit vectors by mean pooling, and the parameters × tokens that each took."""
-    identity = identify(encoder)
+class EmbeddingRouter(LearnedRouter):
+    """A baseline that reads each question through a frozen `encoder`, once for all its refits."""
 
-    def compute() -> dict[str, np.ndarray]:
+    encoder: str
+
+    def __post_init__(self) -> None:
+        identify(self.encoder)
+
+    def pretrained_models(self) -> list[str]:
+        return [self.encoder]
+
+    def inherit(self, original: Self) -> None:
+        self._seen = original._seen
+
+    def fit(self, train: Outcomes, calibration: Outcomes, context: Context) -> None:
+        super().fit(train, calibration, context)
+        for rows in (self.train, self.calibration):
+            self.embedded(rows)
+
+    def encode(self, texts: Sequence[str]) -> Encoded:
+        return embed(texts, self.encoder, self.context)
+
+    def embedded(self, rows: Observed) -> Encoded:
+        texts = questions(rows)
+        if not all(text in self._seen for text in texts):
+            self._seen.update(zip(texts, zip(*self.encode(texts), strict=True), strict=True))
+        vectors, compute = zip(*map(self._seen.__getitem__, texts), strict=True)
+        return np.array(vectors), np.array(compute)
+
+    @cached_property
+    def _seen(self) -> dict[str, tuple[np.ndarray, float]]:
+        return {}
+
+
+def embed(texts: Sequence[str], encoder: str, context: Context) -> Encoded:
+    """Sentence embeddings: unit vectors by mean pooling."""
+
+    def mean_pooled(model: Any, tokens: Any, mask: Any) -> Any:
+        from torch.nn.functional import normalize
+
+        states = model(input_ids=tokens, attention_mask=mask).last_hidden_state.float()
+        return normalize((states * mask[..., None]).sum(1))
+
+    return encode("embed", mean_pooled, texts, encoder, context)
+
+
+def encode(name: str, pool: Pooling, texts: Sequence[str], model: str, context: Context) -> Encoded:
+    """Runs the model on the texts. The result is stored under the `name` of the pooling."""
+    identity = identify(model)
+
+    def compute() -> Arrays:
         import torch
         from transformers import AutoModel
 
@@ -26,23 +80,21 @@ def embed(texts: Sequence[str], encoder: str, context: Context) -> tuple[np.ndar
         from disrouter.engines.hf.loading import load_pretrained
 
         device = hardware.resolve_device(context.device)
-        model, tokenizer = load_pretrained(AutoModel, identity, device, context.dtype)
-        ids = tokenizer(list(texts), truncation=True, max_length=_MOST_TOKENS)["input_ids"]
-        lengths = [len(row) for row in ids]
-        vectors = torch.zeros(len(ids), model.config.hidden_size)
+        network, tokenizer = load_pretrained(AutoModel, identity, device, context.dtype)
+        # A decoder's tokenizer makes no token of an empty text.
+        filled = [text or "." for text in texts]
+        ids = tokenizer(filled, truncation=True, max_length=_MOST_TOKENS)["input_ids"]
+        lengths, vectors = [len(row) for row in ids], dict[int, np.ndarray]()
         with torch.no_grad(), progress("embedding queries", sum(lengths)) as advance:
             for batch in by_length(lengths, hardware.pass_tokens(device)):
-                tokens, mask = pad([ids[index] for index in batch], model.device)
-                states = model(input_ids=tokens, attention_mask=mask).last_hidden_state.float()
-                vectors[batch] = torch.nn.functional.normalize(
-                    (states * mask[..., None]).sum(1)
-                ).cpu()
+                tokens, mask = pad([ids[index] for index in batch], network.device)
+                vectors.update(zip(batch, pool(network, tokens, mask).cpu().numpy(), strict=True))
                 advance(int(mask.sum()))
         return {
-            "vectors": vectors.numpy(),
-            "compute": np.array(lengths, float) * model.num_parameters(),
+            "vectors": np.array([vectors[index] for index in range(len(ids))]),
+            "compute": np.array(lengths, float) * network.num_parameters(),
         }
 
-    key = digest("embed", identity.key, list(texts), *{context.dtype} - {"float32"})
+    key = digest(name, identity.key, list(texts), *{context.dtype} - {"float32"})
     stored = context.store.arrays(key, "embedding", compute)
     return stored["vectors"], stored["compute"]

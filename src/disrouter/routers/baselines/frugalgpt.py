@@ -49,10 +49,11 @@ class FrugalGpt(LearnedRouter):
         """Every chain, shortest first, with its accuracy and cost on the calibration rows."""
         rows = self.calibration
         signal, everyone = self._scores(rows), np.arange(len(rows))
-        measured = []
+        # Each model's level comes from all the rows that `best_single` has.
+        correct, measured = self.levelled(Weights(1.0, 0.0)), []
         for chain in _chains(signal.values):
             routes = chain.route(signal)
-            accuracy = rows.row_weights @ rows.correct[everyone, routes.model]
+            accuracy = rows.row_weights @ correct[everyone, routes.model]
             measured.append((chain, accuracy, rows.row_weights @ routes.charged @ rows.costs))
         return measured
 

@@ -10,8 +10,8 @@ from disrouter.engines.identity import identify
 from disrouter.hashing import digest
 from disrouter.metrics.utility import Weights
 from disrouter.routers.base import Observed, Routes
-from disrouter.routers.baselines.embedding import MINILM, embed
-from disrouter.routers.baselines.tuning import LearnedRouter, Tuning, questions
+from disrouter.routers.baselines.embedding import MINILM, EmbeddingRouter, embed
+from disrouter.routers.baselines.tuning import Tuning, questions
 from disrouter.store.store import Arrays
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(config=STRICT)
-class GraphRouter(LearnedRouter):
+class GraphRouter(EmbeddingRouter):
     """A router that trains a GNN for each α to pick a query's best model."""
 
     encoder: str = MINILM
@@ -29,12 +29,6 @@ class GraphRouter(LearnedRouter):
     needs = frozenset({"train", "labels", "calibration", "questions"})
     refits_cheaply = False
 
-    def __post_init__(self) -> None:
-        identify(self.encoder)
-
-    def pretrained_models(self) -> list[str]:
-        return [self.encoder]
-
     def route(self, queries: Observed, weights: Weights) -> Routes:
         rows = [
             [questions(split), split.benchmarks.tolist(), split.targets.tolist()]
@@ -42,7 +36,7 @@ class GraphRouter(LearnedRouter):
         ]
         context, level = self.context, self.levels(weights).tolist()
         recipe = [identify(self.encoder).key, self.width, self.epochs, context.seed, context.dtype]
-        key = digest("graphrouter 3", recipe, weights, self._descriptions(), level, rows)
+        key = digest("graphrouter 4", recipe, weights, self._descriptions(), level, rows)
         features, compute = self._features(queries)
         store = self.context.store
 
@@ -57,7 +51,7 @@ class GraphRouter(LearnedRouter):
         )
 
     def _train(self, weights: Weights) -> Arrays:
-        """Keeps the epoch whose choices, tuned or not, earn most on the calibration rows."""
+        """Keeps the epoch whose choices, tuned or not, gain most surely on the calibration rows."""
         network, features = self._network(), self._features(self.calibration)[0]
         rewards = weights.utility(self.train.targets, self.train.costs)
         kept: tuple[float, Arrays] = (-np.inf, {})
@@ -66,7 +60,7 @@ class GraphRouter(LearnedRouter):
             # The scores are shares of reward, whose small leads a tuning for accuracies can undo.
             as_it_is = Tuning(1.0, np.zeros(scores.shape[1]))
             for tuning in (self.tuned(scores, weights), as_it_is):
-                earned = self.calibration.mean_utility(tuning.choose(scores), weights)
+                earned = self.sure_lead(tuning.choose(scores), weights)
                 if earned > kept[0]:
                     chosen = {name: np.array(value) for name, value in tuning._asdict().items()}
                     kept = (earned, network.weights() | chosen)
@@ -89,5 +83,5 @@ class GraphRouter(LearnedRouter):
     def _features(self, rows: Observed) -> tuple[np.ndarray, np.ndarray]:
         names, task = np.unique(rows.benchmarks.to_numpy(dtype=str), return_inverse=True)
         tasks = embed([f"Questions from {name}." for name in names], self.encoder, self.context)[0]
-        vectors, compute = embed(questions(rows), self.encoder, self.context)
+        vectors, compute = self.embedded(rows)
         return np.hstack([tasks[task], vectors]), compute

@@ -11,8 +11,8 @@ from disrouter.engines.identity import identify
 from disrouter.hashing import digest
 from disrouter.metrics.utility import Weights
 from disrouter.routers.base import Observed, Routes
-from disrouter.routers.baselines.embedding import MINILM, embed
-from disrouter.routers.baselines.tuning import LearnedRouter, questions, thresholds
+from disrouter.routers.baselines.embedding import MINILM, EmbeddingRouter
+from disrouter.routers.baselines.tuning import questions, thresholds
 from disrouter.store.store import Arrays
 
 _PENALTIES = (1e-2, 1e-3, 1e-4)
@@ -20,7 +20,7 @@ _STEPS = 200
 
 
 @dataclass(config=STRICT)
-class RouteLlm(LearnedRouter):
+class RouteLlm(EmbeddingRouter):
     """A router between two models, which takes the strong one above a threshold on its win rate."""
 
     encoder: str = MINILM
@@ -28,17 +28,11 @@ class RouteLlm(LearnedRouter):
 
     needs = frozenset({"train", "labels", "calibration", "questions"})
 
-    def __post_init__(self) -> None:
-        identify(self.encoder)
-
-    def pretrained_models(self) -> list[str]:
-        return [self.encoder]
-
     def route(self, queries: Observed, weights: Weights) -> Routes | np.ndarray:
         if len(queries.models) == 1:
             return np.zeros(len(queries), dtype=int)
         weak, strong, direction, threshold = self._best(weights)
-        vectors, compute = embed(questions(queries), self.encoder, self.context)
+        vectors, compute = self.embedded(queries)
         choice = np.where(vectors @ direction > threshold, strong, weak)
         return Routes.direct(choice, len(queries.models), compute)
 
@@ -49,11 +43,7 @@ class RouteLlm(LearnedRouter):
 
     def _best(self, weights: Weights) -> tuple[int, int, np.ndarray, float]:
         vectors = self._tuning_vectors
-
-        rows, level = self.calibration, self.levels(weights)
-        # Each model's level comes from all the rows that `best_single` has.
-        earnings = rows.utilities(weights)
-        earnings = rows.row_weights[:, None] * (earnings - rows.row_weights @ earnings + level)
+        earnings = self.calibration.row_weights[:, None] * self.levelled(weights)
         best: tuple[float, tuple[int, int, np.ndarray, float]] | None = None
         for (weak, strong), directions in self._directions.items():
             for direction in directions:
@@ -68,7 +58,7 @@ class RouteLlm(LearnedRouter):
 
     @cached_property
     def _tuning_vectors(self) -> np.ndarray:
-        return embed(questions(self.calibration), self.encoder, self.context)[0]
+        return self.embedded(self.calibration)[0]
 
     @cached_property
     def _directions(self) -> dict[tuple[int, int], list[np.ndarray]]:
@@ -87,7 +77,7 @@ class RouteLlm(LearnedRouter):
         context = self.context
 
         def compute() -> Arrays:
-            vectors, wins = embed(texts, self.encoder, context)[0], _wins(targets, ties)
+            vectors, wins = self.embedded(self.train)[0], _wins(targets, ties)
             fits = [_factorise(vectors, wins, self.width, p, context.seed) for p in _PENALTIES]
             return {"directions": np.stack(fits)}
 

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from disrouter.metrics.resampling import hold_out, standard_error
 from disrouter.metrics.utility import Weights
 from disrouter.routers.base import Context, Observed, Outcomes, Router
 
@@ -23,14 +24,18 @@ class Tuning(NamedTuple):
 class LearnedRouter(Router):
     """A baseline that trains on the training rows and is tuned on the calibration rows."""
 
+    @property
+    def can_refit(self) -> bool:
+        return False  # Most train a network.
+
     def fit(self, train: Outcomes, calibration: Outcomes, context: Context) -> None:
         # The rows from which `best_single` chooses.
         self.reference = calibration
-        if train is calibration and len(train) > 1:
+        if train is calibration:
             # Thresholds tuned on the rows that a scorer was trained on would be too trusting.
-            order = np.random.default_rng(context.seed).permutation(len(train))
-            held = max(1, round(_HELD_OUT_SHARE * len(train)))
-            train, calibration = train.take(order[held:]), train.take(order[:held])
+            held, rest = hold_out(train.groups, _HELD_OUT_SHARE, context.seed)
+            if len(rest):
+                train, calibration = train.take(rest), train.take(held)
         super().fit(train, calibration, context)
 
     def tuned(self, predicted: np.ndarray, weights: Weights) -> Tuning:
@@ -50,6 +55,21 @@ class LearnedRouter(Router):
         return max(
             tunings, key=lambda t: round(rows.mean_utility(t.choose(predicted), weights), 12)
         )
+
+    def levelled(self, weights: Weights) -> np.ndarray:
+        """Each model's utility on each calibration row, shifted so that its mean is its level."""
+        earned = self.calibration.utilities(weights)
+        return np.asarray(earned - self.calibration.row_weights @ earned + self.levels(weights))
+
+    def sure_lead(self, choice: np.ndarray, weights: Weights) -> float:
+        """What these choices gain on the best single model, less one standard error.
+
+        The best of many candidates is partly lucky, the more so the further it departs.
+        """
+        rows, earned = self.calibration, self.levelled(weights)
+        leads = earned[np.arange(len(rows)), choice] - earned[:, self.levels(weights).argmax()]
+        error = standard_error(leads, rows.row_weights, rows.groups)
+        return float(rows.row_weights @ leads - error)
 
     def levels(self, weights: Weights) -> np.ndarray:
         """Each model's mean utility, on the rows from which `best_single` chooses."""

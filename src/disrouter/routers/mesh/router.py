@@ -2,21 +2,20 @@
 
 from collections.abc import Mapping
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 from pydantic.dataclasses import dataclass
 
 from disrouter.agents import Agent
 from disrouter.config import STRICT, Cost
-from disrouter.errors import InputError
-from disrouter.hashing import digest
 from disrouter.metrics.utility import Weights
 from disrouter.routers.agent_router import AgentRouter
 from disrouter.routers.base import Context, Observed, Outcomes, Routes, Signal
 from disrouter.routers.chain import Step
 from disrouter.routers.mesh.beliefs import Beliefs, chance
+from disrouter.routers.mesh.question_reader import QuestionReader
 from disrouter.store.store import Arrays
-from disrouter.training.text_features import fit_text_features, no_text_features, text_features
 
 # Gauss-Hermite quadrature, for the expectation over a confidence that is not yet known.
 _NODES, _NODE_WEIGHTS = np.polynomial.hermite_e.hermegauss(9)
@@ -40,50 +39,49 @@ class Mesh(AgentRouter):
     forward_only = False
 
     def use(self, agent: Agent) -> None:
-        if agent.threshold is not None or agent.scenarios:
-            raise InputError(
-                f"A mesh needs one probability from each member, and {agent.name} gives a verdict "
-                "or one for each scenario. Use method=calibrated."
-            )
+        self._require_probabilities(agent)
         super().use(agent)
 
+    @property
+    def is_safeguarded(self) -> bool:
+        return True
+
     def fit(self, train: Outcomes, calibration: Outcomes, context: Context) -> None:
-        super().fit(train, calibration, context)
+        super().fit(train, calibration.numbered(), context)
         rows = self._rows(self.agent.signal)
-        self._fitted = np.sort(np.random.default_rng(0).permutation(len(rows))[:_MOST_FITTED_ROWS])
-        if len(self._fitted) < len(rows):
-            rows = rows.take(self._fitted)
-        if rows.questions is not None and not self._text_model:
-            given = rows.questions.tolist(), rows.benchmarks.tolist(), rows.correct.mean(1)
-            key = digest("wording", *given[:2], given[2].tolist())
-            self._text_model = context.store.arrays(key, "mesh", lambda: fit_text_features(*given))
-        features = self._text_model.get("held_out", no_text_features(len(rows)))
+        sample = np.sort(np.random.default_rng(0).permutation(len(rows))[:_MOST_FITTED_ROWS])
+        if not self._text.is_fitted:
+            self._text.fit(rows, sample, context.store)
+        if len(sample) < len(rows):
+            rows = rows.take(sample)
         said = self.signal(rows, self.agent.signal).values
-        self._beliefs = Beliefs(features, said, rows.correct)
-        self._read: tuple[object, np.ndarray] = None, features
+        self._beliefs = Beliefs(self._text.of(rows), said, rows.correct)
 
     @cached_property
-    def _text_model(self) -> Arrays:
-        return {}
+    def _text(self) -> QuestionReader:
+        return QuestionReader()
+
+    def inherit(self, original: Self) -> None:
+        self._text = original._text
 
     def fitted_state(self) -> Arrays:
-        return self._text_model
+        return self._text.model
 
-    def restore(self, kept: Arrays) -> None:
-        self._text_model = kept
+    def restore(self, state: Arrays) -> None:
+        self._text = QuestionReader(state)
 
     def signal(self, rows: Observed, name: str) -> Signal:
         return rows.signals.get(name) or Signal(np.full((len(rows), len(rows.models)), np.nan))
 
     def route(self, queries: Observed, weights: Weights) -> Routes:
-        signal, features = self.signal(queries, self.agent.signal), self._text_features(queries)
+        signal, features = self.signal(queries, self.agent.signal), self._text.of(queries)
         residuals = self._beliefs.residuals(features, signal.values)
         count, members = residuals.shape
         model, read = np.full(count, -1), np.zeros((count, members), dtype=bool)
         order = np.full((count, members + 1), -1, dtype=np.int16)
         for turn in range(members + 1):
             waiting = np.flatnonzero(model < 0)
-            # Queries that have confidences the same members are worked out together.
+            # Queries that have asked the same members are worked out together.
             asked = np.unique(np.packbits(read[waiting], axis=1), axis=0, return_inverse=True)[1]
             for alike in (waiting[asked.ravel() == group] for group in np.unique(asked)):
                 for rows in np.array_split(alike, -(-len(alike) // _ROWS_AT_ONCE)):
@@ -96,9 +94,7 @@ class Mesh(AgentRouter):
         return signal.routes(model, read, self._source(self.agent.signal), order)
 
     def step(self, question: str, confidences: Mapping[int, float], weights: Weights) -> Step:
-        features = (
-            text_features(self._text_model, [question]) if self._text_model else no_text_features(1)
-        )
+        features = self._text.of_texts([question])
         said = np.array([[confidences.get(i, np.nan) for i in range(len(self.calibration.models))]])
         residuals = self._beliefs.residuals(features, said)
         member, answers = self._next(features, residuals, ~np.isnan(said[0]), weights)
@@ -111,7 +107,7 @@ class Mesh(AgentRouter):
         signal = self.signal(self.calibration, self.agent.signal)
         posterior = self._beliefs.posterior(features, residuals, known)
         prices = weights.cost * self.calibration.costs
-        unpaid = prices * (1 - signal.prepaid * known)
+        unpaid = prices * (1 - signal.prepaid * known) - weights.bonuses(self.calibration.models)
         now = (weights.accuracy * chance(posterior.mean, posterior.variance) - unpaid).round(12)
         member, best, answers = now.argmax(1), now.max(1), np.ones(len(now), dtype=bool)
         for index, move in posterior.moves.items():
@@ -128,19 +124,3 @@ class Mesh(AgentRouter):
             member[better], best[better] = index, worth[better] - self.least_gain
             answers &= ~better
         return member, answers
-
-    def _text_features(self, queries: Observed) -> np.ndarray:
-        if not self._text_model:
-            return no_text_features(len(queries))
-        # Scoring the rows that it was fitted on, as a budget does, must not flatter it.
-        own = queries.benchmarks is self.calibration.benchmarks
-        if own and len(self._fitted) == len(queries):
-            return self._text_model["held_out"]
-        if queries.questions is None:
-            return np.tile(self._text_model["held_out"].mean(0), (len(queries), 1))
-        if self._read[0] is not queries.questions:
-            self._read = (
-                queries.questions,
-                text_features(self._text_model, queries.questions.tolist()),
-            )
-        return self._read[1]

@@ -1,0 +1,173 @@
+"""A router with its fitting rows, which can say how it does on rows that it has not seen."""
+
+from collections.abc import Callable, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from typing import Any
+
+import numpy as np
+
+from disrouter.errors import InputError
+from disrouter.metrics.resampling import bootstrap, folds, standard_error
+from disrouter.metrics.utility import Weights
+from disrouter.routers.agent_router import AgentRouter
+from disrouter.routers.base import Context, Measured, Outcomes, Router, Routes
+from disrouter.routers.simple import BestSingle, Oracle
+
+_FOLDS = 5
+# The safeguard: the best single model gets a bonus of _BONUS / √rows on every query, unless the
+# router's cross-fitted lead over it is more than _STANDARD_ERRORS.
+_BONUS = 2.0
+_STANDARD_ERRORS = 2.33
+_MOST_REMEMBERED = 64
+
+
+@dataclass(eq=False)
+class FittedRouter:
+    """A router fitted on `train` and `calibration`, which `build` can make again for other rows.
+
+    Evaluation and serving both route through this. It hides the outcomes, checks the routes, holds
+    the safeguard, and gives a user's code its own copy of every array.
+    """
+
+    name: str
+    build: Callable[[], Router]
+    train: Outcomes
+    calibration: Outcomes
+    context: Context
+    safeguard: bool = False
+    # For a refit: the fit on all the rows and members.
+    original: "FittedRouter | None" = None
+
+    def __post_init__(self) -> None:
+        same = self.train is self.calibration
+        self.calibration = self.calibration.numbered()
+        self.train = self.calibration if same else self.train
+        self.router = self.build()
+        if self.original:
+            self.router.inherit(self.original.router)
+        train, calibration = self._isolated((self.train, self.calibration))
+        self.router.fit(train, calibration, self.context)
+        self._guarded = lru_cache(_MOST_REMEMBERED)(self._with_safeguard)
+        self._cross_fitted = lru_cache(_MOST_REMEMBERED)(self._cross_fit)
+
+    @property
+    def learns(self) -> bool:
+        """Whether its routes depend on the fitting rows."""
+        return bool(self.router.needs & {"train", "calibration"})
+
+    def guarded(self, weights: Weights) -> Weights:
+        """The weights that the router decides by: these, with the safeguard's bonus if any."""
+        router = self.router
+        applies = self.safeguard and isinstance(router, AgentRouter) and router.is_safeguarded
+        return self._guarded(weights) if applies else weights
+
+    def with_bonus(self, weights: Weights) -> Weights:
+        rows = self.calibration
+        bonus = _BONUS * weights.accuracy / len(rows) ** 0.5
+        return replace(weights, favourite=rows.models[rows.best_single(weights)], bonus=bonus)
+
+    def route(self, rows: Outcomes, weights: Weights) -> Routes:
+        """The routes under exactly these weights, which the caller may have `guarded`."""
+        given = rows if type(self.router) is Oracle else rows.blinded()
+        routes = self._isolated(self.router.route(self._isolated(given), weights))
+        model, count = np.asarray(routes.model if isinstance(routes, Routes) else routes), len(rows)
+        if (
+            model.shape != (count,)
+            or model.dtype.kind not in "iu"
+            or model.min() < 0
+            or model.max() >= len(rows.models)
+        ):
+            raise InputError(
+                f"{self.name}.route must return one model index, from 0 to "
+                f"{len(rows.models) - 1}, for each query."
+            )
+        if not isinstance(routes, Routes):
+            return Routes.direct(model, len(rows.models))
+        if (routes.charged[np.arange(count), model] < 1).any():
+            raise InputError(f"{self.name}.route must charge in full for the model that answers.")
+        return routes
+
+    def held_out(self, weights: Weights) -> Measured:
+        """Its outcomes on `held_out_rows`, each from a fit that did not see that row if it can."""
+        return self._cross_fitted(weights)
+
+    @cached_property
+    def held_out_rows(self) -> Outcomes:
+        """The calibration rows, less any that a router which is fitted only once trained on."""
+        if self.router.can_refit or self._is_users:
+            return self.calibration
+        return self.router.calibration
+
+    @property
+    def is_held_out(self) -> bool:
+        """Whether `held_out` is out of sample. A user's router that is fitted once is not."""
+        return not (self.learns and self._is_users) or bool(self._folds)
+
+    def refit(self, repeat: int) -> "FittedRouter":
+        """The router fitted on a bootstrap resample of its rows."""
+
+        def resampled(rows: Outcomes) -> Outcomes:
+            return rows.take(bootstrap(rows.groups, rows.benchmarks, repeat))
+
+        calibration = resampled(self.calibration)
+        if self.train is self.calibration:
+            return self._on(calibration, calibration)
+        return self._on(resampled(self.train), calibration)
+
+    def only(self, members: Sequence[int]) -> "FittedRouter":
+        """The router fitted for a smaller pool."""
+        calibration = self.calibration.only(members)
+        train = calibration if self.train is self.calibration else self.train.only(members)
+        return self._on(train, calibration)
+
+    def _on(self, train: Outcomes, calibration: Outcomes) -> "FittedRouter":
+        context = self.context
+        if self._is_users:  # Its keys may not name its rows, and would then find the original fit.
+            context = replace(context, store=context.store.without_arrays())
+        return replace(self, train=train, calibration=calibration, context=context, original=self)
+
+    @cached_property
+    def _folds(self) -> list[tuple[np.ndarray, Outcomes, "FittedRouter"]]:
+        """For each fold: its places, its rows, and the router fitted on the others.
+
+        There are none for the best single model, which is the reference as it was chosen.
+        """
+        rows = self.calibration
+        if not (self.learns and self.router.can_refit) or type(self.router) is BestSingle:
+            return []
+        fold_of, found = folds(rows.groups, _FOLDS), []
+        for fold in np.unique(fold_of) if fold_of.any() else []:
+            held, rest = np.flatnonzero(fold_of == fold), rows.take(np.flatnonzero(fold_of != fold))
+            train = rest if self.train is rows else self.train
+            found.append((held, rows.take(held), self._on(train, rest)))
+        return found
+
+    def _cross_fit(self, weights: Weights) -> Measured:
+        if not self._folds:
+            return self.held_out_rows.measure(self.route(self.held_out_rows, weights))
+        found = np.zeros((2, len(self.calibration)))
+        for places, rows, fitted in self._folds:
+            found[:, places] = rows.measure(fitted.route(rows, weights))
+        return Measured(*found)
+
+    def _with_safeguard(self, weights: Weights) -> Weights:
+        rows = self.calibration
+        if self.original and self.original.calibration.models == rows.models:
+            # A resample takes its rows' outcomes from the original, to save cross-fitting again.
+            earned = self.original.held_out(weights).utility(weights)[rows.calibration_rows]
+        else:
+            earned = self.held_out(weights).utility(weights)
+        lead = earned - rows.utilities(weights)[:, rows.best_single(weights)]
+        error = standard_error(lead, rows.row_weights, rows.groups, unseen=1)
+        is_shown = rows.row_weights @ lead > _STANDARD_ERRORS * error + 1e-12
+        return weights if is_shown else self.with_bonus(weights)
+
+    @property
+    def _is_users(self) -> bool:
+        return not type(self.router).__module__.startswith("disrouter.")
+
+    def _isolated(self, value: Any) -> Any:
+        """A copy for a user's router, so that an edit in place reaches no other router."""
+        return deepcopy(value) if self._is_users else value
