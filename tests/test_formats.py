@@ -16,6 +16,8 @@ from harness import work_of
 from simulation import simulated
 
 from disrouter import Cascade
+from disrouter.serving.config import CascadeConfig
+from disrouter.serving.source import Source
 from disrouter.store.adapters import open_adapter
 
 FORMATS = Path(__file__).parent / "formats"
@@ -81,6 +83,8 @@ def test_an_old_cascade_loads_and_decides_as_its_run_did(kept):
     decisions = pd.read_parquet(kept.root / "job/decisions.parquet")
     questions = pd.read_parquet(kept.root / "job/outcomes.parquet").groupby("query_id")["question"]
     assert len(stored["routers"]) >= 2
+    config = Source.of_folder(kept.root).config
+    assert CascadeConfig.parse(config.model_dump_json().encode()).is_former  # As `export` does.
     for router in stored["routers"]:
         cascade = Cascade.from_folder(kept.root, router=router)
         for row in decisions[decisions["router"] == router].itertuples():

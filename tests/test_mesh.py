@@ -85,3 +85,30 @@ def test_it_reads_the_words_and_not_the_benchmarks_name(context):
     router, test = fitted(topical(0), context), topical(1)
     nameless = replace(test, benchmarks=pd.Series(["?"] * len(test))).blinded()
     assert list(router.route(nameless, WEIGHTS).model) == list(2 * (test.benchmarks == "history"))
+
+
+def test_a_large_pools_query_stays_on_its_shortlist_and_goes_the_same_way_live(context):
+    def crowded(seed, count):
+        rng = np.random.default_rng(seed)
+        p = expit(rng.normal(size=(count, 12)) + np.tile([-3, 0, 0.5], 4))
+        return Outcomes(
+            tuple("abcdefghijkl"),
+            np.linspace(0.1, 0.3, 12),
+            pd.Series(["a"] * count),
+            signals={"confidence": Signal(p)},
+            correct=rng.random(p.shape) < p,
+        )
+
+    router, test = fitted(crowded(0, 1500), context), crowded(1, 300)
+    routes, said = router.route(test.blinded(), WEIGHTS), test.signals["confidence"].values
+    assert list(np.flatnonzero(~routes.asked.any(0))) == [0, 3, 6, 9]
+    ideal = WEIGHTS.utility(said, test.costs)
+    assert ideal[np.arange(300), routes.model].mean() > ideal.max(1).mean() - 0.015
+    for row in range(20):
+        heard = {}
+        while not (step := router.step("", heard, WEIGHTS)).answers:
+            heard[step.member] = said[row, step.member]
+        assert (step.member, set(heard)) == (
+            routes.model[row],
+            set(np.flatnonzero(routes.read[row])),
+        )

@@ -20,6 +20,7 @@ from disrouter.routers.agent_router import AgentRouter
 from disrouter.routers.chain import Chain, Step
 from disrouter.routers.factory import build_router
 from disrouter.routers.fitted import FittedRouter
+from disrouter.routers.mesh import Mesh
 from disrouter.routers.relay import Relay
 from disrouter.routers.tradeoff import Tradeoff, at_price
 from disrouter.serving.answer import Answer
@@ -287,9 +288,11 @@ class Cascade:
                 f"{self.router} has no calibration rows to choose by. Give alpha, or run again "
                 "with budget or keep."
             )
-        if (confidence := config.target_confidence) is None:
+        if config.is_former:
             return FormerTradeoff(self._fitted, config.unscored)
-        return Tradeoff(self._fitted, confidence, config.evaluation_rows, config.unscored)
+        return Tradeoff(
+            self._fitted, config.target_confidence, config.evaluation_rows, config.unscored
+        )
 
     def _wording(self, task: str | None) -> TaskWording:
         tasks = self.config.tasks
@@ -305,4 +308,6 @@ def _build_router(config: CascadeConfig, name: str, state: Arrays | None = None)
     if not isinstance(router, AgentRouter):
         raise InputError(f"{name} is no longer a cascade of agents. Restore its class.")
     router.restore(state or {})
+    if isinstance(router, Mesh) and config.is_former:
+        router.shortlist = len(config.members)
     return router

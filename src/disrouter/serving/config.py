@@ -82,9 +82,10 @@ class CascadeConfig(Section):
     # Linear probes in the same form, by member and then by signal.
     probes: dict[str, dict[str, str]] = {}
     unscored: list[str] = []
-    # Formats 1 to 3 have no safeguard, and meet a target with no margin.
+    # Whether its run had format 1, 2 or 3. It then keeps their rule for targets, and no shortlist.
+    is_former: bool = False
     safeguard: bool = False
-    target_confidence: float | None = None
+    target_confidence: float = 0.5
     evaluation_rows: int = 0
     # The calibration rows: each one's benchmark and group, and members' outcomes and confidences.
     benchmarks: list[str]
@@ -97,9 +98,11 @@ class CascadeConfig(Section):
     def parse(cls, text: bytes) -> "CascadeConfig":
         try:
             if (version := (fields := json.loads(text))["format"]) <= FORMAT_VERSION:
-                fields = _from_format_1(fields) if version == 1 else fields
+                # An export of a format 1 run may have that number, and the later layout.
+                fields = _from_format_1(fields) if "confidence" in fields else fields
                 routers = {name: _current(spec) for name, spec in fields["routers"].items()}
-                return cls(**fields | {"routers": routers})
+                former = {"is_former": True} if version <= 3 else {}
+                return cls(**fields | former | {"format": FORMAT_VERSION, "routers": routers})
         except (ValueError, KeyError, TypeError) as error:
             raise InputError(
                 f"{FILE} is truncated or damaged. Copy it again, or run again."

@@ -5,7 +5,7 @@ jointly normal, and each member's log-odds are linear in them. So one fit serves
 confidences, and says how far one more would move each chance.
 """
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from scipy.optimize import minimize
@@ -29,16 +29,45 @@ _EASE_SCALE = 4.0
 _MOST_ITERATIONS = 150
 
 
-@dataclass(frozen=True)
-class Posterior:
-    """The mean and variance of each member's log-odds of being right, as queries × members.
+class Posterior(NamedTuple):
+    """The joint normal belief, for each query, about members' log-odds and their residuals."""
 
-    `moves[i]` is the change in the mean for each standard deviation of member i's confidence.
-    """
-
+    # Queries × members: the log-odds' mean and variance, and the residuals' mean.
     mean: np.ndarray
     variance: np.ndarray
-    moves: dict[int, np.ndarray]
+    expected: np.ndarray
+    # Queries × members × members: each residual's covariance with the others, and with log-odds.
+    with_residuals: np.ndarray
+    with_odds: np.ndarray
+
+    def take(self, rows: np.ndarray) -> "Posterior":
+        return Posterior(*(part[rows] for part in self))
+
+    def only(self, members: np.ndarray) -> "Posterior":
+        """For the members that each query has in its row of `members`."""
+        each = np.arange(len(members))[:, None]
+        pairs = each[..., None], members[..., None], members[:, None]
+        return Posterior(*(p[each, members] if p.ndim == 2 else p[pairs] for p in self))
+
+    def move(self, rows: np.ndarray, member: int) -> np.ndarray:
+        """The change in each mean, for one standard deviation of this member's residual."""
+        deviation = np.sqrt(self.with_residuals[rows, member, member])
+        return np.asarray(self.with_odds[rows, member] / deviation[:, None])
+
+    def given(self, member: np.ndarray, residual: np.ndarray) -> "Posterior":
+        """Conditioned on one member's residual for each query."""
+        each = np.arange(len(member))
+        among, odds = self.with_residuals[each, member], self.with_odds[each, member]
+        variance = among[each, member][:, None]
+        surprise = (residual - self.expected[each, member])[:, None] / variance
+        slopes = (among / variance)[..., None]
+        return Posterior(
+            self.mean + surprise * odds,
+            self.variance - odds**2 / variance,
+            self.expected + surprise * among,
+            self.with_residuals - slopes * among[:, None],
+            self.with_odds - slopes * odds[:, None],
+        )
 
 
 def chance(mean: np.ndarray, variance: np.ndarray) -> np.ndarray:
@@ -63,24 +92,14 @@ class Beliefs:
         left = self._scores(confidences) - _scaled(features) @ self._usual
         return np.where(np.isnan(confidences), 0.0, left)
 
-    def posterior(
-        self, features: np.ndarray, residuals: np.ndarray, known: np.ndarray
-    ) -> Posterior:
-        """Conditions on the residuals of the members that `known` marks."""
+    def prior(self, features: np.ndarray) -> Posterior:
+        """The belief from the text alone."""
         base, across, own, others = _terms(self._parts, _scaled(features))
-        slopes = across + own[:, :, None] * np.eye(len(known)) + others[:, :, None]
-        spread = self._covariance
-        gain = np.linalg.solve(spread[np.ix_(known, known)], spread[known])
-        left = spread - spread[:, known] @ gain
-        shifts = left @ slopes
-        return Posterior(
-            base + np.einsum("qi,qij->qj", residuals[:, known] @ gain, slopes),
-            np.einsum("qij,qij->qj", slopes, shifts),
-            {
-                int(i): shifts[:, i] / np.sqrt(left[i, i])
-                for i in np.flatnonzero(self.can_tell & ~known)
-            },
-        )
+        slopes = across + own[:, :, None] * np.eye(len(across)) + others[:, :, None]
+        with_odds = self._covariance @ slopes
+        variance = np.einsum("qij,qij->qj", slopes, with_odds)
+        with_residuals = np.broadcast_to(self._covariance, slopes.shape)
+        return Posterior(base, variance, np.zeros_like(base), with_residuals, with_odds)
 
     def _scores(self, confidences: np.ndarray) -> np.ndarray:
         ranks = [
@@ -136,7 +155,8 @@ def _fit(given: np.ndarray, residuals: np.ndarray, correct: np.ndarray) -> dict[
         base, across, own, others = _terms(unpacked(free), given)
         odds = base + residuals @ across + own * residuals + others * total
         slopes = [_PRIORS[n] * g.ravel() for n, g in gradients(expit(odds) - correct).items()]
-        misfit = (np.logaddexp(0, odds) - correct * odds).sum()
+        softplus = np.maximum(odds, 0) + np.log1p(np.exp(-abs(odds)))  # `logaddexp` is slower.
+        misfit = (softplus - correct * odds).sum()
         return misfit + free @ free / 2, np.concatenate(slopes) + free
 
     options = {"maxiter": _MOST_ITERATIONS}

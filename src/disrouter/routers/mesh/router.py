@@ -13,14 +13,15 @@ from disrouter.metrics.utility import Weights
 from disrouter.routers.agent_router import AgentRouter
 from disrouter.routers.base import Context, Observed, Outcomes, Routes, Signal
 from disrouter.routers.chain import Step
-from disrouter.routers.mesh.beliefs import Beliefs, chance
+from disrouter.routers.mesh.beliefs import Beliefs, Posterior, chance
 from disrouter.routers.mesh.question_reader import QuestionReader
 from disrouter.store.store import Arrays
 
 # Gauss-Hermite quadrature, for the expectation over a confidence that is not yet known.
 _NODES, _NODE_WEIGHTS = np.polynomial.hermite_e.hermegauss(9)
 _MOST_FITTED_ROWS = 20_000
-_ROWS_AT_ONCE = 20_000
+# Queries × members², which bounds the memory of a batch.
+_CELLS_AT_ONCE = 500_000
 
 
 @dataclass(config=STRICT)
@@ -37,6 +38,8 @@ class Mesh(AgentRouter):
     needs = frozenset({"calibration", "questions"})
     optional = frozenset({"questions", "confidence"})
     forward_only = False
+    # In a larger pool, a query stays among this many members: those that its text favours.
+    shortlist = 8
 
     def use(self, agent: Agent) -> None:
         self._require_probabilities(agent)
@@ -79,48 +82,56 @@ class Mesh(AgentRouter):
         count, members = residuals.shape
         model, read = np.full(count, -1), np.zeros((count, members), dtype=bool)
         order = np.full((count, members + 1), -1, dtype=np.int16)
-        for turn in range(members + 1):
-            waiting = np.flatnonzero(model < 0)
-            # Queries that have asked the same members are worked out together.
-            asked = np.unique(np.packbits(read[waiting], axis=1), axis=0, return_inverse=True)[1]
-            for alike in (waiting[asked.ravel() == group] for group in np.unique(asked)):
-                for rows in np.array_split(alike, -(-len(alike) // _ROWS_AT_ONCE)):
-                    known = read[rows[0]].copy()
-                    member, answers = self._next(features[rows], residuals[rows], known, weights)
-                    model[rows[answers]] = member[answers]
-                    read[rows[~answers], member[~answers]] = True
-                    stays = member == order[rows, turn - 1]
-                    order[rows, turn] = np.where(stays, -1, member)
+        for rows in np.array_split(np.arange(count), 1 + count * members**2 // _CELLS_AT_ONCE):
+            listed, belief = self._shortlisted(features[rows], weights)
+            turn = 0
+            while len(rows):
+                place, answers = self._next(belief, listed, read[rows[:, None], listed], weights)
+                member = listed[np.arange(len(rows)), place]
+                order[rows, turn] = np.where(member == order[rows, turn - 1], -1, member)
+                model[rows[answers]] = member[answers]
+                rows, listed, member = rows[~answers], listed[~answers], member[~answers]
+                read[rows, member] = True
+                belief = belief.take(~answers).given(place[~answers], residuals[rows, member])
+                turn += 1
         return signal.routes(model, read, self._source(self.agent.signal), order)
 
     def step(self, question: str, confidences: Mapping[int, float], weights: Weights) -> Step:
         features = self._text.of_texts([question])
         said = np.array([[confidences.get(i, np.nan) for i in range(len(self.calibration.models))]])
-        residuals = self._beliefs.residuals(features, said)
-        member, answers = self._next(features, residuals, ~np.isnan(said[0]), weights)
-        return Step(int(member[0]), bool(answers[0]))
+        listed, belief = self._shortlisted(features, weights)
+        residuals = self._beliefs.residuals(features, said)[0, listed]
+        known = ~np.isnan(said[0, listed])
+        for place in np.flatnonzero(known):
+            belief = belief.given(np.array([place]), residuals[:, place])
+        places, answers = self._next(belief, listed, known, weights)
+        return Step(int(listed[0, places[0]]), bool(answers[0]))
+
+    def _shortlisted(self, features: np.ndarray, weights: Weights) -> tuple[np.ndarray, Posterior]:
+        """Each query's members, cheapest first, and the belief about them before any is asked."""
+        prior, rows = self._beliefs.prior(features), self.calibration
+        promise = weights.utility(chance(prior.mean, prior.variance), rows.costs)
+        ranked = np.argsort(-(promise + weights.bonuses(rows.models)).round(12), kind="stable")
+        listed = np.sort(ranked[:, : self.shortlist])
+        return listed, prior.only(listed) if self.shortlist < len(rows.models) else prior
 
     def _next(
-        self, features: np.ndarray, residuals: np.ndarray, known: np.ndarray, weights: Weights
+        self, belief: Posterior, listed: np.ndarray, known: np.ndarray, weights: Weights
     ) -> tuple[np.ndarray, np.ndarray]:
-        """For each query, a member, and whether it is to answer or to give its confidence."""
-        signal = self.signal(self.calibration, self.agent.signal)
-        posterior = self._beliefs.posterior(features, residuals, known)
-        prices = weights.cost * self.calibration.costs
-        unpaid = prices * (1 - signal.prepaid * known) - weights.bonuses(self.calibration.models)
-        now = (weights.accuracy * chance(posterior.mean, posterior.variance) - unpaid).round(12)
-        member, best, answers = now.argmax(1), now.max(1), np.ones(len(now), dtype=bool)
-        for index, move in posterior.moves.items():
-            after = chance(
-                posterior.mean + _NODES[:, None, None] * move, posterior.variance - move**2
-            )
-            then = weights.accuracy * after - unpaid
-            then[..., index] += signal.prepaid[index] * prices[index]
-            worth = (
-                _NODE_WEIGHTS @ then.max(2) / _NODE_WEIGHTS.sum()
-                - signal.charges[index] * prices[index]
-            )
-            better = worth - self.least_gain > best
-            member[better], best[better] = index, worth[better] - self.least_gain
-            answers &= ~better
-        return member, answers
+        """For each query, a place in its list, and whether that member answers or is asked."""
+        rows, signal = self.calibration, self.signal(self.calibration, self.agent.signal)
+        prices = weights.cost * rows.costs
+        prepaid, fees = (signal.prepaid * prices)[listed], (signal.charges * prices)[listed]
+        unpaid = (prices - weights.bonuses(rows.models))[listed] - prepaid * known
+        now = (weights.accuracy * chance(belief.mean, belief.variance) - unpaid).round(12)
+        worth, askable = np.full(listed.shape, -np.inf), self._beliefs.can_tell[listed] & ~known
+        for place in np.flatnonzero(askable.any(0)).tolist():
+            move = belief.move(able := askable[:, place], place)
+            means = belief.mean[able] + _NODES[:, None, None] * move
+            after = chance(means, belief.variance[able] - move**2)
+            then = weights.accuracy * after - unpaid[able]
+            then[..., place] += prepaid[able, place]
+            expected = _NODE_WEIGHTS @ then.max(2) / _NODE_WEIGHTS.sum()
+            worth[able, place] = expected - fees[able, place] - self.least_gain
+        answers = worth.max(1) <= now.max(1)
+        return np.where(answers, now.argmax(1), worth.argmax(1)), answers
