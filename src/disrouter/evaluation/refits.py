@@ -14,7 +14,7 @@ from disrouter.routers import Outcomes
 from disrouter.routers.fitted import FittedRouter
 
 # A refit is scored on about this many evaluation rows. Fewer only overstate its spread.
-_MOST_ROWS = 3000
+_MOST_ROWS = 4000
 
 
 class Refitter:

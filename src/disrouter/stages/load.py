@@ -12,6 +12,7 @@ from disrouter.engines.judge import JUDGE, Judge
 from disrouter.engines.memory import check_fits, needed_bytes, weight_bytes
 from disrouter.engines.stats import RunStats
 from disrouter.errors import InputError
+from disrouter.memo import memoised
 from disrouter.pool.evidence import Evidence
 from disrouter.pool.executor import Executor
 from disrouter.pool.member import PoolMember
@@ -24,6 +25,9 @@ from disrouter.routers.factory import Needs, build_routers
 from disrouter.stages.context import JobContext
 from disrouter.tasks.load import shared_splits
 from disrouter.tasks.splits import Splits
+
+# A table up to this size is read once for a sweep.
+_MOST_KEPT_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -79,12 +83,22 @@ def load_table(job: JobContext) -> tuple[dict[str, Router], Evidence]:
     settings = job.settings
     if settings.table is None or not (settings.costs or settings.cost_by == "dollars"):
         raise InputError("replay needs a table and its pool: table=FILE 'costs={a:0.1,b:0.9}'.")
-    routers = build_routers(settings)
+    routers, path = build_routers(settings), settings.table
+    strict = any(override.startswith("routers=") for override in job.overrides)
+
+    def read() -> tuple[list[str], Evidence]:
+        table = ReplayTable(path, settings.costs, settings.pool.use)
+        served = table.supported(routers, strict)
+        wanted = {need for router in served.values() for need in router.needs}
+        return list(served), table.evidence(settings.data.seed, wanted, settings.cost_by)
+
     with job.stats.stage("load"):
-        table = ReplayTable(settings.table, settings.costs, settings.pool.use)
-        routers = table.supported(routers, any(o.startswith("routers=") for o in job.overrides))
-        wanted = {need for router in routers.values() for need in router.needs}
-        return routers, table.evidence(settings.data.seed, wanted, settings.cost_by)
+        if path.is_file() and (file := path.stat()).st_size <= _MOST_KEPT_BYTES:
+            given = settings.model_dump(mode="json", exclude={"alpha", "budget", "keep", "seed"})
+            names, evidence = memoised(["table", given, file.st_mtime_ns], read)
+        else:
+            names, evidence = read()
+    return {name: routers[name] for name in names}, evidence
 
 
 def check_pool_fits(job: JobContext, trains: bool) -> None:

@@ -5,11 +5,13 @@ jointly normal, and each member's log-odds are linear in them. So one fit serves
 confidences, and says how far one more would move each chance.
 """
 
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 from scipy.optimize import minimize
 from scipy.special import expit, ndtri
+from threadpoolctl import ThreadpoolController
 
 # The prior deviation of each group of coefficients. Those that all members share are freer, since
 # a decision turns on the differences between members, and noise in those is what loses.
@@ -110,6 +112,12 @@ class Beliefs:
         return np.asarray(ndtri(shares.clip(0.01, 0.99)) * self.can_tell)
 
 
+@cache
+def _thread_pools() -> ThreadpoolController:
+    """NumPy's and SciPy's. On matrices this small they contend, and take five times as long."""
+    return ThreadpoolController()
+
+
 def _scaled(features: np.ndarray) -> np.ndarray:
     return np.column_stack([features[:, :-1], _EASE_SCALE * features[:, -1]])
 
@@ -160,5 +168,6 @@ def _fit(given: np.ndarray, residuals: np.ndarray, correct: np.ndarray) -> dict[
         return misfit + free @ free / 2, np.concatenate(slopes) + free
 
     options = {"maxiter": _MOST_ITERATIONS}
-    best = minimize(loss, np.zeros(ends[-1]), jac=True, method="L-BFGS-B", options=options)
+    with _thread_pools().limit(limits=1):
+        best = minimize(loss, np.zeros(ends[-1]), jac=True, method="L-BFGS-B", options=options)
     return unpacked(best.x)
