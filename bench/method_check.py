@@ -25,7 +25,8 @@ AGENTS = ["disrouter_sft", "disrouter_rl", "disrouter_calibrated"]
 GAMMA = 0.5
 # The defaults, but for learning rates, which suit models a thousand times as wide.
 RECIPE = [
-    f"routers=[{','.join(AGENTS)},oracle,best_single,smallest,largest]",
+    f"routers=[{','.join(AGENTS)},by_operations,oracle,best_single,smallest,largest]",
+    "+router.by_operations._target_=by_operations.ByOperations",
     "data.file=questions.csv",
     "data.train_size=null",
     "data.calibration_size=null",
@@ -160,6 +161,8 @@ def report(jobs):
         lead, spend = leads[router], spends[router]
         expectations[f"{router} beats the best single model (least lead {lead:+.3f})"] = lead > 0
         expectations[f"{router} spends less than 1 (most {spend:.2f})"] = spend < 1
+    ahead = (utility[AGENTS].max(axis=1) - utility["by_operations"]).min()
+    expectations[f"some agent beats counting the operations (least lead {ahead:+.3f})"] = ahead > 0
     print("\nIn every seed:")
     for expectation, holds in expectations.items():
         print(f"  {'yes' if holds else 'NO '} {expectation}")

@@ -14,6 +14,10 @@ import pandas as pd
 from recorded_pools import FIVE, FRESH, Pool
 
 from disrouter.evaluation.target_table import TargetTable
+from disrouter.metrics.refit_table import RefitTable
+from disrouter.metrics.scopes import Scopes
+from disrouter.routers.tradeoff import at_price
+from disrouter.serving.former_tradeoff import FormerTradeoff
 
 ALPHAS = (0.2, 0.5, 0.8)
 AGENTS = ["disrouter_mesh", "disrouter_calibrated", "disrouter_relay"]
@@ -67,6 +71,19 @@ def safeguard(pools, splits):
     return (pd.DataFrame(found).pivot_table(["loses", "gain"], ["confidence", "router"], "size"),)
 
 
+def without_margin(fitted, goals):
+    """The mesh under the rule that aims at a target exactly, on the rows that it was fitted on."""
+    fit, rows = fitted.fits["disrouter_mesh"], fitted.evidence.evaluation
+    tradeoff, best = FormerTradeoff(fit, []), (rows.row_weights @ rows.correct).max()
+    for target, value in goals:
+        mix = tradeoff.mix(target, value)
+        pair = (rows.measure(fit.route(rows, at_price(fit, p))) for p in (mix.cheaper, mix.dearer))
+        accuracy, cost = mix.of(*map(np.array, pair)) @ rows.row_weights
+        missed = cost > value if target == "budget" else accuracy < value * best
+        labels = {"router": "the mesh, with no margin", "target": target, "value": value}
+        yield labels | {"accuracy": accuracy, "cost": cost, "missed": missed, "assured": np.nan}
+
+
 def targets(pools, splits):
     """How often `budget` and `keep` are missed on the evaluation rows."""
     goals, found = [("budget", 0.3), ("budget", 0.5), ("keep", 0.95)], []
@@ -76,8 +93,13 @@ def targets(pools, splits):
                 fitted = pool.analysis(pool.split(size, seed), [*AGENTS, "best_single"]).fitted
                 table = TargetTable(fitted, pool.settings.target_confidence).table(goals)
                 found.append(table.assign(size=size, missed=~table["met"]))
+                found.append(pd.DataFrame(without_margin(fitted, goals)).assign(size=size))
     shown = ["missed", "accuracy", "cost", "assured"]
-    return (pd.concat(found).pivot_table(shown, ["target", "value", "router"], "size"),)
+    return (
+        pd.concat(found)
+        .astype(dict.fromkeys(shown, float))
+        .pivot_table(shown, ["target", "value", "router"], "size"),
+    )
 
 
 def intervals(pools, splits):
@@ -97,14 +119,30 @@ def intervals(pools, splits):
         width=table["high"] - table["low"],
         better=table["outcome"] == "better",
     )
-    shown = ["covers", "width", "better"]
-    return (
-        table.pivot_table(shown, ["confidence", "router"]),
-        table.pivot_table("covers", ["pool", "alpha"], ["confidence", "router"]),
-    )
+    return (table.pivot_table(["covers", "width", "better"], ["confidence", "router"]),)
 
 
-CHECKS = {check.__name__: check for check in (gains, safeguard, targets, intervals)}
+def marks(pools, splits):
+    """How often any of ten routers that only equal the best single model is marked."""
+    marked, rng = [], np.random.default_rng(0)
+    for pool in pools:
+        split = pool.split(350, 0, None)
+        rows, routers = split[1], [f"router {number}" for number in range(10)]
+        # Each sends its own third of the queries to another member, and is then made equal.
+        others = rows.correct[:, rng.integers(len(rows.models) - 1, size=10)].T * 1.0
+        leads = (others - rows.correct[:, -1]) * (rng.random(others.shape) < 1 / 3)
+        leads -= (leads @ rows.row_weights)[:, None]
+        unrefitted = RefitTable(pd.DataFrame())
+        for _ in range(10 * splits):
+            drawn = rng.integers(len(rows), size=1000)
+            scopes, found = Scopes(rows.benchmarks.iloc[drawn]), []
+            for name, own in zip(routers, leads[:, drawn], strict=True):
+                found.append(unrefitted.compare(scopes, own, 1, (name, "best_single"), 0, routers))
+            marked.append((pool.name, any(lead["all"].outcome != "tie" for lead in found)))
+    return (pd.DataFrame(marked, columns=["pool", "marked"]).groupby("pool").mean(),)
+
+
+CHECKS = {check.__name__: check for check in (gains, safeguard, targets, intervals, marks)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(usage=__doc__)
