@@ -10,6 +10,7 @@ import argparse
 import logging
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 from recorded_pools import FIVE, FRESH, Pool
 
