@@ -56,8 +56,19 @@ def check_report(page, out):
     page.locator("#query").select_option(index=1)
     assert page.locator("#routes").inner_text() + page.locator("#question").inner_text() != first
     page.locator("#loss").select_option("answered_wrongly")
-    assert all("answered wrongly" in row for row in page.locator("#routes tr").all_inner_texts())
+    assert all(
+        "answered wrongly" in row for row in page.locator("#routes section").all_inner_texts()
+    )
     page.screenshot(path=out / "report.png", full_page=True)
+    page.goto("data:text/html,elsewhere")
+    page.go_back()
+    assert page.locator("#loss").input_value() in ("", "answered_wrongly")
+    wrong = ["answered wrongly" in row for row in page.locator("#routes section").all_inner_texts()]
+    assert all(wrong) == (page.locator("#loss").input_value() == "answered_wrongly")
+    page.set_viewport_size({"width": 390, "height": 800})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 390
+    page.screenshot(path=out / "report_narrow.png", full_page=True)
+    page.set_viewport_size({"width": 1400, "height": 900})
     assert not problems, problems
 
 

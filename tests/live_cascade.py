@@ -8,10 +8,9 @@ QUESTIONS = [f"Box 900: which digit is {word}?" for word in ("red", "goat", "iro
 
 
 def load(finished, **options):
-    run_id = options.pop("run_id", finished.first.run_id)
-    return Cascade.from_run(
-        run_id, tracking_uri=finished.uri, store_dir=finished.root / "live", **options
-    )
+    run_id = options.pop("run_id", None) or finished.first.run_id
+    store = finished.root / options.pop("store", "live")
+    return Cascade.from_run(run_id, tracking_uri=finished.uri, store_dir=store, **options)
 
 
 def chat(url, question, key="none", alpha=0.2, **options):

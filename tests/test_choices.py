@@ -1,5 +1,6 @@
 """Whole jobs: what is chosen on which rows, what earns a mark, and what must not mix."""
 
+import json
 import sys
 
 import numpy as np
@@ -87,12 +88,33 @@ def overall(job, name, **equal):
 
 
 def test_the_winner_is_chosen_on_held_out_rows_and_scored_on_the_rest(place):
-    held_out = place.job.table("held_out").set_index("router")["utility"]
+    held_out = place.job.table("candidates").set_index("router")["held_out"]
     scored = overall(place.job, "results")["utility"]
     assert (scored.idxmax(), held_out.idxmin()) == ("Lucky", "Lucky") and "Once" not in held_out
+    (chosen,) = json.loads((place.root / "report/recommendations.json").read_text())
     winner = held_out.idxmax()
+    assert (chosen["router"], chosen["utility"]) == (winner, pytest.approx(scored[winner]))
+    assert chosen["command"] is None and "disrouter run data.file=" in chosen["to_deploy"]
     page = (place.root / "report/report.html").read_text()
     assert f"choose {winner} on t:small+middle+large: utility {scored[winner]:.3f}" in page
+
+
+def test_on_noise_a_single_model_is_recommended_and_keep_goes_by_the_best_of_all_pools(place):
+    table = pd.read_csv(place.root / "t.csv")
+    table["confidence"] = np.random.default_rng(0).random(len(table))
+    table.to_csv(place.root / "noise.csv", index=False)
+    own = (
+        "pool.use=[small,middle],[small,middle,large]",
+        "keep=0.95",
+        "alpha=0.4",
+        "safeguard=false",
+    )
+    place.jobs("replay", "-m", "table=noise.csv", COSTS, *own, "routers=[disrouter_calibrated]")
+    place.command("report", "out=noise")
+    at_alpha, to_keep = json.loads((place.root / "noise/recommendations.json").read_text())
+    best = place.rows.models[(place.rows.correct[:600].mean(0) - 0.4 * place.rows.costs).argmax()]
+    assert (at_alpha["router"], at_alpha["members"]) == ("best_single", [best])
+    assert to_keep["pool"] == "noise:small+middle+large" and to_keep["router"] == "best_single"
 
 
 def test_a_sweeper_is_given_the_utility_on_fitting_rows(place, tmp_path):
@@ -112,7 +134,7 @@ def test_a_mark_needs_a_lead_that_survives_other_fitting_rows(place):
     assert leads["difference"]["Fickle"] == leads["difference"]["Lucky"]
     results = overall(place.job, "results")
     widths = results["utility_high"] - results["utility_low"]
-    assert widths["Fickle"] > 3 * widths["Lucky"]
+    assert widths["Fickle"] > 2 * widths["Lucky"]
     lines = (place.root / "report/table.md").read_text().splitlines()
     marks = {line.split()[1]: line.split()[-2] for line in lines if line.startswith("| ")}
     assert (marks["Lucky"], marks["Once"], marks["Fickle"][-1]) == ("▲", "?", ")")

@@ -76,10 +76,13 @@ def test_a_benchmark_that_is_not_scored_sets_no_price(workspace):
     assert set(job.rows("decisions")["model"]) == {"weak"}
 
 
-def test_a_large_pool_goes_by_its_size_where_that_tells_it_apart(tmp_path):
-    pools = ["t:a+b", *(f"t:{'+'.join(names)}" for names in ("abcdefg", "abcdefh", "abcdefgh"))]
-    jobs = [Job(tmp_path, "", {"pool": pool, "data.fingerprint": ""}, []) for pool in pools]
-    assert [group.label for group in group_jobs(jobs)] == [*pools[:3], "t: 8 members"]
+def test_pools_with_long_names_are_numbered(tmp_path):
+    def labels(*pools):
+        jobs = [Job(tmp_path, "", {"pool": pool, "data.fingerprint": ""}, []) for pool in pools]
+        return [group.label for group in group_jobs(jobs)]
+
+    assert labels("t:a+b", "t:a+b+c") == ["t:a+b", "t:a+b+c"]
+    assert labels("t:a+b", "t:a+b+" + "c" * 40) == ["pool 1", "pool 2"]
 
 
 def test_a_budget_is_filled_by_mixing_two_settings(place):
@@ -161,7 +164,9 @@ def test_seeds_are_repeats_and_not_rivals(place):
         [3, np.mean(each), np.std(each, ddof=1)]
     )
     page = (place.root / "report/report.html").read_text()
-    assert "choose disrouter_calibrated on t:weak+idle+big: utility 0.800" in page
+    assert (
+        "choose disrouter_calibrated on t:weak+idle+big, with only weak, big: utility 0.800" in page
+    )
     assert (
         "The seed changes nothing for disrouter_calibrated, best_single, largest, oracle." in page
     )
@@ -234,7 +239,7 @@ def test_jobs_are_compared_by_id_and_one_lucky_row_does_not_choose(place):
     )
     place.command("report", "out=ties")
     page, cells = ((place.root / "ties" / name).read_text() for name in ("report.html", "table.md"))
-    assert "choose best_single on s:weak+big" in page
+    assert "choose big alone" in page
     assert re.findall(r"\| (\w+) \| \*\*", cells) == ["best_single", "largest"] * 2
 
 

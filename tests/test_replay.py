@@ -79,7 +79,7 @@ def test_a_router_that_trains_for_each_alpha_has_a_curve_up_to_the_best_model(fi
 def test_no_two_lines_of_a_figure_share_a_colour():
     names = ["mine", "yours", "theirs", "disrouter_charged", *lines._COLOURS]
     drawn = {name: [(0, height), (1, height)] for height, name in enumerate(names)}
-    colours = lines._draw(Figure().subplots(), drawn)
+    colours = lines._draw(Figure().subplots(), drawn, drawn)
     assert len({to_hex(colour) for colour in colours.values()}) == len(names)
 
 

@@ -18,6 +18,7 @@ from disrouter.engines.server import ServerEngine
 from disrouter.errors import InputError, ServerError
 from disrouter.serving import successor
 from disrouter.serving.app import create_app
+from disrouter.serving.settings import Aim
 from disrouter.tasks import prompts
 from disrouter.tasks.synthetic import TASKS, generate
 from disrouter.types import Prompt, Query, Request
@@ -240,7 +241,7 @@ def test_the_safeguard_and_the_papers_targets_are_the_same_live(finished):
         load(finished, run_id=job.run_id, router="disrouter_sft"),
         targets.loc["disrouter_sft"],
     )
-    prices = [cascade.weights_for({"budget": 0.45}, str(n))[0] for n in range(400)]
+    prices = [cascade.settings.weights(Aim("budget", 0.45), str(n))[0] for n in range(400)]
     expected = row["cheaper_alpha"] + row["dearer_share"] * (
         row["dearer_alpha"] - row["cheaper_alpha"]
     )

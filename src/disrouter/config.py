@@ -194,7 +194,7 @@ class Data(Section):
     root: Location | None
     file: Location | None
     seed: Seed
-    train_size: Count | None
+    train_size: Annotated[int, Field(ge=0, strict=True)] | None
     calibration_size: Count | None
     eval_size: Count | None
     forced_size: Count | None = None  # Evaluation rows on which an sft or rl agent may not reject.

@@ -34,7 +34,7 @@ from disrouter.tracking.jobs import job_run, training_job_run
 def run(job: JobContext) -> float:
     """Trains what is missing, routes the evaluation rows, and logs the scores."""
     pool = load_pool(job)
-    with job_run(job.connection, job.settings, job.settings.pool.label) as mlflow_run:
+    with job_run(job.connection, job.settings, job.settings.pool.label, job.in_sweep) as mlflow_run:
         clear_outputs(job.folder)
         outcomes, registered = [], []
         for member in pool.members:
@@ -44,7 +44,9 @@ def run(job: JobContext) -> float:
             registered.append(register(job, member, needs, outcomes[-1]))
         analysis = route(job, pool.routers, gather_evidence(job, pool, outcomes, registered))
         addresses = [own.addresses for own in registered]
-        write_cascade_config(job.folder, pool.members, outcomes, addresses, analysis.fitted)
+        write_cascade_config(
+            job.folder, mlflow_run.id, pool.members, outcomes, addresses, analysis.fitted
+        )
         results = score(job, analysis)
         log_results(job, results, mlflow_run)
     return results.objective
@@ -70,7 +72,7 @@ def label_train_infer(
 def replay(job: JobContext) -> float:
     """Routes, scores and logs on recorded outcomes, with no pool model."""
     routers, evidence = load_table(job)
-    with job_run(job.connection, job.settings, evidence.pool, "replay") as mlflow_run:
+    with job_run(job.connection, job.settings, evidence.pool, job.in_sweep, "replay") as mlflow_run:
         clear_outputs(job.folder, spared=job.settings.table)
         results = score(job, route(job, routers, evidence))
         log_results(job, results, mlflow_run)

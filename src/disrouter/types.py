@@ -24,6 +24,8 @@ MOST_CHARACTERS = 100_000
 GROUPS = ("in_domain", "out_of_domain", "all")
 # The ways to lose utility against the oracle.
 LOSSES = ("passed_on_needlessly", "answered_wrongly", "no_one_could")
+# The ways to have `answered_wrongly`.
+CAUSES = ("right_member_passed_on", "overconfident", "right_member_not_asked")
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 from typing import get_args
 
 from disrouter import __version__
@@ -32,9 +33,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         else:
             options = _parse(arguments)
             logging.basicConfig(format="%(message)s")
-            from disrouter.cli import commands
-
-            getattr(commands, options.verb)(options)
+            module = "live" if options.verb in ("ask", "serve", "export") else "commands"
+            getattr(import_module(f"disrouter.cli.{module}"), options.verb)(options)
     except DisrouterError as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
@@ -84,10 +84,11 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     live = [ask, serve, export]
     option(live, "run", "a parent or child run's id (default: your latest with agents)")
     option([ask, serve], "folder", "what `disrouter export` wrote, in place of a run")
-    option(live, "router", "one of the run's disrouter_ routers (default: the first)")
-    option([ask, serve], "alpha", "from 0 to 1 (default: the run's middle one)", type=float)
-    option([ask, serve], "budget", "in place of alpha: a mean cost not to exceed", type=float)
-    option([ask, serve], "keep", "in place of alpha: a share of the best accuracy", type=float)
+    option(live, "router", "best_single, or one of the run's cascades (default: the first)")
+    option(live, "alpha", "from 0 to 1 (default: the run's middle one)", type=float)
+    option(live, "budget", "in place of alpha: a mean cost not to exceed", type=float)
+    option(live, "keep", "in place of alpha: a share of the best accuracy", type=float)
+    option([export], "pool.use", "only these members, as [small,large]")
     option([export], "to", "the folder to write", required=True)
     option(
         [export],
@@ -103,6 +104,9 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     option([ask], "task", "the benchmark whose instruction and system prompt to use")
     option([serve], "member", "hold only this member")
     option([serve], "successor", "the next member's `disrouter serve`, as http://host:port/v1")
+    option([serve], "log", "a JSON Lines file that gets each request's text and route")
+    traces = "whether each request's text and route go to MLflow (default: false)"
+    option([serve], "trace", traces, default="false", choices=["true", "false"])
     option([serve], "queue", "the most requests under way (default: 64)", type=int, default=64)
     option([serve, ui], "host", "the address to bind (default: 127.0.0.1)", default="127.0.0.1")
     option([serve], "port", "default: 8000", type=int, default=8000)

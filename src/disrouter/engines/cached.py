@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
@@ -43,9 +44,13 @@ class CachedModel:
         # Grades its replies. A job with open-ended tasks puts its judge here.
         self.grade: Grader = grade_all
         self.engine = self._engine(settings)
-        self.identity, self.stored_name = self.engine.identity, self.engine.stored_as.name
+        identity = self.engine.identity
+        former = store.former_revisions(identity.revision, identity.former_revisions)
+        self.identity = replace(identity, former_revisions=former)
+        self.stored_name = self.engine.stored_as.name
         self.keys, *self.former_keys = (
-            ModelKeys(self.engine, parts, served=bool(member.server))
+            ModelKeys(self.engine, model, parts, served=bool(member.server))
+            for model in (self.engine.stored_as.key, *(() if member.server else former))
             for parts in (self.engine.key_parts, *self.engine.former_key_parts)
         )
         self._tables: dict[str, pd.DataFrame] = {}

@@ -6,7 +6,7 @@ from dataclasses import replace
 from disrouter.grading import extract_answer, is_rejection
 from disrouter.grading.markers import ANSWER_LABEL, first_line, stated_answers
 from disrouter.grading.reply import answering_part, closing_tag
-from disrouter.types import Reply, Request
+from disrouter.types import Finish, Reply, Request
 
 Generate = Callable[[list[Request]], Sequence[Reply]]
 LEAD = "Answer:"
@@ -55,7 +55,7 @@ def follow_up_tokens(request: Request) -> int:
 
 
 def _lacks_an_answer(request: Request, reply: Reply) -> bool:
-    if is_rejection(reply.text):
+    if is_rejection(reply.text) or reply.finish == Finish.REFUSED:
         return False
     text = answering_part(reply.text)
     if not stated_answers(text):

@@ -3,6 +3,7 @@
 import json
 from contextlib import suppress
 from dataclasses import dataclass
+from fnmatch import fnmatch
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -11,13 +12,18 @@ from disrouter.errors import InputError, first_line
 from disrouter.hashing import digest_files
 from disrouter.hub import hub_errors
 
-_FILES_THAT_MATTER = (".safetensors", ".json", ".model", ".txt", ".jinja")
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+# What loading reads beside the weights, as patterns.
 _SMALL_FILES = (
-    *("config.json", "generation_config.json", "chat_template.*"),
-    *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "tekken.json"),
+    *("config.json", "generation_config.json", "quant*_config.json", "hf_quant_config.json"),
+    *("chat_template.jinja", "chat_template.json", "tokenizer.json", "tokenizer_config.json"),
+    *("special_tokens_map.json", "added_tokens.json", "tekken.json", "target_vocab.json"),
     *("vocab.json", "vocab.txt", "merges.txt", "*.model", "*.spm"),
 )
+# transformers applies an adapter that it finds beside a model.
+_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
+# Formats 1 to 3 knew a folder by all its files of these types.
+_FORMER_SUFFIXES = (".safetensors", ".json", ".model", ".txt", ".jinja")
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,11 @@ class ModelIdentity:
     revision: str
     config: dict[str, Any]
     is_folder: bool = False
+    # A folder's digests as earlier releases took them, where those differ.
+    former_revisions: tuple[str, ...] = ()
+
+    def has_revision(self, revision: str) -> bool:
+        return revision in (self.revision, *self.former_revisions)
 
     @property
     def encoder_decoder(self) -> bool:
@@ -44,7 +55,21 @@ class ModelIdentity:
 
 
 def model_files(folder: Path) -> list[Path]:
-    return [path for path in folder.iterdir() if path.suffix in _FILES_THAT_MATTER]
+    """The files that loading reads. Anything else in the folder may be private."""
+    visible = [path for path in folder.iterdir() if path.is_file() and path.name[0] != "."]
+    patterns = [*_SMALL_FILES, *_ADAPTER_FILES, "*.safetensors"]
+    if (folder / _WEIGHTS).is_file():
+        patterns[-1] = _WEIGHTS
+    elif (folder / _INDEX).is_file():
+        patterns[-1:] = [_INDEX, *_read_json(folder / _INDEX).get("weight_map", {}).values()]
+    return [path for path in visible if any(fnmatch(path.name, own) for own in set(patterns))]
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError):
+        raise InputError(f"{path} is truncated or damaged. Copy it again.") from None
 
 
 def identify(model: str, revision: str | None = None) -> ModelIdentity:
@@ -56,9 +81,14 @@ def identify(model: str, revision: str | None = None) -> ModelIdentity:
             f"{folder} needs config.json and .safetensors weights (pickled weights are never "
             "loaded). Save the model with save_pretrained()."
         )
-    contents = digest_files(model_files(folder))
-    config = json.loads((folder / "config.json").read_bytes())
-    return ModelIdentity(str(folder.resolve()), contents, config, is_folder=True)
+    config, contents = _read_json(folder / "config.json"), digest_files(model_files(folder))
+    every = [
+        path for path in folder.iterdir() if path.suffix in _FORMER_SUFFIXES and path.is_file()
+    ]
+    former = {digest_files(every), digest_files(path for path in every if path.name[0] != ".")}
+    return ModelIdentity(
+        str(folder.resolve()), contents, config, True, tuple(sorted(former - {contents}))
+    )
 
 
 @cache

@@ -18,11 +18,11 @@ _FIRST_FIELDS = ("prompt", "max_new_tokens", "temperature", "seed", "sample")
 class ModelKeys:
     """Digests of a model with all that its replies depend on, such as its dtype and template."""
 
-    def __init__(self, engine: Engine, parts: tuple[Any, ...], served: bool) -> None:
+    def __init__(self, engine: Engine, model: str, parts: tuple[Any, ...], served: bool) -> None:
         template = [engine.template] if engine.template else []
         # `lasting` is for what no stop rule can change, such as a verdict.
         self.current, self._rule_two, self.lasting = (
-            digest(engine.stored_as.key, *parts, rule, *template) for rule in (STOP_RULE, 2, 1)
+            digest(model, *parts, rule, *template) for rule in (STOP_RULE, 2, 1)
         )
         self._served = served
         self._verdicts = digest(self.lasting) if served else self.lasting

@@ -6,14 +6,15 @@ from functools import cached_property
 import pandas as pd
 
 from disrouter.config import Settings
+from disrouter.evaluation.candidates import Candidates
 from disrouter.evaluation.curve_tables import curve_tables
 from disrouter.evaluation.fitted_routers import MOST_KEPT_ROWS, FittedRouters
-from disrouter.evaluation.held_out_table import held_out_table
 from disrouter.evaluation.member_worth import MemberWorth
 from disrouter.evaluation.refits import Refitter
 from disrouter.evaluation.scores import Scores
 from disrouter.evaluation.self_assessment import assessment_tables
 from disrouter.evaluation.target_table import TargetTable
+from disrouter.evaluation.thresholds import threshold_table
 from disrouter.memo import memoised
 from disrouter.pool.evidence import Evidence
 from disrouter.routers import Context
@@ -32,14 +33,18 @@ class Analysis:
 
     def tables(self, scores: Scores, settings: Settings) -> dict[str, pd.DataFrame]:
         tables = scores.tables() | self._at_any_alpha
+        candidates, worth = Candidates(self.fitted, tables), settings.member_worth
+        offered = list(candidates.at_alphas(settings.alpha, self._worth if worth else None))
         optional = {
-            "held_out": held_out_table(self.fitted, settings.alpha),
             "refits": scores.refits,
+            "thresholds": threshold_table(self.fitted, settings.alpha),
         }
         if settings.targets:
             optional["targets"] = self._targets.table(settings.targets)
-        if settings.member_worth:
+            offered += candidates.for_targets(settings.targets, self._targets)
+        if worth:
             optional |= self._worth.tables(settings.alpha)
+        optional["candidates"] = pd.DataFrame(offered)
         return tables | {name: table for name, table in optional.items() if len(table)}
 
     @cached_property

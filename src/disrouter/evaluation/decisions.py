@@ -10,8 +10,9 @@ import pyarrow.parquet as pq
 
 from disrouter.evaluation.fitted_routers import Decisions, FittedRouters
 from disrouter.evaluation.losses import losses
+from disrouter.pool.evidence import Evidence
 from disrouter.routers.costs import USAGE
-from disrouter.types import LOSSES
+from disrouter.types import CAUSES, LOSSES
 
 _ROWS_PER_GROUP = 200_000
 _EXAMPLES = 200
@@ -30,6 +31,18 @@ def write_decisions(decided: Sequence[Decisions], fitted: FittedRouters, folder:
     pq.write_table(pa.concat_tables(examples), folder / "examples.parquet")
 
 
+def write_confidences(evidence: Evidence, folder: Path) -> None:
+    """Every agent's confidence on every evaluation query, whether or not a router read it."""
+    rows, ids, tables = evidence.evaluation, pa.array(evidence.query_ids), []
+    for agent, signal in rows.signals.items():
+        queries, members = np.nonzero(~np.isnan(signal.values))
+        columns = {"query_id": ids.take(queries), "model": pa.array(rows.models).take(members)}
+        columns["agent"] = pa.repeat(agent, len(queries))
+        tables.append(pa.table(columns | {"confidence": signal.values[queries, members]}))
+    if tables:
+        pq.write_table(pa.concat_tables(tables), folder / "confidences.parquet")
+
+
 def _tables(every: Sequence[Decisions], fitted: FittedRouters) -> Iterator[pa.Table]:
     evidence, rows = fitted.evidence, fitted.evidence.evaluation
     count, names = len(rows), pa.array(rows.models)
@@ -37,7 +50,6 @@ def _tables(every: Sequence[Decisions], fitted: FittedRouters) -> Iterator[pa.Ta
     of_the_query = {
         "question": pa.repeat("", count) if rows.questions is None else pa.array(rows.questions),
         "passage": ids if evidence.passages is None else pa.array(evidence.passages),
-        "right_models": _lists(rows.correct.sum(1), names.take(rows.correct.nonzero()[1])),
     }
     for decided in every:
         routes, answers = decided.routes, evidence.answers[decided.routes.source]
@@ -46,7 +58,7 @@ def _tables(every: Sequence[Decisions], fitted: FittedRouters) -> Iterator[pa.Ta
         if routes.signal and routes.read is not None:
             at = np.repeat(np.arange(count), lengths), stops
             said = np.where(routes.read[at], routes.signal.values[at], np.nan)
-        lost, kind = losses(decided, rows, fitted.formula)
+        lost, kind, cause, right = losses(decided, evidence, fitted.formula)
         yield pa.table(
             {
                 "router": pa.repeat(decided.router, count),
@@ -59,10 +71,12 @@ def _tables(every: Sequence[Decisions], fitted: FittedRouters) -> Iterator[pa.Ta
                 "correct": decided.correct.astype(bool),
                 "cost": decided.cost,
                 **of_the_query,
+                "right_models": _lists(right.sum(1), names.take(right.nonzero()[1])),
                 "confidences": _lists(lengths, pa.array(said, from_pandas=True)),
                 "loss": pa.array(["none", *LOSSES]).take(kind + 1),
                 "lost": lost,
                 **{n: pa.array(evidence.used(routes, n), from_pandas=True) for n in USAGE},
+                "cause": pa.array(["", *CAUSES]).take(cause + 1),
             }
         )
 

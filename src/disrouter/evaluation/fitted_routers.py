@@ -16,6 +16,7 @@ from disrouter.pool.evidence import Evidence
 from disrouter.progress import log
 from disrouter.routers import Context, Router, Routes
 from disrouter.routers.agent_router import AgentRouter
+from disrouter.routers.base import Measured
 from disrouter.routers.factory import build_router
 from disrouter.routers.fitted import FittedRouter
 from disrouter.routers.self_routing import SelfRouter
@@ -36,6 +37,10 @@ class Decisions:
     correct: np.ndarray
     cost: np.ndarray
     utility: np.ndarray
+
+    @property
+    def measured(self) -> Measured:
+        return Measured(self.correct, self.cost)
 
 
 class FittedRouters:

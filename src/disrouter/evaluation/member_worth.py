@@ -11,6 +11,7 @@ import pandas as pd
 from disrouter.evaluation.fitted_routers import MOST_KEPT_ROWS, FittedRouters
 from disrouter.routers import Outcomes, Routes, Weights
 from disrouter.routers.agent_router import AgentRouter
+from disrouter.routers.base import Measured
 from disrouter.routers.fitted import FittedRouter
 
 Subset = tuple[int, ...]
@@ -32,6 +33,7 @@ class MemberWorth:
         self._is_large = len(self.models) > _MOST_SEARCHED
         few_rows = len(self.evidence.evaluation) <= MOST_KEPT_ROWS
         self._among = lru_cache(128 if few_rows else 2)(self._refitted)
+        self._best = cache(self._search)
 
     def tables(self, alphas: Sequence[float]) -> dict[str, pd.DataFrame]:
         if len(self.models) < 2 or not len(self.evidence.calibration):
@@ -56,6 +58,16 @@ class MemberWorth:
             )
         return {"members": pd.DataFrame(members), "subsets": pd.DataFrame(subsets)}
 
+    def smaller_pool(self, weights: Weights) -> tuple[FittedRouter, Measured] | None:
+        """The best subset's router and its scores, if that is a cascade of some of the members."""
+        if self.name == "best_single" or len(self.models) < 3:
+            return None
+        if len(subset := self._best(weights)) in (1, len(self.models)):
+            return None
+        fit, evidence = self._among(subset), self.evidence.only(subset)
+        routes = fit.route(evidence.evaluation, fit.guarded(weights))
+        return fit, Measured(*evidence.measured(routes))
+
     def _refitted(self, subset: Subset) -> FittedRouter:
         whole = self.fitted.fits[self.name]
         return whole if subset == self.everyone else whole.only(subset)
@@ -75,7 +87,7 @@ class MemberWorth:
         fit, has_bonus = self._among(subset), self._among(self.everyone).guarded(weights).bonus
         return fit.route(rows, fit.with_bonus(weights) if has_bonus else weights)
 
-    def _best(self, weights: Weights) -> Subset:
+    def _search(self, weights: Weights) -> Subset:
         """The best subset, by backward elimination on the calibration rows."""
 
         @cache

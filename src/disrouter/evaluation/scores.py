@@ -13,7 +13,7 @@ from disrouter.metrics.refit_table import RefitTable
 from disrouter.metrics.scopes import Interval, widened
 from disrouter.metrics.utility import Weights
 from disrouter.routers.costs import USAGE
-from disrouter.types import LOSSES
+from disrouter.types import CAUSES, LOSSES
 
 Row = dict[str, Any]
 _PER_ANSWER = ("unreadable", "cut", "shortened", "f1", "containment", "followed_up", "refused")
@@ -102,7 +102,7 @@ class Scores:
     def _details(self, decided: Decisions) -> Iterator[Row]:
         model, answers = decided.routes.model, self.evidence.answers[decided.routes.source]
         easy = self.rows.correct[:, 0]
-        lost, kind = losses(decided, self.rows, self.fitted.formula)
+        lost, kind, cause, _ = losses(decided, self.evidence, self.fitted.formula)
         measures = {
             **{
                 f"share.{name}": (model == i).astype(float)
@@ -113,6 +113,7 @@ class Scores:
             "cost_hard": np.where(easy, np.nan, decided.cost),
             **{name: answers.chosen(name, model) for name in _PER_ANSWER},
             **{f"lost.{name}": lost * (kind == place) for place, name in enumerate(LOSSES)},
+            **{f"wrong.{name}": lost * (cause == place) for place, name in enumerate(CAUSES)},
         }
         for name in USAGE:
             used = self.evidence.used(decided.routes, name)

@@ -1,58 +1,74 @@
 """What each router reaches on the evaluation rows, for a budget or for an accuracy to keep."""
 
 from collections.abc import Sequence
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from disrouter.evaluation.fitted_routers import FittedRouters
 from disrouter.progress import log
-from disrouter.routers.tradeoff import Tradeoff, at_price
+from disrouter.routers.base import Measured
+from disrouter.routers.tradeoff import Mix, Tradeoff, at_price
 
 _ROUNDING = 1e-9
 _BOUNDS = ("accuracy_low", "accuracy_high", "cost_low", "cost_high")
+
+
+class Reached(NamedTuple):
+    """A router's mix for a target, by its expectation on held-out and on evaluation rows."""
+
+    mix: Mix
+    held_out: Measured
+    scored: Measured
+    dollars: np.ndarray
+    # Its share of the most accurate member's accuracy, and whether the target is met.
+    kept: float
+    met: bool
+    # The members that answer any query.
+    models: list[int]
 
 
 class TargetTable:
     """The maker of targets.csv. A setting is chosen on calibration rows, and scored on the rest."""
 
     def __init__(self, fitted: FittedRouters, confidence: float) -> None:
-        self.fitted = fitted
-        future_rows, unscored = len(fitted.evidence.evaluation), fitted.evidence.unscored
-        self.tradeoffs: dict[str, Tradeoff] = {}
-        for name in fitted.names:
-            if fitted.has_calibration(name):
-                self.tradeoffs[name] = Tradeoff(
-                    fitted.fits[name], confidence, future_rows, unscored
-                )
-            else:
-                log.warning("%s has no calibration rows, so it gets no budget or keep.", name)
+        self.fitted, evidence = fitted, fitted.evidence
+        terms = confidence, len(evidence.evaluation), evidence.unscored
+        self._tradeoff = cache(lambda name: Tradeoff(fitted.fits[name], *terms))
+        self.names = [name for name in fitted.names if fitted.has_calibration(name)]
+        for name in (name for name in fitted.names if name not in self.names):
+            log.warning("%s has no calibration rows, so it gets no budget or keep.", name)
 
     def table(self, targets: Sequence[tuple[str, float]]) -> pd.DataFrame:
-        return pd.DataFrame([self._row(name, *goal) for goal in targets for name in self.tradeoffs])
+        return pd.DataFrame([self._row(name, *goal) for goal in targets for name in self.names])
+
+    def reach(self, name: str, target: str, value: float) -> Reached:
+        evidence, fit, tradeoff = self.fitted.evidence, self.fitted.fits[name], self._tradeoff(name)
+        mix, rows = tradeoff.mix(target, value), evidence.evaluation
+        pair = [self.fitted.decide(name, at_price(fit, p), p) for p in (mix.cheaper, mix.dearer)]
+        scored = Measured(*mix.of(*(np.array(own.measured) for own in pair)))
+        dollars = mix.of(*(evidence.used(own.routes, "cost_usd") for own in pair))
+        accuracy, cost = np.array(scored) @ rows.row_weights
+        kept = accuracy / max((rows.row_weights @ rows.correct).max(), _ROUNDING)
+        met = cost <= value + _ROUNDING if target == "budget" else kept >= value - _ROUNDING
+        used = mix.of(*(np.bincount(own.routes.model, minlength=len(rows.models)) for own in pair))
+        models = np.flatnonzero(used).tolist()
+        return Reached(mix, tradeoff.held_out(mix), scored, dollars, kept, bool(met), models)
 
     def _row(self, name: str, target: str, value: float) -> dict[str, Any]:
-        """A mix is scored by its expectation, so no figure depends on the luck of a draw."""
-        evidence, scopes, tradeoff = self.fitted.evidence, self.fitted.scopes, self.tradeoffs[name]
-        fit, mix = self.fitted.fits[name], tradeoff.mix(target, value)
+        evidence, scopes = self.fitted.evidence, self.fitted.scopes
+        mix, _, scored, dollars, kept, met, _ = self.reach(name, target, value)
         if mix.rows_needed:
-            log.warning("%s: %s", name, mix.warning(target, value, len(tradeoff.rows)))
-        held_out = tradeoff.expected(mix) if fit.is_held_out else (np.nan,) * 2
-        pair = [self.fitted.decide(name, at_price(fit, p), p) for p in (mix.cheaper, mix.dearer)]
-        correct, cost = (mix.of(*(getattr(d, n) for d in pair)) for n in ("correct", "cost"))
-        dollars = mix.of(*(evidence.used(decided.routes, "cost_usd") for decided in pair))
-        weights = evidence.evaluation.row_weights
-        accuracy, mean_cost = (scopes.means(values)["all"] for values in (correct, cost))
-        kept = accuracy / max((weights @ evidence.evaluation.correct).max(), _ROUNDING)
-        met = mean_cost <= value + _ROUNDING if target == "budget" else kept >= value - _ROUNDING
-        bounds = [bound for own in scopes.intervals_of([correct, cost]) for bound in own["all"]]
+            log.warning("%s: %s", name, mix.warning(target, value, len(self._tradeoff(name).rows)))
+        accuracy, cost = (scopes.means(values)["all"] for values in scored)
+        bounds = [bound for own in scopes.intervals_of(scored) for bound in own["all"]]
         return (
             {"pool": evidence.pool, "router": name, "target": target, "value": value}
-            | {"accuracy": accuracy, "cost": mean_cost, "met": bool(met)}
+            | {"accuracy": accuracy, "cost": cost, "met": met}
             | dict(zip(_BOUNDS, bounds, strict=True))
-            | {"kept": kept, "cost_usd": weights @ dollars}
+            | {"kept": kept, "cost_usd": evidence.evaluation.row_weights @ dollars}
             | {"cheaper_alpha": mix.cheaper, "dearer_alpha": mix.dearer, "dearer_share": mix.share}
             | {"assured": mix.holds, "rows_needed": mix.rows_needed or np.nan}
-            | {"held_out_accuracy": held_out[0], "held_out_cost": held_out[1]}
         )

@@ -39,8 +39,10 @@ class CascadeModel:
             }
             if "question" not in fields or set(fields) - set(_FIELDS):
                 raise InputError(f"Give each row a question, and only these: {', '.join(_FIELDS)}.")
-            if params and not {"alpha", "budget", "keep"} & set(fields):
-                fields["alpha"] = params["alpha"]
+            # MLflow fills in the default, which is NaN for an export with a budget or keep.
+            alpha = (params or {}).get("alpha")
+            if not pd.isna(alpha) and not {"alpha", "budget", "keep"} & set(fields):
+                fields["alpha"] = alpha
             answers.append(asdict(self.cascade.ask(**fields)))
         return pd.DataFrame(answers)
 

@@ -31,7 +31,7 @@ class RefitTable:
         """That of the router's own utility."""
         if (own := self._changes.get((router, alpha))) is None:
             return None
-        variances = {scope: float(np.square(changes).mean()) for scope, changes in own.items()}
+        variances = {scope: _by_side(np.array(changes)) for scope, changes in own.items()}
         return FitSpread(variances, len(own["all"]))
 
     def compare(
@@ -57,4 +57,11 @@ class RefitTable:
         # A few refits may all miss a rare change of mind, so one fitting row's worth is added.
         least = (answer / self._rows) ** 2 if self._rows else 0.0
         moves = {s: np.subtract(ours[s][:repeats], theirs[s][:repeats]) for s in ours}
-        return FitSpread({s: (own**2).mean() + least for s, own in moves.items()}, repeats)
+        return FitSpread({s: _by_side(own) + least for s, own in moves.items()}, repeats)
+
+
+def _by_side(changes: np.ndarray) -> np.ndarray:
+    """Twice each semivariance, up to the whole. A rise in a lead does not lower its bound."""
+    squares = changes**2
+    sides = np.array([(squares * (changes < 0)).mean(), (squares * (changes > 0)).mean()])
+    return np.asarray(np.minimum(2 * sides, squares.mean()))

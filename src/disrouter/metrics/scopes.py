@@ -17,9 +17,9 @@ Interval = tuple[float, float]
 
 
 class FitSpread(NamedTuple):
-    """By scope, the variance of a mean over this many refits on resampled fitting rows."""
+    """By scope, how far a mean fell and rose over this many refits, as a variance for each side."""
 
-    variances: Mapping[str, float]
+    variances: Mapping[str, np.ndarray]
     repeats: int
 
 
@@ -130,33 +130,35 @@ class Scopes:
         rows += UNSEEN * typical * max(accuracy_weight, abs(pooled).max() / 2) ** 2
         means, repeats = each @ self._shares.T, len(by_seed)
         seeds = means.var(0, ddof=1) / repeats if repeats > 1 else np.zeros_like(rows)
-        fits = np.array([refits.variances[scope] if refits else 0.0 for scope in self.rows])
+        # The side below, and then the side above.
+        fits = np.array([refits.variances[s] if refits else np.zeros(2) for s in self.rows]).T
         total = rows + seeds + fits
         # Welch and Satterthwaite's degrees of freedom.
-        shares = np.array([seeds, fits]) / (total + 1e-300)
+        by_seeds, by_fits = seeds / (total + 1e-300), fits / (total + 1e-300)
         degrees = 1 / (
-            (1 - shares.sum(0)) ** 2 / np.maximum((self._shares > 0) @ (passages - 1), 1)
-            + shares[0] ** 2 / max(repeats - 1, 1)
-            + shares[1] ** 2 / (refits.repeats if refits else 1)
+            (1 - by_seeds - by_fits) ** 2 / np.maximum((self._shares > 0) @ (passages - 1), 1)
+            + by_seeds**2 / max(repeats - 1, 1)
+            + by_fits**2 / (refits.repeats if refits else 1)
         )
-        reach, needed = (
-            (stdtrit(degrees, 1 - 0.025 / count) * np.sqrt(total)).tolist()
+        centres, sides = means.mean(0), np.sqrt(total) * [[-1], [1]]
+        plain, corrected = (
+            (centres + stdtrit(degrees, 1 - 0.025 / count) * sides).T.tolist()
             for count in (1, max(comparisons, 1))
         )
         return {
-            scope: Difference(mean, mean - half, mean + half, outcome(mean - wide, mean + wide))
-            for scope, mean, half, wide in zip(
-                self.rows, means.mean(0).tolist(), reach, needed, strict=True
+            scope: Difference(mean, low, high, outcome(*wide))
+            for scope, mean, (low, high), wide in zip(
+                self.rows, centres.tolist(), plain, corrected, strict=True
             )
         }
 
 
 def widened(interval: Interval, mean: float, refits: FitSpread | None, scope: str) -> Interval:
     """An interval over the evaluation rows, with the spread of the refits added to each side."""
-    if not (refits and refits.variances[scope]):
+    if not (refits and refits.variances[scope].any()):
         return interval
     reach = stdtrit(refits.repeats, 0.975) * refits.variances[scope] ** 0.5
-    below, above = (float(np.hypot(end - mean, reach)) for end in interval)
+    below, above = np.hypot(np.subtract(interval, mean), reach).tolist()
     return mean - below, mean + above
 
 

@@ -71,7 +71,7 @@ class PoolMember:
         adapter, manifest = open_adapter(Path(str(self.model.member.adapter)).expanduser())
         key, identity = f"pool.members.{self.model.name}.adapter", self.model.identity
         # A server does not say which revision it holds.
-        same = manifest.revision == identity.revision
+        same = identity.has_revision(manifest.revision)
         if not (same if identity.revision else manifest.model == identity.name):
             raise InputError(
                 f"{key} belongs to another base model, "

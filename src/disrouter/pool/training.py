@@ -56,16 +56,20 @@ def _adapter_key(
     versions = [declared.get("version") or [agent.version, agent.code_digest]]
     if "former_version" in declared:
         versions.append(agent.former_version)
+    weights_keys = [own := model.engine.weights_key]
+    if own:
+        weights_keys += [(revision, *own[1:]) for revision in model.identity.former_revisions]
     candidates = [
         # The stop rule is in the key only if the training writes replies of its own.
         digest(
             version,
             keys.current if "max_new_tokens" in settings else keys.lasting,
             *(labels_digest, settings, start and start.adapter.digest),
-            *model.engine.weights_key,
+            *weights,
         )
         for keys in (model.keys, *model.former_keys)
         for version in versions
+        for weights in weights_keys
     ]
     return next((key for key in candidates if model.store.adapter_dir(key).exists()), candidates[0])
 

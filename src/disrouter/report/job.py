@@ -17,14 +17,17 @@ FORMAT_VERSION = 2
 JOB_FILE = "job.json"
 _TABLES = (
     "results details comparisons curves frontiers models self_assessment reliability audit grading "
-    "targets members subsets held_out refits"
+    "targets members subsets candidates refits thresholds"
 )
-_MEASURED = (*(f"{name}.csv" for name in _TABLES.split()), "decisions.parquet", "examples.parquet")
+_MEASURED = (
+    *(f"{name}.csv" for name in _TABLES.split()),
+    *(f"{name}.parquet" for name in ("decisions", "examples", "confidences")),
+)
 # All that a job may write. job.json marks a job as finished, so it is first to be cleared.
 OUTPUTS = (JOB_FILE, *_MEASURED, "outcomes.parquet", "cascade.json", "work.json")
 _KEYS = ["pool", "router", "against", "scope", "model", "agent", "target"]
 _TEXT_COLUMNS = dict.fromkeys([*_KEYS, "outcome", "members", "note"], "str")
-_MOST_NAMED = 6
+_LONGEST_LABEL = 40
 # Jobs that differ only in these are parts, or repeats, of one measurement.
 _WITHIN_A_GROUP = ("alpha", "routers", "pool.use", "seed", "budget", "keep")
 
@@ -123,9 +126,14 @@ def of_latest_launch(jobs: Sequence[Launched]) -> list[Launched]:
 class JobGroup:
     """The jobs of a sweep that differ only in α, their routers, their targets or their seed."""
 
-    label: str
+    # The pool with the overrides that set this group apart, and a name short enough for a legend.
+    full_label: str
     jobs: list[Job]
+    label: str = ""
     _tables: dict[str, pd.DataFrame] = field(default_factory=dict, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        self.label = self.label or self.full_label
 
     @property
     def facts(self) -> dict[str, Any]:
@@ -165,18 +173,7 @@ def _keys_of(table: pd.DataFrame) -> list[str]:
     return [name for name in (*_KEYS, "alpha", "value", "repeat") if name in table]
 
 
-def _brief_names(pools: set[str]) -> dict[str, str]:
-    """A label for each pool. A large one is named by its size, if that is unambiguous."""
-    brief = {pool: f"{pool.partition(':')[0]}: {pool.count('+') + 1} members" for pool in pools}
-    taken = list(brief.values())
-    return {
-        pool: name if pool.count("+") >= _MOST_NAMED and taken.count(name) == 1 else pool
-        for pool, name in brief.items()
-    }
-
-
 def group_jobs(jobs: Sequence[Job]) -> list[JobGroup]:
-    names = _brief_names({job.facts["pool"] for job in jobs})
     shared = set.intersection(*(set(job.overrides) for job in jobs))
     groups: dict[tuple[str, str], list[Job]] = {}
     for job in jobs:
@@ -185,10 +182,12 @@ def group_jobs(jobs: Sequence[Job]) -> list[JobGroup]:
             for override in job.overrides
             if override not in shared and override.partition("=")[0] not in _WITHIN_A_GROUP
         ]
-        label = " ".join([names[job.facts["pool"]], *own])
+        label = " ".join([job.facts["pool"], *own])
         groups.setdefault((label, job.facts["data.fingerprint"]), []).append(job)
     labels = [label for label, _ in groups]
+    full = [f"{name} on {rows}" if labels.count(name) > 1 else name for name, rows in groups]
+    are_long = max(map(len, full)) > _LONGEST_LABEL
     return [
-        JobGroup(f"{label} on {rows}" if labels.count(label) > 1 else label, members)
-        for (label, rows), members in groups.items()
+        JobGroup(name, members, f"pool {number}" if are_long else name)
+        for number, (name, members) in enumerate(zip(full, groups.values(), strict=True), 1)
     ]

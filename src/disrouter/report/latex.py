@@ -51,7 +51,7 @@ def _floats(
         lines = [
             r"\begin{table}[htbp]",
             r"\centering\small",
-            rf"\caption{{{_escaped(f'{table.title}. {legend}'.strip())}}}",
+            rf"\caption{{{_escaped(f'{table.caption}. {legend}'.strip())}}}",
             rf"\begin{{tabular}}{{l{('r' if width > 1 else 'l') * width * len(names)}}}",
             r"\toprule",
             _row("Router", heads),

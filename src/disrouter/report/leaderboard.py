@@ -125,7 +125,7 @@ class Leaderboard:
                 f"{name}_sd": repeats[name].std().round(12),
             }
         pooled = pd.DataFrame(columns).reset_index()
-        pooled.insert(0, "pool", self.label)
+        pooled.insert(0, "pool", self.group.full_label)
         return pooled
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from disrouter.types import LOSSES
+from disrouter.types import CAUSES, LOSSES
 
 Row = Mapping[Any, Any]
 
@@ -173,14 +173,22 @@ def assessment(table: pd.DataFrame) -> Listing | None:
 
 
 def losses(details: pd.DataFrame) -> Listing | None:
-    def part(name: str) -> Callable[[Row], str]:
-        return lambda row: number(row[f"lost.{name}"])
+    def part(column: str) -> Callable[[Row], str]:
+        return lambda row: number(row[column])
 
-    if f"lost.{LOSSES[0]}" not in details:
+    if not (parts := loss_parts(details)):
         return None
     return _listing(
         "Utility lost against the oracle, much of which is the oracle's luck",
         details[details["router"] != "oracle"],
         2,
-        _SETTING | {name.replace("_", " "): part(name) for name in LOSSES},
+        _SETTING | {shown: part(column) for column, shown in parts.items()},
     )
+
+
+def loss_parts(details: pd.DataFrame) -> dict[str, str]:
+    """The columns that add up to the loss, with their names. Older jobs have fewer, or none."""
+    first, wrong, last = (f"lost.{name}" for name in LOSSES)
+    causes = [f"wrong.{name}" for name in CAUSES]
+    columns = [first, *(causes if causes[0] in details else [wrong]), last]
+    return {name: name.partition(".")[2].replace("_", " ") for name in columns if name in details}

@@ -49,6 +49,12 @@ class PaperTable:
     title: str
     columns: list[str]
     rows: dict[str, list[Cell | None]]
+    # What a brief label in the title stands for, where the table is shown on its own.
+    note: str = ""
+
+    @property
+    def caption(self) -> str:
+        return f"{self.title}. {self.note}" if self.note else self.title
 
 
 def paper_tables(leaderboard: Leaderboard) -> tuple[list[PaperTable], list[PaperTable]]:
@@ -68,7 +74,9 @@ def paper_tables(leaderboard: Leaderboard) -> tuple[list[PaperTable], list[Paper
         title = f"{leaderboard.label}, {name} ({scored['n'].iloc[0]:.0f} queries{notes})"
         title = ". ".join([f"{title}; utility = {FORMULAS[leaderboard.formula]}", *remarks])
         rows = {r: [cells.get((r, *place)) for place in across.values()] for r in routers}
-        return PaperTable(title, list(across), rows)
+        is_brief = group.label != group.full_label
+        note = f"{group.label.capitalize()} is {group.full_label}" if is_brief else ""
+        return PaperTable(title, list(across), rows, note)
 
     shown = ("all", "in_domain", "out_of_domain") if set(GROUPS) <= set(scopes) else ("all",)
     benchmarks = [scope for scope in scopes if scope not in GROUPS]
@@ -115,6 +123,7 @@ def as_markdown(tables: Sequence[PaperTable]) -> str:
     lines = [LEGEND]
     for table in tables:
         lines += ["", f"### {escape(table.title)}", ""]
+        lines += [f"{escape(table.note)}.", ""] if table.note else []
         lines.append(f"| router | {' | '.join(map(escape, table.columns))} |")
         lines.append("|---" * (len(table.columns) + 1) + "|")
         for router, cells in table.rows.items():

@@ -57,11 +57,6 @@ class Needs:
     def trains(self) -> bool:
         return any(agent.trains or agent.starts_from for agent in self.agents)
 
-    @property
-    def learns(self) -> bool:
-        """Whether some agent needs the training rows."""
-        return self.trains or any(agent.fits_a_probe for agent in self.agents)
-
 
 def build_routers(settings: Settings) -> dict[str, Router]:
     routers = {

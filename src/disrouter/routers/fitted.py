@@ -135,7 +135,8 @@ class FittedRouter:
         There are none for the best single model, which is the reference as it was chosen.
         """
         rows = self.calibration
-        if not (self.learns and self.router.can_refit) or type(self.router) is BestSingle:
+        is_reference = type(self.router).route is BestSingle.route
+        if is_reference or not (self.learns and self.router.can_refit):
             return []
         fold_of, found = folds(rows.groups, _FOLDS), []
         for fold in np.unique(fold_of) if fold_of.any() else []:

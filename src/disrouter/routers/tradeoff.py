@@ -5,6 +5,7 @@ neighbours. Each is tested on the router's held-out outcomes with a normal bound
 before the first failure is taken. Such fixed-sequence testing needs no correction for their number.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -14,6 +15,7 @@ import numpy as np
 from scipy.optimize import brentq
 from scipy.special import ndtri
 
+from disrouter.metrics.curves import frontier
 from disrouter.metrics.resampling import UNSEEN, standard_error
 from disrouter.metrics.scopes import scored_weights
 from disrouter.metrics.utility import Weights
@@ -95,10 +97,6 @@ class Tradeoff:
             target: ndtri(1 - share * (1 - confidence)) * both**0.5
             for target, share in _RISK_SHARE.items()
         }
-        # A router may have only some of the rows, which may be easier than all of them.
-        every = fitted.calibration
-        ease = scored_weights(every.benchmarks, unscored) @ every.correct.mean(1)
-        self._luck = self._shares @ rows.correct.mean(1) - ease
         self._settings = _distinct_settings(fitted, self._shares)
 
     def mix(self, target: str, value: float) -> Mix:
@@ -125,11 +123,18 @@ class Tradeoff:
                 return Mix(bold.price, safe.price, 1 - boldest_share(low, high))
         return Mix(path[-1].price, path[-1].price, 0.0)
 
-    def expected(self, mix: Mix) -> tuple[float, float]:
-        """The mix's accuracy and cost on the held-out rows."""
+    def held_out(self, mix: Mix) -> Measured:
+        """The mix's expected outcome on each held-out row."""
         by_price = {setting.price: np.array(setting.held_out) for setting in self._settings}
-        accuracy, cost = mix.of(by_price[mix.cheaper], by_price[mix.dearer]) @ self._shares
-        return float(accuracy - self._luck), float(cost)
+        return Measured(*mix.of(by_price[mix.cheaper], by_price[mix.dearer]))
+
+    def cheapened(self, mix: Mix, by: float) -> Mix:
+        """The mix whose cost is this share of the way from that of `mix` to the least."""
+        prices = [setting.price for setting in self._settings]
+        costs = np.array([self._shares @ setting.final.cost for setting in self._settings])
+        cost = mix.of(costs[prices.index(mix.cheaper)], costs[prices.index(mix.dearer)])
+        place = float(np.interp(cost - by * (cost - costs[0]), costs, range(len(costs))))
+        return Mix(prices[math.floor(place)], prices[math.ceil(place)], place % 1)
 
     def _path(self, target: str) -> list[_Setting]:
         """For a budget, from the cheapest setting to the most accurate; for `keep`, back."""
@@ -167,4 +172,10 @@ def _distinct_settings(fitted: FittedRouter, shares: np.ndarray) -> list[_Settin
         final = rows.measure(fitted.route(rows, at_price(fitted, price)))
         alike.setdefault(round(shares @ final.cost, 12), []).append((price, final))
     middles = (own[len(own) // 2] for _, own in sorted(alike.items()))
-    return [_Setting(p, fitted.held_out(at_price(fitted, p)), final) for p, final in middles]
+    found = [_Setting(p, fitted.held_out(at_price(fitted, p)), final) for p, final in middles]
+    if fitted.router.refits_cheaply:
+        return found
+    # Settings that were trained apart lie on no smooth curve, and a mix of two may beat a third.
+    points = [(shares @ own.final.cost, shares @ own.held_out.correct) for own in found]
+    hull = frontier(points, points[0], points[-1][0] + 1)
+    return [own for own, point in zip(found, points, strict=True) if point in hull]

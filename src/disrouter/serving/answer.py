@@ -1,6 +1,7 @@
 """What a live cascade returns."""
 
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -23,3 +24,13 @@ class Answer:
     cut: bool
     # With rejections, if every member that was asked has a price.
     cost_usd: float | None = None
+    # Whether its passage lost its end, to fit the model.
+    shortened: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class ForwardedAnswer(Answer):
+    """A served member's reply to a request that was passed through, as that server gave it."""
+
+    message: dict[str, Any]
+    finish_reason: str

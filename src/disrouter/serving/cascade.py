@@ -1,9 +1,7 @@
 """The live cascade."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Literal, cast
@@ -15,28 +13,30 @@ from disrouter.errors import InputError
 from disrouter.hashing import digest
 from disrouter.metrics.utility import Weights
 from disrouter.progress import log
-from disrouter.routers import Context
 from disrouter.routers.agent_router import AgentRouter
 from disrouter.routers.chain import Chain, Step
-from disrouter.routers.factory import build_router
-from disrouter.routers.fitted import FittedRouter
-from disrouter.routers.mesh import Mesh
 from disrouter.routers.relay import Relay
-from disrouter.routers.tradeoff import Tradeoff, at_price
 from disrouter.serving.answer import Answer
-from disrouter.serving.config import CascadeConfig, TaskWording, unpacked
-from disrouter.serving.former_tradeoff import FormerTradeoff
+from disrouter.serving.config import CascadeConfig, unpacked
 from disrouter.serving.member import Caller, LiveMember
+from disrouter.serving.pacing import Pacer
+from disrouter.serving.passthrough import pass_through
 from disrouter.serving.request import RouteRequest
 from disrouter.serving.session import RouteSession
+from disrouter.serving.settings import (
+    Aim,
+    RouterSettings,
+    build_live_router,
+    fit_live_router,
+    one_aim,
+)
 from disrouter.serving.source import Source
+from disrouter.serving.wording import with_passage_apart, worded
 from disrouter.store import Store
-from disrouter.store.adapters import open_adapter
-from disrouter.store.store import Arrays
-from disrouter.tasks.splits import unit_hash
 from disrouter.types import Kind, Query
 
 _MOST_RELAYS = 32
+_MOST_BUDGETS = 1000
 
 
 class Cascade:
@@ -53,30 +53,32 @@ class Cascade:
         store: Store,
         successor: str | None,
     ) -> None:
-        self.config, self.router, self.members, self.alpha = config, router, members, config.alpha
-        self.budget: float | None = None
-        self.keep: float | None = None
-        built, first = (
-            _build_router(config, router),
-            list(config.members).index(next(iter(members))),
+        self.config, self.router, self.members = config, router, members
+        built, names = build_live_router(config, router), list(config.members)
+        # A target is for the whole cascade, so only the process where queries enter has it.
+        self.budget, self.keep = (
+            (config.budget, config.keep) if names[0] in members else (None, None)
         )
-        rows = config.calibration(first if built.forward_only or not successor else 0)
-        build = partial(_build_router, config, router, unpacked(config.kept.get(router)))
-        self._fitted = FittedRouter(router, build, rows, rows, Context(store), config.safeguard)
-        self._router = cast(AgentRouter, self._fitted.router)
+        self.alpha = config.alpha
+        first = names.index(next(iter(members))) if built.forward_only or not successor else 0
+        self.settings = RouterSettings(config, fit_live_router(config, router, first, store))
+        self._router = cast(AgentRouter, self.settings.fitted.router)
+        self._is_relay = isinstance(built, Relay)
         # Relays need only agree on what a cost is, so their members may come from different runs.
         scale = digest("relay", config.cost_by, config.cost_unit)[:12]
-        self.fingerprint = scale if isinstance(built, Relay) else config.fingerprint(router)
+        self.fingerprint = scale if self._is_relay else config.fingerprint(router)
+        self._pacers: dict[float, Pacer] = {}
         if built.agent.code_digest != config.sources.get(built.agent.name, ""):
             log.warning(
                 "The code of agent.%s has changed since the run; so may its routes.", built.method
             )
-        self._mix = lru_cache(64)(lambda target, value: self._tradeoff.mix(target, value))
         self._successor = None
         if successor:
             from disrouter.serving.successor import Successor
 
-            self._successor = Successor(successor, self.fingerprint)
+            after = names[(names.index(next(iter(members))) + 1) % len(names)]
+            expected = None if self._is_relay else after
+            self._successor = Successor(successor, self.fingerprint, expected)
 
     @classmethod
     def from_run(
@@ -97,7 +99,7 @@ class Cascade:
         `successor`.
         """
         source = Source.of_run(run_id, tracking_uri, experiment)
-        return cls._from(source, Store(Path(store_dir)), router, member, successor)
+        return cls.from_source(source, Path(store_dir), router, member, successor)
 
     @classmethod
     def from_folder(
@@ -110,21 +112,25 @@ class Cascade:
     ) -> "Cascade":
         """Loads what `disrouter export` wrote."""
         source = Source.of_folder(Path(path).expanduser())
-        with TemporaryDirectory() as unused:  # Nothing live is stored.
-            return cls._from(source, Store(Path(unused)), router, member, successor)
+        return cls.from_source(source, None, router, member, successor)
 
     @classmethod
-    def _from(
+    def from_source(
         cls,
         source: Source,
-        store: Store,
-        router: str | None,
-        member: str | None,
-        successor: str | None,
+        store_dir: Path | None,
+        router: str | None = None,
+        member: str | None = None,
+        successor: str | None = None,
     ) -> "Cascade":
+        """A run's adapters are fetched into `store_dir`. Nothing live is stored."""
+        if store_dir is None:
+            with TemporaryDirectory() as unused:
+                return cls.from_source(source, Path(unused), router, member, successor)
+        store = Store(store_dir)
         config, names = source.config, list(source.config.members)
         router = source.router(router)
-        built = _build_router(config, router)
+        built = build_live_router(config, router)
         if member is not None and member not in names:
             raise InputError(f"The run has no member {member!r}. Choose from {', '.join(names)}.")
         closes_a_ring = member == names[-1] and not built.forward_only
@@ -141,12 +147,11 @@ class Cascade:
         members = {}
         for name, own in pinned.items():
             model = CachedModel(name, own, config.engine, store, RunStats())
-            if model.identity.revision != config.revisions[name]:
+            if not model.identity.has_revision(config.revisions[name]):
                 raise InputError(
                     f"{own.model} has changed since the run. Restore it, or run again."
                 )
-            uri = config.adapters[name].get(built.method)
-            adapter = open_adapter(source.adapter(uri, store))[0] if uri else None
+            adapter = source.open_adapter(name, built.method, store)
             # A member has an assessor if its training was skipped, or if it has no weights here.
             agent = built.agent
             takes_one = (
@@ -180,7 +185,8 @@ class Cascade:
         history: Sequence[Mapping[str, str]] = (),
         stop: Sequence[str] = (),
     ) -> Answer:
-        """`kind` defaults to "choice" with `choices`, to "chat" with `history`, and else to "span".
+        """`kind` defaults to "choice" with `choices`, and to "chat" with `history`. Otherwise it is
+        the run's kind if it has only one, and else "span".
 
         `on_text` is given the reply so far, as it is written. `task` names the benchmark whose
         instruction and system prompt to use; by default, those that all of the run's share.
@@ -206,16 +212,55 @@ class Cascade:
         task: str | None,
         turns: tuple[tuple[str, str], ...],
         aims: Mapping[str, float | None],
+        is_raw: bool = True,
     ) -> RouteRequest:
-        """A query with its kind, wording and weights. `aims` may set alpha, budget or keep."""
+        """A query with its kind, wording and weights. `aims` may set alpha, budget or keep.
+
+        A raw question is as its caller typed it, and may hold its passage.
+        """
         chat = kind == "chat" or bool(turns and not (kind or task or query.choices))
-        kind = kind or ("choice" if query.choices else self.config.kinds.get(task or "", "span"))
-        query = replace(query, kind="span" if kind == "chat" else kind, **dict(self._wording(task)))
-        return RouteRequest(
-            query, *self.weights_for(aims, query.question), task, turns=turns, chat=chat
-        )
+        query = worded(self.config, query, "span" if kind == "chat" or chat else kind, task)
+        if is_raw and not chat:  # In a chat, the member that answers gets the message as it is.
+            query = with_passage_apart(self.config, query, task)
+        aim = self.aim(aims)
+        # Formats 1 to 3 go on deciding as they did.
+        budget = aim.value if aim.name == "budget" and not self.config.is_former else None
+        setting = self.settings.weights(aim, query.question)
+        return RouteRequest(query, *setting, task, turns=turns, chat=chat, budget=budget)
+
+    def aim(self, aims: Mapping[str, float | None]) -> Aim:
+        """The one that is given, or else the cascade's own."""
+        own = {"budget": self.budget, "keep": self.keep}
+        return one_aim(aims) or one_aim(own) or Aim("alpha", self.alpha)
 
     def run(self, request: RouteRequest, caller: Caller) -> Answer:
+        """Routes and answers a request. One with a budget is paced on that budget's bill."""
+        if request.budget is None or request.hops:
+            return self._served(request, caller)
+        if request.budget not in self._pacers and len(self._pacers) >= _MOST_BUDGETS:
+            raise InputError(
+                f"This cascade already paces {_MOST_BUDGETS} budgets. Use one of those."
+            )
+        dearest = self._router.calibration.costs.max()
+        pacer = self._pacers.setdefault(request.budget, Pacer(request.budget, dearest))
+        with pacer.query() as pressure:
+            aim, question = Aim("budget", request.budget), request.query.question
+            alpha, weights = self.settings.weights(aim, question, pressure)
+            paced = replace(request, alpha=alpha, weights=weights, is_rationed=pressure >= 1)
+            answer = self._served(paced, caller)
+            pacer.pay(answer.cost)
+        return answer
+
+    def _served(self, request: RouteRequest, caller: Caller) -> Answer:
+        if request.passed_through is None:
+            return self._routed(request, caller)
+        routed = self._routed(replace(request, route_only=True), Caller(gone=caller.gone))
+        rows = self._router.calibration
+        unspent = dict(zip(rows.models, rows.costs, strict=True)).get(routed.model, 0.0)
+        routed = replace(routed, cost=max(routed.cost - unspent, 0.0))
+        return pass_through(self.config, routed, request.passed_through)
+
+    def _routed(self, request: RouteRequest, caller: Caller) -> Answer:
         """Routes a request here and, if it leaves this process, passes it to the successor."""
         session = RouteSession(self.config, self._router, self.members, request, caller)
         # A chain visits a process once. A mesh goes round a ring, but not for ever.
@@ -251,63 +296,6 @@ class Cascade:
         return self._router.promise(weights, heard)
 
     def _step(self, question: str, confidences: Mapping[int, float], weights: Weights) -> Step:
-        if self._successor and isinstance(self._router, Relay):
+        if self._successor and self._is_relay:
             return self._relay(weights)[0].step(confidences)
         return self._router.step(question, confidences, weights)
-
-    def weights_for(
-        self, aims: Mapping[str, float | None], question: str = ""
-    ) -> tuple[float, Weights]:
-        """The α and weights for a question. A hash of its text picks its side of a target's mix."""
-        defaults = {"budget": self.budget, "keep": self.keep}
-        given, usual = ({n: v for n, v in d.items() if v is not None} for d in (aims, defaults))
-        (name, value), *others = (given or usual or {"alpha": self.alpha}).items()
-        if others:
-            raise InputError(f"Give {name} or {others[0][0]}, not both.")
-        if name == "alpha":
-            return value, self._fitted.guarded(Weights.of(self.config.utility, value))
-        if not 0 < value <= (1 if name == "keep" else math.inf):
-            most = " and up to 1" if name == "keep" else ""
-            raise InputError(f"{name} is {value}. Give a number above 0{most}.")
-        mix = self._mix(name, value)
-        price = mix.dearer if unit_hash(question, 0, "mix") < mix.share else mix.cheaper
-        return price, at_price(self._fitted, price)
-
-    def unreachable_target(self) -> str | None:
-        """A warning, if no setting is shown to meet its budget or keep."""
-        for name, value in {"budget": self.budget, "keep": self.keep}.items():
-            if value is not None:
-                return self._mix(name, value).warning(name, value, len(self._tradeoff.rows))
-        return None
-
-    @cached_property
-    def _tradeoff(self) -> Tradeoff | FormerTradeoff:
-        config = self.config
-        if not set(self._router.agent.signals) <= set(config.signals):
-            raise InputError(
-                f"{self.router} has no calibration rows to choose by. Give alpha, or run again "
-                "with budget or keep."
-            )
-        if config.is_former:
-            return FormerTradeoff(self._fitted, config.unscored)
-        return Tradeoff(
-            self._fitted, config.target_confidence, config.evaluation_rows, config.unscored
-        )
-
-    def _wording(self, task: str | None) -> TaskWording:
-        tasks = self.config.tasks
-        if task is None:
-            return next(iter(shared)) if len(shared := set(tasks.values())) == 1 else TaskWording()
-        if task not in tasks:
-            raise InputError(f"The run has no task {task!r}. Choose from {', '.join(tasks)}.")
-        return tasks[task]
-
-
-def _build_router(config: CascadeConfig, name: str, state: Arrays | None = None) -> AgentRouter:
-    router = build_router(name, config.routers[name], config.agents, stored=True)
-    if not isinstance(router, AgentRouter):
-        raise InputError(f"{name} is no longer a cascade of agents. Restore its class.")
-    router.restore(state or {})
-    if isinstance(router, Mesh) and config.is_former:
-        router.shortlist = len(config.members)
-    return router

@@ -3,7 +3,15 @@
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, FiniteFloat, StringConstraints
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    FiniteFloat,
+    StringConstraints,
+    field_validator,
+)
 
 from disrouter.config import Alpha, Count, Positive, Share
 from disrouter.errors import InputError
@@ -14,19 +22,27 @@ from disrouter.serving.request import RouteRequest
 from disrouter.tasks.prompts import unwrapped
 from disrouter.types import Kind, Query
 
-# Fields that ask for what a cascade cannot give, with the values that ask for nothing.
-_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+# Fields that only a served member can honour, and those that a cascade cannot, each with the values
+# that ask for nothing.
+_FOR_SERVERS: dict[str, tuple[Any, ...]] = {
     "response_format": ({"type": "text"},),
     "tool_choice": ("none", "auto"),
     "function_call": ("none", "auto"),
     "tools": (),
     "functions": (),
+}
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "logprobs": (),
     "top_logprobs": (),
     "logit_bias": (),
     "modalities": (["text"],),
     "audio": (),
     "web_search_options": (),
+}
+_PASSED_THROUGH = {
+    *("messages", *_FOR_SERVERS, "parallel_tool_calls", "max_tokens", "max_completion_tokens"),
+    *("stop", "temperature", "top_p", "top_k", "min_p", "seed", "frequency_penalty"),
+    *("presence_penalty", "reasoning_effort"),
 }
 # Decoding is greedy. Clients send these as a matter of course, so they are named and not refused.
 _IGNORED = ("temperature", "frequency_penalty", "presence_penalty", "reasoning_effort")
@@ -41,23 +57,43 @@ class FieldError(InputError):
         self.field = field
 
 
-class _Part(BaseModel):
-    """One part of a message's content."""
-
-    type: Literal["text"]
-    text: str
-
-
 class _Message(BaseModel):
     """One message of the conversation."""
 
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[_Part]
+    model_config = ConfigDict(extra="allow")
+
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: Any = None
+
+    @field_validator("content")
+    @classmethod
+    def _is_text_or_parts(cls, content: Any) -> Any:
+        parts = content if isinstance(content, list) else [{"text": content or ""}]
+        if not all(isinstance(p, dict) and isinstance(p.get("text", ""), str) for p in parts):
+            raise ValueError("give text, or a list of parts that each have a `type`")
+        return content
+
+    @property
+    def _parts(self) -> list[dict[str, Any]]:
+        return self.content if isinstance(self.content, list) else [{"text": self.content or ""}]
 
     @property
     def turn(self) -> tuple[str, str]:
-        parts = [self.content] if isinstance(self.content, str) else [p.text for p in self.content]
-        return self.role.replace("developer", "system"), "\n".join(parts)
+        texts = [part["text"] for part in self._parts if "text" in part]
+        return self.role.replace("developer", "system"), "\n".join(texts)
+
+    @property
+    def beyond_text(self) -> str | None:
+        """What it holds that only a served member can take."""
+        extra = self.model_extra or {}
+        if (
+            self.role in ("tool", "function")
+            or extra.get("tool_calls")
+            or extra.get("function_call")
+        ):
+            return "a tool call or a tool's result"
+        others = (part.get("type") for part in self._parts if "text" not in part)
+        return next((f"a part of the type {kind}" for kind in others), None)
 
 
 class Enquiry(BaseModel):
@@ -73,6 +109,8 @@ class _Hop(Enquiry):
 
     alpha: float
     heard: dict[str, Annotated[float, Field(ge=0, le=1)]]
+    member: str | None = None  # The one that it is meant for.
+    route_only: bool = False
 
 
 class Chat(BaseModel):
@@ -102,11 +140,16 @@ class Chat(BaseModel):
 
     @property
     def ignored(self) -> list[str]:
-        return [name for name in _IGNORED if (self.model_extra or {}).get(name)]
+        given = {} if self._needs_a_server else self.model_extra or {}
+        return [name for name in _IGNORED if given.get(name)]
 
-    def route_request(self, cascade: Cascade) -> RouteRequest:
-        self._refuse_unsupported()
-        *turns, (role, question) = (message.turn for message in self.messages)
+    def route_request(self, cascade: Cascade, route_only: bool = False) -> RouteRequest:
+        passed = None if route_only else self._passed_through(cascade.config)
+        turns = [message.turn for message in self.messages]
+        if self._needs_a_server:  # Agents judge the last thing that the user said.
+            asked = [place for place, (role, text) in enumerate(turns) if role == "user" and text]
+            turns = turns[: asked[-1] + 1] if asked else [("user", "(no text)")]
+        *turns, (role, question) = turns
         if role != "user":
             raise FieldError("messages", "the last must be the user's.")
         options = tuple(choice.strip() for choice in self.choices or ())
@@ -115,22 +158,44 @@ class Chat(BaseModel):
         if not (options or kind) and (forwarded := _forwarded(question, turns, cascade.config)):
             query, kind, task, turns = forwarded
         aims = {"alpha": self.alpha, "budget": self.budget, "keep": self.keep}
-        request = cascade.request(query, kind, task, tuple(turns), aims)
-        request = replace(request, max_new_tokens=self.max_completion_tokens or self.max_tokens)
+        is_raw = self.hop is None and kind is self.kind
+        request = cascade.request(query, kind, task, tuple(turns), aims, is_raw)
+        limit = self.max_completion_tokens or self.max_tokens
+        request = replace(
+            request, max_new_tokens=limit, route_only=route_only, passed_through=passed
+        )
         if (hop := self.hop) is None:
             return request
-        weights = Weights(*hop.weights)
-        return replace(
-            request, alpha=hop.alpha, weights=weights, confidences=hop.heard, hops=hop.count
-        )
+        request = replace(request, alpha=hop.alpha, weights=Weights(*hop.weights))
+        return replace(request, confidences=hop.heard, hops=hop.count, route_only=hop.route_only)
 
-    def _refuse_unsupported(self) -> None:
+    @property
+    def _needs_a_server(self) -> tuple[str, str] | None:
+        """The field that only a served member can honour, and what it asks for."""
         given = dict(self.model_extra or {})
         if given.get("tool_choice") == "none":
             given.pop("tools", None)
+        for name, harmless in _FOR_SERVERS.items():
+            if given.get(name) and given[name] not in harmless:
+                return name, "this"
+        held = ((f"messages.{place}", own.beyond_text) for place, own in enumerate(self.messages))
+        return next(((field, what) for field, what in held if what), None)
+
+    def _passed_through(self, config: CascadeConfig) -> dict[str, Any] | None:
+        given = self.model_extra or {}
         for name, harmless in _UNSUPPORTED.items():
             if given.get(name) and given[name] not in harmless:
                 raise FieldError(name, "a cascade does not support this. Leave it out.")
+        if (needed := self._needs_a_server) is None:
+            return None
+        if not any(member.server for member in config.members.values()):
+            raise FieldError(
+                needed[0],
+                f"only a member on a server can take {needed[1]}, and this pool has no served "
+                "member. Leave it out, or serve a run that has one.",
+            )
+        body = self.model_dump(include=_PASSED_THROUGH, exclude_unset=True)
+        return {name: value for name, value in body.items() if value not in (None, [])}
 
 
 def _forwarded(

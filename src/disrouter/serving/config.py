@@ -5,6 +5,7 @@ from base64 import b64decode, b64encode
 from collections.abc import Mapping, Sequence
 from io import BytesIO
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -21,11 +22,13 @@ from disrouter.progress import log
 from disrouter.routers import Outcomes, Signal
 from disrouter.routers.agent_router import AgentRouter
 from disrouter.store.store import Arrays
-from disrouter.types import CostBy, Formula, Kind, PromptStyle
+from disrouter.types import CostBy, Formula, Kind, PromptStyle, Query
 
 FILE = "cascade.json"
 FORMAT_VERSION = 4
 _SELF_ROUTER = "disrouter.routers.self_routing.SelfRouter"
+# Every cascade with calibration rows can also be its best single model.
+SINGLE, _SINGLE_SPEC = "best_single", {"_target_": "disrouter.serving.single.SingleModel"}
 # Stored cascades may name these subclasses of it, which each stood for a `method`.
 _FORMER_ROUTERS = {f"disrouter.routers.self_routing.{name}" for name in ("Calibrated", "Sft", "Rl")}
 
@@ -53,18 +56,27 @@ class CascadeConfig(Section):
     """The contents of cascade.json: members, adapters, routers, and the rows to refit them on."""
 
     format: int = FORMAT_VERSION
+    run_id: str = ""
+    pool: str = ""  # Its name.
     members: dict[str, Member]
     revisions: dict[str, str]
     # By member, then by agent.
     adapters: dict[str, dict[str, str]]
+    adapter_digests: dict[str, dict[str, str]] = {}
     # As in the config, by `_target_`. `sources` has a digest of the code of each user's agent.
     routers: dict[str, dict[str, Any]]
     agents: dict[str, dict[str, Any]]
     sources: dict[str, str] = {}
     tasks: dict[str, TaskWording] = {}
     kinds: dict[str, Kind] = {}
+    # By task, the kinds of its questions that have no options, and the share with a passage.
+    open_kinds: dict[str, list[Kind]] = {}
+    passage_shares: dict[str, float] = {}
     utility: Formula
+    # What serves a question that gives none of these: a budget or keep if there is one, else α.
     alpha: float
+    budget: float | None = None
+    keep: float | None = None
     prompt: PromptStyle
     max_new_tokens: int
     seed: int = 0
@@ -101,6 +113,7 @@ class CascadeConfig(Section):
                 # An export of a format 1 run may have that number, and the later layout.
                 fields = _from_format_1(fields) if "confidence" in fields else fields
                 routers = {name: _current(spec) for name, spec in fields["routers"].items()}
+                routers |= {SINGLE: _SINGLE_SPEC} if fields["benchmarks"] else {}
                 former = {"is_former": True} if version <= 3 else {}
                 return cls(**fields | former | {"format": FORMAT_VERSION, "routers": routers})
         except (ValueError, KeyError, TypeError) as error:
@@ -137,10 +150,45 @@ class CascadeConfig(Section):
             group_ids=np.array(self.groups) if self.groups else None,
         )
 
+    @property
+    def label(self) -> str:
+        return f"{self.pool}:{'+'.join(self.members)}".removeprefix(":")
+
+    def only(self, names: Sequence[str]) -> "CascadeConfig":
+        """As a smaller pool: its last member has no agent."""
+        if unknown := [name for name in names if name not in self.members]:
+            raise InputError(
+                f"The run has no member {unknown[0]!r}. Choose from {', '.join(self.members)}."
+            )
+        kept = [index for index, name in enumerate(self.members) if name in names]
+        *agents, last = (name for name in self.members if name in names)
+
+        def each(value: Any) -> Any:
+            return (
+                np.array(value)[..., kept].tolist() if isinstance(value, list) and value else value
+            )
+
+        correct, signals = each(self.correct), {}
+        for name, signal in self.signals.items():
+            cut = {field: each(value) for field, value in signal}
+            cut["values"] = [[*row[:-1], 0.0] for row in cut["values"]]
+            if signal.correct:
+                pairs = zip(cut["correct"], correct, strict=True)
+                cut["correct"] = [[*own[:-1], base[-1]] for own, base in pairs]
+            signals[name] = StoredSignal(**cut)
+        changes: dict[str, Any] = {"correct": correct, "signals": signals}
+        changes |= {name: each(vars(self)[name]) for name in ("costs", "real_costs")}
+        for name in ("members", "revisions"):
+            changes[name] = {member: vars(self)[name][member] for member in (*agents, last)}
+        for name in ("adapters", "adapter_digests", "assessors", "probes"):
+            changes[name] = {n: own for n, own in vars(self)[name].items() if n in agents}
+        changes["adapters"][last] = {}
+        return self.model_copy(update=changes)
+
     def fingerprint(self, router: str) -> str:
         """A digest by which processes check that they serve one cascade, wherever its files are."""
         left_out = {"members", "adapters", "alpha", "engine", "routers"}
-        left_out |= {"kept", "assessors", "probes"}
+        left_out |= {"kept", "assessors", "probes", "run_id", "budget", "keep"}
         costs = {name: member.cost for name, member in self.members.items()}
         return digest(self.model_dump(exclude=left_out), costs, self.routers[router])[:12]
 
@@ -156,6 +204,7 @@ def _packed(arrays: Mapping[str, Any]) -> str:
 
 def write_cascade_config(
     folder: Path,
+    run_id: str,
     members: Sequence[PoolMember],
     outcomes: Sequence[MemberResults],
     addresses: Sequence[Mapping[str, str]],
@@ -169,19 +218,28 @@ def write_cascade_config(
             "%s has its own `route`, so it cannot be served. Override `chain` instead.", name
         )
         del cascades[name]
-    if not cascades:
+    if not (cascades or len(rows)):
         return
     settings, splits, models = members[0].settings, members[0].splits, [m.model for m in members]
     agents = {router.method: router.agent for router in cascades.values()}
     read = {name for agent in agents.values() for name in agent.signals}
-    examples = {query.benchmark: query for query in splits.train + splits.evaluation}
+    by_task: dict[str, list[Query]] = {}
+    for query in splits.train + splits.calibration + splits.evaluation:
+        by_task.setdefault(query.benchmark, []).append(query)
+    examples = {name: queries[-1] for name, queries in by_task.items()}
     scored = fitted.evidence.evaluation.signals
     dtype = next((m.engine.dtype for m in models if m.engine.can_train), "auto")
     found = {model.name: own for model, own in zip(models, outcomes, strict=True)}
     config = CascadeConfig(
+        run_id=run_id,
+        pool=settings.pool.name,
         members={model.name: _located(model) for model in models},
         revisions={model.name: model.identity.revision for model in models},
         adapters=dict(zip(found, map(dict, addresses), strict=True)),
+        adapter_digests={
+            name: {kind: trained.adapter.digest for kind, trained in own.adapters.items()}
+            for name, own in found.items()
+        },
         probes={
             n: {s: _packed(x) for s, x in own.linear_probes.items()} for n, own in found.items()
         },
@@ -192,6 +250,10 @@ def write_cascade_config(
             n: TaskWording(instruction=q.instruction, system=q.system) for n, q in examples.items()
         },
         kinds={name: query.kind for name, query in examples.items()},
+        open_kinds={
+            n: sorted({q.kind for q in own if not q.choices}) for n, own in by_task.items()
+        },
+        passage_shares={n: fmean(bool(q.context) for q in own) for n, own in by_task.items()},
         utility=settings.utility,
         alpha=sorted(settings.alpha)[len(settings.alpha) // 2],
         prompt=settings.prompt,

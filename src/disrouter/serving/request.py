@@ -1,7 +1,8 @@
 """One question on its way through a cascade."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import get_args
+from typing import Any, get_args
 
 from disrouter.errors import InputError
 from disrouter.grading import LETTERS
@@ -30,6 +31,14 @@ class RouteRequest:
     # The confidences that other processes have gathered, and how many it has passed through.
     confidences: dict[str, float] = field(default_factory=dict)
     hops: int = 0
+    # The budget whose running bill it is on.
+    budget: float | None = None
+    # Whether the cheapest member answers with no routing, as it does when that bill is far over.
+    is_rationed: bool = False
+    # Whether only the choice of member is wanted, and no answer.
+    route_only: bool = False
+    # A chat request with tools or the like, which goes as it is to a served member.
+    passed_through: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         query = self.query
@@ -62,3 +71,10 @@ class RouteRequest:
         own = any(role == "system" for role, _ in self.turns)
         system = "" if own else request.prompt.system
         return replace(request, prompt=replace(request.prompt, turns=self.turns, system=system))
+
+
+def wiring_problem(expected: str | None, held: Sequence[str] | None) -> str | None:
+    """What is wrong, if a process does not hold the member that its predecessor takes it for."""
+    if expected is None or held is None or list(held) == [expected]:
+        return None
+    return f"It holds {', '.join(held)}, and the run's next member is {expected}"

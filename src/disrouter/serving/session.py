@@ -9,6 +9,7 @@ import numpy as np
 
 from disrouter.agents import Seat
 from disrouter.agents.assessor import assessor_confidence
+from disrouter.errors import InputError
 from disrouter.grading import extract_answer
 from disrouter.routers import Signal, Weights
 from disrouter.routers.agent_router import AgentRouter
@@ -19,7 +20,7 @@ from disrouter.serving.config import CascadeConfig
 from disrouter.serving.member import Caller, LiveMember
 from disrouter.serving.request import RouteRequest
 from disrouter.tasks.prompts import routed_text
-from disrouter.types import Reply, Request, Result, Session, total_tokens
+from disrouter.types import Finish, Reply, Request, Result, Session, total_tokens
 
 
 class RouteSession:
@@ -38,6 +39,7 @@ class RouteSession:
         self.names = router.calibration.models
         self.signal_name = self.agent.signal_at(asked.weights.cost)
         self.confidences = dict(asked.confidences)
+        self._limit = config.max_new_tokens
         self.path: list[str] = []
         # By member: its answer, the results that gave its confidence, and its paused reply.
         self.written: dict[str, Reply] = {}
@@ -55,13 +57,16 @@ class RouteSession:
                 for i, name in enumerate(self.names)
                 if name in self.confidences
             }
-            index, answers = step(text, confidences, asked.weights)
+            if asked.is_rationed and not asked.hops:
+                index, answers = self.names.index(next(iter(self.members))), True
+            else:
+                index, answers = step(text, confidences, asked.weights)
             if (name := self.names[index]) not in self.members:
                 return None
             if self.path[-1:] != [name]:
                 self.path.append(name)
             if answers:
-                return self._answer(name)
+                return self._choice(name) if asked.route_only else self._answer(name)
             self._ask_confidence(name)
 
     def prepend_to(self, rest: Answer) -> Answer:
@@ -114,7 +119,7 @@ class RouteSession:
         """Makes the agent's one call, so that the answer can take over its work."""
         member, session = self.members[name], Session()
         calls = self.agent.validated_calls(self._answering_seat(member), self.asked.query, None)
-        request = replace(cast(Request, calls[0]), session=session)
+        request = self._fitting(member, replace(cast(Request, calls[0]), session=session))
         reply = cast(Reply, member.ask([request], self.caller)[0])
         if request.stop_after is None:
             self.written[name] = self.caller.stopped(reply)
@@ -132,11 +137,37 @@ class RouteSession:
             request, adapter = asked.conversation(seat.max_new_tokens), None
         else:
             request = replace(asked.after_turns(request), session=self.sessions.get(name))
-        self.written[name] = member.reply(request, adapter, caller)
+        self.written[name] = member.reply(self._fitting(member, request), adapter, caller)
+        is_spoilt = self.written[name].shortened or self.written[name].finish == Finish.REFUSED
+        if is_spoilt and member.model.member.server and request.max_new_tokens > self._limit:
+            # A server does not say how much room there is, so the run's limit is tried.
+            self.written[name] = member.reply(
+                replace(request, max_new_tokens=self._limit), adapter, caller
+            )
         return self.written[name]
+
+    def _fitting(self, member: LiveMember, request: Request) -> Request:
+        """The request with a large limit lowered, so that it takes no room from the passage."""
+        if request.max_new_tokens <= self._limit or not member.engine.in_process:
+            return request
+        member.load()
+        least = 1 if request.free else self._limit
+        room = member.engine.loaded().codec.room(request.prompt, least) or request.max_new_tokens
+        return replace(request, max_new_tokens=min(request.max_new_tokens, max(room, least)))
+
+    def _choice(self, name: str) -> Answer:
+        """The member that should answer, with its usual cost added to that of the confidences."""
+        cost, dollars = self._costs(None)
+        cost += float(self.router.calibration.costs[self.names.index(name)])
+        found = self.path, cost, self.confidences, self.asked.alpha
+        return Answer("", None, name, *found, 0, 0, False, dollars)
 
     def _answer(self, name: str) -> Answer:
         reply, query = self.written.get(name) or self._write(name, self.caller), self.asked.query
+        if reply.finish == Finish.REFUSED:
+            raise InputError(
+                f"{name}'s server refused this query: it was filtered, or is too long. Reword it."
+            )
         cost, dollars = self._costs(name)
         return Answer(
             text=reply.text,
@@ -150,6 +181,7 @@ class RouteSession:
             new_tokens=reply.new_tokens,
             cut=reply.cut,
             cost_usd=dollars,
+            shortened=reply.shortened,
         )
 
     def _costs(self, answering: str | None) -> tuple[float, float | None]:

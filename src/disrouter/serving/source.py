@@ -1,22 +1,25 @@
 """Where a cascade comes from, a run or an exported folder, and how the one becomes the other."""
 
+import math
 import shutil
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any, cast
 
 from disrouter.config import Member
-from disrouter.engines.identity import model_files
+from disrouter.engines.identity import identify, model_files
 from disrouter.errors import InputError
 from disrouter.files import atomic
 from disrouter.serving.config import FILE, CascadeConfig
 from disrouter.store import Store
-from disrouter.store.adapters import FILES
+from disrouter.store.adapters import FILES, open_adapter
 from disrouter.tracking.connection import Connection
 from disrouter.tracking.mlflow_export import register, write_mlflow_model
 from disrouter.tracking.registry import Registry
 from disrouter.tracking.search import read_artifact
+from disrouter.types import Adapter
 
 _MODELS = "models"
 
@@ -31,16 +34,17 @@ class Source:
     run: tuple[Connection, str] | None = None
     # That of a child run, which may be one that cannot run live.
     named: str | None = None
+    remarks: Sequence[str] = ()
 
     @classmethod
     def of_run(cls, run_id: str | None, uri: str | None, experiment: str | None) -> "Source":
         connection = Connection(uri, create=False)
-        text, parent, params = read_artifact(connection, run_id, FILE, experiment)
+        text, parent, params, remarks = read_artifact(connection, run_id, FILE, experiment)
         config = _relocated(CascadeConfig.parse(text), connection.located)
-        config = config.model_copy(update={"alpha": float(params.get("alpha", config.alpha))})
-        return cls(
-            config, Registry(connection, "").fetch, (connection, parent), params.get("router")
-        )
+        alpha = float(params.get("alpha", config.alpha))
+        config = config.model_copy(update={"alpha": alpha, "run_id": parent})
+        fetch = Registry(connection, "").fetch
+        return cls(config, fetch, (connection, parent), params.get("router"), remarks)
 
     @classmethod
     def of_folder(cls, folder: Path) -> "Source":
@@ -68,6 +72,30 @@ class Source:
             raise InputError(f"{name} cannot run live here. Choose from {', '.join(routers)}.")
         return name
 
+    def describe(self, router: str) -> str:
+        """What was taken, for the user."""
+        run = f"run {self.config.run_id}" if self.config.run_id else "an export"
+        return "\n".join(
+            [f"Using {run}: pool {self.config.label}, router {router}.", *self.remarks]
+        )
+
+    def narrowed(self, members: Sequence[str] | None, aims: Mapping[str, float]) -> "Source":
+        """With only some `members`, and with one of alpha, budget and keep as its default."""
+        config = self.config.only(members) if members else self.config
+        changes = {"budget": None, "keep": None, **aims} if aims else {}
+        return replace(self, config=config.model_copy(update=changes))
+
+    def open_adapter(self, member: str, kind: str, store: Store) -> Adapter | None:
+        """Checked against the run's digest: a file may be swapped, or an address used again."""
+        if (uri := self.config.adapters[member].get(kind)) is None:
+            return None
+        adapter = open_adapter(self.adapter(uri, store))[0]
+        if adapter.digest != self.config.adapter_digests.get(member, {}).get(kind, adapter.digest):
+            raise InputError(
+                f"{uri} is not the adapter that {member} had in this run. Restore it, or run again."
+            )
+        return adapter
+
     def export(
         self, folder: Path, router: str | None = None, copy_models: bool = True
     ) -> str | None:
@@ -75,10 +103,12 @@ class Source:
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
             raise InputError(f"{folder} is not empty. Remove it, or choose another with to=FOLDER.")
         config, first = self.config, self.router(router)
+        revisions = {name: _current_revision(config, name) for name in config.members}
         with atomic(folder.resolve()) as scratch, TemporaryDirectory() as downloads:
-            write_mlflow_model(scratch, config.alpha)
+            write_mlflow_model(scratch, math.nan if config.budget or config.keep else config.alpha)
             store = Store(Path(downloads))
             copied: dict[str, str] = {}
+            digests: dict[str, dict[str, str]] = {}
 
             def copy(files: list[Path], to: str) -> str:
                 (scratch / to).mkdir(parents=True)
@@ -86,9 +116,11 @@ class Source:
                     shutil.copyfile(file, scratch / to / file.name)
                 return f"./{to}"
 
-            def adapter(uri: str, to: str) -> str:
-                held = self.adapter(uri, store)
-                return copy([held / name for name in FILES if (held / name).exists()], to)
+            def adapter(member: str, kind: str) -> str:
+                held = cast(Adapter, self.open_adapter(member, kind, store))
+                digests.setdefault(member, {})[kind] = held.digest
+                files = [held.path / name for name in FILES if (held.path / name).exists()]
+                return copy(files, f"adapters/{member}/{kind}")
 
             def model(name: str) -> str:
                 if not (copy_models and Path(name).is_absolute() and Path(name).is_dir()):
@@ -99,19 +131,28 @@ class Source:
                 return copied[name]
 
             adapters = {
-                name: {
-                    kind: adapter(uri, f"adapters/{name}/{kind}")
-                    for kind, uri in own.items()
-                    if kind in config.agents
-                }
+                name: {kind: adapter(name, kind) for kind in own if kind in config.agents}
                 for name, own in config.adapters.items()
             }
-            routers = {first: config.routers[first]} | config.routers
-            portable = _relocated(config, model).model_copy(
-                update={"adapters": adapters, "routers": routers}
-            )
+            changes: dict[str, Any] = {
+                "adapters": adapters,
+                "adapter_digests": digests,
+                "revisions": revisions,
+            }
+            changes["routers"] = {first: config.routers[first]} | config.routers
+            portable = _relocated(config, model).model_copy(update=changes)
             (scratch / FILE).write_text(portable.model_dump_json(), encoding="utf-8")
         return register(*self.run, folder, "-".join(config.members)) if self.run else None
+
+
+def _current_revision(config: CascadeConfig, name: str) -> str:
+    """That of a local model as it will be copied, which must be the one that the run had."""
+    weights, then = config.members[name].weights_here, config.revisions[name]
+    if not (weights and Path(weights).is_dir()):
+        return then
+    if not (identity := identify(weights)).has_revision(then):
+        raise InputError(f"{weights} has changed since the run. Restore it, or run again.")
+    return identity.revision
 
 
 def _relocated(config: CascadeConfig, locate: Callable[[str], str]) -> CascadeConfig:

@@ -2,7 +2,6 @@
 
 import math
 import time
-from contextlib import suppress
 from dataclasses import astuple, fields
 
 import openai
@@ -12,9 +11,10 @@ from disrouter.config import Server, describe_problems
 from disrouter.engines.client import connect, reason
 from disrouter.errors import DisrouterError, InputError, ServerError
 from disrouter.metrics.utility import Weights
+from disrouter.progress import log
 from disrouter.serving.answer import Answer
 from disrouter.serving.member import Caller
-from disrouter.serving.request import RouteRequest
+from disrouter.serving.request import RouteRequest, wiring_problem
 
 _TIMEOUT = openai.Timeout(300, connect=3)
 # How long a relay goes by the number that it last heard.
@@ -29,9 +29,13 @@ class _Promise(BaseModel):
 
 
 class Successor:
-    """A client of the next member's process, which must serve the same cascade."""
+    """A client of the next member's process, which must serve the same cascade.
 
-    def __init__(self, url: str, fingerprint: str) -> None:
+    `member` is the one that it must hold. A relay may have any.
+    """
+
+    def __init__(self, url: str, fingerprint: str, member: str | None = None) -> None:
+        self.member = member
         try:
             self.url, self.client, self.fingerprint = url, connect(Server(url=url)), fingerprint
         except ValidationError as error:
@@ -57,14 +61,21 @@ class Successor:
 
     def check(self) -> None:
         """One that is not up yet is checked with each query."""
-        with suppress(openai.APIError, AttributeError, ValueError):
-            for card in self.client.models.list(timeout=3):
-                self._must_match(getattr(card, "cascade", None))
+        try:
+            cards = list(self.client.models.list(timeout=3))
+        except (openai.APIError, AttributeError, ValueError):
+            log.warning("The successor at %s does not answer yet.", self.url)
+            return
+        for card in cards:
+            self._must_match(getattr(card, "cascade", None))
+            if problem := wiring_problem(self.member, getattr(card, "members", None)):
+                raise ServerError(f"The successor at {self.url} is the wrong one. {problem}.")
 
     def ask(self, request: RouteRequest, caller: Caller) -> Answer:
         """Passes the request on, as a stream: closing it says that the caller has left."""
         query, text, routed = request.query, "", None
-        hop = {"cascade": self.fingerprint, "weights": astuple(request.weights)}
+        hop: dict[str, object] = {"cascade": self.fingerprint, "weights": astuple(request.weights)}
+        hop |= {"member": self.member, "route_only": request.route_only}
         extra = {
             "alpha": min(request.alpha, 1),
             "task": request.task,

@@ -58,7 +58,10 @@ def load_pool(job: JobContext, dry_run: Executor | None = None) -> Pool:
         for name, member in chosen.items()
     ]
     routers = supported(routers, members, settings)
-    return Pool(members, routers, Needs.of(routers, settings))
+    pool = Pool(members, routers, Needs.of(routers, settings))
+    for member in members[:-1]:
+        _check_can_learn(member, pool.needs)
+    return pool
 
 
 def load_trainee(job: JobContext, model: str, agent: Agent) -> tuple[PoolMember, Needs]:
@@ -73,6 +76,7 @@ def load_trainee(job: JobContext, model: str, agent: Agent) -> tuple[PoolMember,
     if settings.server:
         served = config.model_copy(update={"server": settings.server, "weights": False})
         member.labeller = _member(job, name, served, splits, False).model
+    _check_can_learn(member, needs)
     if reason := obstacle(agent, [member]):
         raise InputError(f"method={settings.method} cannot run, since {reason}.")
     return member, Needs.for_assessing(member.lineage([agent]), settings)
@@ -133,8 +137,7 @@ def _load_splits(job: JobContext, needs: Needs) -> Splits:
     with job.stats.stage("load"):
         splits = shared_splits(settings.benchmarks, settings.data, settings.task, settings.prompt)
     sizes = len(splits.train), len(splits.calibration), len(splits.evaluation)
-    required = [*needs.splits, "train"] if needs.learns else needs.splits
-    if not all(getattr(splits, split) for split in required):
+    if not all(getattr(splits, split) for split in needs.splits):
         raise InputError(
             f"There are {sizes[0]} training and {sizes[1]} calibration rows, and the routers "
             "need some to fit on. Add an in-domain benchmark or more rows, or use "
@@ -142,6 +145,17 @@ def _load_splits(job: JobContext, needs: Needs) -> Splits:
         )
     log.info("%d training, %d calibration and %d evaluation rows", *sizes)
     return splits
+
+
+def _check_can_learn(member: PoolMember, needs: Needs) -> None:
+    """Training rows are needed only for an agent that the member does not already have."""
+    for agent in [] if member.splits.train else member.lineage(needs.agents):
+        if member.trains(agent) or member.learns_from_words(agent) or agent.fits_a_probe:
+            raise InputError(
+                f"There are 0 training rows, and {member.name} needs some for its {agent.name} "
+                "agent. Add an in-domain benchmark or more rows, or give it a trained one with "
+                f"+pool.members.{member.name}.adapter=ADDRESS and keep only that agent's routers."
+            )
 
 
 def _member(

@@ -1,12 +1,13 @@
 """The stages that need no pool model: route, score and log."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import pandas as pd
 
 from disrouter.evaluation.analysis import Analysis, analysed
-from disrouter.evaluation.decisions import write_decisions
+from disrouter.evaluation.decisions import write_confidences, write_decisions
 from disrouter.pool.assemble import assemble, outcome_rows
 from disrouter.pool.evidence import Evidence
 from disrouter.pool.inference import MemberResults
@@ -15,6 +16,7 @@ from disrouter.progress import log
 from disrouter.report import terminal
 from disrouter.report.job import Job, group_jobs
 from disrouter.routers import Context, Router
+from disrouter.routers.agent_router import AgentRouter
 from disrouter.stages.context import JobContext
 from disrouter.stages.load import Pool
 from disrouter.stages.register import Registration
@@ -32,8 +34,13 @@ class Results:
     @property
     def objective(self) -> float:
         """The first router's held-out utility, as a mean over α. NaN if it has none."""
-        table = self.tables.get("held_out", pd.DataFrame(columns=["router", "utility"]))
-        return float(table["utility"][table["router"] == self.analysis.fitted.names[0]].mean())
+        if (table := self.tables.get("candidates")) is None:
+            return math.nan
+        own = table[
+            (table["router"] == self.analysis.fitted.names[0]) & (table["target"] == "alpha")
+        ]
+        # A smaller pool's row comes after the whole pool's.
+        return float(own.drop_duplicates("value")["held_out"].mean())
 
 
 def gather_evidence(
@@ -79,12 +86,14 @@ def score(job: JobContext, analysis: Analysis) -> Results:
         for name, table in tables.items():
             write_csv(table, job.folder / f"{name}.csv")
         write_decisions(scores.decided, analysis.fitted, job.folder)
+        write_confidences(analysis.evidence, job.folder)
     return Results(tables, analysis)
 
 
 def log_results(job: JobContext, results: Results, run: JobRun) -> None:
     """Marks the job's folder as finished, prints its tables, and logs them to MLflow."""
     settings, evidence, tables = job.settings, results.analysis.evidence, results.tables
+    routers = results.analysis.fitted.routers.values()
     facts = {
         "pool": evidence.pool,
         "costs": ", ".join(f"{cost:g}" for cost in evidence.evaluation.costs),
@@ -94,6 +103,7 @@ def log_results(job: JobContext, results: Results, run: JobRun) -> None:
         "data.seed": settings.data.seed,
         "sweep": settings.launch,
         "sweep.started": job.started,
+        "agents": sum(isinstance(r, AgentRouter) and r.runs_live for r in routers),
         "out_of_domain": sorted(evidence.out_of_domain),
     }
     finished = Job(job.folder, run.id, facts | evidence.facts, list(job.overrides))
@@ -108,7 +118,7 @@ def log_results(job: JobContext, results: Results, run: JobRun) -> None:
             terminal.show_grading(finished.table("grading"))
             terminal.show_assessment(finished.table("self_assessment"))
             figures = draw_figures(group_jobs([finished]), job.folder / "figures")
-            log_figures(job.connection, run.id, figures)
+            log_figures(job.connection, run.id, [figure.path for figure in figures])
     job.write_stats()
     run.log_files(finished, job.stats.as_dict())
     print(f"\nMLflow run {run.id}; files in {job.folder}")

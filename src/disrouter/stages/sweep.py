@@ -55,11 +55,11 @@ def finish_sweep(folder: Path, launch: str, tracking_uri: str | None) -> None:
     if not (jobs := [job for job in find_jobs(folder) if job.facts["sweep"] == launch]):
         return
     groups, connection, run_id = group_jobs(jobs), Connection(tracking_uri), jobs[0].run_id
-    log_figures(connection, run_id, draw_figures(groups, folder / "figures"))
+    log_figures(connection, run_id, [f.path for f in draw_figures(groups, folder / "figures")])
     if repeated := [Leaderboard(group) for group in groups if len(group.seeds) > 1]:
         tables = [leaderboard.seed_table() for leaderboard in repeated]
         for leaderboard, table in zip(repeated, tables, strict=True):
-            terminal.show_listing(listings.seeds(table), f"{leaderboard.label}: ")
+            terminal.show_listing(listings.seeds(table), f"{leaderboard.group.full_label}: ")
         print(*about_seeds(repeated))
         write_csv(pd.concat(tables), folder / "seeds.csv")
         log_seeds(connection, run_id, pd.concat(tables), folder / "seeds.csv")

@@ -12,6 +12,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
 from disrouter.files import atomic
+from disrouter.hashing import digest
 from disrouter.progress import log
 from disrouter.store.adapters import MANIFEST
 from disrouter.store.graded import Graded
@@ -50,6 +51,18 @@ class Store:
                 if json.loads((folder / MANIFEST).read_bytes())["model"] == model:
                     return True
         return False
+
+    def former_revisions(self, revision: str, found_now: tuple[str, ...]) -> tuple[str, ...]:
+        """The digests that earlier releases gave a model's folder.
+
+        They depend on files that do not matter, so the first that are seen are kept.
+        """
+        path = self.root / "revisions" / f"{digest(revision)}.txt"
+        if found_now and not path.exists():
+            with atomic(path) as scratch:
+                scratch.write_text(" ".join(found_now))
+        kept = path.read_text().split() if path.exists() else []
+        return tuple(dict.fromkeys([*kept, *found_now]))
 
     def checkpoint(self, key: str) -> Path:
         return self.root / "checkpoints" / f"{key}.safetensors"

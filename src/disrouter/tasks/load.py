@@ -121,7 +121,9 @@ def _add(splits: Splits, name: str, rows: Rows, task: Task, data: Data, style: P
     train = without_topics(train, [*rows.test, *calibration])
     if dropped := offered - len(train) - len(calibration):
         log.info("%s: left out %d rows that repeat a held-out question or passage", name, dropped)
-    if not calibration:
+    if data.train_size == 0:
+        calibration = [*calibration, *train]
+    elif not calibration:
         train, calibration = carve_calibration(train, data.seed)
     splits.train += task.with_wording(sample(train, data.train_size, data.seed), style)
     splits.calibration += task.with_wording(

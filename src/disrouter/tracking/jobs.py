@@ -96,11 +96,11 @@ class JobRun:
 
 @contextmanager
 def job_run(
-    connection: Connection, settings: Settings, name: str, verb: str = "run"
+    connection: Connection, settings: Settings, name: str, in_sweep: bool, verb: str = "run"
 ) -> Iterator[JobRun]:
     experiment = connection.experiment(settings.tracking.experiment)
-    tags = {"kind": "job", "sweep": settings.launch, USER: user()} | _provenance()
-    with connection.run(experiment, name, tags) as run_id:
+    tags = {"kind": "job", "sweep": settings.launch, USER: user(), "in_sweep": str(in_sweep)}
+    with connection.run(experiment, name, tags | _provenance()) as run_id:
         config = settings.model_dump(mode="json", exclude={"tracking"})
         config["router"] = {router: settings.router_spec(router) for router in settings.routers}
         (flat,) = pd.json_normalize(config).to_dict("records")

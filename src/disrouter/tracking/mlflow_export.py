@@ -1,6 +1,7 @@
 """Makes an exported folder an MLflow model, and registers it."""
 
 import re
+import warnings
 from importlib.metadata import requires, version
 from pathlib import Path
 
@@ -16,6 +17,8 @@ def write_mlflow_model(folder: Path, alpha: float) -> None:
 
     required = [line for line in requires("disrouter") or [] if ";" not in line]
     names = [re.split(r"[^\w.-]", line)[0] for line in required]
+    # An input example would be run through the cascade, which is not in the folder yet.
+    warnings.filterwarnings("ignore", ".*An input example was not provided")
     pyfunc.save_model(
         str(folder),
         loader_module="disrouter.live.pyfunc",

@@ -4,12 +4,12 @@ import getpass
 import os
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import chain, takewhile
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 
 from disrouter.errors import InputError
-from disrouter.progress import log
 from disrouter.report.job import OUTPUTS, Job, of_latest_launch
 from disrouter.report.trainings import TRAINING_FILE, TrainingJob
 from disrouter.tracking.connection import Connection
@@ -18,7 +18,7 @@ from disrouter.tracking.registry import TRAINING_SUFFIX
 USER = "mlflow.user"
 _USUAL_EXPERIMENT = "disrouter"
 TRAINING_JOB = "training_job"
-_FINISHED = "tags.kind = 'job' AND attributes.status = 'FINISHED'"
+_PAGE = 20
 
 
 def user() -> str:
@@ -28,30 +28,56 @@ def user() -> str:
 
 
 def _own_jobs(
-    connection: Connection, experiment: str | None, sweep: str | None = None, training: bool = False
-) -> Iterator[list[Any]]:
-    """Lists of parent runs, newest first, each list less surely the user's than the last."""
+    connection: Connection,
+    experiment: str | None,
+    sweep: str | None = None,
+    training: bool = False,
+    finished: bool = True,
+) -> Iterator[Iterator[Any]]:
+    """Series of parent runs, newest first, each less surely the user's than the last."""
     if sweep and "'" in sweep:
         raise InputError(f"{sweep!r} is no sweep's name. Copy the `sweep` tag of one of its runs.")
+    wanted = f"tags.kind = '{TRAINING_JOB if training else 'job'}'"
     # A sweep of trainings lists those that failed too.
-    wanted = f"tags.kind = '{TRAINING_JOB}'" if training else _FINISHED
+    wanted += " AND attributes.status = 'FINISHED'" if finished and not training else ""
     wanted += f" AND tags.sweep = '{sweep}'" if sweep else ""
     name = (experiment or _USUAL_EXPERIMENT) + (TRAINING_SUFFIX if training else "")
     with connection.client() as client:
         every = {own.name: own.experiment_id for own in client.search_experiments()}
     named = [every[name]] if name in every else []
-    places = [named] if experiment else [named, list(every.values())]
-    found = []
-    for ids in filter(None, places):
-        with connection.client() as client:
-            found.append(
-                client.search_runs(ids, wanted, max_results=5000, order_by=["start_time DESC"])
-            )
+    places = list(filter(None, [named] if experiment else [named, list(every.values())]))
+    for ids in places:
         # Format 1 recorded no user. Such a run is taken unless it could be anyone's.
         mine = [user(), None] if ids is named or connection.database else [user()]
-        yield [run for run in found[-1] if run.data.tags.get(USER) in mine]
+        yield (run for run in _newest(connection, ids, wanted) if run.data.tags.get(USER) in mine)
     # A folder that was handed over, or a sweep that was asked for by name.
-    yield from found if connection.database or sweep else []
+    for ids in places if connection.database or sweep else []:
+        yield _newest(connection, ids, wanted)
+
+
+def _newest(connection: Connection, experiments: list[str], wanted: str) -> Iterator[Any]:
+    """A page at a time, since each run comes with all its parameters and metrics."""
+    token = None
+    while True:
+        with connection.client() as client:
+            page = client.search_runs(
+                experiments,
+                wanted,
+                max_results=_PAGE,
+                order_by=["start_time DESC"],
+                page_token=token,
+            )
+        yield from page
+        if not (token := page.token):
+            return
+
+
+def _latest(series: Iterator[Iterator[Any]]) -> Any:
+    return next(chain.from_iterable(series), None)
+
+
+def _all_of_first(series: Iterator[Iterator[Any]]) -> list[Any]:
+    return next(filter(None, map(list, series)), [])
 
 
 def download_trainings(
@@ -61,13 +87,15 @@ def download_trainings(
 
     A lone training is taken by default only where there is no routing job to report.
     """
-    if not (runs := next(filter(None, _own_jobs(connection, experiment, sweep, True)), [])):
-        return []
     if sweep is None:
-        if routed := next(filter(None, _own_jobs(connection, experiment)), None):
-            since = routed[0].info.start_time
-            runs = [r for r in runs if r.data.tags["swept"] == "True" and r.info.start_time > since]
-        runs = [run for run in runs if run.data.tags["sweep"] == runs[0].data.tags["sweep"]]
+        trainings = chain.from_iterable(_own_jobs(connection, experiment, training=True))
+        if routed := _latest(_own_jobs(connection, experiment)):
+            newer = takewhile(lambda run: run.info.start_time > routed.info.start_time, trainings)
+            trainings = chain(run for run in newer if run.data.tags["swept"] == "True")
+        if (latest := next(trainings, None)) is None:
+            return []
+        sweep = latest.data.tags["sweep"]
+    runs = _all_of_first(_own_jobs(connection, experiment, sweep, training=True))
     jobs = []
     with connection.client() as client:
         for run in (run for run in reversed(runs) if "verdict" in run.data.tags):
@@ -80,9 +108,9 @@ def download_sweep(
     connection: Connection, sweep: str | None, folder: Path, experiment: str | None = None
 ) -> list[Job]:
     """The finished jobs of a sweep; by default, of the user's latest."""
-    if sweep is None and (latest := next(filter(None, _own_jobs(connection, experiment)), None)):
-        sweep = latest[0].data.tags["sweep"]
-    runs = next(filter(None, _own_jobs(connection, experiment, sweep)), None) if sweep else None
+    if sweep is None and (latest := _latest(_own_jobs(connection, experiment))):
+        sweep = latest.data.tags["sweep"]
+    runs = _all_of_first(_own_jobs(connection, experiment, sweep)) if sweep else []
     if not runs:
         raise InputError(
             f"No finished job is in {sweep or 'any sweep of yours'}. Check sweep=, "
@@ -102,26 +130,52 @@ def download_sweep(
     return of_latest_launch(jobs)
 
 
+class FoundFile(NamedTuple):
+    """A job's file, with the job's run and the parameters of the run that was named."""
+
+    text: bytes
+    run_id: str
+    params: dict[str, str]
+    # What the user should know of a job that was found for them.
+    remarks: list[str]
+
+
 def read_artifact(
     connection: Connection, run_id: str | None, name: str, experiment: str | None = None
-) -> tuple[bytes, str, dict[str, str]]:
-    """A job's file, given its run, a child's, or None for the user's latest job that has the file.
-
-    Also returns the job's run, and the parameters of the run that was named.
-    """
-    candidates = [[_run(connection, run_id)]] if run_id else _own_jobs(connection, experiment)
-    for run in (run for runs in candidates for run in runs[:200]):
+) -> FoundFile:
+    """A file of a run's job; with no run, of the user's latest finished job that has agents."""
+    series = _own_jobs(connection, experiment, finished=False)
+    passed_over: dict[str, Any] = {}
+    for run in [_run(connection, run_id)] if run_id else chain.from_iterable(series):
         parent = run.data.tags.get("mlflow.parentRunId", run.info.run_id)
+        usable = run.info.status == "FINISHED" and run.data.params.get("agents") != "0"
         with connection.client() as client, TemporaryDirectory() as folder:
-            if name in [artifact.path for artifact in client.list_artifacts(parent)]:
-                if not run_id:
-                    log.info("Using run %s, %s", parent, run.info.run_name)
-                path = Path(client.download_artifacts(parent, name, folder))
-                return path.read_bytes(), parent, run.data.params
+            if (run_id or usable) and name in [own.path for own in client.list_artifacts(parent)]:
+                text = Path(client.download_artifacts(parent, name, folder)).read_bytes()
+                remarks = [] if run_id else _remarks(run, list(passed_over.values()))
+                return FoundFile(text, parent, run.data.params, remarks)
+        passed_over[parent] = run
     raise InputError(
         f"{f'Run {run_id} has no' if run_id else 'No run has'} agents to load. Use a finished "
         "`disrouter run` whose routers include a disrouter_ one. Someone else's needs run=ID."
     )
+
+
+def _remarks(taken: Any, passed_over: list[Any]) -> list[str]:
+    remarks = []
+    if newer := [run for run in passed_over if run.info.start_time > taken.info.start_time]:
+        info = newer[0].info
+        why = "has no agents" if info.status == "FINISHED" else f"is {info.status.lower()}"
+        others = f", and {len(newer) - 1} more" if len(newer) > 1 else ""
+        remarks.append(
+            f"Passed over the newer job {info.run_id} ({info.run_name}), which {why}{others}."
+        )
+    if taken.data.tags.get("in_sweep") == "True":
+        remarks.append(
+            "It is only the last job of its sweep. `disrouter report` names the best, with the "
+            "command that exports it."
+        )
+    return remarks
 
 
 def _run(connection: Connection, run_id: str) -> Any:

@@ -90,6 +90,10 @@ class Codec:
             )
         return Tokens(tokens, lead, shortened)
 
+    def room(self, prompt: Prompt, least: int) -> int | None:
+        """The most that a reply can have without shortening the prompt more than `least` does."""
+        return None if self.encoder_decoder else self.context - len(self.encode(prompt, least))
+
     def fitted(self, request: Request) -> Request:
         """The request, with a chat's token limit lowered to the room that is left."""
         if not request.free or self.encoder_decoder:
@@ -138,9 +142,13 @@ class Codec:
             return tuple(self.tokenizer.encode(joined, verbose=False))
         if not self.tokenizer.chat_template:
             return tuple(self.tokenizer.encode(f"{joined}\n", verbose=False))
-        if messages[0]["role"] == "system" and not self._takes_a_system_turn:
-            system, first, *later = messages
-            messages = [first | {"content": f"{system['content']}\n\n{first['content']}"}, *later]
+        for place in reversed(range(len(messages) - 1)):
+            is_taken = self._takes_system_turns[min(place, 1)]
+            if messages[place]["role"] == "system" and not is_taken:
+                # It goes before the next words of the user's.
+                said = messages.pop(place)["content"]
+                user = next(turn for turn in messages[place:] if turn["role"] == "user")
+                user["content"] = f"{said}\n\n{user['content']}"
         try:
             chat = self._chat(messages)
         except (TemplateError, TypeError) as error:
@@ -151,11 +159,16 @@ class Codec:
         return tuple(self.tokenizer.encode(chat, add_special_tokens=False, verbose=False))
 
     @cached_property
-    def _takes_a_system_turn(self) -> bool:
-        """Some templates refuse one, and some drop it."""
-        with suppress(TemplateError):
-            return "a marker" in self._chat(Prompt("Why?", system="a marker").messages)
-        return False
+    def _takes_system_turns(self) -> tuple[bool, bool]:
+        """At the start, and later on. Some templates refuse one, and some drop it."""
+
+        def takes(*earlier: tuple[str, str]) -> bool:
+            with suppress(TemplateError):
+                turns = (*earlier, ("system", "a marker"))
+                return "a marker" in self._chat(Prompt("Why?", turns=turns).messages)
+            return False
+
+        return takes(), takes(("user", "Hello"), ("assistant", "Hello"))
 
     def _chat(self, messages: list[dict[str, str]]) -> str:
         options = for_rendering(self.tokenizer.get_chat_template(), self._template)

@@ -13,7 +13,7 @@ from disrouter.metrics.utility import Weights
 from disrouter.routers.base import Observed, Routes, Signal
 from disrouter.routers.baselines.scorer import Scorer
 from disrouter.routers.baselines.scorer_settings import ScorerSettings
-from disrouter.routers.baselines.tuning import LearnedRouter, questions, thresholds
+from disrouter.routers.baselines.tuning import FINALISTS, LearnedRouter, questions, thresholds
 from disrouter.routers.chain import Chain, at_least
 
 _LONGEST_CHAIN = 3
@@ -42,13 +42,26 @@ class FrugalGpt(LearnedRouter):
         return {"chain": self._best(weights).label(self.calibration.models)}
 
     def _best(self, weights: Weights) -> Chain:
-        return max(self._candidates, key=lambda c: round(weights.utility(c[1], c[2]), 12))[0]
+        rows, signal = self.calibration, self._tuning_scores
+
+        def sure_lead(chain: Chain) -> float:
+            routes = chain.route(signal)
+            discarded = routes.cost(rows.costs) - rows.costs[routes.model]
+            return round(self.sure_lead(routes.model, weights, discarded), 12)
+
+        ranked = sorted(self._candidates, key=lambda c: -round(weights.utility(c[1], c[2]), 12))
+        single = next(chain for chain, *_ in ranked if not chain.gates)
+        return max([single, *(chain for chain, *_ in ranked[:FINALISTS])], key=sure_lead)
+
+    @cached_property
+    def _tuning_scores(self) -> Signal:
+        return self._scores(self.calibration)
 
     @cached_property
     def _candidates(self) -> list[tuple[Chain, float, float]]:
         """Every chain, shortest first, with its accuracy and cost on the calibration rows."""
         rows = self.calibration
-        signal, everyone = self._scores(rows), np.arange(len(rows))
+        signal, everyone = self._tuning_scores, np.arange(len(rows))
         # Each model's level comes from all the rows that `best_single` has.
         correct, measured = self.levelled(Weights(1.0, 0.0)), []
         for chain in _chains(signal.values):

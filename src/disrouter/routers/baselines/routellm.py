@@ -2,6 +2,7 @@
 
 from functools import cached_property
 from itertools import combinations
+from typing import NamedTuple
 
 import numpy as np
 from pydantic.dataclasses import dataclass
@@ -12,11 +13,23 @@ from disrouter.hashing import digest
 from disrouter.metrics.utility import Weights
 from disrouter.routers.base import Observed, Routes
 from disrouter.routers.baselines.embedding import MINILM, EmbeddingRouter
-from disrouter.routers.baselines.tuning import questions, thresholds
+from disrouter.routers.baselines.tuning import FINALISTS, questions, thresholds
 from disrouter.store.store import Arrays
 
 _PENALTIES = (1e-2, 1e-3, 1e-4)
 _STEPS = 200
+
+
+class Rule(NamedTuple):
+    """A pair of models. The strong one takes a query whose score is above the threshold."""
+
+    weak: int
+    strong: int
+    direction: np.ndarray
+    threshold: float
+
+    def choose(self, vectors: np.ndarray) -> np.ndarray:
+        return np.where(vectors @ self.direction > self.threshold, self.strong, self.weak)
 
 
 @dataclass(config=STRICT)
@@ -31,9 +44,8 @@ class RouteLlm(EmbeddingRouter):
     def route(self, queries: Observed, weights: Weights) -> Routes | np.ndarray:
         if len(queries.models) == 1:
             return np.zeros(len(queries), dtype=int)
-        weak, strong, direction, threshold = self._best(weights)
         vectors, compute = self.embedded(queries)
-        choice = np.where(vectors @ direction > threshold, strong, weak)
+        choice = self._best(weights).choose(vectors)
         return Routes.direct(choice, len(queries.models), compute)
 
     def describe(self, weights: Weights) -> dict[str, str]:
@@ -41,20 +53,22 @@ class RouteLlm(EmbeddingRouter):
         pair = self._best(weights)[:2] if len(models) > 1 else (0,)
         return {"chain": " or ".join(models[index] for index in pair)}
 
-    def _best(self, weights: Weights) -> tuple[int, int, np.ndarray, float]:
-        vectors = self._tuning_vectors
+    def _best(self, weights: Weights) -> Rule:
+        vectors, rules = self._tuning_vectors, list[tuple[float, Rule]]()
         earnings = self.calibration.row_weights[:, None] * self.levelled(weights)
-        best: tuple[float, tuple[int, int, np.ndarray, float]] | None = None
         for (weak, strong), directions in self._directions.items():
             for direction in directions:
                 scores = vectors @ direction
                 cuts = np.array([np.inf, -np.inf, *thresholds(scores, 0.0)])
                 gains = (scores > cuts[:, None]) @ (earnings[:, strong] - earnings[:, weak])
                 earned = (earnings[:, weak].sum() + gains).round(12)
-                if best is None or earned.max() > best[0]:
-                    best = earned.max(), (weak, strong, direction, cuts[earned.argmax()])
-        assert best is not None
-        return best[1]
+                rules += zip(
+                    earned, (Rule(weak, strong, direction, cut) for cut in cuts), strict=True
+                )
+        ranked = [rule for _, rule in sorted(rules, key=lambda pair: -pair[0])]
+        single = next(rule for rule in ranked if np.isinf(rule.threshold))
+        finalists = [single, *ranked[:FINALISTS]]
+        return max(finalists, key=lambda rule: self.sure_lead(rule.choose(vectors), weights))
 
     @cached_property
     def _tuning_vectors(self) -> np.ndarray:

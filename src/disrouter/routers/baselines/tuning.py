@@ -1,6 +1,6 @@
 """What the learned baselines share: their rows, and their tuning on calibration rows."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,6 +9,8 @@ from disrouter.metrics.utility import Weights
 from disrouter.routers.base import Context, Observed, Outcomes, Router
 
 _HELD_OUT_SHARE = 0.3
+# Of many candidates, this many with the highest means are compared by `sure_lead`.
+FINALISTS = 20
 
 
 class Tuning(NamedTuple):
@@ -61,13 +63,14 @@ class LearnedRouter(Router):
         earned = self.calibration.utilities(weights)
         return np.asarray(earned - self.calibration.row_weights @ earned + self.levels(weights))
 
-    def sure_lead(self, choice: np.ndarray, weights: Weights) -> float:
+    def sure_lead(self, choice: np.ndarray, weights: Weights, extra_cost: Any = 0.0) -> float:
         """What these choices gain on the best single model, less one standard error.
 
         The best of many candidates is partly lucky, the more so the further it departs.
         """
         rows, earned = self.calibration, self.levelled(weights)
         leads = earned[np.arange(len(rows)), choice] - earned[:, self.levels(weights).argmax()]
+        leads -= weights.cost * extra_cost
         error = standard_error(leads, rows.row_weights, rows.groups)
         return float(rows.row_weights @ leads - error)
 

@@ -1,0 +1,134 @@
+"""The verbs that use a run's cascade: `ask`, `serve` and `export`."""
+
+import ipaddress
+import logging
+import os
+import shlex
+import socket
+import sys
+from argparse import Namespace
+from importlib.util import find_spec
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from disrouter.cli.listening import listen, url
+from disrouter.errors import InputError
+from disrouter.progress import log
+from disrouter.serving.cascade import Cascade
+from disrouter.serving.records import Recorder, RequestLog, traced
+from disrouter.serving.settings import Aim, RouterSettings, fit_live_router, one_aim
+from disrouter.serving.source import Source
+from disrouter.store import Store
+from disrouter.tracking.connection import Connection
+from disrouter.tracking.traces import Tracer
+
+_KEY = "DISROUTER_API_KEY"
+
+
+def ask(options: Namespace) -> None:
+    choices = options.choices.split("|") if options.choices else None
+    answer = _cascade(options).ask(
+        options.question,
+        choices=choices,
+        context=options.context,
+        kind=options.kind,
+        task=options.task,
+    )
+    for stop, name in enumerate(answer.path, 1):
+        said = f" (confidence {answer.confidences[name]:.2f})" if name in answer.confidences else ""
+        print(f"{name} {'answers' if stop == len(answer.path) else 'passes'}{said}")
+    dollars = "" if answer.cost_usd is None else f" (${answer.cost_usd:.3g})"
+    if answer.shortened:
+        log.warning("The passage was too long for %s, which did not read its end.", answer.model)
+    print(f"cost {answer.cost:g}{dollars} at α = {answer.alpha:g}\n")
+    print("".join(char for char in answer.text if char.isprintable() or char in "\n\t"))
+
+
+def serve(options: Namespace) -> None:
+    if not all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
+        raise InputError("Serving needs the `serve` extra: pip install '.[serve]' in a clone.")
+    if options.queue < 1:
+        raise InputError("queue must be at least 1.")
+    if not (key := os.environ.get(_KEY)) and not _is_loopback(options.host):
+        raise InputError(
+            f"Anyone who can reach {options.host!r} could use this server. Set ${_KEY} to a "
+            "secret, which clients then send as their API key, or leave host= out."
+        )
+    listener = listen(options.host, options.port)
+    address = f"{url(options.host, listener.getsockname()[1])}/v1"
+    if (options.successor or "").rstrip("/").replace("localhost", "127.0.0.1") == address:
+        raise InputError("The successor is this very server. Give the next member's address.")
+    recorders: list[Recorder] = [RequestLog(Path(options.log).expanduser())] if options.log else []
+    import uvicorn
+
+    from disrouter.serving.app import access_log, create_app
+
+    cascade = _cascade(options, member=options.member, successor=options.successor)
+    tracer = None
+    if options.trace == "true":
+        tags = {"run": cascade.config.run_id, "router": cascade.router}
+        tracer = Tracer(
+            Connection(options.tracking_uri), options.tracking_experiment or "disrouter", tags
+        )
+        recorders.append(traced(tracer))
+    cascade.load()
+    print(f"Serving {', '.join(cascade.members)} at {address}", flush=True)
+    logging.basicConfig(format="%(asctime)s %(message)s", force=True)
+    access_log.setLevel(logging.INFO)
+    app = create_app(cascade, key, options.queue, recorders)
+    if tracer:
+        app.router.on_shutdown.append(tracer.flush)
+    uvicorn.Server(uvicorn.Config(app, log_level="warning")).run([listener])
+
+
+def export(options: Namespace) -> None:
+    aim, folder = _aim(options), Path(options.to).expanduser()
+    members = (
+        [name.strip() for name in options.pool_use.strip("[]").split(",")]
+        if options.pool_use
+        else None
+    )
+    source = Source.of_run(options.run, options.tracking_uri, options.tracking_experiment)
+    source = source.narrowed(members, dict([aim] if aim else []))
+    router = source.router(options.router)
+    print(source.describe(router), file=sys.stderr)
+    aim = aim or Aim("alpha", source.config.alpha)
+    with TemporaryDirectory() as unused:
+        fitted = fit_live_router(source.config, router, 0, Store(Path(unused)))
+        if warning := RouterSettings(source.config, fitted).warning(aim):
+            log.warning("%s", warning)
+    address = source.export(folder, router, options.copy_models == "true")
+    print(
+        f"Wrote {folder}, for {aim.name}={aim.value:g}, and registered it as {address}. To use it:"
+    )
+    print(f"  disrouter ask 'QUESTION' {shlex.quote(f'folder={folder}')}")
+
+
+def _aim(options: Namespace) -> Aim | None:
+    return one_aim({name: getattr(options, name) for name in ("alpha", "budget", "keep")})
+
+
+def _cascade(options: Namespace, **placement: Any) -> Cascade:
+    if options.folder and options.run:
+        raise InputError("Give run or folder, not both.")
+    aim = _aim(options)
+    if options.folder:
+        source, store = Source.of_folder(Path(options.folder).expanduser()), None
+    else:
+        source = Source.of_run(options.run, options.tracking_uri, options.tracking_experiment)
+        store = Path(options.store_dir)
+    print(source.describe(source.router(options.router)), file=sys.stderr)
+    source = source.narrowed(None, dict([aim] if aim else []))
+    cascade = Cascade.from_source(source, store, options.router, **placement)
+    if warning := cascade.settings.warning(cascade.aim({})):
+        log.warning("%s", warning)
+    return cascade
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        found = socket.getaddrinfo(host or "0.0.0.0", None)
+    except OSError:
+        return True  # Listening will fail, and say why.
+    return all(ipaddress.ip_address(address[4][0]).is_loopback for address in found)

@@ -1,0 +1,125 @@
+"""Turns a question's α, budget or keep into the weights that its router decides by."""
+
+import math
+from collections.abc import Mapping
+from functools import cached_property, lru_cache, partial
+from typing import NamedTuple, cast
+
+import numpy as np
+
+from disrouter.errors import InputError
+from disrouter.metrics.utility import Weights
+from disrouter.routers import Context
+from disrouter.routers.agent_router import AgentRouter
+from disrouter.routers.factory import build_router
+from disrouter.routers.fitted import FittedRouter
+from disrouter.routers.mesh import Mesh
+from disrouter.routers.tradeoff import Mix, Tradeoff, at_price
+from disrouter.serving.config import SINGLE, CascadeConfig, unpacked
+from disrouter.serving.former_tradeoff import FormerTradeoff
+from disrouter.serving.single import SingleModel
+from disrouter.store import Store
+from disrouter.tasks.splits import unit_hash
+
+_MOST_REMEMBERED = 64
+
+
+class Aim(NamedTuple):
+    """One of "alpha", "budget" and "keep", with its value."""
+
+    name: str
+    value: float
+
+
+def one_aim(aims: Mapping[str, float | None]) -> Aim | None:
+    given = [Aim(name, value) for name, value in aims.items() if value is not None]
+    if len(given) > 1:
+        raise InputError(f"Give {given[0].name} or {given[1].name}, not both.")
+    return given[0] if given else None
+
+
+class RouterSettings:
+    """The settings of one fitted router."""
+
+    def __init__(self, config: CascadeConfig, fitted: FittedRouter) -> None:
+        self.config, self.fitted = config, fitted
+        self._mix = lru_cache(_MOST_REMEMBERED)(self._mix_for)
+        self.expected_shares = lru_cache(_MOST_REMEMBERED)(self._shares_at)
+
+    def weights(self, aim: Aim, question: str = "", pressure: float = 0.0) -> tuple[float, Weights]:
+        """The α and the weights. A hash of the question picks its side of a target's mix.
+
+        `pressure` moves a budget's mix that share of the way to the cheapest setting.
+        """
+        if aim.name == "alpha":
+            return aim.value, self.fitted.guarded(Weights.of(self.config.utility, aim.value))
+        mix = self._mix(aim)
+        if pressure:
+            mix = cast(Tradeoff, self._tradeoff).cheapened(mix, pressure)
+        price = mix.dearer if unit_hash(question, 0, "mix") < mix.share else mix.cheaper
+        return price, at_price(self.fitted, price)
+
+    def warning(self, aim: Aim) -> str | None:
+        """Checks the aim, and says so if no setting is shown to meet it."""
+        self.weights(aim)
+        return (
+            None if aim.name == "alpha" else self._mix(aim).warning(*aim, len(self._tradeoff.rows))
+        )
+
+    def _mix_for(self, aim: Aim) -> Mix:
+        if not 0 < aim.value <= (1 if aim.name == "keep" else math.inf):
+            most = " and up to 1" if aim.name == "keep" else ""
+            raise InputError(f"{aim.name} is {aim.value}. Give a number above 0{most}.")
+        rows = self.fitted.calibration
+        if aim.name == "budget" and aim.value < (least := rows.costs.min()) - 1e-9:
+            raise InputError(
+                f"budget is {aim.value:g}, and the cheapest member, "
+                f"{rows.models[rows.costs.argmin()]}, costs {least:.4g}. Give at least that."
+            )
+        return self._tradeoff.mix(*aim)
+
+    def _shares_at(self, weights: Weights) -> dict[str, float]:
+        """The share of the calibration rows that each member answers; empty if that is unknown."""
+        if not self._has_calibration:
+            return {}
+        rows = self.fitted.calibration
+        chosen = self.fitted.route(rows, weights).model
+        shares = np.bincount(chosen, rows.row_weights, len(rows.models))
+        return dict(zip(rows.models, shares.tolist(), strict=True))
+
+    @property
+    def _has_calibration(self) -> bool:
+        router = cast(AgentRouter, self.fitted.router)
+        read = router.agent.signals if router.agent.signal in router.needs else ()
+        return bool(self.config.benchmarks) and set(read) <= set(self.config.signals)
+
+    @cached_property
+    def _tradeoff(self) -> Tradeoff | FormerTradeoff:
+        config = self.config
+        if not self._has_calibration:
+            raise InputError(
+                f"{self.fitted.name} has no calibration rows to choose by. Give alpha, or run "
+                "again with budget or keep."
+            )
+        if config.is_former:
+            return FormerTradeoff(self.fitted, config.unscored)
+        terms = config.target_confidence, config.evaluation_rows, config.unscored
+        return Tradeoff(self.fitted, *terms)
+
+
+def build_live_router(config: CascadeConfig, name: str) -> AgentRouter:
+    if name == SINGLE:
+        return SingleModel()
+    router = build_router(name, config.routers[name], config.agents, stored=True)
+    if not isinstance(router, AgentRouter):
+        raise InputError(f"{name} is no longer a cascade of agents. Restore its class.")
+    router.restore(unpacked(config.kept.get(name)))
+    if isinstance(router, Mesh) and config.is_former:
+        router.shortlist = len(config.members)
+    return router
+
+
+def fit_live_router(config: CascadeConfig, name: str, first: int, store: Store) -> FittedRouter:
+    """The router, fitted for the members from `first` on."""
+    rows, build = config.calibration(first), partial(build_live_router, config, name)
+    return FittedRouter(name, build, rows, rows, Context(store), config.safeguard)

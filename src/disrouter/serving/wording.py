@@ -1,0 +1,83 @@
+"""Words a live question as the run worded its own, since agents know only that form."""
+
+import re
+from dataclasses import replace
+
+from disrouter.errors import InputError
+from disrouter.serving.config import CascadeConfig, TaskWording
+from disrouter.types import Kind, Query
+
+_LABEL = r"(?:^|\n)[ \t]*(?:{}):\s*"
+_QUESTION_LABEL = re.compile(_LABEL.format("question|q"), re.IGNORECASE)
+_PASSAGE_LABEL = re.compile(_LABEL.format("passage|context|text|article|story"), re.IGNORECASE)
+_PARAGRAPH_END, _LINE_END = re.compile(r"\n\s*\n"), re.compile(r"\n")
+_SENTENCE_END = re.compile(r"""(?<=[.!?])\s+|(?<=[.!?]["')\u201d])\s+""")
+
+
+def worded(config: CascadeConfig, query: Query, kind: Kind | None, task: str | None) -> Query:
+    """The query with its kind, instruction and system prompt."""
+    if task is not None and task not in config.tasks:
+        raise InputError(f"The run has no task {task!r}. Choose from {', '.join(config.tasks)}.")
+    tasks = [task] if task else list(config.tasks)
+    wordings = {config.tasks[name] for name in tasks}
+    wording = wordings.pop() if len(wordings) == 1 else TaskWording()
+    kind = kind or ("choice" if query.choices else _usual_kind(config, tasks))
+    return replace(query, kind=kind, **dict(wording))
+
+
+def with_passage_apart(config: CascadeConfig, query: Query, task: str | None) -> Query:
+    """Moves a passage that came inside the question to where the run's prompts have it."""
+    tasks = [task] if task else list(config.tasks)
+    has_options = bool(query.choices)
+    alike = [
+        name
+        for name in tasks
+        if (
+            config.kinds.get(name) == "choice"
+            if has_options
+            else query.kind in config.open_kinds.get(name, ())
+        )
+    ]
+    shares = [config.passage_shares.get(name, 0.0) for name in alike or tasks]
+    if query.context or not any(shares):
+        return query
+    # Where some tasks have no passages, a question may have several sentences of its own.
+    passage, question = _split(query.question, by_sentence=min(shares) > 0.5)
+    return replace(query, question=question, context=passage)
+
+
+def _usual_kind(config: CascadeConfig, tasks: list[str]) -> Kind:
+    """For a question with no options: the kind of all the tasks, if they have only one."""
+    kinds: set[Kind] = set()
+    for name in (name for name in tasks if name in config.kinds):
+        # Formats 1 to 3 have one kind for a task, and do not say whether it had options.
+        own = config.open_kinds.get(name, {config.kinds[name]} - {"choice"})
+        kinds |= set(own) or {"span"}
+    return kinds.pop() if len(kinds) == 1 else "span"
+
+
+def _split(text: str, by_sentence: bool) -> tuple[str, str]:
+    """A message's passage and question. Either may come first, and either may have a label."""
+    asked, given = (list(label.finditer(text)) for label in (_QUESTION_LABEL, _PASSAGE_LABEL))
+    if (
+        asked
+        and text[: asked[-1].start()].strip()
+        and not (given and given[0].start() > asked[-1].start())
+    ):
+        passage, question = text[: asked[-1].start()], text[asked[-1].end() :]
+    elif given and text[: given[0].start()].strip():
+        question, passage = text[: given[0].start()], text[given[0].end() :]
+    else:
+        ends = (_PARAGRAPH_END, _LINE_END, _SENTENCE_END) if by_sentence else (_PARAGRAPH_END,)
+        if not (breaks := next(filter(None, (list(end.finditer(text)) for end in ends)), None)):
+            return "", text
+        passage, question = text[: breaks[-1].start()], text[breaks[-1].end() :]
+        first = text[: breaks[0].start()].strip()
+        if first.endswith("?") and not question.endswith("?"):
+            question, passage = first, text[breaks[0].end() :]
+    return _unlabelled(_PASSAGE_LABEL, passage), _unlabelled(_QUESTION_LABEL, question)
+
+
+def _unlabelled(label: re.Pattern[str], text: str) -> str:
+    found = label.match(text := text.strip())
+    return text[found.end() :] if found else text
