@@ -18,7 +18,7 @@ from disrouter.engines import identity
 from disrouter.errors import InputError
 from disrouter.report.examples import examples_of
 from disrouter.report.job import JobGroup
-from disrouter.serving.wording import with_passage_apart, worded
+from disrouter.serving.wording import with_options_apart, with_passage_apart, worded
 from disrouter.types import Query
 
 
@@ -101,6 +101,16 @@ def test_a_passage_in_the_message_goes_where_the_run_had_its_passages(finished, 
     reading = config.model_copy(update={"passage_shares": {"digits": 1.0}})
     apart = with_passage_apart(reading, query, None)
     assert (apart.context, apart.question) == (PASSAGE, ASKED)
+
+
+def test_options_and_an_instruction_in_the_message_stay_with_the_question(finished):
+    changes = {"kinds": {"digits": "choice"}, "open_kinds": {"digits": []}}
+    config = load(finished).config.model_copy(update=changes | {"passage_shares": {"digits": 1.0}})
+    for options in ("Options:\n(A) Oslo\n(B) Rome", "A. Oslo\nB. Rome"):
+        query = Query("", "", f"{PASSAGE} {ASKED} Be brief.\n{options}", "span", ())
+        apart = with_passage_apart(config, with_options_apart(config, query), None)
+        assert (apart.context, apart.question) == (PASSAGE, f"{ASKED} Be brief.")
+        assert apart.choices == ("Oslo", "Rome")
 
 
 def test_only_files_that_loading_reads_count_and_older_work_is_found(workspace, monkeypatch):

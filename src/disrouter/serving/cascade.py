@@ -31,7 +31,7 @@ from disrouter.serving.settings import (
     one_aim,
 )
 from disrouter.serving.source import Source
-from disrouter.serving.wording import with_passage_apart, worded
+from disrouter.serving.wording import with_options_apart, with_passage_apart, worded
 from disrouter.store import Store
 from disrouter.types import Kind, Query
 
@@ -216,9 +216,11 @@ class Cascade:
     ) -> RouteRequest:
         """A query with its kind, wording and weights. `aims` may set alpha, budget or keep.
 
-        A raw question is as its caller typed it, and may hold its passage.
+        A raw question is as its caller typed it, and may hold its passage and options.
         """
         chat = kind == "chat" or bool(turns and not (kind or task or query.choices))
+        if is_raw and not chat and kind in (None, "choice"):
+            query = with_options_apart(self.config, query)
         query = worded(self.config, query, "span" if kind == "chat" or chat else kind, task)
         if is_raw and not chat:  # In a chat, the member that answers gets the message as it is.
             query = with_passage_apart(self.config, query, task)

@@ -4,12 +4,15 @@ import re
 from dataclasses import replace
 
 from disrouter.errors import InputError
+from disrouter.grading import LETTERS
 from disrouter.serving.config import CascadeConfig, TaskWording
 from disrouter.types import Kind, Query
 
 _LABEL = r"(?:^|\n)[ \t]*(?:{}):\s*"
 _QUESTION_LABEL = re.compile(_LABEL.format("question|q"), re.IGNORECASE)
 _PASSAGE_LABEL = re.compile(_LABEL.format("passage|context|text|article|story"), re.IGNORECASE)
+_OPTION = re.compile(r"\(?([A-Z])[).] +(.+)")
+_OPTIONS_LABEL = re.compile(r"\n(?:options|choices):$", re.IGNORECASE)
 _PARAGRAPH_END, _LINE_END = re.compile(r"\n\s*\n"), re.compile(r"\n")
 _SENTENCE_END = re.compile(r"""(?<=[.!?])\s+|(?<=[.!?]["')\u201d])\s+""")
 
@@ -23,6 +26,23 @@ def worded(config: CascadeConfig, query: Query, kind: Kind | None, task: str | N
     wording = wordings.pop() if len(wordings) == 1 else TaskWording()
     kind = kind or ("choice" if query.choices else _usual_kind(config, tasks))
     return replace(query, kind=kind, **dict(wording))
+
+
+def with_options_apart(config: CascadeConfig, query: Query) -> Query:
+    """Takes lettered lines at the question's end for its options, if the run's had options."""
+    if query.choices or not any(
+        kind == "choice" and "choice" not in config.open_kinds.get(name, [kind])
+        for name, kind in config.kinds.items()
+    ):
+        return query
+    lines, options = query.question.splitlines(), list[re.Match[str]]()
+    while len(lines) > 1 and (option := _OPTION.fullmatch(lines[-1].strip())):
+        options.insert(0, option)
+        lines.pop()
+    if len(options) < 2 or "".join(own[1] for own in options) != LETTERS[: len(options)]:
+        return query
+    question = _OPTIONS_LABEL.sub("", "\n".join(lines).strip()).strip()
+    return replace(query, question=question, choices=tuple(own[2] for own in options))
 
 
 def with_passage_apart(config: CascadeConfig, query: Query, task: str | None) -> Query:
@@ -71,10 +91,13 @@ def _split(text: str, by_sentence: bool) -> tuple[str, str]:
         ends = (_PARAGRAPH_END, _LINE_END, _SENTENCE_END) if by_sentence else (_PARAGRAPH_END,)
         if not (breaks := next(filter(None, (list(end.finditer(text)) for end in ends)), None)):
             return "", text
-        passage, question = text[: breaks[-1].start()], text[breaks[-1].end() :]
-        first = text[: breaks[0].start()].strip()
-        if first.endswith("?") and not question.endswith("?"):
-            question, passage = first, text[breaks[0].end() :]
+        parts = [part.strip() for part in breaks[0].re.split(text)]
+        # A question may be followed by an instruction, such as "Be brief."
+        asks = [part.endswith("?") for part in parts]
+        cut = breaks[-2] if len(parts) > 2 and asks[-2] and not asks[-1] else breaks[-1]
+        passage, question = text[: cut.start()], text[cut.end() :]
+        if asks[0] and not asks[-1]:
+            question, passage = parts[0], text[breaks[0].end() :]
     return _unlabelled(_PASSAGE_LABEL, passage), _unlabelled(_QUESTION_LABEL, question)
 
 
