@@ -58,6 +58,7 @@ class Workspace:
             "prompt": "direct",
             # Its 48 calibration rows would show few leads, and most tests need queries passed on.
             "safeguard": False,
+            "fit_repeats": 2,
             "data": {"file": str(world.write_questions(root / "digits.csv"))},
             "generation": {"direct_max_new_tokens": 6},
             "labels": {"samples": 3, "temperature": 0.3},

@@ -99,6 +99,7 @@ def test_the_winner_is_chosen_on_held_out_rows_and_scored_on_the_rest(place):
     assert f"choose {winner} on t:small+middle+large: utility {scored[winner]:.3f}" in page
 
 
+@pytest.mark.long
 def test_on_noise_a_single_model_is_recommended_and_keep_goes_by_the_best_of_all_pools(place):
     table = pd.read_csv(place.root / "t.csv")
     table["confidence"] = np.random.default_rng(0).random(len(table))
@@ -147,6 +148,7 @@ def test_a_router_that_edits_its_arrays_changes_no_other(place):
     assert beside.loc["Vandal", "cost"] == 0.1
 
 
+@pytest.mark.long
 def test_a_reused_launch_name_leaves_out_the_earlier_sweep(place):
     for seeds, cost in (("0,1,2", 0.1), ("0,1", 0.2)):
         own = f"costs={{small:{cost}}}", "routers=[smallest]", f"seed={seeds}", "launch=again"

@@ -61,6 +61,7 @@ def test_a_subset_is_exported_as_a_run_of_those_members_decides(finished, router
         assert (answer.path, answer.text) == (list(row.path), row.response)
 
 
+@pytest.mark.long
 def test_ask_says_what_it_took_and_what_it_passed_over(finished, capsys):
     taken = finished.sweep("routers=[disrouter_calibrated]", "alpha=0.2,0.5")[-1]
     (newer,) = finished.sweep("routers=[best_single]", "alpha=0.5")
@@ -113,6 +114,7 @@ def test_options_and_an_instruction_in_the_message_stay_with_the_question(finish
         assert apart.choices == ("Oslo", "Rome")
 
 
+@pytest.mark.long
 def test_only_files_that_loading_reads_count_and_older_work_is_found(workspace, monkeypatch):
     model = shutil.copytree(workspace.models["large"], workspace.root / "mine")
     (model / "train.json").write_text('["private"]')

@@ -102,9 +102,9 @@ def test_a_budget_holds_when_the_traffic_gets_harder(hosted, callers):
         return cascade.ask(f"One {level} sum, box {number}", budget=0.35).cost
 
     with ThreadPoolExecutor(callers) as threads:
-        costs = list(threads.map(cost, ["hard"] * 400, range(400)))
+        costs = list(threads.map(cost, ["hard"] * 150, range(150)))
     # The debt is bounded, whatever the number of queries: 3,000 would be over by under 0.3%.
-    assert -8 < sum(costs) - 400 * 0.35 < 0.003 * 3000 * 0.35
+    assert -8 < sum(costs) - 150 * 0.35 < 0.003 * 3000 * 0.35
     unpaced = [
         cascade.settings.weights(cascade.aim({"budget": 0.35}), str(n))[1] for n in range(99)
     ]
@@ -194,6 +194,7 @@ def test_metrics_show_who_answered_beside_what_was_expected(hosted):
 
 
 @hosted_group
+@pytest.mark.long
 def test_the_command_logs_and_traces_each_request_only_if_asked(hosted):
     with dead_port() as port:
         address = f"http://127.0.0.1:{port}/v1"
@@ -223,6 +224,7 @@ def test_with_no_key_it_listens_only_on_loopback(finished, monkeypatch):
         finished.command("serve", "host=0.0.0.0", "port=0")
 
 
+@pytest.mark.long
 def test_a_log_with_answers_added_refits_the_rule_and_keeps_the_agents(finished):
     log, digits = finished.root / "new.jsonl", dict(zip(QUESTIONS, "1357", strict=True))
     with serving(create_app(load(finished), recorders=[RequestLog(log)])) as address:

@@ -253,7 +253,7 @@ def test_a_runs_export_replays_to_the_same_results(finished):
     job = finished.first
     costs = ",".join(f"{name}:{cost}" for name, cost in world.COSTS.items())
     (replayed,) = finished.jobs(
-        "replay", f"table={job.folder}/outcomes.parquet", f"costs={{{costs}}}"
+        "replay", f"table={job.folder}/outcomes.parquet", f"costs={{{costs}}}", "safeguard=false"
     )
     both = job.table("results").merge(replayed.table("results"), on=["router", "alpha", "scope"])
     assert both["router"].nunique() == 8

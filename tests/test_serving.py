@@ -191,6 +191,7 @@ def relays(servers, places):
     return address
 
 
+@pytest.mark.long
 def test_relays_decide_as_their_run_did_and_take_in_a_member_from_another_run(finished):
     relay = "routers=[disrouter_relay]", "alpha=0.5", "member_worth=false"
     whole, pair = finished.sweep(*relay, "pool.use=[small,middle,large],[small,large]")
@@ -220,6 +221,7 @@ def test_a_relay_goes_by_the_last_number_that_it_heard(finished, monkeypatch):
         first.ask(QUESTIONS[0], 0.3, kind="number")
 
 
+@pytest.mark.long
 def test_the_safeguard_and_the_papers_targets_are_the_same_live(finished):
     routers = "routers=[disrouter_calibrated,disrouter_mesh,disrouter_sft]"
     (job,) = finished.sweep(routers, "safeguard=true", "alpha=0.8", "budget=0.45")

@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 from harness import compose
 from random_models import save_random_adapter
+from safetensors.torch import load_file, save_file
 
 from disrouter.cli import main
 from disrouter.config import Member
@@ -73,8 +74,10 @@ def test_anything_that_could_change_a_reply_is_a_miss(opened, models, tmp_path, 
     )
     moved = shutil.copytree(models["middle"], tmp_path / "moved")
     assert calls(opened(moved)) == 0
-    shutil.copy(models["large"] / "model.safetensors", moved)
-    (moved / "notes.txt").write_text("Another revision.")
+    (moved / "notes.txt").write_text("Nothing that loading reads.")
+    assert calls(opened(moved)) == 0
+    weights = load_file(moved / "model.safetensors")
+    save_file({name: 2 * own for name, own in weights.items()}, moved / "model.safetensors")
     assert calls(opened(moved)) == 1
     monkeypatch.setattr(keys, "STOP_RULE", 99)
     assert calls(opened()) == 1

@@ -187,7 +187,7 @@ def group_jobs(jobs: Sequence[Job]) -> list[JobGroup]:
     labels = [label for label, _ in groups]
     full = [f"{name} on {rows}" if labels.count(name) > 1 else name for name, rows in groups]
     are_long = max(map(len, full)) > _LONGEST_LABEL
-    return [
-        JobGroup(name, members, f"pool {number}" if are_long else name)
-        for number, (name, members) in enumerate(zip(full, groups.values(), strict=True), 1)
-    ]
+    brief = [f"pool {number}" for number in range(1, len(full) + 1)]
+    if len(full) == 1:
+        brief = [full[0].partition(":")[0]]
+    return list(map(JobGroup, full, groups.values(), brief if are_long else full))

@@ -113,10 +113,10 @@ def _mark_chosen(axes: Axes, points: Sequence[Point]) -> None:
     if points:
         star: Any = {
             "marker": "*",
-            "s": 420,
+            "s": 700,
             "facecolor": "none",
             "edgecolor": "black",
-            "zorder": 5,
+            "zorder": 2.5,
         }
         axes.scatter(*np.transpose(points), linewidth=0.9, label="recommended", **star)
 

@@ -62,7 +62,7 @@ def write_report(jobs: Sequence[Job], folder: Path, tracking: Sequence[str] = ()
     }.items():
         (folder / name).write_text(text, encoding="utf-8")
     for group in (group for group in groups if group.label != group.full_label):
-        print(f"{group.label.capitalize()} is {group.full_label}")
+        print(f"{group.label} stands for {group.full_label}")
     for sentence, command, to_deploy in said:
         print(f"\n{sentence}" + (f"\n  {step}" if (step := command or to_deploy) else ""))
     print("", *notes, sep="\n")

@@ -75,7 +75,7 @@ def paper_tables(leaderboard: Leaderboard) -> tuple[list[PaperTable], list[Paper
         title = ". ".join([f"{title}; utility = {FORMULAS[leaderboard.formula]}", *remarks])
         rows = {r: [cells.get((r, *place)) for place in across.values()] for r in routers}
         is_brief = group.label != group.full_label
-        note = f"{group.label.capitalize()} is {group.full_label}" if is_brief else ""
+        note = f"Here {group.label} stands for {group.full_label}" if is_brief else ""
         return PaperTable(title, list(across), rows, note)
 
     shown = ("all", "in_domain", "out_of_domain") if set(GROUPS) <= set(scopes) else ("all",)

@@ -15,7 +15,10 @@ Row = dict[Any, Any]
 SINGLE = "best_single"
 # A router's held-out figure counts for this many standard errors less than it is.
 _STANDARD_ERRORS = 2.0
+# These know what no deployed router can: the outcomes, or the benchmark.
+_TOLD_TOO_MUCH = ("oracle", "best_per_benchmark")
 _IDENTITY = ["router", "members", "target", "value"]
+_ROUTER_KEYS = ("router.", "rule=", "gamma=", "utility=", "safeguard=", "target_confidence=")
 _TARGETS = ("alpha", "budget", "keep")
 
 
@@ -84,6 +87,7 @@ class Recommendation:
             f"routers=[{row['router'] if row['servable'] else 'disrouter_mesh'}]",
             f"{row['target']}={row['value']!r}",
         ]
+        words += [own for own in chosen.job.overrides if own.lstrip("+").startswith(_ROUTER_KEYS)]
         nearest = "" if row["servable"] else f"{row['router']} cannot be served; the mesh can. "
         return (
             f"{nearest}A replay has no models to export. With your questions, and each model's id "
@@ -130,7 +134,7 @@ def _candidates(group: JobGroup) -> Iterator[Candidate]:
     repeats: dict[tuple[Any, ...], list[tuple[Job, Row]]] = {}
     for job in sorted(group.jobs, key=lambda job: job.facts["seed"]):
         for row in job.table("candidates").to_dict("records"):
-            if row["router"] != "oracle":
+            if row["router"] not in _TOLD_TOO_MUCH:
                 repeats.setdefault(tuple(row[name] for name in _IDENTITY), []).append((job, row))
     for own in repeats.values():
         yield Candidate(group, *own[0], sum(_merit(row) for _, row in own) / len(own))

@@ -39,8 +39,6 @@ def advice(recommended: Recommendation) -> str:
         said.append("It missed the target on the evaluation rows.")
     if other := recommended.unservable:
         said.append(f"{_named(other)} did better on the held-out rows, but cannot be served.")
-    if row["router"] == "best_per_benchmark":
-        said.append("It must be told each query's benchmark.")
     return " ".join(said)
 
 

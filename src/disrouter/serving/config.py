@@ -187,7 +187,7 @@ class CascadeConfig(Section):
 
     def fingerprint(self, router: str) -> str:
         """A digest by which processes check that they serve one cascade, wherever its files are."""
-        left_out = {"members", "adapters", "alpha", "engine", "routers"}
+        left_out = {"members", "adapters", "adapter_digests", "alpha", "engine", "routers"}
         left_out |= {"kept", "assessors", "probes", "run_id", "budget", "keep"}
         costs = {name: member.cost for name, member in self.members.items()}
         return digest(self.model_dump(exclude=left_out), costs, self.routers[router])[:12]
