@@ -34,7 +34,9 @@ def kept(request, workspace):
 
 def test_an_old_store_gives_its_old_results_with_no_new_work(kept):
     overrides = (kept.root / "overrides.txt").read_text().split()
-    (job,) = kept.jobs("run", "-m", *overrides, "safeguard=false", "fit_repeats=0")
+    if not (kept.root / "job/refits.csv").exists():  # Formats 1 to 3 had neither.
+        overrides += ["safeguard=false", "fit_repeats=0"]
+    (job,) = kept.jobs("run", "-m", *overrides)
     assert (work_of(job)["model_calls"], work_of(job)["adapters_trained"]) == (0, 0)
     new, old = job.table("results"), pd.read_csv(kept.root / "job/results.csv")
     # Format 1 did not count the verdict of a decoder-only agent that went on to answer.
@@ -84,7 +86,8 @@ def test_an_old_cascade_loads_and_decides_as_its_run_did(kept):
     questions = pd.read_parquet(kept.root / "job/outcomes.parquet").groupby("query_id")["question"]
     assert len(stored["routers"]) >= 2
     config = Source.of_folder(kept.root).config
-    assert CascadeConfig.parse(config.model_dump_json().encode()).is_former  # As `export` does.
+    again = CascadeConfig.parse(config.model_dump_json().encode())  # As `export` does.
+    assert again.is_former == (stored["format"] <= 3)
     for router in stored["routers"]:
         cascade = Cascade.from_folder(kept.root, router=router)
         for row in decisions[decisions["router"] == router].itertuples():
