@@ -1,5 +1,6 @@
 """A router with its fitting rows, which can say how it does on rows that it has not seen."""
 
+import gc
 from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
@@ -21,6 +22,8 @@ _FOLDS = 5
 _BONUS = 2.0
 _STANDARD_ERRORS = 2.33
 _MOST_REMEMBERED = 64
+# With more calibration rows than this, a chain or mesh has too few parameters to overfit.
+_MANY_ROWS = 50_000
 
 
 @dataclass(eq=False)
@@ -61,7 +64,7 @@ class FittedRouter:
         """The weights that the router decides by: these, with the safeguard's bonus if any."""
         router = self.router
         applies = self.safeguard and isinstance(router, AgentRouter) and router.is_safeguarded
-        return self._guarded(weights) if applies else weights
+        return self._guarded(weights) if applies and not self._has_ample_rows else weights
 
     def with_bonus(self, weights: Weights) -> Weights:
         rows = self.calibration
@@ -123,6 +126,8 @@ class FittedRouter:
         return self._on(train, calibration)
 
     def _on(self, train: Outcomes, calibration: Outcomes) -> "FittedRouter":
+        if len(calibration) > _MANY_ROWS:
+            gc.collect()  # Earlier fits are in reference cycles, each with its copy of the rows.
         context = self.context
         if self._is_users:  # Its keys may not name its rows, and would then find the original fit.
             context = replace(context, store=context.store.without_arrays())
@@ -136,7 +141,7 @@ class FittedRouter:
         """
         rows = self.calibration
         is_reference = type(self.router).route is BestSingle.route
-        if is_reference or not (self.learns and self.router.can_refit):
+        if is_reference or self._has_ample_rows or not (self.learns and self.router.can_refit):
             return []
         fold_of, found = folds(rows.groups, _FOLDS), []
         for fold in np.unique(fold_of) if fold_of.any() else []:
@@ -164,6 +169,11 @@ class FittedRouter:
         error = standard_error(lead, rows.row_weights, rows.groups, unseen=1)
         is_shown = rows.row_weights @ lead > _STANDARD_ERRORS * error + 1e-12
         return weights if is_shown else self.with_bonus(weights)
+
+    @property
+    def _has_ample_rows(self) -> bool:
+        is_small = isinstance(self.router, AgentRouter) and not self._is_users
+        return is_small and len(self.calibration) > _MANY_ROWS
 
     @property
     def _is_users(self) -> bool:
