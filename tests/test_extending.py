@@ -81,7 +81,9 @@ def test_the_manuals_agent_is_planned_trained_charged_swept_and_served(finished,
     assert [work_of(job)["models_loaded"] for job in swept] == [0, 0]
     model = f"model={finished.models['middle']}"
     finished.command(*finished.arguments("train", mine[0], "method=agreement", model))
-    assert "Registered as models:/middle-agreement/1" in capsys.readouterr().out
+    # This model's samples always agree, right or wrong, so the agent is of no use on it.
+    assert "it gives every query the same confidence" in capsys.readouterr().out
+    assert len(finished.mlflow.search_model_versions("name = 'middle-agreement-worse'")) == 1
 
     source.write_text(source.read_text().replace("for x in known]", "for x in known[:16]]"))
     del sys.modules["agreement"]

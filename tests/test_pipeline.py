@@ -263,7 +263,8 @@ def test_a_runs_export_replays_to_the_same_results(finished):
 @pytest.mark.long
 def test_a_new_agent_is_registered_and_joins_a_pool_without_retraining_the_others(finished, capsys):
     folder = shutil.copytree(finished.models["middle"], finished.root / "newcomer")
-    (folder / "notes.txt").write_text("Makes it another model.")
+    with (folder / "config.json").open("a") as config:
+        config.write("\n")  # Makes it another model.
     finished.command(*finished.arguments("train", f"model={folder}"))
     (override,) = shlex.split(capsys.readouterr().out.splitlines()[-1])
 

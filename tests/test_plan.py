@@ -31,20 +31,21 @@ def new_launch():
 
 @pytest.mark.long
 def test_a_plan_counts_what_the_run_then_does(workspace, capsys):
-    def follow(*overrides):
+    def follow(*overrides, unwritten=0):
         planned = plan(workspace, *BRIEF, *SIZES, *overrides)
         work = work_of(workspace.run(*BRIEF, *SIZES, *overrides))
-        assert not planned["model_calls_is_bound"]
-        assert planned["model_calls"] == work["model_calls"]
+        assert planned["model_calls_is_bound"] == bool(unwritten)
+        assert 0 <= planned["model_calls"] - work["model_calls"] <= unwritten
         assert planned["adapters"] == work["adapters_trained"]
         return planned
 
     routers = "routers=[disrouter_rl,disrouter_calibrated]"
-    first = follow(routers)
+    # Two agents, in three scenarios, write no answer to a calibration row that they reject.
+    first = follow(routers, unwritten=2 * 3 * 8)
     assert first["adapters"] == 6
     assert all(first[key] > 0 for key in ("tokens", "memory_gb", "disk_gb", "seconds"))
     assert not any(stage["timed"] for stage in first["stages"])
-    more = follow(routers, "data.eval_size=12", "routers=[disrouter_rl,disrouter_sft]")
+    more = follow("data.eval_size=12", "routers=[disrouter_rl,disrouter_sft]", unwritten=2 * 3 * 8)
     assert more["adapters"] == 0 < more["model_calls"]
     assert all(stage["timed"] for stage in more["stages"])
     assert follow("routers=[automix]")["model_calls"] == 2 * (8 + 8)
@@ -68,7 +69,8 @@ def test_an_agent_writes_only_where_it_answers_or_is_checked(finished, tmp_path)
 
     own = "+router.mine._target_=test_plan.AlwaysTheFirstAgent", "+router.mine.method=sft"
     forced = workspace.run(*few, "data.forced_size=10", *own, "routers=[mine]")
-    assert work_of(job)["model_calls"] + work_of(forced)["model_calls"] == 40 * 8
+    # Also the 24 calibration rows that it rejects, in the two scenarios that were not checked.
+    assert work_of(job)["model_calls"] + work_of(forced)["model_calls"] == 40 * 8 + 24 * 2
     whole = workspace.run(*few, "data.forced_size=null")
     pd.testing.assert_frame_equal(job.table("results"), whole.table("results"))
     sampled, every = (j.table("self_assessment") for j in (job, whole))

@@ -94,14 +94,15 @@ def review(agent: Agent, outcomes: MemberResults, queries: Sequence[Query]) -> R
     trained = outcomes.adapters.get(agent.name)
     # Verdicts that are all 0 or all 1 can be right, where the model's answers are too.
     flat = not np.ptp(own.confidence) and not math.isnan(lead.value)
-    diverged = trained and (agent.diverged(trained.manifest.history) or flat)
     outcome: Outcome
     if drop := _lost_accuracy(own):
         outcome, reason = "worse", f"its answers are worse than the untrained model's by {drop:.0%}"
     elif lead.low > 0:
         outcome, reason = "better", f"it is better than {rival}"
-    elif diverged:
+    elif trained and agent.diverged(trained.manifest.history):
         outcome, reason = "worse", "its training diverged, which leaves it worse than untrained"
+    elif trained and flat:
+        outcome, reason = "worse", "it gives every query the same confidence"
     elif math.isnan(lead.value):
         outcome, reason = "unknown", "its held-out answers are all right or all wrong"
     # One standard error, since a false alarm costs less than a bad agent in a pool.
