@@ -30,7 +30,7 @@ from disrouter import config
 from disrouter.agents import Seat
 from disrouter.agents.calibrated import CalibratedAgent, asked_if_able
 from disrouter.agents.paper import RlAgent, SftAgent
-from disrouter.cli.launch import compose
+from disrouter.cli.composition import compose
 from disrouter.engines import hardware, vllm
 from disrouter.engines.base import in_order
 from disrouter.engines.hf import model as loaded

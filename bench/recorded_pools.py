@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from disrouter.cli.launch import compose
+from disrouter.cli.composition import compose
 from disrouter.evaluation.analysis import Analysis
 from disrouter.evaluation.fitted_routers import FittedRouters
 from disrouter.metrics.resampling import hold_out

@@ -16,7 +16,7 @@ import openai
 import pandas as pd
 from commands import DISROUTER
 
-from disrouter.cli.launch import compose
+from disrouter.cli.composition import compose
 from disrouter.report.job import Job
 from disrouter.tasks.load import load_splits
 

@@ -17,7 +17,7 @@ from statistics import median
 
 import contenders
 
-from disrouter.cli.launch import compose
+from disrouter.cli.composition import compose
 from disrouter.errors import DisrouterError
 from disrouter.tasks import synthetic
 from disrouter.tasks.load import load_splits

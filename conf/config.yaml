@@ -2,7 +2,9 @@
 defaults:
   - _self_
   - known_routers
+  - verb: null  # A verb's own defaults come before any preset.
   - pool: qwen2.5
+  - from_run: null
   - experiment: null
   - cluster: null
   - override hydra/job_logging: disrouter
@@ -21,9 +23,11 @@ prompt: cot
 routers: [disrouter_calibrated, disrouter_mesh, disrouter_probe, disrouter_rl, disrouter_sft, routellm,
           frugalgpt, automix, forc, graphrouter, knn, oracle, best_single, best_per_benchmark, smallest,
           largest, random]
+objective: null  # the router whose utility a tuner such as Optuna gets
 rule: fitted
 gamma: 0.5
 benchmarks: null  # the ten; with data.file or tasks of your own, those alone
+reference: null  # a member whose answers stand in for golds
 seed: 0
 control: true
 
@@ -91,7 +95,7 @@ store:
   encoder_states: true
 tracking:
   uri: null  # $MLFLOW_TRACKING_URI, or sqlite:///mlruns/mlflow.db
-  experiment: disrouter
+  experiment: null  # $MLFLOW_EXPERIMENT_NAME, or disrouter
   child_metrics: all  # or overall, which logs faster
 
 # For `disrouter train`.
@@ -119,5 +123,5 @@ hydra:
   sweep:
     dir: multirun/${launch}
   callbacks:
-    sweep:
-      _target_: disrouter.cli.launch.Sweep
+    preflight:
+      _target_: disrouter.cli.preflight.Preflight

@@ -1,6 +1,5 @@
 defaults:
   - config
   - _self_
+  - override verb: replay
   - override hydra/help: replay
-
-routers: [disrouter_calibrated, disrouter_mesh, oracle, best_single, best_per_benchmark, smallest, largest, random]

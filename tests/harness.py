@@ -20,7 +20,7 @@ import world
 import yaml
 from mlflow import MlflowClient
 
-from disrouter.cli import launch, main
+from disrouter.cli import composition, main
 from disrouter.engines.hf.model import LoadedModel
 from disrouter.report.job import find_jobs
 
@@ -28,7 +28,7 @@ _launches = count()
 
 
 def compose(*overrides, name="config"):
-    return launch.compose(overrides, name)
+    return composition.compose(overrides, name)
 
 
 def work_of(job):

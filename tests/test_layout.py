@@ -9,7 +9,7 @@ import disrouter
 
 ROOT = Path(disrouter.__file__).parent
 LAYERS = """
-    __main__ cli live pipeline stages serving tracking report evaluation replay pool routers agents
+    __main__ api cli live pipeline stages serving tracking report evaluation replay pool routers agents
     training engines store tasks grading metrics
 """.split()  # noqa: SIM905
 

@@ -4,13 +4,15 @@ from importlib import import_module
 from typing import Any
 
 __version__ = "0.1.0"
-__all__ = ["Cascade", "compute_metrics", "extract_answer", "is_correct"]
+__all__ = ["Cascade", "compute_metrics", "extract_answer", "is_correct", "replay", "run"]
 
 _HOMES = {
     "Cascade": "disrouter.serving.cascade",
     "compute_metrics": "disrouter.grading.recipe",
     "extract_answer": "disrouter.grading",
     "is_correct": "disrouter.grading",
+    "replay": "disrouter.api",
+    "run": "disrouter.api",
 }
 
 

@@ -333,7 +333,7 @@ class Tracking(Section):
     """The MLflow store and experiment that runs are logged to."""
 
     uri: str | None
-    experiment: Annotated[str, StringConstraints(min_length=1)]
+    experiment: Annotated[str, StringConstraints(min_length=1)] | None
     child_metrics: Literal["all", "overall"] = "all"
 
 
@@ -352,6 +352,8 @@ class Settings(Section):
     utility: Formula
     prompt: PromptStyle
     routers: Names
+    objective: Name | None = None
+    reference: Name | None = None
     rule: Literal["fitted", "local"]
     gamma: Positive
     benchmarks: Annotated[list[Name], BeforeValidator(_listed)] | None
@@ -395,6 +397,12 @@ class Settings(Section):
         routers = dict.fromkeys([*self.router, *(f"disrouter_{name}" for name in self.agent)])
         if unknown := [name for name in self.routers if name not in routers]:
             raise ValueError(f"routers names {unknown[0]!r}; choose from {', '.join(routers)}")
+        if self.objective not in (None, *self.routers):
+            known = ", ".join(self.routers)
+            raise ValueError(f"objective names {self.objective!r}; choose from {known}")
+        if self.reference not in (None, *self.pool.members) and not self.table:
+            known = ", ".join(self.pool.members)
+            raise ValueError(f"reference names {self.reference!r}; choose from {known}")
         if self.method not in self.agent:
             raise ValueError(f"method names {self.method!r}; choose from {', '.join(self.agent)}")
         if taken := (_RESERVED_NAMES & set(self.agent)) | (set(GROUPS) & set(self.task)):

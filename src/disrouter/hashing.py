@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import fields, is_dataclass
 from functools import cache
 from pathlib import Path
+from types import CodeType, FunctionType
 from typing import Any
 
 _OURS = {"disrouter", *sys.stdlib_module_names}
@@ -36,12 +37,34 @@ def digest_files(paths: Iterable[Path]) -> str:
     return digest([(p.name, _digest_file(p, s.st_size, s.st_mtime_ns)) for p, s in stats])
 
 
+def users_classes(kind: type) -> list[type]:
+    """The class and its bases, but for those of this package and of Python."""
+    return [base for base in kind.__mro__ if base.__module__.partition(".")[0] not in _OURS]
+
+
+@cache  # A class keeps its code when its file is edited, until it is imported again.
 def digest_source(kind: type) -> str:
-    """A digest of the files outside this package that define a class; empty if there are none."""
-    modules = {base.__module__ for base in kind.__mro__}
-    foreign = {name for name in modules if name.partition(".")[0] not in _OURS}
-    paths = {getattr(sys.modules[name], "__file__", None) for name in foreign} - {None}
-    return digest_files(Path(str(path)) for path in paths) if paths else ""
+    """A digest of the code outside this package that defines a class; empty if there is none."""
+    files = {
+        base: getattr(sys.modules[base.__module__], "__file__", None) for base in users_classes(kind)
+    }
+    paths = {Path(file) for file in files.values() if file}
+    # A class from a notebook has no file.
+    if unfiled := [_digest_body(base) for base, file in files.items() if not file]:
+        return digest(digest_files(paths), unfiled)
+    return digest_files(paths) if paths else ""
+
+
+def _digest_body(kind: type) -> str:
+    def described(value: Any) -> Any:
+        value = getattr(value, "fget", getattr(value, "__func__", value))
+        if isinstance(value, FunctionType):
+            return [described(value.__code__), repr(value.__defaults__)]
+        if isinstance(value, CodeType):
+            return [value.co_code.hex(), value.co_names, list(map(described, value.co_consts))]
+        return repr(value) if isinstance(value, str | float | int | tuple | list | dict) else None
+
+    return digest({name: described(value) for name, value in vars(kind).items()})
 
 
 @cache

@@ -23,33 +23,45 @@ from disrouter.report.trainings import TrainingJob
 from disrouter.routers.factory import Needs
 from disrouter.serving.config import write_cascade_config
 from disrouter.stages.context import JobContext
-from disrouter.stages.load import check_pool_fits, load_pool, load_table, load_trainee
+from disrouter.stages.load import Pool, describe, check_pool_fits, load_pool, load_table, load_trainee
 from disrouter.stages.register import conclude_training, register
 from disrouter.stages.results import gather_evidence, log_results, route, score
 from disrouter.stages.sweep import once_per_sweep
 from disrouter.tracking.connection import without_secrets
-from disrouter.tracking.jobs import job_run, training_job_run
+from disrouter.stages.order import by_measured_cost
+from disrouter.stages.reference import take_golds_from_reference
 
 
 def run(job: JobContext) -> float:
     """Trains what is missing, routes the evaluation rows, and logs the scores."""
-    pool = load_pool(job)
-    with job_run(job.connection, job.settings, job.settings.pool.label, job.in_sweep) as mlflow_run:
-        clear_outputs(job.folder)
+    pool = prepare(job)
+    with job.tracker.job_run(job.settings.pool.label, facts := describe(job, pool)) as mlflow_run:
         outcomes, registered = [], []
         for member in pool.members:
             needs = pool.needs_of(member)
             collect = partial(label_train_infer, job, member, needs, job.executor)
             outcomes.append(once_per_sweep(member, needs, collect))
             registered.append(register(job, member, needs, outcomes[-1]))
-        analysis = route(job, pool.routers, gather_evidence(job, pool, outcomes, registered))
-        addresses = [own.addresses for own in registered]
-        write_cascade_config(
-            job.folder, mlflow_run.id, pool.members, outcomes, addresses, analysis.fitted
-        )
-        results = score(job, analysis)
+        with job.new_outputs() as folder:
+            evidence = gather_evidence(job, pool, outcomes, registered, facts, folder)
+            analysis = route(job, pool.routers, evidence)
+            addresses = [own.addresses for own in registered]
+            write_cascade_config(
+                folder, mlflow_run.id, pool.members, outcomes, addresses, analysis.fitted
+            )
+            results = score(job, analysis, folder)
         log_results(job, results, mlflow_run)
-    return results.objective
+    return results.objective(job.settings.objective)
+
+
+def prepare(job: JobContext, dry_run: DryRun | None = None) -> Pool:
+    """The pool, with golds on its rows and its members in order of what they really cost."""
+    pool = load_pool(job, dry_run)
+    if cheapest_first := by_measured_cost(job, pool):
+        job.settings = cheapest_first
+        pool = load_pool(job, dry_run)
+    take_golds_from_reference(job, pool.members, dry_run)
+    return pool
 
 
 def label_train_infer(
@@ -72,16 +84,16 @@ def label_train_infer(
 def replay(job: JobContext) -> float:
     """Routes, scores and logs on recorded outcomes, with no pool model."""
     routers, evidence = load_table(job)
-    with job_run(job.connection, job.settings, evidence.pool, job.in_sweep, "replay") as mlflow_run:
-        clear_outputs(job.folder, spared=job.settings.table)
-        results = score(job, route(job, routers, evidence))
+    with job.tracker.job_run(evidence.pool, evidence.facts) as mlflow_run:
+        with job.new_outputs() as folder:
+            results = score(job, route(job, routers, evidence), folder)
         log_results(job, results, mlflow_run)
-    return results.objective
+    return results.objective(job.settings.objective)
 
 
 def plan(job: JobContext) -> None:
     """Says what `run` still has to do, by running its stages with an executor that only counts."""
-    pool = load_pool(job, dry_run := DryRun())
+    pool = prepare(job, dry_run := DryRun())
     for member in pool.members:
         label_train_infer(job, member, pool.needs_of(member), dry_run)
     planned = summarise(dry_run, pool.members[0].model, job.settings)
@@ -100,12 +112,12 @@ def train(job: JobContext) -> float:
     settings = job.settings
     if settings.model is None:
         raise InputError("Name the model to train: disrouter train model=ID_OR_FOLDER.")
-    agent, overrides = build_agent(settings.method, settings.agent), job.overrides
-    record = TrainingJob(
-        settings.launch, job.started, settings.model, agent.name, [*map(without_secrets, overrides)]
-    )
-    with training_job_run(job.connection, settings, record, job.folder, job.swept):
+    agent, asked = build_agent(settings.method, settings.agent), job.invocation
+    overrides = list(map(without_secrets, asked.overrides))
+    record = TrainingJob(settings.launch, asked.started, settings.model, agent.name, overrides)
+    with job.tracker.training_run(record, job.folder):
         member, needs = load_trainee(job, settings.model, agent)
+        take_golds_from_reference(job, [member])
         outcomes = label_train_infer(job, member, needs, job.executor, infer_held_out)
         registered = register(job, member, needs, outcomes)
         return conclude_training(job, record, member, agent, outcomes, registered)

@@ -2,12 +2,12 @@
 
 _ROUTING = (
     "alpha budget keep target_confidence safeguard fit_repeats cost_by member_worth utility "
-    "routers rule gamma router scorer pool.use"
+    "routers objective rule gamma router scorer pool.use"
 )
 _ANY_JOB = "seed data.seed engine.device engine.dtype store.dir tracking launch"
 _AGENTS = (
     "prompt benchmarks task judge agent control gamma data generation labels lora sft rl "
-    "calibrated training engine store"
+    "calibrated reference training engine store"
 )
 _RUN = f"{_ROUTING} {_ANY_JOB} {_AGENTS} pool"
 _READ = {

@@ -6,6 +6,7 @@ template: |
 
     disrouter run experiment=demo
     disrouter run -m experiment=cpu data.root=MIRROR alpha=0.2,0.5,0.8
+    disrouter run from_run=MLFLOW_RUN_ID seed=1
     disrouter plan experiment=cpu data.root=MIRROR
     disrouter mirror dir=MIRROR experiment=cpu
     disrouter train model=ID_OR_FOLDER method=calibrated

@@ -4,7 +4,7 @@ defaults:
 template: |
   usage: disrouter replay [-m] table=FILE 'costs={a:0.1,b:0.9}' [key=value ...]
 
-  Fits and scores routers on recorded outcomes. docs/data.md gives the table's columns.
+  Fits and scores routers on recorded outcomes. docs/replay.md gives the table's columns.
 
   Settings, changed as key.subkey=value (docs/configuration.md explains them):
 

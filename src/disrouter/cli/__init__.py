@@ -112,11 +112,13 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     option([serve], "port", "default: 8000", type=int, default=8000)
     option([ui], "port", "default: 5000", type=int, default=5000)
     option([report], "sweep", "a sweep's tag or output folder (default: the latest)")
+    option([report], "routers", "only these, in this order, as [best_single,disrouter_rl]")
+    option([report], "alpha", "only these values, as [0.2,0.5]")
     option([report], "out", "the folder to write (default: report)", default="report")
     option(
         [*live, report, ui], "tracking.uri", "default: $MLFLOW_TRACKING_URI, or mlruns/mlflow.db"
     )
-    option([ask, serve, store], "store.dir", "default: store", default="store")
+    option([*live, store], "store.dir", "default: store", default="store")
     option(
         [store],
         "what",

@@ -11,16 +11,18 @@ from disrouter.errors import InputError
 
 
 def report(options: Namespace) -> None:
-    from disrouter.report.job import find_jobs
+    from disrouter.report.job import Selection, find_jobs
+    from disrouter.report.missing import find_failures, missing_jobs
     from disrouter.report.page import write_report
     from disrouter.report.terminal import show_trainings
     from disrouter.report.trainings import find_trainings, write_training_report
     from disrouter.tracking.connection import Connection, without_secrets
-    from disrouter.tracking.search import download_sweep, download_trainings
+    from disrouter.tracking.search import download_sweep, download_trainings, find_failed_runs
 
+    shown = Selection(listed(options.routers), list(map(_number, listed(options.alpha))))
     with TemporaryDirectory() as downloads:
         if options.sweep and (folder := Path(options.sweep)).is_dir():
-            jobs = find_jobs(folder)
+            jobs, failures = find_jobs(folder), find_failures(folder)
             trainings = [] if jobs else find_trainings(folder)
             if not (jobs or trainings):
                 raise InputError(
@@ -31,6 +33,7 @@ def report(options: Namespace) -> None:
             wanted = connection, options.sweep, Path(downloads), options.tracking_experiment
             trainings = download_trainings(*wanted)
             jobs = [] if trainings else download_sweep(*wanted)
+            failures = find_failed_runs(connection, jobs, not options.sweep) if jobs else []
         if trainings:
             page = write_training_report(trainings, Path(options.out))
             show_trainings(trainings)
@@ -39,8 +42,21 @@ def report(options: Namespace) -> None:
             # An address with a password stays out of the files.
             uri = options.tracking_uri
             tracking = [f"tracking.uri={uri}"] if uri and uri == without_secrets(uri) else []
-            page = write_report(jobs, Path(options.out), tracking)
+            page = write_report(jobs, Path(options.out), tracking, missing_jobs(jobs, failures), shown)
             print(f"Wrote {page}, with recommendations.json, tables and figures/ beside it")
+
+
+def listed(text: str | None) -> list[str]:
+    """The items of an option that is written as a,b or [a,b]."""
+    items = (text or "").removeprefix("[").removesuffix("]").split(",")
+    return list(dict.fromkeys(filter(None, map(str.strip, items))))
+
+
+def _number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        raise InputError(f"alpha holds {text!r}. Write numbers, as in alpha=[0.2,0.5].") from None
 
 
 def ui(options: Namespace) -> None:

@@ -12,6 +12,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from disrouter.cli.commands import listed
 from disrouter.cli.listening import listen, url
 from disrouter.errors import InputError
 from disrouter.progress import log
@@ -20,7 +21,7 @@ from disrouter.serving.records import Recorder, RequestLog, traced
 from disrouter.serving.settings import Aim, RouterSettings, fit_live_router, one_aim
 from disrouter.serving.source import Source
 from disrouter.store import Store
-from disrouter.tracking.connection import Connection
+from disrouter.tracking.connection import USUAL_EXPERIMENT, Connection
 from disrouter.tracking.traces import Tracer
 
 _KEY = "DISROUTER_API_KEY"
@@ -68,9 +69,9 @@ def serve(options: Namespace) -> None:
     tracer = None
     if options.trace == "true":
         tags = {"run": cascade.config.run_id, "router": cascade.router}
-        tracer = Tracer(
-            Connection(options.tracking_uri), options.tracking_experiment or "disrouter", tags
-        )
+        connection = Connection(options.tracking_uri)
+        experiment = connection.chosen_experiment(options.tracking_experiment)
+        tracer = Tracer(connection, experiment or USUAL_EXPERIMENT, tags)
         recorders.append(traced(tracer))
     cascade.load()
     print(f"Serving {', '.join(cascade.members)} at {address}", flush=True)
@@ -84,13 +85,8 @@ def serve(options: Namespace) -> None:
 
 def export(options: Namespace) -> None:
     aim, folder = _aim(options), Path(options.to).expanduser()
-    members = (
-        [name.strip() for name in options.pool_use.strip("[]").split(",")]
-        if options.pool_use
-        else None
-    )
     source = Source.of_run(options.run, options.tracking_uri, options.tracking_experiment)
-    source = source.narrowed(members, dict([aim] if aim else []))
+    source = source.narrowed(listed(options.pool_use), dict([aim] if aim else []))
     router = source.router(options.router)
     print(source.describe(router), file=sys.stderr)
     aim = aim or Aim("alpha", source.config.alpha)
@@ -98,7 +94,7 @@ def export(options: Namespace) -> None:
         fitted = fit_live_router(source.config, router, 0, Store(Path(unused)))
         if warning := RouterSettings(source.config, fitted).warning(aim):
             log.warning("%s", warning)
-    address = source.export(folder, router, options.copy_models == "true")
+    address = source.export(folder, router, options.copy_models == "true", Path(options.store_dir).expanduser())
     print(
         f"Wrote {folder}, for {aim.name}={aim.value:g}, and registered it as {address}. To use it:"
     )

@@ -42,6 +42,7 @@ def assemble(
 
 def describe_data(splits: Splits, settings: Settings) -> dict[str, object]:
     return {
+        **({"reference": settings.reference} if settings.reference else {}),
         "prompt": settings.prompt,
         "grader.version": GRADER_VERSION,
         "synthetic": splits.synthetic,
@@ -82,7 +83,7 @@ def outcome_rows(
                     | (_confidence_columns(said) if said and not said.charge else {})
                 )
             )
-    table = pd.concat(frames, ignore_index=True)
+    table = pd.concat(frames, ignore_index=True).assign(reference=settings.reference)
     return table.drop(columns=[n for n in table if n != "answer" and table[n].isna().all()])
 
 

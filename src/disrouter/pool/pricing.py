@@ -40,11 +40,6 @@ def priced(evidence: Evidence, cost_by: CostBy) -> Evidence:
     calibration_unit, unit = float(means[dearest]), float(scored_means[dearest])
     if not (calibration_unit and unit):
         raise InputError(f"By {cost_by}, no member costs anything. Check the prices.")
-    if (np.diff(means) < 0).any():
-        order = ", ".join(fitted.models[index] for index in means.argsort(kind="stable"))
-        log.warning(
-            "Members are asked in order of `cost`, but by %s the order is %s.", cost_by, order
-        )
 
     def repriced(name: str, signal: Signal) -> Signal:
         if (seen := fitted.signals.get(name)) is None or len(means) == 1:

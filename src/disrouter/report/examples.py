@@ -14,7 +14,7 @@ _SHOWN_CHARACTERS = 1500
 def examples_of(group: JobGroup) -> list[Row]:
     """Those of the first seed, as the page's script reads them."""
     jobs = [job for job in group.jobs if job.facts["seed"] == group.seeds[0]]
-    rows = pd.concat([job.rows("examples") for job in jobs])
+    rows = group.shown.of(pd.concat([job.rows("examples") for job in jobs]))
     rows = rows.drop_duplicates(["router", "alpha", "query_id"], keep="last")
     rows = rows.fillna(dict.fromkeys(["response", "gold", "cause"], ""))
     confidences = _confidences(jobs, set(rows["query_id"]))

@@ -12,6 +12,9 @@ import pyarrow.parquet as pq
 
 from disrouter.errors import InputError
 from disrouter.files import atomic
+from disrouter.invocation import key_of
+from disrouter.report.measure import Measure
+from disrouter.spreadsheet import read_own_csv
 
 FORMAT_VERSION = 2
 JOB_FILE = "job.json"
@@ -26,7 +29,7 @@ _MEASURED = (
 # All that a job may write. job.json marks a job as finished, so it is first to be cleared.
 OUTPUTS = (JOB_FILE, *_MEASURED, "outcomes.parquet", "cascade.json", "work.json")
 _KEYS = ["pool", "router", "against", "scope", "model", "agent", "target"]
-_TEXT_COLUMNS = dict.fromkeys([*_KEYS, "outcome", "members", "note"], "str")
+_TEXT_COLUMNS = [*_KEYS, "outcome", "members", "note"]
 _LONGEST_LABEL = 40
 # Jobs that differ only in these are parts, or repeats, of one measurement.
 _WITHIN_A_GROUP = ("alpha", "routers", "pool.use", "seed", "budget", "keep")
@@ -73,14 +76,22 @@ class Job:
                 raise InputError(f"The job in {folder} has format {version}. Upgrade disrouter.")
             return cls(folder, **fields)
 
+    @property
+    def measure(self) -> Measure:
+        return Measure.of(self.facts.get("reference"))
+
     def table(self, name: str) -> pd.DataFrame:
+        """One of its CSV files, under the code's own column names."""
+        return self.measure.restored(self.as_written(name))
+
+    def as_written(self, name: str) -> pd.DataFrame:
         with reading(self.folder / f"{name}.csv") as path:
             if not path.exists() and path.name not in self.sizes:
                 return pd.DataFrame()
             text = path.read_bytes()
             if len(text) < self.sizes.get(path.name, 0) or not text.endswith(b"\n"):
                 raise ValueError("cut short")
-            return pd.read_csv(path, dtype=_TEXT_COLUMNS, keep_default_na=False, na_values=[""])
+            return read_own_csv(path, _TEXT_COLUMNS)
 
     def rows(self, name: str, columns: Sequence[str] | None = None) -> pd.DataFrame:
         """Reads one of the job's Parquet files. Any of `columns` that the file lacks is skipped."""
@@ -122,6 +133,19 @@ def of_latest_launch(jobs: Sequence[Launched]) -> list[Launched]:
     return [job for job in jobs if job.launch in latest.items()]
 
 
+@dataclass(frozen=True)
+class Selection:
+    """The routers and the values of α that a report shows. Empty means all."""
+
+    routers: Sequence[str] = ()
+    alphas: Sequence[float] = ()
+
+    def of(self, table: pd.DataFrame) -> pd.DataFrame:
+        for column, wanted in (("router", self.routers), ("alpha", self.alphas)):
+            table = table[table[column].isin(wanted)] if wanted and column in table else table
+        return table
+
+
 @dataclass
 class JobGroup:
     """The jobs of a sweep that differ only in α, their routers, their targets or their seed."""
@@ -130,6 +154,7 @@ class JobGroup:
     full_label: str
     jobs: list[Job]
     label: str = ""
+    shown: Selection = Selection()
     _tables: dict[str, pd.DataFrame] = field(default_factory=dict, init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -138,6 +163,10 @@ class JobGroup:
     @property
     def facts(self) -> dict[str, Any]:
         return self.jobs[0].facts
+
+    @property
+    def measure(self) -> Measure:
+        return self.jobs[0].measure
 
     @property
     def seeds(self) -> list[int]:
@@ -159,7 +188,9 @@ class JobGroup:
 
     def table(self, name: str, scope: str | None = None) -> pd.DataFrame:
         """The jobs' tables as one, in which each number is the mean over seeds."""
-        table = self.by_seed(name)
+        # A curve runs over its own values of α.
+        shown = Selection(self.shown.routers) if name == "curves" else self.shown
+        table = shown.of(self.by_seed(name))
         if scope and len(table):
             table = table[table["scope"] == scope]
         if name == "reliability" or not len(table) or len(self.seeds) == 1:
@@ -169,18 +200,23 @@ class JobGroup:
         return pooled.reset_index()
 
 
+def measure_of(groups: Sequence[JobGroup]) -> Measure:
+    """For text that is about all of these groups."""
+    return Measure(" or ".join(sorted({group.measure.name for group in groups})))
+
+
 def _keys_of(table: pd.DataFrame) -> list[str]:
     return [name for name in (*_KEYS, "alpha", "value", "repeat") if name in table]
 
 
-def group_jobs(jobs: Sequence[Job]) -> list[JobGroup]:
+def group_jobs(jobs: Sequence[Job], shown: Selection | None = None) -> list[JobGroup]:
     shared = set.intersection(*(set(job.overrides) for job in jobs))
     groups: dict[tuple[str, str], list[Job]] = {}
     for job in jobs:
         own = [
             override
             for override in job.overrides
-            if override not in shared and override.partition("=")[0] not in _WITHIN_A_GROUP
+            if override not in shared and key_of(override) not in _WITHIN_A_GROUP
         ]
         label = " ".join([job.facts["pool"], *own])
         groups.setdefault((label, job.facts["data.fingerprint"]), []).append(job)
@@ -190,4 +226,5 @@ def group_jobs(jobs: Sequence[Job]) -> list[JobGroup]:
     brief = [f"pool {number}" for number in range(1, len(full) + 1)]
     if len(full) == 1:
         brief = [full[0].partition(":")[0]]
-    return list(map(JobGroup, full, groups.values(), brief if are_long else full))
+    parts = zip(full, groups.values(), brief if are_long else full, strict=True)
+    return [JobGroup(*own, shown or Selection()) for own in parts]

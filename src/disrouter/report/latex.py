@@ -1,9 +1,12 @@
-"""The paper's tables as LaTeX that needs only booktabs."""
+"""One LaTeX table for each pool, ready for a paper. It needs only booktabs."""
 
-from collections.abc import Callable, Iterator, Sequence
-from itertools import chain, count
+from collections.abc import Sequence
 
-from disrouter.report.paper_table import LEGEND, Cell, PaperTable
+import pandas as pd
+
+from disrouter.report.leaderboard import Leaderboard
+from disrouter.report.paper_table import Cell, cells_of
+from disrouter.report.terminal import FORMULAS
 
 DOCUMENT = r"""\documentclass{article}
 \usepackage[margin=2cm]{geometry}
@@ -12,6 +15,30 @@ DOCUMENT = r"""\documentclass{article}
 \input{table}
 \end{document}
 """
+# In the order of a table's rows. Any other router comes after the baselines, under its own name.
+_REFERENCES = {
+    "oracle": "Oracle",
+    "smallest": "Smallest model",
+    "largest": "Largest model",
+    "random": "Random",
+    "best_single": "Best single model",
+    "best_per_benchmark": "Best model per benchmark",
+}
+_BASELINES = {
+    "routellm": "RouteLLM",
+    "frugalgpt": "FrugalGPT",
+    "automix": "AutoMix",
+    "automix_free_check": "AutoMix (free check)",
+    "forc": "FORC",
+    "graphrouter": "GraphRouter",
+    "knn": "kNN",
+    "cluster": "Avengers-Pro",
+    "prefill": "Prefill router",
+}
+_AGENTS = {"sft": "SFT", "rl": "RL", "logprob": "log-probability", "local": "local threshold"}
+_DOMAINS = {"in_domain": "In domain", "out_of_domain": "Out of domain"}
+# The columns of figures that fit across a page.
+MOST_COLUMNS = 6
 _ESCAPES = {
     **{sign: rf"\{sign}" for sign in "&%$#_{}"},
     **{sign: f"${sign}$" for sign in "<>|"},
@@ -27,60 +54,87 @@ _ESCAPES = {
     "▼": r"$\downarrow$",
 }
 _ACCENTED = "àáâãäåçèéêëìíîïñòóôõöøùúûüýßÀÁÂÃÄÅÇÈÉÊËÌÍÎÏÑÒÓÔÕÖØÙÚÛÜ"
-# The columns that fit across a page; the floats between page breaks, as LaTeX fails on too many.
-_COLUMNS, _FLOATS = 3, 12
 
 
-def as_latex(overall: Sequence[PaperTable], by_benchmark: Sequence[PaperTable]) -> str:
-    floats: list[str] = []
-    for table in overall:
-        floats += _floats(table, LEGEND, [""], _with_interval)
-    for table in (*overall, *by_benchmark):
-        floats += _floats(table, "", ["Acc.", "Cost", "Utility"], _side_by_side)
-    breaks = (r"\clearpage" + "\n" if place % _FLOATS == 0 else "" for place in count(1))
-    return "% Needs \\usepackage{booktabs}.\n" + "".join(map(str.__add__, floats, breaks))
+def as_latex(every: Sequence[Leaderboard]) -> str:
+    suffixes = [f"-{number}" for number in range(1, len(every) + 1)] if len(every) > 1 else [""]
+    tables = [_table(own, f"tab:routing{end}") for own, end in zip(every, suffixes, strict=True)]
+    # LaTeX fails on too many floats at once.
+    return "% Needs \\usepackage{booktabs}.\n" + "\\clearpage\n".join(tables)
 
 
-def _floats(
-    table: PaperTable, legend: str, parts: list[str], write: Callable[[Cell], list[str]]
-) -> Iterator[str]:
-    for start in range(0, len(table.columns), _COLUMNS):
-        shown = slice(start, start + _COLUMNS)
-        names, width = table.columns[shown], len(parts)
-        heads = [rf"\multicolumn{{{width}}}{{c}}{{{_escaped(name)}}}" for name in names]
-        lines = [
-            r"\begin{table}[htbp]",
-            r"\centering\small",
-            rf"\caption{{{_escaped(f'{table.caption}. {legend}'.strip())}}}",
-            rf"\begin{{tabular}}{{l{('r' if width > 1 else 'l') * width * len(names)}}}",
-            r"\toprule",
-            _row("Router", heads),
+def columns_of(leaderboard: Leaderboard) -> list[tuple[str, float]]:
+    """The scope and α of each column."""
+    results = leaderboard.results
+    scopes = list(_DOMAINS) if set(_DOMAINS) <= set(results["scope"]) else ["all"]
+    return [(scope, alpha) for scope in scopes for alpha in sorted(results["alpha"].unique())]
+
+
+def _table(leaderboard: Leaderboard, label: str) -> str:
+    cells, columns = cells_of(leaderboard), columns_of(leaderboard)
+    routers = leaderboard.group.shown.routers or sorted(set(leaderboard.results["router"]), key=_place)
+    routers = [router for router in routers if router in set(leaderboard.results["router"])]
+    frame = pd.DataFrame(
+        [[cells.get((router, alpha, scope)) for scope, alpha in columns] for router in routers],
+        index=[_escaped(_published_name(router)) for router in routers],
+        columns=pd.MultiIndex.from_tuples(
+            (_DOMAINS.get(scope, ""), rf"$\alpha = {alpha:g}$") for scope, alpha in columns
+        ),
+    )
+    if columns[0][0] == "all":
+        frame = frame.droplevel(0, axis="columns")
+    styler = frame.style.format(_written, na_rep="")  # type: ignore[arg-type]
+    styler.set_table_styles([{"selector": "small", "props": ":"}])
+    return str(
+        styler.to_latex(
+            column_format="l" + "c" * len(columns),
+            position="htbp",
+            position_float="centering",
+            hrules=True,
+            multicol_align="c",
+            caption=_escaped(_caption(leaderboard, [scope for scope, _ in columns])),
+            label=label,
+        )
+    )
+
+
+def _published_name(router: str) -> str:
+    if (kind := router.removeprefix("disrouter_")) != router:
+        return f"DiSRouter ({_AGENTS.get(kind, kind.replace('_', ' '))})"
+    return (_REFERENCES | _BASELINES).get(router, router)
+
+
+def _place(router: str) -> tuple[bool, int, str]:
+    known = [*_REFERENCES, *_BASELINES, "disrouter_sft", "disrouter_rl"]
+    return router.startswith("disrouter_"), known.index(router) if router in known else len(known), router
+
+
+def _written(cell: Cell) -> str:
+    utility = rf"\mathbf{{{cell.utility:.3f}}}" if cell.leading else f"{cell.utility:.3f}"
+    interval = rf"\scriptsize $({cell.low:.3f}, {cell.high:.3f})$"
+    return rf"\begin{{tabular}}{{@{{}}c@{{}}}}${utility}${_escaped(cell.mark)}\\[-2pt]{interval}\end{{tabular}}"
+
+
+def _caption(leaderboard: Leaderboard, scopes: Sequence[str]) -> str:
+    group, sizes = leaderboard.group, leaderboard.results.groupby("scope")["n"].first()
+    counts = [f"{sizes[s]:,.0f} {_DOMAINS.get(s, '').lower()}".strip() for s in dict.fromkeys(scopes)]
+    facts = [f"queries: {', '.join(counts)}"]
+    if group.facts["synthetic"]:
+        facts.append("synthetic tasks")
+    if len(group.seeds) > 1:
+        facts.append(f"mean of {len(group.seeds)} seeds")
+    if reference := group.facts.get("reference"):
+        facts.append(f"agreement is with {reference}")
+    return " ".join(
+        [
+            f"Utility ({group.measure.word(FORMULAS[leaderboard.formula])}) with its 95% interval,",
+            f"on {group.full_label} ({'; '.join(facts)}).",
+            "Bold: the best router but the oracle, and those tied with it.",
+            "▲ and ▼: significantly above and below the best single model.",
+            *(["?: not tested."] if leaderboard.untested else []),
+            *group.notes,
         ]
-        if width > 1:
-            lines.append(_row("", parts * len(names)))
-        lines.append(r"\midrule")
-        for router, cells in table.rows.items():
-            written = [write(cell) if cell else [""] * width for cell in cells[shown]]
-            lines.append(_row(router, list(chain.from_iterable(written))))
-        lines += [r"\bottomrule", r"\end{tabular}", r"\end{table}"]
-        yield "\n".join(lines) + "\n"
-
-
-def _row(name: str, cells: Sequence[str]) -> str:
-    return " & ".join([_escaped(name), *cells]) + r" \\"
-
-
-def _utility(cell: Cell) -> str:
-    return rf"$\mathbf{{{cell.utility:.3f}}}$" if cell.leading else f"${cell.utility:.3f}$"
-
-
-def _with_interval(cell: Cell) -> list[str]:
-    small = f"$({cell.low:.3f}, {cell.high:.3f})${_escaped(cell.mark + cell.spent)}"
-    return [rf"{_utility(cell)} {{\scriptsize {small}}}"]
-
-
-def _side_by_side(cell: Cell) -> list[str]:
-    return [f"{cell.accuracy:.3f}", f"{cell.cost:.3f}", _utility(cell)]
+    )
 
 
 def _escaped(text: str) -> str:

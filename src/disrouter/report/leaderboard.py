@@ -52,7 +52,8 @@ class Leaderboard:
     @property
     def untested(self) -> list[str]:
         """The routers that get no mark, since others were refitted and they were not."""
-        left_out = (key[0] for key in self.utilities if self.refits.is_untested(*key))
+        shown = set(self.results["router"])
+        left_out = (k[0] for k in self.utilities if k[0] in shown and self.refits.is_untested(*k))
         return list(dict.fromkeys(left_out))
 
     @cached_property
@@ -106,7 +107,7 @@ class Leaderboard:
         if ("best_single", alpha) in self.utilities:
             return self.lead(router, alpha, "best_single")
         # A job records this comparison even when best_single is not one of its routers.
-        table = self.group.table("comparisons")
+        table = self.group.by_seed("comparisons")
         if len(self.group.seeds) > 1 or not len(table):
             return {}
         own = (table["router"] == router) & (table["alpha"] == alpha)
@@ -116,7 +117,7 @@ class Leaderboard:
         }
 
     def seed_table(self) -> pd.DataFrame:
-        table = self.group.by_seed("results")
+        table = self.group.shown.of(self.group.by_seed("results"))
         repeats = table[table["scope"] == "all"].groupby(["router", "alpha"], sort=False)
         columns = {"seeds": repeats.size()}
         for name in ("utility", "accuracy", "cost"):

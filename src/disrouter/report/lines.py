@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import to_hex
 
 from disrouter.metrics.curves import Point, aiq, frontier
-from disrouter.report.job import JobGroup
+from disrouter.report.job import JobGroup, measure_of
 from disrouter.report.recommendations import Candidate
 from disrouter.report.style import Badge, title, wrapped
 from disrouter.report.terminal import FORMULAS
@@ -130,9 +130,9 @@ def frontier_panel(
         axes.plot(*points["random"][0], "x", color=_COLOURS["random"], label="random")
     _mark_chosen(axes, [(c.row["cost"], c.row["accuracy"]) for c in chosen if c.group is group])
     _mark_models(axes, group.table("models", "all"), badges)
-    axes.set(xlabel="mean cost of a query", ylabel="accuracy")
+    axes.set(xlabel="mean cost of a query", ylabel=group.measure.name)
     title(
-        axes, "Accuracy against cost: a marker for each α, and a line for their upper hull", group
+        axes, group.measure.word("Accuracy against cost: a marker for each α, and a line for their upper hull"), group
     )
     return _INCHES
 
@@ -159,7 +159,7 @@ def pools_panel(
     models = pd.concat(singles).round({"accuracy": 6}).drop_duplicates(["model", "accuracy"])
     _mark_models(axes, models, badges)
     names = {"fixed": "mean cost", "compute": "parameters × tokens", "dollars": "dollars"}
-    axes.set(xlabel=f"{names[measure]} for a query", ylabel="accuracy")
+    axes.set(xlabel=f"{names[measure]} for a query", ylabel=measure_of(groups).name)
     title(axes, "Each pool under its router with the highest curve")
     return _INCHES
 
@@ -170,7 +170,7 @@ def utility_panel(axes: Axes, group: JobGroup) -> float:
     for name, colour in _draw(axes, points, points).items():
         (alphas, below), (_, above) = np.transpose(low[name]), np.transpose(high[name])
         axes.fill_between(alphas, below, above, color=colour, alpha=0.06, linewidth=0)
-    axes.set(xlabel="α", ylabel=f"utility = {FORMULAS[group.facts['utility']]}")
+    axes.set(xlabel="α", ylabel=f"utility = {group.measure.word(FORMULAS[group.facts['utility']])}")
     title(axes, "Utility against α, with 95% bands", group)
     return _INCHES
 

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from disrouter.report.measure import Measure
 from typing import Any
 
 import pandas as pd
@@ -21,6 +22,10 @@ class Listing:
     rows: list[list[str]]
     # This many columns, from the left, are names and not numbers.
     labels: int
+
+    def worded(self, measure: Measure) -> "Listing":
+        headers = list(map(measure.word, self.headers))
+        return replace(self, title=measure.word(self.title), headers=headers)
 
 
 def number(value: float, form: str = ".3f") -> str:

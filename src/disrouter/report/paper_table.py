@@ -1,4 +1,4 @@
-"""The paper's tables: utility with its interval, and accuracy, cost and utility side by side."""
+"""The paper's tables: each router's utility with its interval."""
 
 import re
 from collections.abc import Sequence
@@ -29,8 +29,6 @@ class Cell:
     high: float
     leading: bool  # Whether it is the best, or tied with the best.
     against_best_single: str  # A `Difference.outcome`, or "" if they were not compared.
-    accuracy: float
-    cost: float
     spend: float
 
     @property
@@ -52,15 +50,11 @@ class PaperTable:
     # What a brief label in the title stands for, where the table is shown on its own.
     note: str = ""
 
-    @property
-    def caption(self) -> str:
-        return f"{self.title}. {self.note}" if self.note else self.title
-
 
 def paper_tables(leaderboard: Leaderboard) -> tuple[list[PaperTable], list[PaperTable]]:
     """The overall tables (all, in and out of domain), and a table by benchmark for each α."""
     results, group = leaderboard.results, leaderboard.group
-    cells = _cells(leaderboard)
+    cells = cells_of(leaderboard)
     alphas, scopes = sorted(results["alpha"].unique()), list(results["scope"].unique())
     notes = ", synthetic" if group.facts["synthetic"] else ""
     if len(group.seeds) > 1:
@@ -72,7 +66,8 @@ def paper_tables(leaderboard: Leaderboard) -> tuple[list[PaperTable], list[Paper
         means = scored.groupby("router")["utility"].mean()
         routers = map(str, means.sort_values(ascending=False, kind="stable").index)
         title = f"{leaderboard.label}, {name} ({scored['n'].iloc[0]:.0f} queries{notes})"
-        title = ". ".join([f"{title}; utility = {FORMULAS[leaderboard.formula]}", *remarks])
+        formula = group.measure.word(FORMULAS[leaderboard.formula])
+        title = ". ".join([f"{title}; utility = {formula}", *remarks])
         rows = {r: [cells.get((r, *place)) for place in across.values()] for r in routers}
         is_brief = group.label != group.full_label
         note = f"Here {group.label} stands for {group.full_label}" if is_brief else ""
@@ -86,7 +81,8 @@ def paper_tables(leaderboard: Leaderboard) -> tuple[list[PaperTable], list[Paper
     ]
 
 
-def _cells(leaderboard: Leaderboard) -> dict[tuple[str, float, str], Cell]:
+def cells_of(leaderboard: Leaderboard) -> dict[tuple[str, float, str], Cell]:
+    """By router, α and scope."""
     cells = {}
     lead, over = cache(leaderboard.lead), cache(leaderboard.over_best_single)
     for _, table in leaderboard.results.groupby(["alpha", "scope"]):
@@ -105,8 +101,6 @@ def _cells(leaderboard: Leaderboard) -> dict[tuple[str, float, str], Cell]:
                 row["utility_high"],
                 tied and router != "oracle",
                 gain.outcome if gain else "",
-                row["accuracy"],
-                row["cost"],
                 row["spend"],
             )
     return cells

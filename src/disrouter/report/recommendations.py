@@ -8,7 +8,7 @@ from typing import Any
 
 import pandas as pd
 
-from disrouter.report.job import Job, JobGroup
+from disrouter.report.job import Job, JobGroup, Selection
 from disrouter.report.leaderboard import Leaderboard
 
 Row = dict[Any, Any]
@@ -101,12 +101,13 @@ class Recommendation:
             f"{row['pool'].partition(':')[0]}:{row['members']}" if is_smaller_pool else row["pool"]
         )
         figures = ("accuracy", "cost", "utility", "assured", "met", "held_out")
-        lead = ("against", "measure", "difference", "low", "high")
+        lead = {name: row[name] for name in ("against", "measure", "difference", "low", "high")}
+        word = chosen.job.measure.word
         return (
             {row["target"]: row["value"], "run": chosen.job.run_id, "pool": pool}
             | {"router": row["router"], "members": chosen.members}
-            | {name: row[name] for name in figures if not pd.isna(row.get(name, math.nan))}
-            | {"vs_best_single": {name: row[name] for name in lead}, "command": self.command}
+            | {word(n): row[n] for n in figures if not pd.isna(row.get(n, math.nan))}
+            | {"vs_best_single": lead | {"measure": word(row["measure"])}, "command": self.command}
             | ({"to_deploy": self.to_deploy} if chosen.is_replay else {})
         )
 
@@ -134,10 +135,16 @@ def _candidates(group: JobGroup) -> Iterator[Candidate]:
     repeats: dict[tuple[Any, ...], list[tuple[Job, Row]]] = {}
     for job in sorted(group.jobs, key=lambda job: job.facts["seed"]):
         for row in job.table("candidates").to_dict("records"):
-            if row["router"] not in _TOLD_TOO_MUCH:
+            if row["router"] not in _TOLD_TOO_MUCH and _is_shown(row, group.shown):
                 repeats.setdefault(tuple(row[name] for name in _IDENTITY), []).append((job, row))
     for own in repeats.values():
         yield Candidate(group, *own[0], sum(_merit(row) for _, row in own) / len(own))
+
+
+def _is_shown(row: Row, shown: Selection) -> bool:
+    """The single model always competes, and a target has no α."""
+    router = not shown.routers or row["router"] in (SINGLE, *shown.routers)
+    return router and (not shown.alphas or row["target"] != "alpha" or row["value"] in shown.alphas)
 
 
 def _merit(row: Row) -> float:

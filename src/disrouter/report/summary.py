@@ -12,23 +12,25 @@ NO_CHOICE = (
 _GOALS = {
     "alpha": "At α = {:g}",
     "budget": "For a budget of {:g}",
-    "keep": "To keep {:g} of the best accuracy",
+    "keep": "To keep {:g} of the best {name}",
 }
 
 
 def advice(recommended: Recommendation) -> str:
     """What to choose, and how that did on the evaluation rows."""
     chosen, row = recommended.chosen, recommended.chosen.row
-    figures = f"accuracy {row['accuracy']:.3f} at a cost of {row['cost']:.3g}"
+    measure = chosen.job.measure
+    figures = f"{measure.name} {row['accuracy']:.3f} at a cost of {row['cost']:.3g}"
     if row["target"] == "alpha":
         figures = f"utility {row['utility']:.3f}, with {figures}"
-    said = [f"{_GOALS[row['target']].format(row['value'])}, choose {_named(chosen)}: {figures}."]
+    goal = _GOALS[row["target"]].format(row["value"], name=measure.name)
+    said = [f"{goal}, choose {_named(chosen)}: {figures}."]
     if row["router"] != SINGLE:
         unsure = (
             ", which these rows cannot tell from none" if row["low"] <= 0 <= row["high"] else ""
         )
         said.append(
-            f"Against {_single(row['against'])}, its {row['measure']} differs by "
+            f"Against {_single(row['against'])}, its {measure.word(row['measure'])} differs by "
             f"{row['difference']:+.3f} ({row['low']:+.3f}, {row['high']:+.3f}){unsure}."
         )
     elif not recommended.unservable:
@@ -54,7 +56,16 @@ def _single(models: str) -> str:
     return f"a random mix of {models}" if " and " in models else f"{models} alone"
 
 
+def about_reference(reference: str) -> str:
+    return (
+        f"There are no gold answers here. Agreement is the share of answers that match {reference}'s,"
+        " which may themselves be wrong."
+    )
+
+
 def caveats(every: Sequence[Leaderboard]) -> Iterator[str]:
+    references = dict.fromkeys(leaderboard.group.facts.get("reference") for leaderboard in every)
+    yield from map(about_reference, filter(None, references))
     yield from dict.fromkeys(note for leaderboard in every for note in leaderboard.group.notes)
     if untested := dict.fromkeys(name for leaderboard in every for name in leaderboard.untested):
         yield f"These were fitted only once, so they get no mark: {', '.join(untested)}."

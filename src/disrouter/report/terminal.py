@@ -19,6 +19,8 @@ from disrouter.progress import log
 from disrouter.report import listings
 from disrouter.report.job import Job
 from disrouter.report.listings import number, small
+from disrouter.report.measure import Measure
+from disrouter.report.summary import about_reference
 from disrouter.report.published import beside_published
 from disrouter.report.trainings import (
     TrainingJob,
@@ -49,8 +51,9 @@ def show(
     console.print(Text(f"\n{title}", style="bold"), table)
 
 
-def show_listing(listing: listings.Listing | None, prefix: str = "") -> None:
+def show_listing(listing: listings.Listing | None, prefix: str = "", measure: Measure | None = None) -> None:
     if listing:
+        listing = listing.worded(measure or Measure())
         show(prefix + listing.title, listing.headers, listing.rows, listing.labels)
 
 
@@ -76,7 +79,7 @@ def show_results(job: Job, tables: Mapping[str, pd.DataFrame]) -> None:
     synthetic = ", synthetic tasks" if job.facts["synthetic"] else ""
     print(
         f"\n{job.facts['pool']}: {rows['n'].iloc[0]} queries{synthetic}; "
-        f"utility = {FORMULAS[job.facts['utility']]}"
+        f"utility = {job.measure.word(FORMULAS[job.facts['utility']])}"
     )
     print(f"'answered by' is the % for {' / '.join(str(s).removeprefix('share.') for s in shares)}")
     for alpha, group in rows.groupby("alpha"):
@@ -88,7 +91,7 @@ def show_results(job: Job, tables: Mapping[str, pd.DataFrame]) -> None:
                 "95% interval",
                 "vs best single",
                 "spend",
-                "accuracy",
+                job.measure.name,
                 "cost",
                 "$ per 1,000",
                 "answered by",
@@ -112,10 +115,12 @@ def show_results(job: Job, tables: Mapping[str, pd.DataFrame]) -> None:
                 )
             ],
         )
+    if reference := job.facts.get("reference"):
+        print(about_reference(reference))
     for note in job.facts.get("notes", []):
         print(note)
     show_listing(beside_published(job.facts, results))
-    show_listing(listings.targets(tables.get("targets", pd.DataFrame())))
+    show_listing(listings.targets(tables.get("targets", pd.DataFrame())), measure=job.measure)
     if len(dear := rows[rows["spend"] > 1.005]):
         log.warning(
             "These take more compute than always asking the largest model (spend over 1): %s. "
@@ -124,9 +129,9 @@ def show_results(job: Job, tables: Mapping[str, pd.DataFrame]) -> None:
         )
 
 
-def show_assessment(table: pd.DataFrame, title: str = "Self-assessment") -> None:
+def show_assessment(table: pd.DataFrame, measure: Measure, title: str = "Self-assessment") -> None:
     if listing := listings.assessment(table):
-        show(title, listing.headers, listing.rows, listing.labels)
+        show(title, listing.worded(measure).headers, listing.rows, listing.labels)
 
 
 def show_grading(table: pd.DataFrame) -> None:

@@ -13,7 +13,7 @@ from disrouter.errors import InputError
 from disrouter.files import atomic
 from disrouter.report.job import of_latest_launch, reading
 from disrouter.report.listings import Listing, bounded
-from disrouter.tables import write_csv
+from disrouter.spreadsheet import write_csv
 
 FORMAT_VERSION = 1
 TRAINING_FILE = "training.json"

@@ -37,7 +37,8 @@ class Needs:
         agents = [build_agent(name, settings.agent) for name in names]
         writers = {agent.signal for agent in agents if agent.own_answers}
         every = any(writers & set(r.needs) and not _keeps_to_verdicts(r) for r in routers.values())
-        if settings.targets or settings.cost_by != "fixed" or any(a.trains for a in agents):
+        chooses = settings.targets or settings.objective or settings.cost_by != "fixed"
+        if chooses or any(agent.trains for agent in agents):
             wanted.add("calibration")
         splits = tuple(split for split in _SPLITS if split in wanted)
         labels, targets = {"labels", "train"} <= wanted, bool(settings.targets)

@@ -10,7 +10,7 @@ from disrouter.engines.cached import CachedModel
 from disrouter.engines.memory import check_fits
 from disrouter.engines.stats import RunStats
 from disrouter.errors import InputError
-from disrouter.hashing import digest
+from disrouter.hashing import digest, digest_source
 from disrouter.metrics.utility import Weights
 from disrouter.progress import log
 from disrouter.routers.agent_router import AgentRouter
@@ -68,10 +68,6 @@ class Cascade:
         scale = digest("relay", config.cost_by, config.cost_unit)[:12]
         self.fingerprint = scale if self._is_relay else config.fingerprint(router)
         self._pacers: dict[float, Pacer] = {}
-        if built.agent.code_digest != config.sources.get(built.agent.name, ""):
-            log.warning(
-                "The code of agent.%s has changed since the run; so may its routes.", built.method
-            )
         self._successor = None
         if successor:
             from disrouter.serving.successor import Successor
@@ -131,6 +127,7 @@ class Cascade:
         config, names = source.config, list(source.config.members)
         router = source.router(router)
         built = build_live_router(config, router)
+        _check_code(config, router, built)
         if member is not None and member not in names:
             raise InputError(f"The run has no member {member!r}. Choose from {', '.join(names)}.")
         closes_a_ring = member == names[-1] and not built.forward_only
@@ -301,3 +298,15 @@ class Cascade:
         if self._successor and self._is_relay:
             return self._relay(weights)[0].step(confidences)
         return self._router.step(question, confidences, weights)
+
+
+def _check_code(config: CascadeConfig, name: str, router: AgentRouter) -> None:
+    """Refuses a user's class that has changed, since the rule was fitted to what it gave then."""
+    digests = {router.agent.name: router.agent.code_digest}
+    digests[f"router.{name}"] = digest_source(type(router))
+    for key, now in digests.items():
+        if config.sources.get(key, now) != now:
+            raise InputError(
+                f"The code of {key if '.' in key else f'agent.{key}'} has changed since the run. "
+                "Restore its file, which the MLflow run has under code/, or run again."
+            )

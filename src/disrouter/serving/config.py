@@ -15,7 +15,7 @@ from disrouter.config import PACKAGED_AGENTS, EngineSettings, Member, Section
 from disrouter.engines.cached import CachedModel
 from disrouter.errors import InputError
 from disrouter.evaluation.fitted_routers import FittedRouters
-from disrouter.hashing import digest
+from disrouter.hashing import digest, digest_source
 from disrouter.pool.inference import MemberResults
 from disrouter.pool.member import PoolMember
 from disrouter.progress import log
@@ -63,7 +63,7 @@ class CascadeConfig(Section):
     # By member, then by agent.
     adapters: dict[str, dict[str, str]]
     adapter_digests: dict[str, dict[str, str]] = {}
-    # As in the config, by `_target_`. `sources` has a digest of the code of each user's agent.
+    # As in the config, by `_target_`. `sources` has digests of a user's code for them.
     routers: dict[str, dict[str, Any]]
     agents: dict[str, dict[str, Any]]
     sources: dict[str, str] = {}
@@ -245,7 +245,8 @@ def write_cascade_config(
         },
         routers={name: settings.router_spec(name) for name in cascades},
         agents={name: settings.agent[name] for name in agents},
-        sources={name: agent.code_digest for name, agent in agents.items()},
+        sources={name: agent.code_digest for name, agent in agents.items()}
+        | {f"router.{name}": digest_source(type(own)) for name, own in cascades.items()},
         tasks={
             n: TaskWording(instruction=q.instruction, system=q.system) for n, q in examples.items()
         },

@@ -18,10 +18,11 @@ from disrouter.store.adapters import FILES, open_adapter
 from disrouter.tracking.connection import Connection
 from disrouter.tracking.mlflow_export import register, write_mlflow_model
 from disrouter.tracking.registry import Registry
-from disrouter.tracking.search import read_artifact
+from disrouter.tracking.search import job_run_of, read_artifact
 from disrouter.types import Adapter
 
 _MODELS = "models"
+_CLOCK_SKEW_MS = 60_000
 
 
 @dataclass(frozen=True)
@@ -29,8 +30,8 @@ class Source:
     """A cascade's config, and where its adapters are. Its first router and its α are defaults."""
 
     config: CascadeConfig
-    # Gives the folder of one of the config's adapters.
-    adapter: Callable[[str, Store], Path]
+    # Gives the folder of one of the config's adapters, from its address and any recorded digest.
+    adapter: Callable[[str, str | None, Store], Path]
     run: tuple[Connection, str] | None = None
     # That of a child run, which may be one that cannot run live.
     named: str | None = None
@@ -43,7 +44,15 @@ class Source:
         config = _relocated(CascadeConfig.parse(text), connection.located)
         alpha = float(params.get("alpha", config.alpha))
         config = config.model_copy(update={"alpha": alpha, "run_id": parent})
-        fetch = Registry(connection, "").fetch
+        registry = Registry(connection, "")
+
+        def fetch(address: str, digest: str | None, store: Store) -> Path:
+            if digest:
+                return registry.fetch_by_digest(digest, store) or registry.fetch(address, store)
+            # Formats 1 and 2 recorded no digests, but their adapters were registered as they ran.
+            ended = job_run_of(connection, parent).info.end_time
+            return registry.fetch(address, store, ended and ended + _CLOCK_SKEW_MS)
+
         return cls(config, fetch, (connection, parent), params.get("router"), remarks)
 
     @classmethod
@@ -64,7 +73,7 @@ class Source:
             inside = model.startswith(f"./{_MODELS}/")
             return str((folder / model).resolve()) if inside else model
 
-        return cls(_relocated(config, located), lambda path, _: folder / path)
+        return cls(_relocated(config, located), lambda path, *_: folder / path)
 
     def router(self, wanted: str | None) -> str:
         routers = self.config.routers
@@ -89,15 +98,16 @@ class Source:
         """Checked against the run's digest: a file may be swapped, or an address used again."""
         if (uri := self.config.adapters[member].get(kind)) is None:
             return None
-        adapter = open_adapter(self.adapter(uri, store))[0]
-        if adapter.digest != self.config.adapter_digests.get(member, {}).get(kind, adapter.digest):
+        expected = self.config.adapter_digests.get(member, {}).get(kind)
+        adapter = open_adapter(self.adapter(uri, expected, store))[0]
+        if expected not in (None, adapter.digest):
             raise InputError(
                 f"{uri} is not the adapter that {member} had in this run. Restore it, or run again."
             )
         return adapter
 
     def export(
-        self, folder: Path, router: str | None = None, copy_models: bool = True
+        self, folder: Path, router: str | None = None, copy_models: bool = True, store_dir: Path | None = None
     ) -> str | None:
         """Returns its address in the registry. Of a local model, only what loads is copied."""
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
@@ -106,7 +116,7 @@ class Source:
         revisions = {name: _current_revision(config, name) for name in config.members}
         with atomic(folder.resolve()) as scratch, TemporaryDirectory() as downloads:
             write_mlflow_model(scratch, math.nan if config.budget or config.keep else config.alpha)
-            store = Store(Path(downloads))
+            store = Store(store_dir if store_dir and store_dir.is_dir() else Path(downloads))
             copied: dict[str, str] = {}
             digests: dict[str, dict[str, str]] = {}
 

@@ -14,7 +14,12 @@ from disrouter.engines.stats import RunStats
 from disrouter.pool.executor import Executor
 from disrouter.pool.member import PoolMember
 from disrouter.store import Store
-from disrouter.tracking.connection import Connection
+from disrouter.tracking.connection import USUAL_EXPERIMENT, Connection
+from disrouter.tracking.tracker import Tracker
+from disrouter.invocation import Invocation
+from disrouter.files import PARTIAL_PREFIX
+from disrouter.report.job import clear_outputs
+from tempfile import TemporaryDirectory
 from disrouter.tracking.registry import Registry
 
 
@@ -24,12 +29,7 @@ class JobContext:
 
     settings: Settings
     folder: Path
-    overrides: Sequence[str] = ()
-    in_sweep: bool = False
-    # The overrides that tell this job from the others of its sweep.
-    swept: Sequence[str] = ()
-    # When the command was given, in nanoseconds. All the jobs of a sweep have the same.
-    started: int = 0
+    invocation: Invocation
     stats: RunStats = field(default_factory=RunStats)
     # For open-ended tasks. It stays in memory from member to member.
     judge: Judge | None = None
@@ -40,11 +40,16 @@ class JobContext:
 
     @cached_property
     def connection(self) -> Connection:
-        return Connection(self.settings.tracking.uri)
+        return Connection(self.settings.tracking.uri, reached=self.invocation.in_sweep)
+
+    @cached_property
+    def tracker(self) -> Tracker:
+        chosen = self.connection.chosen_experiment(self.settings.tracking.experiment)
+        return Tracker(self.connection, chosen or USUAL_EXPERIMENT, self.settings, self.invocation)
 
     @cached_property
     def registry(self) -> Registry:
-        return Registry(self.connection, self.settings.tracking.experiment)
+        return Registry(self.connection, self.tracker.experiment)
 
     @cached_property
     def executor(self) -> Executor:
@@ -65,6 +70,15 @@ class JobContext:
                 member.model.engine.unload()
                 if shared and self.judge:
                     self.judge.model.engine.unload()
+
+    @contextmanager
+    def new_outputs(self) -> Iterator[Path]:
+        """A folder for the job's files. They replace an earlier job's only once all are written."""
+        with TemporaryDirectory(prefix=PARTIAL_PREFIX, dir=self.folder) as scratch:
+            yield Path(scratch)
+            clear_outputs(self.folder, spared=self.settings.table)
+            for path in Path(scratch).iterdir():
+                path.replace(self.folder / path.name)
 
     def write_stats(self) -> None:
         self.stats.judge_calls = self.judge.model.stats.model_calls if self.judge else 0

@@ -13,6 +13,8 @@ from disrouter.engines.memory import check_fits, needed_bytes, weight_bytes
 from disrouter.engines.stats import RunStats
 from disrouter.errors import InputError
 from disrouter.memo import memoised
+from typing import Any
+from disrouter.pool.assemble import describe_data
 from disrouter.pool.evidence import Evidence
 from disrouter.pool.executor import Executor
 from disrouter.pool.member import PoolMember
@@ -64,6 +66,25 @@ def load_pool(job: JobContext, dry_run: Executor | None = None) -> Pool:
     return pool
 
 
+def describe(job: JobContext, pool: Pool) -> dict[str, Any]:
+    """The facts about a run's data and models that are known before any model works."""
+    facts = describe_data(pool.members[0].splits, job.settings)
+    for member in pool.members:
+        engine = member.model.engine
+        facts[f"model.{member.name}"] = f"{engine.identity.key} ({engine.precision})"
+        if member.given:
+            facts[f"adapter.{member.name}"] = member.given.adapter.digest
+    return facts | ({"judge": job.judge.model.identity.key} if job.judge else {})
+
+
+def load_reference(job: JobContext, name: str, splits: Splits, dry_run: Executor | None) -> PoolMember:
+    """The `reference` member, which need not be one that the run routes to."""
+    config = job.settings.pool.members[name].model_copy(update={"adapter": None})
+    if not dry_run:
+        _check_memory(job, {name: config}, [])
+    return _member(job, name, config, splits, False, dry_run)
+
+
 def load_trainee(job: JobContext, model: str, agent: Agent) -> tuple[PoolMember, Needs]:
     """The one member of a `train` job, and what judging its agent takes."""
     settings = job.settings
@@ -88,12 +109,15 @@ def load_table(job: JobContext) -> tuple[dict[str, Router], Evidence]:
     if settings.table is None or not (settings.costs or settings.cost_by == "dollars"):
         raise InputError("replay needs a table and its pool: table=FILE 'costs={a:0.1,b:0.9}'.")
     routers, path = build_routers(settings), settings.table
-    strict = any(override.startswith("routers=") for override in job.overrides)
+    strict = any(override.startswith("routers=") for override in job.invocation.overrides)
 
     def read() -> tuple[list[str], Evidence]:
         table = ReplayTable(path, settings.costs, settings.pool.use)
         served = table.supported(routers, strict)
+        if settings.objective not in (None, *served):
+            raise InputError(f"This table cannot serve {settings.objective}, which is the objective.")
         wanted = {need for router in served.values() for need in router.needs}
+        wanted |= {"calibration"} if settings.objective else set()
         return list(served), table.evidence(settings.data.seed, wanted, settings.cost_by)
 
     with job.stats.stage("load"):
@@ -135,7 +159,7 @@ def _stored_as(member: Member) -> str:
 def _load_splits(job: JobContext, needs: Needs) -> Splits:
     settings = job.settings
     with job.stats.stage("load"):
-        splits = shared_splits(settings.benchmarks, settings.data, settings.task, settings.prompt)
+        splits = shared_splits(settings.benchmarks, settings.data, settings.task, settings.prompt, golds=not settings.reference)
     sizes = len(splits.train), len(splits.calibration), len(splits.evaluation)
     if not all(getattr(splits, split) for split in needs.splits):
         raise InputError(

@@ -11,10 +11,11 @@ from disrouter.pool.evidence import SelfAssessment
 from disrouter.pool.inference import MemberResults
 from disrouter.pool.member import PoolMember
 from disrouter.report import terminal
+from disrouter.report.measure import Measure
 from disrouter.report.trainings import TrainingJob
 from disrouter.routers.factory import Needs
 from disrouter.stages.context import JobContext
-from disrouter.tables import write_csv
+from disrouter.spreadsheet import write_csv
 
 
 @dataclass
@@ -67,16 +68,17 @@ def conclude_training(
     rows, judged = member.splits.calibration, done.reviews[agent.name]
     scopes = Scopes([query.benchmark for query in rows])
     table = assessment_tables(done.assessments, scopes)["self_assessment"]
-    write_csv(table, path := job.folder / "self_assessment.csv")
+    measure = Measure.of(job.settings.reference)
+    write_csv(measure.columns(table), path := job.folder / "self_assessment.csv")
     job.write_stats()
     record.verdict, record.reason, record.metrics = judged.outcome, judged.reason, judged.metrics
-    terminal.show_assessment(table, f"Self-assessment on {len(rows)} held-out rows")
+    terminal.show_assessment(table, measure, f"Self-assessment on {len(rows)} held-out rows")
     terminal.show_review(judged)
     trained, usable = outcomes.adapters.get(agent.name), judged.outcome != "worse"
     if trained:
         record.adapter = done.addresses[agent.name]
         if trained.manifest.method == agent.name:
-            job.registry.log_assessment(trained.adapter, judged, table, path)
+            job.registry.log_assessment(trained.adapter, judged, measure.columns(table), path)
         if usable:
             terminal.show_how_to_add(member, record.adapter, trained.adapter.path)
         else:

@@ -1,7 +1,10 @@
 """The stages that need no pool model: route, score and log."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+from disrouter.report.measure import Measure
 from dataclasses import dataclass
 
 import pandas as pd
@@ -20,7 +23,7 @@ from disrouter.routers.agent_router import AgentRouter
 from disrouter.stages.context import JobContext
 from disrouter.stages.load import Pool
 from disrouter.stages.register import Registration
-from disrouter.tables import write_csv
+from disrouter.spreadsheet import write_csv
 from disrouter.tracking.jobs import JobRun, log_figures
 
 
@@ -31,14 +34,12 @@ class Results:
     tables: dict[str, pd.DataFrame]
     analysis: Analysis
 
-    @property
-    def objective(self) -> float:
-        """The first router's held-out utility, as a mean over α. NaN if it has none."""
+    def objective(self, router: str | None) -> float:
+        """A router's held-out utility, as a mean over α. By default the first's; NaN if it has none."""
         if (table := self.tables.get("candidates")) is None:
             return math.nan
-        own = table[
-            (table["router"] == self.analysis.fitted.names[0]) & (table["target"] == "alpha")
-        ]
+        name = router or self.analysis.fitted.names[0]
+        own = table[(table["router"] == name) & (table["target"] == "alpha")]
         # A smaller pool's row comes after the whole pool's.
         return float(own.drop_duplicates("value")["held_out"].mean())
 
@@ -48,22 +49,22 @@ def gather_evidence(
     pool: Pool,
     outcomes: Sequence[MemberResults],
     registered: Sequence[Registration],
+    facts: Mapping[str, Any],
+    folder: Path,
 ) -> Evidence:
     """The members' outcomes side by side. They also go to the file that `replay` reads."""
     settings, splits = job.settings, pool.members[0].splits
     evidence = assemble(outcomes, pool.needs, splits, settings)
+    evidence.facts |= facts
     evidence.assessments = [assessment for own in registered for assessment in own.assessments]
     if notes := [note for own in registered for note in own.notes]:
         evidence.facts["notes"] = notes
     for member, own in zip(pool.members, outcomes, strict=True):
-        engine = member.model.engine
-        evidence.facts[f"model.{member.name}"] = f"{engine.identity.key} ({engine.precision})"
         if shortened := own.answers["evaluation", "base"]["shortened"].sum():
             log.info("%s: %d evaluation passages were shortened to fit", member.name, shortened)
     if job.judge:
-        evidence.facts["judge"] = job.judge.model.identity.key
         job.judge.model.engine.unload()
-    outcome_rows(outcomes, splits, settings).to_parquet(job.folder / "outcomes.parquet")
+    outcome_rows(outcomes, splits, settings).to_parquet(folder / "outcomes.parquet")
     return evidence
 
 
@@ -77,23 +78,24 @@ def route(job: JobContext, routers: dict[str, Router], evidence: Evidence) -> An
         return analysed(list(routers), priced(evidence, settings.cost_by), settings, context)
 
 
-def score(job: JobContext, analysis: Analysis) -> Results:
-    """Scores each router at each α, and writes the tables to the job's folder."""
+def score(job: JobContext, analysis: Analysis, folder: Path) -> Results:
+    """Scores each router at each α, and writes the tables to the folder."""
     with job.stats.stage("route"):
         scores = analysis.scores(job.settings.alpha)
     with job.stats.stage("score"):
         tables = analysis.tables(scores, job.settings)
+        measure = Measure.of(analysis.evidence.facts.get("reference"))
         for name, table in tables.items():
-            write_csv(table, job.folder / f"{name}.csv")
-        write_decisions(scores.decided, analysis.fitted, job.folder)
-        write_confidences(analysis.evidence, job.folder)
+            write_csv(measure.columns(table), folder / f"{name}.csv")
+        write_decisions(scores.decided, analysis.fitted, folder)
+        write_confidences(analysis.evidence, folder)
     return Results(tables, analysis)
 
 
 def log_results(job: JobContext, results: Results, run: JobRun) -> None:
     """Marks the job's folder as finished, prints its tables, and logs them to MLflow."""
     settings, evidence, tables = job.settings, results.analysis.evidence, results.tables
-    routers = results.analysis.fitted.routers.values()
+    routers, asked = results.analysis.fitted.routers.values(), job.invocation
     facts = {
         "pool": evidence.pool,
         "costs": ", ".join(f"{cost:g}" for cost in evidence.evaluation.costs),
@@ -102,21 +104,23 @@ def log_results(job: JobContext, results: Results, run: JobRun) -> None:
         "seed": settings.seed,
         "data.seed": settings.data.seed,
         "sweep": settings.launch,
-        "sweep.started": job.started,
+        "sweep.started": asked.started,
         "agents": sum(isinstance(r, AgentRouter) and r.runs_live for r in routers),
         "out_of_domain": sorted(evidence.out_of_domain),
     }
-    finished = Job(job.folder, run.id, facts | evidence.facts, list(job.overrides))
+    if asked.in_sweep:
+        facts |= {"sweep.job": asked.number, "sweep.jobs": asked.jobs}
+    finished = Job(job.folder, run.id, facts | evidence.facts, list(asked.overrides))
     finished.save()
     terminal.show_results(finished, tables)
     with job.stats.stage("log"):
-        run.log_results(finished, tables, results.analysis.fitted.describe, job.swept)
-        if not job.in_sweep:
+        run.log_results(finished, tables, results.analysis.fitted.describe)
+        if not asked.in_sweep:
             from disrouter.report.figures import draw_figures
 
             terminal.show_diagnosis(tables)
             terminal.show_grading(finished.table("grading"))
-            terminal.show_assessment(finished.table("self_assessment"))
+            terminal.show_assessment(finished.table("self_assessment"), finished.measure)
             figures = draw_figures(group_jobs([finished]), job.folder / "figures")
             log_figures(job.connection, run.id, [figure.path for figure in figures])
     job.write_stats()

@@ -1,6 +1,11 @@
 """What is done once for a sweep: the members' model work, and the summary at its end."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from disrouter.errors import DisrouterError
+from disrouter.progress import log
+from disrouter.report.missing import Failure, find_failures, missing_jobs
+from disrouter.stages.context import JobContext
 from pathlib import Path
 
 import pandas as pd
@@ -9,19 +14,19 @@ from disrouter.memo import memoised
 from disrouter.pool.inference import MemberResults
 from disrouter.pool.member import PoolMember
 from disrouter.report import listings, terminal
-from disrouter.report.job import find_jobs, group_jobs
+from disrouter.report.job import Job, find_jobs, group_jobs
 from disrouter.report.leaderboard import Leaderboard
 from disrouter.report.summary import about_seeds
 from disrouter.report.trainings import find_trainings, training_table
 from disrouter.routers.factory import Needs
-from disrouter.tables import write_csv
-from disrouter.tracking.connection import Connection
+from disrouter.spreadsheet import write_csv
+from disrouter.tracking.connection import Connection, reason_of, without_secrets
 from disrouter.tracking.jobs import log_figures, log_seeds
 
 # A member's outcomes do not depend on these settings.
 _ROUTING_ONLY = {"alpha", "utility", "pool", "routers", "router", "rule", "scorer"}
 _ROUTING_ONLY |= {"budget", "keep", "target_confidence", "safeguard", "fit_repeats"}
-_ROUTING_ONLY |= {"cost_by", "member_worth"}
+_ROUTING_ONLY |= {"cost_by", "member_worth", "objective"}
 
 
 def once_per_sweep(
@@ -48,26 +53,55 @@ def once_per_sweep(
     return outcomes
 
 
-def finish_sweep(folder: Path, launch: str, tracking_uri: str | None) -> None:
+@contextmanager
+def failure_recorded(job: JobContext) -> Iterator[None]:
+    """Records why a sweep's job failed in its log, its folder and MLflow. Hydra shows only one."""
+    asked = job.invocation
+    try:
+        yield
+    except Exception as error:
+        if asked.number is not None:
+            name = without_secrets(" ".join(asked.differences()))
+            failure = Failure(job.settings.launch, asked.started, asked.number, name, reason_of(error))
+            log.error("%s", failure, exc_info=not isinstance(error, DisrouterError))
+            # The disk or the tracking server may be what failed.
+            with suppress(DisrouterError, OSError):
+                failure.save(job.folder)
+                if asked.verb in ("run", "replay") and not job.tracker.has_run:
+                    job.tracker.log_failure(error)
+        raise
+
+
+def finish_sweep(verb: str, folder: Path, launch: tuple[str, int], uri: str | None) -> None:
+    """Sums up the jobs that finished, and then raises an error that names every part that failed."""
+    failures = [failure for failure in find_failures(folder) if failure.launch == launch]
+    problems = list(map(str, failures))
+    if verb == "train":
+        if trainings := [job for job in find_trainings(folder) if job.launch == launch]:
+            write_csv(training_table(trainings), folder / "trainings.csv")
+            terminal.show_trainings(trainings)
+    elif jobs := [job for job in find_jobs(folder) if job.launch == launch]:
+        problems = missing_jobs(jobs, failures)
+        try:
+            _summarise(jobs, folder, Connection(uri, reached=True))
+        except (DisrouterError, OSError) as error:
+            problems.append(f"The sweep's figures failed: {error}")
+    if problems:
+        raise DisrouterError("\n  ".join(["The sweep is not complete.", *problems]))
+
+
+def _summarise(jobs: Sequence[Job], folder: Path, connection: Connection) -> None:
     """Draws the figures and pools the seeds, and logs both on the sweep's first run."""
     from disrouter.report.figures import draw_figures
 
-    if not (jobs := [job for job in find_jobs(folder) if job.facts["sweep"] == launch]):
-        return
-    groups, connection, run_id = group_jobs(jobs), Connection(tracking_uri), jobs[0].run_id
+    groups, run_id = group_jobs(jobs), jobs[0].run_id
     log_figures(connection, run_id, [f.path for f in draw_figures(groups, folder / "figures")])
     if repeated := [Leaderboard(group) for group in groups if len(group.seeds) > 1]:
         tables = [leaderboard.seed_table() for leaderboard in repeated]
-        for leaderboard, table in zip(repeated, tables, strict=True):
-            terminal.show_listing(listings.seeds(table), f"{leaderboard.group.full_label}: ")
+        for group, table in zip((own.group for own in repeated), tables, strict=True):
+            terminal.show_listing(listings.seeds(table), f"{group.full_label}: ", group.measure)
         print(*about_seeds(repeated))
-        write_csv(pd.concat(tables), folder / "seeds.csv")
+        named = [own.group.measure.columns(t) for own, t in zip(repeated, tables, strict=True)]
+        write_csv(pd.concat(named), folder / "seeds.csv")
         log_seeds(connection, run_id, pd.concat(tables), folder / "seeds.csv")
-    print(f"\nSweep {launch}: its figures are on run {run_id}. Next: disrouter report")
-
-
-def finish_training_sweep(folder: Path, launch: str) -> None:
-    """Prints one table of a `train` sweep's jobs, those that failed included."""
-    if jobs := [job for job in find_trainings(folder) if job.sweep == launch]:
-        write_csv(training_table(jobs), folder / "trainings.csv")
-        terminal.show_trainings(jobs)
+    print(f"\nSweep {jobs[0].launch[0]}: its figures are on run {run_id}. Next: disrouter report")

@@ -5,7 +5,7 @@ import os
 import re
 import sqlite3
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
@@ -15,6 +15,7 @@ from sqlalchemy import make_url
 
 from disrouter.errors import DisrouterError, InputError, ServerError, first_line
 from disrouter.files import atomic
+from disrouter.hashing import digest
 from disrouter.tracking.relocate import artifacts_beside, follow_move, moved_along
 
 if TYPE_CHECKING:
@@ -22,11 +23,14 @@ if TYPE_CHECKING:
 
 _OPENS_ON_ITS_RUNS = {"mlflow.experimentKind": "custom_model_development"}
 _SQLITE = "sqlite:///"
-_LONGEST_PARAM = 6000
+_LONGEST_PARAM, _LONGEST_NAME, _LONGEST_PART = 6000, 250, 160
+USUAL_EXPERIMENT = "disrouter"
+REASON = "reason"  # The tag that says why a run did not finish.
 # A wrong address is reported in seconds. A server that has answered gets a minute to come back.
 _RETRIES, _AT_FIRST, _ONCE_REACHED = "MLFLOW_HTTP_REQUEST_MAX_RETRIES", "3", "6"
 _USERS_RETRIES = os.environ.get(_RETRIES)
 _DEFAULTS = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "1",
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "30",
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
@@ -53,17 +57,35 @@ def without_secrets(text: str) -> str:
     return re.sub(r"(?<=://)[^/\s]*@", "***@", text)
 
 
+def reason_of(error: BaseException) -> str:
+    """Why a job stopped, in a line or two that can be logged."""
+    if not isinstance(error, Exception):
+        return "it was interrupted."
+    crash = f"{type(error).__name__}: {first_line(error)}. Its log has the traceback."
+    return without_secrets(str(error)[:2000] if isinstance(error, DisrouterError) else crash)
+
+
 def safe_name(name: str) -> str:
-    return re.sub(r"[^\w./ -]|\.\.+|^[./]|/(?=[./]|$)", "_", name)[:250]
+    """A name that MLflow takes. A part that had to change gets a digest, so that no two meet."""
+
+    def safe(part: str) -> str:
+        kept = re.sub(r"[^\w. -]|\.\.+|^\.", "_", part)[:_LONGEST_PART]
+        return part if kept == part != "" else f"{kept}-{digest(part)[:4]}"
+
+    whole = "/".join(map(safe, name.split("/")))
+    return whole if len(whole) <= _LONGEST_NAME else f"{whole[: _LONGEST_NAME - 9]}-{digest(name)[:8]}"
 
 
 class Connection:
-    """An MLflow client, with a file lock around a SQLite store."""
+    """An MLflow client, with a file lock around a SQLite store.
 
-    def __init__(self, uri: str | None, create: bool = True) -> None:
+    `reached` says that the server has answered before, though perhaps to another process.
+    """
+
+    def __init__(self, uri: str | None, create: bool = True, reached: bool = False) -> None:
         for name, value in _DEFAULTS.items():
             os.environ.setdefault(name, value)
-        os.environ[_RETRIES] = _USERS_RETRIES or _AT_FIRST
+        os.environ[_RETRIES] = _USERS_RETRIES or (_ONCE_REACHED if reached else _AT_FIRST)
         from mlflow import MlflowClient
 
         logging.getLogger("mlflow").setLevel(logging.WARNING)
@@ -127,6 +149,15 @@ class Connection:
             return "Check $MLFLOW_TRACKING_USERNAME and _PASSWORD, or _TOKEN, and your permissions"
         return "Start the server"
 
+    def chosen_experiment(self, given: str | None) -> str | None:
+        """The name that is `given`, or else the one that MLflow's variables choose, if any."""
+        if name := given or os.environ.get("MLFLOW_EXPERIMENT_NAME"):
+            return name
+        if number := os.environ.get("MLFLOW_EXPERIMENT_ID"):
+            with self.client() as client:
+                return str(client.get_experiment(number).name)
+        return None
+
     def experiment(self, name: str) -> str:
         from mlflow.exceptions import MlflowException
 
@@ -156,10 +187,25 @@ class Connection:
             # A signal, or a scheduler that queues the job again, ends it without an Exception.
             status = "FAILED" if isinstance(error, Exception) else "KILLED"
             with suppress(DisrouterError, OSError), self.client() as client:
+                client.set_tag(run_id, REASON, reason_of(error))
                 client.set_terminated(run_id, status)
             raise
         with self.client() as client:
             client.set_terminated(run_id)
+
+    @contextmanager
+    def system_metrics(self, run_id: str) -> Iterator[None]:
+        """Logs the machine's load to the run, if $MLFLOW_ENABLE_SYSTEM_METRICS_LOGGING asks."""
+        from mlflow.environment_variables import MLFLOW_ENABLE_SYSTEM_METRICS_LOGGING
+
+        with ExitStack() as running:
+            if MLFLOW_ENABLE_SYSTEM_METRICS_LOGGING.get():
+                from mlflow.system_metrics.system_metrics_monitor import SystemMetricsMonitor
+
+                monitor = SystemMetricsMonitor(run_id, tracking_uri=self.uri)
+                monitor.start()
+                running.callback(monitor.finish)
+            yield
 
     def log(
         self,

@@ -1,28 +1,28 @@
 """A job as a parent run, with a child run for each router and α."""
 
 import json
-import platform
-import subprocess
+import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from functools import cache
-from importlib.metadata import PackageNotFoundError, distribution, version
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from disrouter import __version__
 from disrouter.config import Settings
-from disrouter.errors import DisrouterError
+from disrouter.invocation import Invocation
+from disrouter.progress import log
 from disrouter.report.job import OUTPUTS, Job
+from disrouter.report.measure import Measure
 from disrouter.report.trainings import TrainingJob
-from disrouter.tracking.connection import Connection, without_secrets
+from disrouter.tracking.connection import REASON, Connection, reason_of, safe_name, without_secrets
+from disrouter.tracking.provenance import environment, own_code
 from disrouter.tracking.registry import TRAINING_SUFFIX, assessment_metrics
+from disrouter.tracking.repeat import differences, log_config
 from disrouter.tracking.search import TRAINING_JOB, USER, user
 from disrouter.verbs import reads
 
-_LIBRARIES = ("torch", "transformers", "peft", "datasets", "mlflow", "hydra-core")
 _CHILD_FACTS = (
     "pool",
     "costs",
@@ -34,6 +34,7 @@ _CHILD_FACTS = (
     "synthetic",
     "grader.version",
     "cost_by",
+    "reference",
 )
 # By table: the numbers that name a row, and the start of its metrics' names.
 _PARENT_METRICS = {
@@ -45,22 +46,23 @@ _PARENT_METRICS = {
 _KEYS = ["pool", "router", "alpha", "scope"]
 
 
+@dataclass(frozen=True)
 class JobRun:
     """A job's parent run in MLflow, to which its results and files are logged."""
 
-    def __init__(
-        self, connection: Connection, experiment: str, run_id: str, settings: Settings
-    ) -> None:
-        self.connection, self.experiment = connection, experiment
-        self.id, self.sweep = run_id, settings.launch
-        self.every_scope = settings.tracking.child_metrics == "all"
+    connection: Connection
+    experiment: str
+    id: str
+    settings: Settings
+    invocation: Invocation
+    label: str  # Of its pool, in brief.
+    sources: Mapping[str, str]  # The digests of the user's own code.
 
     def log_results(
         self,
         job: Job,
         tables: Mapping[str, pd.DataFrame],
         describe: Callable[[str, float], dict[str, str]],
-        swept: Sequence[str] = (),
     ) -> None:
         assessed = tables.get("self_assessment")
         metrics = {} if assessed is None else assessment_metrics(assessed, "self_assessment")
@@ -72,17 +74,27 @@ class JobRun:
                     for column, value in row.items()
                     if column not in keys and not isinstance(value, str)
                 }
-        self.connection.log(self.id, job.facts, {0: metrics})
-        shared = {name: job.facts[name] for name in _CHILD_FACTS}
+        asked, measure = self.invocation, job.measure
+        given = {**asked.swept, "overrides": shlex.join(job.overrides)}
+        self.connection.log(self.id, given | job.facts, {0: measure.keys(metrics)})
+        with self.connection.client() as client:
+            client.log_table(self.id, measure.columns(tables["results"]), "results.json")
+        shared = {**given, **self.sources}
+        shared |= {name: job.facts[name] for name in _CHILD_FACTS if name in job.facts}
         shared |= {"notes": " ".join(job.facts["notes"])} if "notes" in job.facts else {}
-        shared["overrides"] = " ".join(o for o in job.overrides if not o.startswith("alpha="))
-        tags = {"kind": "router", "sweep": self.sweep, "mlflow.parentRunId": self.id}
-        own = [o for o in swept if o.partition("=")[0] not in ("alpha", "routers", "pool.use")]
-        for (router, alpha), child in _child_metrics(tables, self.every_scope).items():
-            name = without_secrets(" ".join([f"{router} α={alpha:g}", job.facts["pool"], *own]))
-            with self.connection.run(self.experiment, name, tags) as run_id:
+        tags = {"kind": "router", "sweep": self.settings.launch, "mlflow.parentRunId": self.id}
+        every_scope = self.settings.tracking.child_metrics == "all"
+        for (router, alpha), child in _child_metrics(tables, every_scope, measure).items():
+            with self.connection.run(self.experiment, self._name(router, alpha), tags) as run_id:
                 params = shared | {"router": router, "alpha": alpha} | describe(router, alpha)
                 self.connection.log(run_id, params, {0: child})
+
+    def _name(self, router: str, alpha: float) -> str:
+        """A child's name, which starts with what the sweep varies."""
+        swept, own = self.invocation.swept, [router, f"α={alpha:g}"]
+        words = self.invocation.differences(without=("alpha", "routers"))
+        words += own[::-1] if "alpha" in swept else own
+        return without_secrets(" ".join(words if swept else [*words, self.label]))
 
     def log_files(self, job: Job, work: Mapping[str, Any]) -> None:
         counts = {name: value for name, value in work.items() if name != "seconds"}
@@ -94,52 +106,13 @@ class JobRun:
                     client.log_artifact(self.id, str(path))
 
 
-@contextmanager
-def job_run(
-    connection: Connection, settings: Settings, name: str, in_sweep: bool, verb: str = "run"
-) -> Iterator[JobRun]:
-    experiment = connection.experiment(settings.tracking.experiment)
-    tags = {"kind": "job", "sweep": settings.launch, USER: user(), "in_sweep": str(in_sweep)}
-    with connection.run(experiment, name, tags | _provenance()) as run_id:
-        config = settings.model_dump(mode="json", exclude={"tracking"})
-        config["router"] = {router: settings.router_spec(router) for router in settings.routers}
-        (flat,) = pd.json_normalize(config).to_dict("records")
-        # A replay would otherwise seem to have had the sizes and prompts of a run.
-        read = [str(key) for key in flat if verb != "replay" or reads(verb, str(key))]
-        connection.log(run_id, {f"config.{k}": flat[k] for k in read if flat[k] is not None})
-        yield JobRun(connection, experiment, run_id, settings)
-
-
-@contextmanager
-def training_job_run(
-    connection: Connection, settings: Settings, job: TrainingJob, folder: Path, swept: Sequence[str]
-) -> Iterator[None]:
-    """The run of a `train` job, which ends by logging `job`. Its adapter has a run of its own."""
-    experiment = connection.experiment(settings.tracking.experiment + TRAINING_SUFFIX)
-    tags = {"kind": TRAINING_JOB, "sweep": settings.launch, USER: user(), "swept": str(bool(swept))}
-    name = without_secrets(" ".join(swept) or f"train {Path(job.model).name} {job.method}")
-    with connection.run(experiment, name, tags | _provenance()) as run_id:
-        connection.log(run_id, dict(override.split("=", 1) for override in swept))
-        try:
-            yield
-        except Exception as error:
-            job.reason = (
-                without_secrets(str(error)) if isinstance(error, DisrouterError) else "a crash"
-            )
-            raise
-        finally:
-            path = job.save(folder)
-            connection.log(run_id, metrics={0: job.metrics})
-            with connection.client() as client:
-                client.set_tag(run_id, "verdict", job.verdict)
-                client.log_artifact(run_id, str(path))
-
-
 def log_figures(connection: Connection, run_id: str, figures: Sequence[Path]) -> None:
     with connection.client() as client:
         for path in figures:
             client.log_artifact(run_id, str(path), "figures")
         client.set_tag(run_id, "figures", "true")
+        if (run := client.get_run(run_id)).data.tags["in_sweep"] == "True":
+            client.update_run(run_id, name=f"[figures] {run.info.run_name}")
 
 
 def log_seeds(connection: Connection, run_id: str, table: pd.DataFrame, path: Path) -> None:
@@ -154,12 +127,13 @@ def log_seeds(connection: Connection, run_id: str, table: pd.DataFrame, path: Pa
 
 
 def _child_metrics(
-    tables: Mapping[str, pd.DataFrame], every_scope: bool
+    tables: Mapping[str, pd.DataFrame], every_scope: bool, measure: Measure
 ) -> dict[tuple[str, float], dict[str, float]]:
     children: dict[tuple[str, float], dict[str, float]] = {}
     for row in tables["results"].to_dict("records"):
         metrics = children.setdefault((row["router"], row["alpha"]), {"alpha": row["alpha"]})
         values = {str(name): value for name, value in row.items() if name not in (*_KEYS, "n")}
+        values = measure.keys(values)
         if every_scope:
             metrics |= {f"{row['scope']}/{name}": value for name, value in values.items()}
         if row["scope"] == "all":
@@ -170,7 +144,7 @@ def _child_metrics(
     )
     for row in details.merge(frontiers, on=["pool", "router", "scope"]).to_dict("records"):
         children[row["router"], row["alpha"]] |= {
-            str(n): value for n, value in row.items() if n not in _KEYS
+            measure.word(str(n)): value for n, value in row.items() if n not in _KEYS
         }
     for row in paired[paired["against"] == "best_single"].to_dict("records"):
         children[row["router"], row["alpha"]] |= {
@@ -179,21 +153,3 @@ def _child_metrics(
     return children
 
 
-@cache
-def _provenance() -> dict[str, str]:
-    tags = {"version.disrouter": __version__, "version.python": platform.python_version()}
-    tags |= {f"version.{name}": version(name) for name in _LIBRARIES}
-    # Only a source checkout: an installed copy may lie inside someone else's repository.
-    root = Path(__file__).parents[3]
-    if (root / ".git").exists():
-        with suppress(OSError, subprocess.CalledProcessError):
-            command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-            described = subprocess.run(
-                command, cwd=root, capture_output=True, text=True, check=True
-            )
-            tags["mlflow.source.git.commit"] = described.stdout.strip()
-    else:
-        with suppress(PackageNotFoundError, KeyError):  # pip records the commit of a git URL.
-            origin = json.loads(distribution("disrouter").read_text("direct_url.json") or "{}")
-            tags["mlflow.source.git.commit"] = origin["vcs_info"]["commit_id"]
-    return tags

@@ -1,10 +1,11 @@
 """Trainings as runs with their curves, and adapters as registered models."""
 
+import json
 import re
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -13,17 +14,16 @@ import pandas as pd
 
 from disrouter.errors import InputError, NotFiniteError, ServerError
 from disrouter.evaluation.review import Review
-from disrouter.files import atomic
+from disrouter.files import PARTIAL_PREFIX, atomic
 from disrouter.hashing import digest
 from disrouter.progress import log
 from disrouter.store import Store
-from disrouter.store.adapters import Manifest
+from disrouter.store.adapters import MANIFEST, Manifest
 from disrouter.tracking.connection import Connection
 from disrouter.types import Adapter
 
 TRAINING_SUFFIX, _WORSE = "-training", "-worse"
 _FLUSH_SECONDS, _PAUSE_SECONDS = 10, 600
-_MODEL_URI = re.compile(r"models:/([^/@]+)(?:/(\d+)|@(\w+))")
 
 
 class Registry:
@@ -95,46 +95,85 @@ class Registry:
             run.finish(adapter, manifest)
         return run.run_id
 
-    def fetch(self, uri: str, store: Store) -> Path:
-        """The folder of a registered adapter, copied into the store."""
-        from mlflow.exceptions import MlflowException
+    def fetch(self, uri: str, store: Store, registered_by: int | None = None) -> Path:
+        """The folder of a registered adapter in the store, to which it is copied if need be.
 
-        parts = _MODEL_URI.fullmatch(uri)
-        missing = InputError(
-            f"The registry has no {uri}. Write models:/NAME/VERSION, and check tracking.uri."
-        )
-        if parts is None:
-            raise missing
-        name, number, alias = parts.groups()
+        A version that is younger than `registered_by`, in milliseconds, has a reused number.
+        """
+        from mlflow.exceptions import MlflowException
+        from mlflow.store.artifact.utils.models import get_model_name_and_version
+
         with self.connection.client() as client:
             try:
-                version = (
-                    client.get_model_version(name, number)
-                    if number
-                    else client.get_model_version_by_alias(name, alias)
-                )
-            except MlflowException as error:
-                if error.error_code in ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE"):
-                    raise missing from None
-                raise
+                version = client.get_model_version(*get_model_name_and_version(client, uri))
+            except (MlflowException, TypeError) as error:
+                client.search_registered_models(max_results=1)  # Raises if the store is at fault.
+                raise InputError(
+                    f"The registry has no {uri}. Write models:/NAME/VERSION, models:/NAME/latest "
+                    "or models:/NAME@ALIAS, and check tracking.uri."
+                ) from error
+        if registered_by and version.creation_timestamp > registered_by:
+            raise InputError(f"{uri} was deleted, and now names another adapter. Run again.")
+        return self._folder(version, store)
+
+    def fetch_by_digest(self, wanted: str, store: Store) -> Path | None:
+        """The folder of the adapter with this digest, whatever its address has become."""
+        if folder := _stored(store, wanted):
+            return folder
+        with self.connection.client() as client:
+            versions = client.search_model_versions(f"tags.digest = '{wanted}'")
+        newest = max(versions, key=lambda version: version.creation_timestamp, default=None)
+        return self._folder(newest, store) if newest else None
+
+    def _folder(self, version: Any, store: Store) -> Path:
         key = digest("registered", version.run_id)
-        folder = store.adapter_dir(key)
-        with store.lock(key, f"fetching {uri}"):
-            if not folder.exists():
-                with (
-                    atomic(folder) as scratch,
-                    TemporaryDirectory() as download,
-                    self.connection.client() as client,
-                ):
-                    shutil.copytree(
-                        client.download_artifacts(str(version.run_id), "adapter", download), scratch
-                    )
+        folder, name = store.adapter_dir(key), f"models:/{version.name}/{version.version}"
+        with store.lock(key, f"fetching {name}"):
+            if folder.exists():
+                return folder
+            if stored := _stored(store, version.tags.get("digest")):
+                return stored
+            if not self._run_state(version.run_id):
+                raise InputError(
+                    f"The files of {name} went with its deleted run. Train it again, or set "
+                    "store.dir to a store that has it."
+                )
+            with (
+                atomic(folder) as scratch,
+                TemporaryDirectory() as download,
+                self.connection.client() as client,
+            ):
+                shutil.copytree(client.download_artifacts(version.run_id, "adapter", download), scratch)
         return folder
 
     def _version(self, adapter: Adapter) -> Any:
+        """Its version, unless the run that holds that one's files has been deleted."""
         with self.connection.client() as client:
             versions = client.search_model_versions(f"tags.digest = '{adapter.digest}'")
+        versions = [own for own in versions if self._run_state(own.run_id) == "active"]
         return min(versions, key=lambda version: version.name.endswith(_WORSE), default=None)
+
+    def _run_state(self, run_id: str) -> str | None:
+        """`active` or `deleted`; None once `mlflow gc` has removed it with its files."""
+        from mlflow.exceptions import MlflowException
+
+        with self.connection.client() as client:
+            try:
+                return str(client.get_run(run_id).info.lifecycle_stage)
+            except MlflowException as error:
+                if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                    raise
+        return None
+
+
+def _stored(store: Store, wanted: str | None) -> Path | None:
+    """The store's folder for the adapter with this digest."""
+    for path in sorted(store.adapter_dir("").glob(f"*/{MANIFEST}")):
+        with suppress(OSError, ValueError, KeyError):
+            is_whole = not path.parent.name.startswith(PARTIAL_PREFIX)
+            if is_whole and json.loads(path.read_bytes())["digest"] == wanted:
+                return path.parent
+    return None
 
 
 def add_version(

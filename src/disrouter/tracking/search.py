@@ -2,7 +2,7 @@
 
 import getpass
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, takewhile
 from pathlib import Path
@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 
 from disrouter.errors import InputError
 from disrouter.report.job import OUTPUTS, Job, of_latest_launch
+from disrouter.report.missing import Failure
 from disrouter.report.trainings import TRAINING_FILE, TrainingJob
-from disrouter.tracking.connection import Connection
+from disrouter.tracking.connection import REASON, USUAL_EXPERIMENT, Connection
 from disrouter.tracking.registry import TRAINING_SUFFIX
 
 USER = "mlflow.user"
-_USUAL_EXPERIMENT = "disrouter"
 TRAINING_JOB = "training_job"
 _PAGE = 20
 
@@ -41,7 +41,8 @@ def _own_jobs(
     # A sweep of trainings lists those that failed too.
     wanted += " AND attributes.status = 'FINISHED'" if finished and not training else ""
     wanted += f" AND tags.sweep = '{sweep}'" if sweep else ""
-    name = (experiment or _USUAL_EXPERIMENT) + (TRAINING_SUFFIX if training else "")
+    experiment = connection.chosen_experiment(experiment)
+    name = (experiment or USUAL_EXPERIMENT) + (TRAINING_SUFFIX if training else "")
     with connection.client() as client:
         every = {own.name: own.experiment_id for own in client.search_experiments()}
     named = [every[name]] if name in every else []
@@ -130,6 +131,22 @@ def download_sweep(
     return of_latest_launch(jobs)
 
 
+def find_failed_runs(connection: Connection, jobs: Sequence[Job], latest: bool) -> list[Failure]:
+    """The unfinished jobs of these jobs' sweep and, if that was taken as the `latest`, of newer ones."""
+    first = _run(connection, jobs[0].run_id)
+    wanted = "tags.kind = 'job' AND attributes.status != 'FINISHED' AND "
+    wanted += f"attributes.start_time >= {jobs[0].launch[1] // 1_000_000}"
+    failures = []
+    for run in _newest(connection, [first.info.experiment_id], wanted):
+        tags = run.data.tags
+        is_newer = latest and tags.get(USER) == user() and run.info.status == "FAILED"
+        if (tags["sweep"] == jobs[0].launch[0] or is_newer) and "sweep.started" in tags:
+            reason = tags.get(REASON, "it is still running, or was killed.")
+            place = int(tags["sweep.started"]), int(tags.get("sweep.job", 0))
+            failures.append(Failure(tags["sweep"], *place, run.info.run_name, reason))
+    return failures[::-1]
+
+
 class FoundFile(NamedTuple):
     """A job's file, with the job's run and the parameters of the run that was named."""
 
@@ -176,6 +193,13 @@ def _remarks(taken: Any, passed_over: list[Any]) -> list[str]:
             "command that exports it."
         )
     return remarks
+
+
+def job_run_of(connection: Connection, run_id: str) -> Any:
+    """The run or, for a child run, its parent."""
+    run = _run(connection, run_id)
+    parent = run.data.tags.get("mlflow.parentRunId")
+    return _run(connection, parent) if parent else run
 
 
 def _run(connection: Connection, run_id: str) -> Any:

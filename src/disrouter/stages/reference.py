@@ -1,0 +1,81 @@
+"""`reference=MEMBER`: one member's answers stand in for the golds that a log of questions lacks."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from disrouter.engines.executor import PLACEHOLDER, is_placeholder
+from disrouter.errors import InputError
+from disrouter.grading import extract_answer
+from disrouter.memo import memoised
+from disrouter.pool.executor import Executor
+from disrouter.pool.member import PoolMember
+from disrouter.progress import log
+from disrouter.stages.context import JobContext
+from disrouter.stages.load import load_reference
+from disrouter.tasks.splits import Splits
+from disrouter.types import Query, Reply
+
+_SPLITS = ("train", "calibration", "evaluation")
+# Each benchmark's first rows are tried first, so that a reference that cannot serve fails early.
+_TRIAL_ROWS = 16
+
+
+def take_golds_from_reference(
+    job: JobContext, members: Sequence[PoolMember], dry_run: Executor | None = None
+) -> None:
+    """Gives the members their rows again, each with the reference's greedy answer as its gold."""
+    if (name := job.settings.reference) is None:
+        return
+    unlabelled = members[0].splits
+    reference = load_reference(job, name, unlabelled, dry_run)
+
+    def labelled() -> Splits:
+        with job.using(reference), job.stats.stage("reference"):
+            for rows in _first_rows(unlabelled):
+                _check_answers(name, rows, _answered(reference, rows))
+            kept = {split: _answered(reference, getattr(unlabelled, split)) for split in _SPLITS}
+        for split, rows in kept.items():
+            if dropped := len(getattr(unlabelled, split)) - len(rows):
+                log.warning("%s gave no answer on %d %s rows, which are left out.", name, dropped, split)
+                if not rows:
+                    raise InputError(f"No {split} row is left. Add rows, or choose another reference.")
+        return replace(unlabelled, **kept)  # type: ignore[arg-type]
+
+    seat = reference.seat
+    asking = reference.model.keys.current, seat.style, seat.max_new_tokens, seat.follow_up
+    splits = labelled() if dry_run else memoised(["golds", asking, unlabelled.fingerprints], labelled)
+    for member in members:
+        member.splits = splits
+
+
+def _first_rows(splits: Splits) -> list[list[Query]]:
+    rows: dict[str, list[Query]] = {}
+    for query in splits.evaluation + splits.calibration + splits.train:
+        rows.setdefault(query.benchmark, []).append(query)
+    return [own[:_TRIAL_ROWS] for own in rows.values()]
+
+
+def _answered(reference: PoolMember, queries: Sequence[Query]) -> list[Query]:
+    """The queries to which it gives a whole, readable answer, with that as their gold."""
+    replies = reference.model.preview("reference answers", list(map(reference.seat.request, queries)))
+    golds = map(_gold, queries, replies)
+    return [replace(q, golds=(gold,)) for q, gold in zip(queries, golds, strict=True) if gold]
+
+
+def _gold(query: Query, reply: Reply) -> str | None:
+    if is_placeholder(reply):
+        return PLACEHOLDER
+    # Of a text that was cut off, the rest is unknown. A letter or a number is whole once read.
+    if reply.cut and not reply.followed_up and query.kind in ("span", "judge"):
+        return None
+    return extract_answer(reply.text, query.kind, query.choices)
+
+
+def _check_answers(name: str, asked: Sequence[Query], answered: Sequence[Query]) -> None:
+    benchmark = asked[0].benchmark
+    if 2 * len(answered) < len(asked):
+        raise InputError(
+            f"{name} gave a whole, readable answer to only {len(answered)} of {benchmark}'s first "
+            f"{len(asked)} questions. Raise the limit under `generation`, set "
+            f"+task.{benchmark}.kind, or choose another reference."
+        )

@@ -1,0 +1,95 @@
+"""The code that a job ran: versions, commits, and a user's own routers, agents and graders."""
+
+import inspect
+import json
+import platform
+import re
+import subprocess
+from contextlib import suppress
+from functools import cache
+from importlib.metadata import PackageNotFoundError, distribution, version
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any, NamedTuple
+
+from disrouter import __version__
+from disrouter.config import Settings
+from disrouter.hashing import digest, digest_source, users_classes
+from disrouter.tracking.connection import without_secrets
+
+_LIBRARIES = ("torch", "transformers", "peft", "datasets", "mlflow", "hydra-core", "numpy", "pandas", "scikit-learn", "scipy")
+_QUOTED_SECRET = re.compile(
+    r"""((?:key|secret|token|password|authorization)["']?(?:\s*:\s*str)?\s*[=:]\s*)"""
+    r"""(["'])[^"'\n]{8,}\2""",
+    re.IGNORECASE,
+)
+
+
+class OwnCode(NamedTuple):
+    """A digest of a user's router, agent or grader, and its source by file name."""
+
+    digest: str
+    files: dict[str, str]
+
+
+def own_code(settings: Settings, verb: str) -> dict[str, OwnCode]:
+    """By the key that names it, such as `router.mine`. Each must already have been imported."""
+    routers = [] if verb == "train" else settings.routers
+    targets = {f"router.{name}": settings.router_spec(name)["_target_"] for name in routers}
+    targets |= {f"agent.{name}": spec.get("_target_", "") for name, spec in settings.agent.items()}
+    targets |= {f"grader.{name}": task.grader for name, task in settings.task.items()}
+    found = {}
+    for key, target in targets.items():
+        if target and not target.startswith("disrouter."):
+            # An agent that no router uses need not be importable.
+            with suppress(ImportError, AttributeError, ValueError):
+                found[key] = _code_of(resolve_name(target))
+    return found
+
+
+@cache  # As for `digest_source`, a later edit of the file is not the code that runs.
+def _code_of(defined: Any) -> OwnCode:
+    files: dict[str, str] = {}
+    for part in users_classes(defined) if inspect.isclass(defined) else [defined]:
+        module = inspect.getmodule(part)
+        if path := getattr(module, "__file__", None):
+            files[f"{part.__module__}.py"] = Path(path).read_text("utf-8", errors="replace")
+        else:
+            # A notebook keeps the source of functions, but not of classes.
+            functions = filter(inspect.isfunction, [part, *vars(part).values()])
+            with suppress(OSError):
+                files[f"{part.__qualname__}.py"] = "\n".join(map(inspect.getsource, functions))
+    version = digest_source(defined) if inspect.isclass(defined) else digest(files)
+    hidden = {n: without_secrets(_QUOTED_SECRET.sub(r'\1"***"', t)) for n, t in files.items()}
+    return OwnCode(version[:12], hidden)
+
+
+def environment() -> dict[str, str]:
+    """Tags for the versions, and for the commits of disrouter and of the working directory."""
+    commits = {"mlflow.source.git.commit": _own_commit(), "user.git.commit": _commit(Path.cwd())}
+    return _versions() | {name: commit for name, commit in commits.items() if commit}
+
+
+@cache
+def _versions() -> dict[str, str]:
+    tags = {"version.disrouter": __version__, "version.python": platform.python_version()}
+    return tags | {f"version.{n}": version(n) for n in _LIBRARIES}
+
+
+@cache
+def _own_commit() -> str | None:
+    # Only a source checkout: an installed copy may lie inside someone else's repository.
+    if ((root := Path(__file__).parents[3]) / ".git").exists():
+        return _commit(root)
+    with suppress(PackageNotFoundError, KeyError):  # pip records the commit of a git URL.
+        origin = json.loads(distribution("disrouter").read_text("direct_url.json") or "{}")
+        return str(origin["vcs_info"]["commit_id"])
+    return None
+
+
+def _commit(folder: Path) -> str | None:
+    command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    with suppress(OSError, subprocess.CalledProcessError):
+        said = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True)
+        return said.stdout.strip()
+    return None
