@@ -19,7 +19,9 @@ from disrouter.errors import InputError, first_line
 from disrouter.progress import log
 
 Wanted = Callable[[str], bool]
+_CSV = (".csv", ".tsv")
 _SEPARATORS = ",;\t"
+_NO_SEPARATOR = "\x1f"
 _HEADER_WITHIN_LINES = 10
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
@@ -40,20 +42,26 @@ def read_table(
     return without_empty_rows(table, path)
 
 
-def read_columns(path: Path, wanted: Wanted, most_bytes: int) -> tuple[pd.DataFrame, list[str]]:
+def read_columns(
+    path: Path, wanted: Wanted, most_bytes: int, in_header: Wanted | None = None
+) -> tuple[pd.DataFrame, list[str]]:
     """The wanted columns, indexed by the row number that an editor shows, and all columns' names.
 
     Text files keep every value as the text that was written: `007` and `NA` stay as they are.
+    A CSV's header is known by having a name that is `in_header`; by default, any wanted one.
     """
     if not path.is_file():
         raise InputError(f"{path} is not a file. Check the path.")
     if path.stat().st_size > most_bytes:
         raise InputError(f"{path} is over the limit of {most_bytes >> 30} GiB. Use a sample of it.")
-    reader = _READERS.get(path.suffix.lower())
-    if reader is None:
+    if (suffix := path.suffix.lower()) not in (*_CSV, *_READERS):
         raise InputError(f"Cannot read {path.name}. Save it as .csv, .tsv, .jsonl or .parquet.")
+    is_wanted = cache(lambda name: wanted(column_name(name)))
     try:
-        table, header = reader(path, cache(lambda name: wanted(column_name(name))))
+        if suffix in _CSV:
+            table, header = _read_csv(path, is_wanted, in_header or wanted)
+        else:
+            table, header = _READERS[suffix](path, is_wanted)
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8 ('CSV UTF-8').") from error
     except (pd.errors.ParserError, pd.errors.EmptyDataError, pa.ArrowException, csv.Error) as error:
@@ -98,17 +106,10 @@ def column_name(header: Any) -> str:
     return "_".join(str(header).lower().split())
 
 
-def _read_csv(path: Path, wanted: Wanted) -> tuple[pd.DataFrame, list[str]]:
+def _read_csv(path: Path, wanted: Wanted, in_header: Wanted) -> tuple[pd.DataFrame, list[str]]:
     with path.open(encoding="utf-8-sig", newline="") as file:
         lines = list(islice(file, _HEADER_WITHIN_LINES)) or [""]
-
-    def recognised(reading: tuple[int, str]) -> int:
-        line, separator = lines[reading[0]][:10_000], reading[1]
-        names = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-        return sum(map(wanted, set(names)))
-
-    # The header is the first line that names most columns; a title may stand above it.
-    skipped, separator = max(product(range(len(lines)), _SEPARATORS), key=recognised)
+    skipped, separator = _find_header([line[:10_000] for line in lines], wanted, in_header)
     table = pd.read_csv(
         path,
         sep=separator,
@@ -122,9 +123,36 @@ def _read_csv(path: Path, wanted: Wanted) -> tuple[pd.DataFrame, list[str]]:
     )
     table.index += skipped + 1
     header, table = list(table.iloc[0]), table.iloc[1:]
-    _refuse_merged_rows(table, path, separator, spaced=f"{separator} " in lines[skipped])
+    if len(header) > 1:
+        _refuse_merged_rows(table, path, separator, spaced=f"{separator} " in lines[skipped])
     kept = [wanted(name) for name in header]
     return table.set_axis(header, axis="columns").loc[:, kept], header
+
+
+def _find_header(lines: list[str], wanted: Wanted, in_header: Wanted) -> tuple[int, str]:
+    """The number of lines above the header, such as a title, and the separator."""
+    # Each line and separator, with the rows from that line on.
+    readings = {
+        (start, separator): [*csv.reader(lines[start:], delimiter=separator, skipinitialspace=True)]
+        for start, separator in product(range(len(lines)), _SEPARATORS)
+    }
+
+    def known_names(reading: tuple[int, str]) -> int:
+        names = set(readings[reading][0])
+        return sum(map(wanted, names)) if any(in_header(column_name(n)) for n in names) else 0
+
+    def starts_table(reading: tuple[int, str]) -> bool:
+        first, *rest = readings[reading]
+        widths = [len(row) for row in rest if row] or [len(first)]
+        return sum(map(bool, first)) > 1 and len(first) == mode(widths)
+
+    best = max(readings, key=known_names)
+    # One known name may be a cell of a row, below a header whose names are all unknown.
+    if known_names(best) < 2:
+        above = [reading for reading in readings if reading[0] < best[0] or not known_names(best)]
+        best = next(filter(starts_table, above), best)
+    # In a file of one column, commas are part of the text.
+    return best if len(readings[best][0]) > 1 else (best[0], _NO_SEPARATOR)
 
 
 def _refuse_merged_rows(table: pd.DataFrame, path: Path, separator: str, spaced: bool) -> None:
@@ -188,8 +216,6 @@ def _read_parquet(path: Path, wanted: Wanted) -> tuple[pd.DataFrame, list[str]]:
 
 
 _READERS = {
-    ".csv": _read_csv,
-    ".tsv": _read_csv,
     ".jsonl": _read_json_lines,
     ".ndjson": _read_json_lines,
     ".parquet": _read_parquet,

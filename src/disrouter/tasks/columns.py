@@ -19,7 +19,6 @@ _USUAL_NAMES: dict[Role, str] = {
 }
 # One column for each option: a, b, …; option_a; choice1; answer0; opa.
 _OPTION = re.compile(r"((?:option|choice|answer|ending|opt?)_?|)\(?([a-z]|\d{1,2})\)?")
-_REQUIRED: tuple[Role, ...] = ("question", "answer")
 Given = Mapping[Role, Sequence[str] | None]
 
 
@@ -29,7 +28,11 @@ def may_be_read(name: str, given: Given) -> bool:
     return usual or name in named or bool(_OPTION.fullmatch(name))
 
 
-def assign(header: Collection[str], given: Given, key: str) -> dict[Role, list[str]]:
+def may_be_question(name: str, given: Given) -> bool:
+    return name in [*map(_root, given.get("question") or ()), *_USUAL_NAMES["question"].split()]
+
+
+def assign(header: Collection[str], given: Given, key: str, golds: bool) -> dict[Role, list[str]]:
     """Each role's columns. A name with dots, such as answers.text, reaches into a nested one."""
     roles = {role: [*map(column_name, columns or ())] for role, columns in given.items()}
     for role, columns in roles.items():
@@ -46,7 +49,7 @@ def assign(header: Collection[str], given: Given, key: str) -> dict[Role, list[s
         if role in roles or not found:
             continue
         if len(found) > 1 and found[0] != role:
-            if role == "id":
+            if role == "id" or (role == "answer" and not golds):
                 continue
             raise ValueError(
                 f"has {_list(found)}, and any may be the {role}. Choose with +{key}.{role}=NAME."
@@ -54,18 +57,26 @@ def assign(header: Collection[str], given: Given, key: str) -> dict[Role, list[s
         roles[role] = found[:1]
     if "choices" not in roles:
         roles["choices"] = _option_columns([name for name in header if name not in taken])
-    for role in _REQUIRED:
-        if not roles.get(role):
-            raise ValueError(
-                f"has no {role!r} column; it has {_list(header)}. Rename one, or name it with "
-                f"+{key}.{role}=NAME."
-            )
+    if not roles.get("question"):
+        raise ValueError(_missing("question", header, key))
+    if golds and not roles.get("answer"):
+        raise ValueError(
+            f"{_missing('answer', header, key)} If there are no answers, take a member's as the "
+            "golds with reference=MEMBER."
+        )
     return {role: columns for role, columns in roles.items() if columns}
 
 
 def unused(header: Collection[str], roles: Mapping[Role, Sequence[str]]) -> list[str]:
     used = {name for columns in roles.values() for c in columns for name in (c, _root(c))}
     return [name for name in header if name and name not in used]
+
+
+def _missing(role: Role, header: Collection[str], key: str) -> str:
+    return (
+        f"has no {role!r} column; it has {_list(header)}. Rename one, or name it with "
+        f"+{key}.{role}=NAME."
+    )
 
 
 def _option_columns(header: Sequence[str]) -> list[str]:

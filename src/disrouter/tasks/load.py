@@ -26,7 +26,9 @@ _SPLITS = ("train", "calibration", "evaluation")
 Described = Mapping[str, TaskSettings]
 
 
-def chosen_tasks(names: Sequence[str] | None, data: Data, described: Described) -> list[Task]:
+def chosen_tasks(
+    names: Sequence[str] | None, data: Data, described: Described, *, golds: bool = True
+) -> list[Task]:
     """The tasks in `names`. None means the user's own or, if there are none, the ten benchmarks."""
     described, first = dict(described), []
     if data.file:
@@ -54,7 +56,7 @@ def chosen_tasks(names: Sequence[str] | None, data: Data, described: Described) 
     if idle := [name for name in described if name not in settings]:
         log.warning("task.%s has no effect, since `benchmarks` does not name it.", idle[0])
     return [
-        _PACKAGED.get(name, HubTask if given.hub else FileTask)(name, given)
+        _PACKAGED.get(name, HubTask if given.hub else FileTask)(name, given, golds)
         for name, given in settings.items()
     ]
 
@@ -64,8 +66,11 @@ def load_splits(
     data: Data,
     described: Described | None = None,
     style: PromptStyle = "cot",
+    *,
+    golds: bool = True,
 ) -> Splits:
-    return _splits_of(chosen_tasks(names, data, described or {}), data, style)
+    """The three splits. Without `golds`, rows need no answers, and every query's golds are ()."""
+    return _splits_of(chosen_tasks(names, data, described or {}, golds=golds), data, style)
 
 
 def shared_splits(
@@ -73,9 +78,11 @@ def shared_splits(
     data: Data,
     described: Described | None = None,
     style: PromptStyle = "cot",
+    *,
+    golds: bool = True,
 ) -> Splits:
     """`load_splits`, cached across a sweep's jobs until a file changes. Treat it as read-only."""
-    tasks = chosen_tasks(names, data, described or {})
+    tasks = chosen_tasks(names, data, described or {}, golds=golds)
     files = [path.resolve() for task in tasks for path in task.files(data) if path.is_file()]
     versions = [(path, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
     inputs = repr((tasks, data, style, versions))

@@ -28,6 +28,7 @@ class Task(ABC):
 
     name: str
     settings: TaskSettings = field(default_factory=TaskSettings)
+    golds: bool = True  # False where a member's answers will stand in for the golds.
 
     synthetic: ClassVar[bool] = False
 
@@ -59,7 +60,7 @@ class Task(ABC):
         return self.settings.domain != "out"
 
     def with_wording(self, queries: list[Query], style: PromptStyle) -> list[Query]:
-        """The queries with this task's instruction, system prompt and grader."""
+        """The queries with this task's instruction, system prompt and grader; golds if wanted."""
         own = self.settings
         if own.instruction and style not in own.instruction:
             raise InputError(f"task.{self.name}.instruction has none for prompt={style}. Add it.")
@@ -70,4 +71,6 @@ class Task(ABC):
             rule: own.grader,
         }
         given: dict[str, Any] = {name: value for name, value in changes.items() if value}
+        if not self.golds:
+            given["golds"] = ()
         return [replace(query, **given) for query in queries] if given else queries

@@ -3,7 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from itertools import dropwhile, groupby
 from pathlib import Path
@@ -50,11 +50,13 @@ class FileTask(Task):
         rows: list[_Row] = []
         for split, path, shown in self._sources(data):
             own = list(self._rows(path, shown, split, len(rows)))
-            self._golds_to_letters(own)
+            if self.golds:
+                self._golds_to_letters(own)
             rows += own
         self._number_repeated_ids(rows)
         queries = [row.query for row in rows]
-        self._warn_of_sentences(queries)
+        if self.golds:
+            self._warn_of_sentences(queries)
         found = Rows(scored_split=self.settings.splits.get("test", "test"))
         for row, query in zip(rows, _with_file_wide_fields(queries), strict=True):
             drawn = (
@@ -77,9 +79,14 @@ class FileTask(Task):
 
     def _rows(self, path: Path, shown: str, split: str | None, first: int) -> Iterator[_Row]:
         given = self.settings.columns
-        table, header = read_columns(path, lambda n: columns.may_be_read(n, given), MOST_BYTES)
+        table, header = read_columns(
+            path,
+            lambda name: columns.may_be_read(name, given),
+            MOST_BYTES,
+            lambda name: columns.may_be_question(name, given),
+        )
         try:
-            roles = columns.assign(header, given, f"task.{self.name}.columns")
+            roles = columns.assign(header, given, f"task.{self.name}.columns", self.golds)
         except ValueError as error:
             raise InputError(f"{shown} {error}") from None
         if split:
@@ -92,14 +99,14 @@ class FileTask(Task):
             log.warning("%s: these columns are not used: %s", shown, ", ".join(unused))
         in_text = path.suffix.lower() in (".csv", ".tsv") and self.settings.answer_as != "text"
         table = without_empty_rows(table.drop(columns=unused, errors="ignore"), path)
-        list_rows, answers = [], [table[c] for c in roles["answer"] if c in table]
+        list_rows, answers = [], [table[c] for c in roles.get("answer", ()) if c in table]
         in_latex = [is_latex(str(cell)) for column in answers for cell in column]
         maths = sum(in_latex) > _LEAST_LATEX_SHARE * len(in_latex)
         for position, (number, record) in enumerate(table.to_dict("index").items(), first):
             with _errors_at(where := f"{shown}, row {number}"):
                 by_role = {role: [cells.at(record, c) for c in roles[role]] for role in roles}
                 query, labels = self._query(by_role, f"{self.name}/{position}", in_text, maths)
-                if in_text and len(query.golds) > len(by_role["answer"]):
+                if in_text and len(query.golds) > len(by_role.get("answer", ())):
                     list_rows.append(number)
                 yield _Row(where, query, labels, _split(by_role) if "split" in by_role else split)
         if list_rows:
@@ -120,18 +127,21 @@ class FileTask(Task):
         # In mathematics or prose, bars and brackets are part of the answer and mark no list.
         kind = self.settings.kind
         lists_in_text &= kind not in ("math", "judge") and not (maths and kind is None)
-        fix = self._override("answer_as=text")
-        written = []
-        for cell in by_role["answer"]:
-            written += cells.answers(cell, lists_in_text and str(cell).strip() not in choices, fix)
-        answers = tuple(filter(None, written))
-        if not question or not answers:
+        answers: tuple[str, ...] = ()
+        # Where no golds are wanted, the answers only hint at the kind, and may be anything.
+        with nullcontext() if self.golds else suppress(ValueError):
+            answers = self._answers(by_role.get("answer", []), lists_in_text, choices)
+            if answers and not choices:
+                kind = kind or _kind(answers, maths)
+        if not self.golds:
+            answers = ()
+        if not question or (self.golds and not answers):
             raise ValueError(f"the {'answer' if question else 'question'} is empty. Fill it in.")
         if sum(map(len, (question, context, *choices))) > MOST_CHARACTERS:
             raise ValueError(f"the question is over {MOST_CHARACTERS:,} characters. Shorten it.")
         if (benchmark := joined("benchmark") or self.name) in GROUPS:
             raise ValueError(f"{benchmark!r} names a group of benchmarks. Rename that benchmark.")
-        kind = kind or ("choice" if choices else _kind(answers, maths))
+        kind = kind or ("choice" if choices else "span")
         if choices and kind != "choice":
             fix = self._override("columns.choices=null")
             raise ValueError(f"it has options, but the kind is {kind}. Leave them out with {fix}.")
@@ -141,6 +151,14 @@ class FileTask(Task):
             joined("id") or usual_id, benchmark, question, kind, answers, choices, context
         )
         return query if choices else replace(query, normaliser="squad"), labels
+
+    def _answers(
+        self, written: Sequence[Any], lists_in_text: bool, choices: Sequence[str]
+    ) -> tuple[str, ...]:
+        fix, answers = self._override("answer_as=text"), []
+        for cell in written:
+            answers += cells.answers(cell, lists_in_text and str(cell).strip() not in choices, fix)
+        return tuple(filter(None, answers))
 
     def _golds_to_letters(self, rows: Sequence[_Row]) -> None:
         keys = [
