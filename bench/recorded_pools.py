@@ -11,7 +11,7 @@ from disrouter.evaluation.analysis import Analysis
 from disrouter.evaluation.fitted_routers import FittedRouters
 from disrouter.metrics.resampling import hold_out
 from disrouter.pool.evidence import Answers, Evidence
-from disrouter.replay.table import ReplayTable
+from disrouter.recorded.table import ReplayTable
 from disrouter.routers import Context, Signal
 from disrouter.store import Store
 

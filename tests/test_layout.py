@@ -9,8 +9,8 @@ import disrouter
 
 ROOT = Path(disrouter.__file__).parent
 LAYERS = """
-    __main__ api cli live pipeline stages serving tracking report evaluation replay pool routers agents
-    training engines store tasks grading metrics
+    __main__ api cli live pipeline stages serving tracking report evaluation recorded pool
+    routers agents training engines store tasks grading metrics
 """.split()  # noqa: SIM905
 
 

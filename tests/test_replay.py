@@ -9,7 +9,7 @@ import pytest
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 
-from disrouter.replay.table import ReplayTable
+from disrouter.recorded.table import ReplayTable
 from disrouter.report import lines
 from disrouter.tables import write_csv
 

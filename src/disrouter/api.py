@@ -63,9 +63,11 @@ def _saved(table: pd.DataFrame) -> Path:
             f"The DataFrame cannot be saved ({first_line(error)}). Give each column one name and "
             "one type."
         ) from error
-    with atomic(path := _GIVEN_TABLES / f"{hashlib.sha256(content).hexdigest()[:12]}.parquet") as scratch:
+    with atomic(
+        path := _GIVEN_TABLES / f"{hashlib.sha256(content).hexdigest()[:12]}.parquet"
+    ) as scratch:
         scratch.write_bytes(content)
-    return path
+    return path.resolve()
 
 
 def _launched(verb: str, words: Sequence[str]) -> Result:
@@ -93,11 +95,12 @@ def _process_state_kept() -> Iterator[None]:
         undo.enter_context(patch.object(GlobalHydra.instance(), "hydra", None))
         # `dictConfig` closes every handler on this list, the caller's files included.
         undo.enter_context(patch.object(logging, "_handlerList", ours := list[Any]()))
-        undo.callback(logging.shutdown, ours)  # type: ignore[call-arg]
+        undo.callback(logging.shutdown, ours)
         undo.enter_context(patch.multiple(logging, _handlers={}, raiseExceptions=False))
         for logger in [logging.root, *logging.root.manager.loggerDict.values()]:
             if isinstance(logger, logging.Logger):
                 undo.callback(logger.setLevel, logger.level)
-                kept = {"propagate": logger.propagate, "disabled": logger.disabled}
-                undo.enter_context(patch.multiple(logger, handlers=logger.handlers[:], **kept))
+                undo.enter_context(patch.object(logger, "handlers", logger.handlers[:]))
+                for name in ("propagate", "disabled"):
+                    undo.callback(setattr, logger, name, getattr(logger, name))
         yield

@@ -46,7 +46,8 @@ def users_classes(kind: type) -> list[type]:
 def digest_source(kind: type) -> str:
     """A digest of the code outside this package that defines a class; empty if there is none."""
     files = {
-        base: getattr(sys.modules[base.__module__], "__file__", None) for base in users_classes(kind)
+        base: getattr(sys.modules[base.__module__], "__file__", None)
+        for base in users_classes(kind)
     }
     paths = {Path(file) for file in files.values() if file}
     # A class from a notebook has no file.

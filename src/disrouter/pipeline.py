@@ -18,18 +18,24 @@ from disrouter.pool.plan import summarise
 from disrouter.pool.training import train_agents
 from disrouter.progress import log
 from disrouter.report import terminal
-from disrouter.report.job import clear_outputs
 from disrouter.report.trainings import TrainingJob
 from disrouter.routers.factory import Needs
 from disrouter.serving.config import write_cascade_config
 from disrouter.stages.context import JobContext
-from disrouter.stages.load import Pool, describe, check_pool_fits, load_pool, load_table, load_trainee
+from disrouter.stages.load import (
+    Pool,
+    check_pool_fits,
+    describe,
+    load_pool,
+    load_table,
+    load_trainee,
+)
+from disrouter.stages.order import by_measured_cost
+from disrouter.stages.reference import take_golds_from_reference
 from disrouter.stages.register import conclude_training, register
 from disrouter.stages.results import gather_evidence, log_results, route, score
 from disrouter.stages.sweep import once_per_sweep
 from disrouter.tracking.connection import without_secrets
-from disrouter.stages.order import by_measured_cost
-from disrouter.stages.reference import take_golds_from_reference
 
 
 def run(job: JobContext) -> float:

@@ -29,4 +29,6 @@ def _with_text(table: pd.DataFrame, change: Callable[[str], str]) -> pd.DataFram
         return change(value) if isinstance(value, str) else value
 
     names = [name for name in table if not pd.api.types.is_numeric_dtype(table[name])]
-    return table.assign(**{name: table[name].map(changed).astype(table[name].dtype) for name in names})
+    return table.assign(
+        **{name: table[name].map(changed).astype(table[name].dtype) for name in names}
+    )

@@ -42,7 +42,9 @@ def report(options: Namespace) -> None:
             # An address with a password stays out of the files.
             uri = options.tracking_uri
             tracking = [f"tracking.uri={uri}"] if uri and uri == without_secrets(uri) else []
-            page = write_report(jobs, Path(options.out), tracking, missing_jobs(jobs, failures), shown)
+            page = write_report(
+                jobs, Path(options.out), tracking, missing_jobs(jobs, failures), shown
+            )
             print(f"Wrote {page}, with recommendations.json, tables and figures/ beside it")
 
 

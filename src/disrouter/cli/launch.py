@@ -24,7 +24,7 @@ from omegaconf.errors import OmegaConfBaseException
 from disrouter import memo
 from disrouter.cli.composition import compose, config_dirs, explain, links_of, resolved
 from disrouter.cli.overrides import checked
-from disrouter.cli.preflight import JOBS, TUNES, SWEPT, Launch, Preflight, Refusal, objective_of
+from disrouter.cli.preflight import JOBS, SWEPT, TUNES, Launch, Preflight, Refusal, objective_of
 from disrouter.config import CONF_DIR, Settings, validate
 from disrouter.errors import InputError
 from disrouter.invocation import Invocation, key_of
@@ -65,12 +65,10 @@ def launch(verb: str, arguments: Sequence[str]) -> Launch | None:
 
             register_runs(verb, overrides, folders)
         hydra.main(str(CONF_DIR), name, "1.3")(task)()
-    except Refusal as refusal:
-        raise refusal.args[0] from None
-    except (HydraException, OmegaConfBaseException) as error:
-        stopped_by = InputError(explain(error))
-    except Exception as error:
-        stopped_by = error
+    except (Exception, Refusal) as raised:
+        stopped_by = raised.args[0] if isinstance(raised, Refusal) else raised
+        if isinstance(stopped_by, HydraException | OmegaConfBaseException):
+            stopped_by = InputError(explain(stopped_by))
     launched = cast(Launch | None, Preflight.passed)
     if launched and launched.is_sweep and verb != "mirror":
         from disrouter.stages.sweep import finish_sweep
@@ -136,7 +134,9 @@ def _check_keys_have_effect(asked: Invocation, settings: Settings, current: Hydr
             log.warning("%s has no effect on `%s`, and is ignored.", key, verb)
     if not asked.in_sweep and verb != "mirror":
         if current.runtime.choices.get("cluster"):
-            log.warning("Only a sweep goes to the cluster, so this job runs here. Add -m to send it.")
+            log.warning(
+                "Only a sweep goes to the cluster, so this job runs here. Add -m to send it."
+            )
         if current.sweeper.get("params"):
             log.warning("Only a sweep reads hydra.sweeper.params. Add -m to run its values.")
 

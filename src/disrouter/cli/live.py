@@ -94,7 +94,9 @@ def export(options: Namespace) -> None:
         fitted = fit_live_router(source.config, router, 0, Store(Path(unused)))
         if warning := RouterSettings(source.config, fitted).warning(aim):
             log.warning("%s", warning)
-    address = source.export(folder, router, options.copy_models == "true", Path(options.store_dir).expanduser())
+    address = source.export(
+        folder, router, options.copy_models == "true", Path(options.store_dir).expanduser()
+    )
     print(
         f"Wrote {folder}, for {aim.name}={aim.value:g}, and registered it as {address}. To use it:"
     )

@@ -9,15 +9,13 @@ from typing import Any, ClassVar
 import hydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import IntervalSweep, Override
-from hydra.errors import HydraException
 from hydra.experimental.callback import Callback
-from omegaconf import DictConfig, OmegaConf, flag_override
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf import DictConfig, OmegaConf, read_write
 
-from disrouter.cli.composition import explain, resolved
+from disrouter.cli.composition import resolved
 from disrouter.cli.overrides import quoted
 from disrouter.config import Settings, validate
-from disrouter.errors import DisrouterError, InputError
+from disrouter.errors import InputError
 from disrouter.invocation import key_of
 
 # Hydra hands these variables to each job, on any launcher.
@@ -54,10 +52,8 @@ class Preflight(Callback):
     def _check(self, config: DictConfig, is_sweep: bool) -> None:
         try:
             settings = _check_sweep(config, self.verb) if is_sweep else validate(resolved(config))
-        except DisrouterError as error:
+        except Exception as error:
             raise Refusal(error) from None
-        except (HydraException, OmegaConfBaseException) as error:
-            raise Refusal(InputError(explain(error))) from None
         folder = Path(config.hydra.sweep.dir if is_sweep else config.hydra.run.dir).resolve()
         Preflight.passed = Launch(config.launch, folder, is_sweep, settings.tracking.uri)
 
@@ -98,8 +94,8 @@ def _check_sweep(config: DictConfig, verb: str) -> Settings:
                 objective_of(settings, swept)
             told[TUNES] = True
     # Each job's config is composed again from these.
-    with flag_override(config.hydra.overrides.hydra, "readonly", False) as passed_on:
-        passed_on.extend(f"++hydra.job.env_set.{n}={quoted(str(v))}" for n, v in told.items())
+    with read_write(passed_on := config.hydra.overrides.hydra):
+        passed_on.extend([f"++hydra.job.env_set.{n}={quoted(str(v))}" for n, v in told.items()])
     return checked[0]
 
 
@@ -132,7 +128,7 @@ def _maximise(config: DictConfig) -> None:
     """Optuna minimises by default, but more utility or AUROC is better."""
     asked = map(key_of, config.hydra.overrides.hydra)
     if "direction" in config.hydra.sweeper and "hydra.sweeper.direction" not in asked:
-        with flag_override(config.hydra.sweeper, "readonly", False):
+        with read_write(config.hydra.sweeper):
             config.hydra.sweeper.direction = "maximize"
 
 

@@ -89,6 +89,7 @@ class AdapterTraining:
             "synthetic": splits.synthetic,
             "training_rows": labels.pop("rows", len(splits.train)),
             "grader.version": GRADER_VERSION,
+            **({"reference": self.settings.reference} if self.settings.reference else {}),
             **{f"labels.{name}": round(value, 4) for name, value in labels.items()},
         }
 

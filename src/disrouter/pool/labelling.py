@@ -1,5 +1,6 @@
 """The label stage: how often a member answers each training row rightly."""
 
+from disrouter.measure import Measure
 from disrouter.pool.member import PoolMember
 from disrouter.progress import log
 from disrouter.routers.factory import Needs
@@ -13,4 +14,5 @@ def label(member: PoolMember, needs: Needs) -> None:
         labelled = sample_labels(member.labeller, member.splits.train, member.settings)
         member.labels, member.label_summary = labelled
         if member.label_summary:
-            log.info("%s: %s", member.name, member.label_summary)
+            measure = Measure.of(member.settings.reference)
+            log.info("%s: %s", member.name, measure.word(str(member.label_summary)))

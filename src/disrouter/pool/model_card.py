@@ -2,11 +2,15 @@
 
 import json
 
+from disrouter.measure import worded_settings
 from disrouter.store.adapters import Manifest
 
 
 def model_card(manifest: Manifest, purpose: str) -> str:
-    rows = manifest.settings | {"tokens": manifest.tokens, "seconds": round(manifest.seconds)}
+    rows = worded_settings(manifest.settings) | {
+        "tokens": manifest.tokens,
+        "seconds": round(manifest.seconds),
+    }
     table = "\n".join(f"| {name} | `{value}` |" for name, value in rows.items())
     return f"""---
 library_name: peft

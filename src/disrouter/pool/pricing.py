@@ -8,7 +8,6 @@ from disrouter.config import Settings
 from disrouter.errors import InputError
 from disrouter.metrics.scopes import scored_weights
 from disrouter.pool.evidence import Evidence
-from disrouter.progress import log
 from disrouter.routers import Outcomes, Signal
 from disrouter.routers.costs import MEASURES
 from disrouter.types import CostBy

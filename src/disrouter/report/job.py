@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from disrouter.errors import InputError
 from disrouter.files import atomic
 from disrouter.invocation import key_of
-from disrouter.report.measure import Measure
+from disrouter.measure import Measure
 from disrouter.spreadsheet import read_own_csv
 
 FORMAT_VERSION = 2

@@ -72,7 +72,9 @@ def columns_of(leaderboard: Leaderboard) -> list[tuple[str, float]]:
 
 def _table(leaderboard: Leaderboard, label: str) -> str:
     cells, columns = cells_of(leaderboard), columns_of(leaderboard)
-    routers = leaderboard.group.shown.routers or sorted(set(leaderboard.results["router"]), key=_place)
+    routers = leaderboard.group.shown.routers or sorted(
+        set(leaderboard.results["router"]), key=_place
+    )
     routers = [router for router in routers if router in set(leaderboard.results["router"])]
     frame = pd.DataFrame(
         [[cells.get((router, alpha, scope)) for scope, alpha in columns] for router in routers],
@@ -83,7 +85,7 @@ def _table(leaderboard: Leaderboard, label: str) -> str:
     )
     if columns[0][0] == "all":
         frame = frame.droplevel(0, axis="columns")
-    styler = frame.style.format(_written, na_rep="")  # type: ignore[arg-type]
+    styler = frame.style.format(_written, na_rep="")
     styler.set_table_styles([{"selector": "small", "props": ":"}])
     return str(
         styler.to_latex(
@@ -106,18 +108,25 @@ def _published_name(router: str) -> str:
 
 def _place(router: str) -> tuple[bool, int, str]:
     known = [*_REFERENCES, *_BASELINES, "disrouter_sft", "disrouter_rl"]
-    return router.startswith("disrouter_"), known.index(router) if router in known else len(known), router
+    return (
+        router.startswith("disrouter_"),
+        known.index(router) if router in known else len(known),
+        router,
+    )
 
 
 def _written(cell: Cell) -> str:
     utility = rf"\mathbf{{{cell.utility:.3f}}}" if cell.leading else f"{cell.utility:.3f}"
     interval = rf"\scriptsize $({cell.low:.3f}, {cell.high:.3f})$"
-    return rf"\begin{{tabular}}{{@{{}}c@{{}}}}${utility}${_escaped(cell.mark)}\\[-2pt]{interval}\end{{tabular}}"
+    lines = rf"${utility}${_escaped(cell.mark)}\\[-2pt]{interval}"
+    return rf"\begin{{tabular}}{{@{{}}c@{{}}}}{lines}\end{{tabular}}"
 
 
 def _caption(leaderboard: Leaderboard, scopes: Sequence[str]) -> str:
     group, sizes = leaderboard.group, leaderboard.results.groupby("scope")["n"].first()
-    counts = [f"{sizes[s]:,.0f} {_DOMAINS.get(s, '').lower()}".strip() for s in dict.fromkeys(scopes)]
+    counts = [
+        f"{sizes[s]:,.0f} {_DOMAINS.get(s, '').lower()}".strip() for s in dict.fromkeys(scopes)
+    ]
     facts = [f"queries: {', '.join(counts)}"]
     if group.facts["synthetic"]:
         facts.append("synthetic tasks")

@@ -132,7 +132,11 @@ def frontier_panel(
     _mark_models(axes, group.table("models", "all"), badges)
     axes.set(xlabel="mean cost of a query", ylabel=group.measure.name)
     title(
-        axes, group.measure.word("Accuracy against cost: a marker for each α, and a line for their upper hull"), group
+        axes,
+        group.measure.word(
+            "Accuracy against cost: a marker for each α, and a line for their upper hull"
+        ),
+        group,
     )
     return _INCHES
 

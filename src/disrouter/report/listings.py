@@ -3,11 +3,11 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from disrouter.report.measure import Measure
 from typing import Any
 
 import pandas as pd
 
+from disrouter.measure import Measure
 from disrouter.types import CAUSES, LOSSES
 
 Row = Mapping[Any, Any]

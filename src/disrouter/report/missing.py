@@ -42,7 +42,7 @@ def find_failures(folder: Path) -> list[Failure]:
 
 
 def missing_jobs(jobs: Sequence[Job], failures: Sequence[Failure]) -> list[str]:
-    """A sentence for each job that these jobs' sweeps lack, and for any later attempt's failures."""
+    """A sentence for each job that the sweep lacks, and for any later attempt's failures."""
     said = []
     for launch in dict.fromkeys(job.launch for job in jobs):
         own = [job.facts for job in jobs if job.launch == launch]

@@ -4,18 +4,18 @@ import base64
 import json
 from collections.abc import Sequence
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import jinja2
 import pandas as pd
 
+from disrouter.errors import InputError
+from disrouter.files import PARTIAL_PREFIX
 from disrouter.report import latex, listings
 from disrouter.report.examples import examples_of
 from disrouter.report.figures import draw_figures
 from disrouter.report.job import Job, JobGroup, Selection, group_jobs, measure_of
-from disrouter.errors import InputError
-from disrouter.files import PARTIAL_PREFIX
-from tempfile import TemporaryDirectory
 from disrouter.report.leaderboard import Leaderboard
 from disrouter.report.paper_table import LEGEND, as_markdown, paper_tables
 from disrouter.report.published import beside_published
@@ -50,7 +50,10 @@ def write_report(
 
 def _check_selection(every: Sequence[JobGroup], shown: Selection, left: Sequence[JobGroup]) -> None:
     results = pd.concat(group.table("results") for group in every)
-    for key, column, wanted in [("routers", "router", shown.routers), ("alpha", "alpha", shown.alphas)]:
+    for key, column, wanted in [
+        ("routers", "router", shown.routers),
+        ("alpha", "alpha", shown.alphas),
+    ]:
         known = list(results[column].unique())
         if unknown := [own for own in wanted if own not in known]:
             choices = ", ".join(map(str, known))
@@ -99,7 +102,9 @@ def _write(
         "table.tex": latex.as_latex(every),
         "paper.tex": latex.DOCUMENT,
         "report.html": page,
-        "recommendations.json": json.dumps([own.as_json() | marks for own in recommended], indent=2),
+        "recommendations.json": json.dumps(
+            [own.as_json() | marks for own in recommended], indent=2
+        ),
     }.items():
         (folder / name).write_text(text, encoding="utf-8")
     if missing:
@@ -110,7 +115,9 @@ def _write(
         print(f"\n{sentence}" + (f"\n  {step}" if (step := command or to_deploy) else ""))
     print("", *notes, sep="\n")
     if any(len(latex.columns_of(own)) > latex.MOST_COLUMNS for own in every):
-        print("table.tex is wider than a page. Choose fewer columns, as with 'alpha=[0.2,0.5,0.8]'.")
+        print(
+            "table.tex is wider than a page. Choose fewer columns, as with 'alpha=[0.2,0.5,0.8]'."
+        )
 
 
 def _listings(groups: Sequence[JobGroup], seeds: pd.DataFrame) -> dict[str, list[Any]]:
@@ -129,5 +136,7 @@ def _listings(groups: Sequence[JobGroup], seeds: pd.DataFrame) -> dict[str, list
             "Where utility is lost": listings.losses(details),
         }.items():
             if listing:
-                found.setdefault(measure_of(groups).word(heading), []).append((group.label, listing.worded(group.measure)))
+                found.setdefault(measure_of(groups).word(heading), []).append(
+                    (group.label, listing.worded(group.measure))
+                )
     return found

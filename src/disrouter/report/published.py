@@ -62,7 +62,10 @@ def _published_for(facts: Mapping[str, Any]) -> dict[tuple[str, float, str], flo
     held_out = sorted(name for name, own in BENCHMARKS.items() if not own.train_splits)
     setting = facts["utility"], facts.get("cost_by", "fixed"), facts.get("prompt")
     tasks = set(under("scored_split.")), facts.get("out_of_domain")
-    if (setting, tasks) != (("paper", "fixed", "cot"), (set(BENCHMARKS), held_out)) or "reference" in facts:
+    if (setting, tasks) != (
+        ("paper", "fixed", "cot"),
+        (set(BENCHMARKS), held_out),
+    ) or "reference" in facts:
         return {}
     # Each value is the model's name, then @, then its revision and precision.
     models = [fact.partition("@")[0] for fact in under("model.").values()]

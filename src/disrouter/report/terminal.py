@@ -14,14 +14,14 @@ from rich.table import Table
 from rich.text import Text
 
 from disrouter.evaluation.review import Estimate, Review
+from disrouter.measure import Measure
 from disrouter.pool.member import PoolMember
 from disrouter.progress import log
 from disrouter.report import listings
 from disrouter.report.job import Job
 from disrouter.report.listings import number, small
-from disrouter.report.measure import Measure
-from disrouter.report.summary import about_reference
 from disrouter.report.published import beside_published
+from disrouter.report.summary import about_reference
 from disrouter.report.trainings import (
     TrainingJob,
     training_listing,
@@ -51,7 +51,9 @@ def show(
     console.print(Text(f"\n{title}", style="bold"), table)
 
 
-def show_listing(listing: listings.Listing | None, prefix: str = "", measure: Measure | None = None) -> None:
+def show_listing(
+    listing: listings.Listing | None, prefix: str = "", measure: Measure | None = None
+) -> None:
     if listing:
         listing = listing.worded(measure or Measure())
         show(prefix + listing.title, listing.headers, listing.rows, listing.labels)

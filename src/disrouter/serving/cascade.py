@@ -12,7 +12,6 @@ from disrouter.engines.stats import RunStats
 from disrouter.errors import InputError
 from disrouter.hashing import digest, digest_source
 from disrouter.metrics.utility import Weights
-from disrouter.progress import log
 from disrouter.routers.agent_router import AgentRouter
 from disrouter.routers.chain import Chain, Step
 from disrouter.routers.relay import Relay

@@ -107,7 +107,11 @@ class Source:
         return adapter
 
     def export(
-        self, folder: Path, router: str | None = None, copy_models: bool = True, store_dir: Path | None = None
+        self,
+        folder: Path,
+        router: str | None = None,
+        copy_models: bool = True,
+        store_dir: Path | None = None,
     ) -> str | None:
         """Returns its address in the registry. Of a local model, only what loads is copied."""
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):

@@ -2,25 +2,25 @@
 
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from disrouter.config import Settings
 from disrouter.engines.judge import Judge
 from disrouter.engines.stats import RunStats
+from disrouter.files import PARTIAL_PREFIX
+from disrouter.invocation import Invocation
 from disrouter.pool.executor import Executor
 from disrouter.pool.member import PoolMember
+from disrouter.report.job import clear_outputs
 from disrouter.store import Store
 from disrouter.tracking.connection import USUAL_EXPERIMENT, Connection
-from disrouter.tracking.tracker import Tracker
-from disrouter.invocation import Invocation
-from disrouter.files import PARTIAL_PREFIX
-from disrouter.report.job import clear_outputs
-from tempfile import TemporaryDirectory
 from disrouter.tracking.registry import Registry
+from disrouter.tracking.tracker import Tracker
 
 
 @dataclass

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from disrouter.agents import Agent
 from disrouter.config import Member
@@ -13,7 +14,6 @@ from disrouter.engines.memory import check_fits, needed_bytes, weight_bytes
 from disrouter.engines.stats import RunStats
 from disrouter.errors import InputError
 from disrouter.memo import memoised
-from typing import Any
 from disrouter.pool.assemble import describe_data
 from disrouter.pool.evidence import Evidence
 from disrouter.pool.executor import Executor
@@ -21,7 +21,7 @@ from disrouter.pool.member import PoolMember
 from disrouter.pool.pricing import check_priced
 from disrouter.pool.support import obstacle, supported
 from disrouter.progress import log
-from disrouter.replay.table import ReplayTable
+from disrouter.recorded.table import ReplayTable
 from disrouter.routers import Router
 from disrouter.routers.factory import Needs, build_routers
 from disrouter.stages.context import JobContext
@@ -77,7 +77,9 @@ def describe(job: JobContext, pool: Pool) -> dict[str, Any]:
     return facts | ({"judge": job.judge.model.identity.key} if job.judge else {})
 
 
-def load_reference(job: JobContext, name: str, splits: Splits, dry_run: Executor | None) -> PoolMember:
+def load_reference(
+    job: JobContext, name: str, splits: Splits, dry_run: Executor | None
+) -> PoolMember:
     """The `reference` member, which need not be one that the run routes to."""
     config = job.settings.pool.members[name].model_copy(update={"adapter": None})
     if not dry_run:
@@ -115,7 +117,9 @@ def load_table(job: JobContext) -> tuple[dict[str, Router], Evidence]:
         table = ReplayTable(path, settings.costs, settings.pool.use)
         served = table.supported(routers, strict)
         if settings.objective not in (None, *served):
-            raise InputError(f"This table cannot serve {settings.objective}, which is the objective.")
+            raise InputError(
+                f"This table cannot serve {settings.objective}, which is the objective."
+            )
         wanted = {need for router in served.values() for need in router.needs}
         wanted |= {"calibration"} if settings.objective else set()
         return list(served), table.evidence(settings.data.seed, wanted, settings.cost_by)
@@ -159,7 +163,13 @@ def _stored_as(member: Member) -> str:
 def _load_splits(job: JobContext, needs: Needs) -> Splits:
     settings = job.settings
     with job.stats.stage("load"):
-        splits = shared_splits(settings.benchmarks, settings.data, settings.task, settings.prompt, golds=not settings.reference)
+        splits = shared_splits(
+            settings.benchmarks,
+            settings.data,
+            settings.task,
+            settings.prompt,
+            golds=not settings.reference,
+        )
     sizes = len(splits.train), len(splits.calibration), len(splits.evaluation)
     if not all(getattr(splits, split) for split in needs.splits):
         raise InputError(

@@ -31,7 +31,9 @@ def by_measured_cost(job: JobContext, pool: Pool) -> Settings | None:
     for member, mean in zip(pool.members, means / means.max(), strict=True):
         members[member.name] = members[member.name].model_copy(update={"cost": float(mean)})
     ordered = settings.pool.model_copy(update={"members": members})
-    log.info("By %s, members are asked in the order %s.", settings.cost_by, ", ".join(ordered.chosen))
+    log.info(
+        "By %s, members are asked in the order %s.", settings.cost_by, ", ".join(ordered.chosen)
+    )
     return settings.model_copy(update={"pool": ordered})
 
 

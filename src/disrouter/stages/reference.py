@@ -36,14 +36,20 @@ def take_golds_from_reference(
             kept = {split: _answered(reference, getattr(unlabelled, split)) for split in _SPLITS}
         for split, rows in kept.items():
             if dropped := len(getattr(unlabelled, split)) - len(rows):
-                log.warning("%s gave no answer on %d %s rows, which are left out.", name, dropped, split)
+                log.warning(
+                    "%s gave no answer on %d %s rows, which are left out.", name, dropped, split
+                )
                 if not rows:
-                    raise InputError(f"No {split} row is left. Add rows, or choose another reference.")
+                    raise InputError(
+                        f"No {split} row is left. Add rows, or choose another reference."
+                    )
         return replace(unlabelled, **kept)  # type: ignore[arg-type]
 
     seat = reference.seat
     asking = reference.model.keys.current, seat.style, seat.max_new_tokens, seat.follow_up
-    splits = labelled() if dry_run else memoised(["golds", asking, unlabelled.fingerprints], labelled)
+    splits = (
+        labelled() if dry_run else memoised(["golds", asking, unlabelled.fingerprints], labelled)
+    )
     for member in members:
         member.splits = splits
 
@@ -57,7 +63,9 @@ def _first_rows(splits: Splits) -> list[list[Query]]:
 
 def _answered(reference: PoolMember, queries: Sequence[Query]) -> list[Query]:
     """The queries to which it gives a whole, readable answer, with that as their gold."""
-    replies = reference.model.preview("reference answers", list(map(reference.seat.request, queries)))
+    replies = reference.model.preview(
+        "reference answers", list(map(reference.seat.request, queries))
+    )
     golds = map(_gold, queries, replies)
     return [replace(q, golds=(gold,)) for q, gold in zip(queries, golds, strict=True) if gold]
 

@@ -6,16 +6,16 @@ from dataclasses import dataclass, field, replace
 from disrouter.agents import Agent
 from disrouter.evaluation.review import Review, review
 from disrouter.evaluation.self_assessment import assessment_tables
+from disrouter.measure import Measure
 from disrouter.metrics.scopes import Scopes
 from disrouter.pool.evidence import SelfAssessment
 from disrouter.pool.inference import MemberResults
 from disrouter.pool.member import PoolMember
 from disrouter.report import terminal
-from disrouter.report.measure import Measure
 from disrouter.report.trainings import TrainingJob
 from disrouter.routers.factory import Needs
-from disrouter.stages.context import JobContext
 from disrouter.spreadsheet import write_csv
+from disrouter.stages.context import JobContext
 
 
 @dataclass

@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from disrouter.report.measure import Measure
-from dataclasses import dataclass
 
 import pandas as pd
 
 from disrouter.evaluation.analysis import Analysis, analysed
 from disrouter.evaluation.decisions import write_confidences, write_decisions
+from disrouter.measure import Measure
 from disrouter.pool.assemble import assemble, outcome_rows
 from disrouter.pool.evidence import Evidence
 from disrouter.pool.inference import MemberResults
@@ -20,10 +20,10 @@ from disrouter.report import terminal
 from disrouter.report.job import Job, group_jobs
 from disrouter.routers import Context, Router
 from disrouter.routers.agent_router import AgentRouter
+from disrouter.spreadsheet import write_csv
 from disrouter.stages.context import JobContext
 from disrouter.stages.load import Pool
 from disrouter.stages.register import Registration
-from disrouter.spreadsheet import write_csv
 from disrouter.tracking.jobs import JobRun, log_figures
 
 
@@ -35,7 +35,7 @@ class Results:
     analysis: Analysis
 
     def objective(self, router: str | None) -> float:
-        """A router's held-out utility, as a mean over α. By default the first's; NaN if it has none."""
+        """A router's held-out utility, as a mean over α; by default the first's. It may be NaN."""
         if (table := self.tables.get("candidates")) is None:
             return math.nan
         name = router or self.analysis.fitted.names[0]

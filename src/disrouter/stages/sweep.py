@@ -2,24 +2,24 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from disrouter.errors import DisrouterError
-from disrouter.progress import log
-from disrouter.report.missing import Failure, find_failures, missing_jobs
-from disrouter.stages.context import JobContext
 from pathlib import Path
 
 import pandas as pd
 
+from disrouter.errors import DisrouterError
 from disrouter.memo import memoised
 from disrouter.pool.inference import MemberResults
 from disrouter.pool.member import PoolMember
+from disrouter.progress import log
 from disrouter.report import listings, terminal
 from disrouter.report.job import Job, find_jobs, group_jobs
 from disrouter.report.leaderboard import Leaderboard
+from disrouter.report.missing import Failure, find_failures, missing_jobs
 from disrouter.report.summary import about_seeds
 from disrouter.report.trainings import find_trainings, training_table
 from disrouter.routers.factory import Needs
 from disrouter.spreadsheet import write_csv
+from disrouter.stages.context import JobContext
 from disrouter.tracking.connection import Connection, reason_of, without_secrets
 from disrouter.tracking.jobs import log_figures, log_seeds
 
@@ -62,7 +62,9 @@ def failure_recorded(job: JobContext) -> Iterator[None]:
     except Exception as error:
         if asked.number is not None:
             name = without_secrets(" ".join(asked.differences()))
-            failure = Failure(job.settings.launch, asked.started, asked.number, name, reason_of(error))
+            failure = Failure(
+                job.settings.launch, asked.started, asked.number, name, reason_of(error)
+            )
             log.error("%s", failure, exc_info=not isinstance(error, DisrouterError))
             # The disk or the tracking server may be what failed.
             with suppress(DisrouterError, OSError):
@@ -73,7 +75,7 @@ def failure_recorded(job: JobContext) -> Iterator[None]:
 
 
 def finish_sweep(verb: str, folder: Path, launch: tuple[str, int], uri: str | None) -> None:
-    """Sums up the jobs that finished, and then raises an error that names every part that failed."""
+    """Sums up the jobs that finished, then raises an error that names every part that failed."""
     failures = [failure for failure in find_failures(folder) if failure.launch == launch]
     problems = list(map(str, failures))
     if verb == "train":

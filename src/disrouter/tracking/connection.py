@@ -73,7 +73,9 @@ def safe_name(name: str) -> str:
         return part if kept == part != "" else f"{kept}-{digest(part)[:4]}"
 
     whole = "/".join(map(safe, name.split("/")))
-    return whole if len(whole) <= _LONGEST_NAME else f"{whole[: _LONGEST_NAME - 9]}-{digest(name)[:8]}"
+    return (
+        whole if len(whole) <= _LONGEST_NAME else f"{whole[: _LONGEST_NAME - 9]}-{digest(name)[:8]}"
+    )
 
 
 class Connection:

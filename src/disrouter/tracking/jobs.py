@@ -1,9 +1,7 @@
 """A job as a parent run, with a child run for each router and α."""
 
-import json
 import shlex
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,16 +10,10 @@ import pandas as pd
 
 from disrouter.config import Settings
 from disrouter.invocation import Invocation
-from disrouter.progress import log
+from disrouter.measure import Measure
 from disrouter.report.job import OUTPUTS, Job
-from disrouter.report.measure import Measure
-from disrouter.report.trainings import TrainingJob
-from disrouter.tracking.connection import REASON, Connection, reason_of, safe_name, without_secrets
-from disrouter.tracking.provenance import environment, own_code
-from disrouter.tracking.registry import TRAINING_SUFFIX, assessment_metrics
-from disrouter.tracking.repeat import differences, log_config
-from disrouter.tracking.search import TRAINING_JOB, USER, user
-from disrouter.verbs import reads
+from disrouter.tracking.connection import Connection, without_secrets
+from disrouter.tracking.registry import assessment_metrics
 
 _CHILD_FACTS = (
     "pool",
@@ -151,5 +143,3 @@ def _child_metrics(
             f"vs_best_single/{n}": row[n] for n in ("difference", "low", "high")
         }
     return children
-
-

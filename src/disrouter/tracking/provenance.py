@@ -17,7 +17,18 @@ from disrouter.config import Settings
 from disrouter.hashing import digest, digest_source, users_classes
 from disrouter.tracking.connection import without_secrets
 
-_LIBRARIES = ("torch", "transformers", "peft", "datasets", "mlflow", "hydra-core", "numpy", "pandas", "scikit-learn", "scipy")
+_LIBRARIES = (
+    "torch",
+    "transformers",
+    "peft",
+    "datasets",
+    "mlflow",
+    "hydra-core",
+    "numpy",
+    "pandas",
+    "scikit-learn",
+    "scipy",
+)
 _QUOTED_SECRET = re.compile(
     r"""((?:key|secret|token|password|authorization)["']?(?:\s*:\s*str)?\s*[=:]\s*)"""
     r"""(["'])[^"'\n]{8,}\2""",
@@ -59,7 +70,7 @@ def _code_of(defined: Any) -> OwnCode:
             functions = filter(inspect.isfunction, [part, *vars(part).values()])
             with suppress(OSError):
                 files[f"{part.__qualname__}.py"] = "\n".join(map(inspect.getsource, functions))
-    version = digest_source(defined) if inspect.isclass(defined) else digest(files)
+    version = digest(files) if inspect.isroutine(defined) else digest_source(defined)
     hidden = {n: without_secrets(_QUOTED_SECRET.sub(r'\1"***"', t)) for n, t in files.items()}
     return OwnCode(version[:12], hidden)
 

@@ -16,6 +16,7 @@ from disrouter.errors import InputError, NotFiniteError, ServerError
 from disrouter.evaluation.review import Review
 from disrouter.files import PARTIAL_PREFIX, atomic
 from disrouter.hashing import digest
+from disrouter.measure import worded_settings
 from disrouter.progress import log
 from disrouter.store import Store
 from disrouter.store.adapters import MANIFEST, Manifest
@@ -37,7 +38,7 @@ class Registry:
         name = f"{Path(facts['model']).name} {facts['method']}"
         experiment = self.connection.experiment(self.experiment)
         with self.connection.run(experiment, name, {"kind": "training"}) as run_id:
-            self.connection.log(run_id, facts)
+            self.connection.log(run_id, worded_settings(facts))
             run = _TrainingRun(self.connection, run_id)
             try:
                 yield run
@@ -143,15 +144,17 @@ class Registry:
                 TemporaryDirectory() as download,
                 self.connection.client() as client,
             ):
-                shutil.copytree(client.download_artifacts(version.run_id, "adapter", download), scratch)
+                shutil.copytree(
+                    client.download_artifacts(version.run_id, "adapter", download), scratch
+                )
         return folder
 
     def _version(self, adapter: Adapter) -> Any:
         """Its version, unless the run that holds that one's files has been deleted."""
         with self.connection.client() as client:
             versions = client.search_model_versions(f"tags.digest = '{adapter.digest}'")
-        versions = [own for own in versions if self._run_state(own.run_id) == "active"]
-        return min(versions, key=lambda version: version.name.endswith(_WORSE), default=None)
+        whole = [own for own in versions if self._run_state(str(own.run_id)) == "active"]
+        return min(whole, key=lambda version: version.name.endswith(_WORSE), default=None)
 
     def _run_state(self, run_id: str) -> str | None:
         """`active` or `deleted`; None once `mlflow gc` has removed it with its files."""

@@ -38,7 +38,9 @@ def log_config(connection: Connection, run_id: str, invocation: Invocation) -> N
     links = {k: v for k, v in invocation.links.items() if k not in ("launch", "tracking[uri]")}
     with connection.client() as client:
         for name, values in {_CONFIG: config, _LINKS: links}.items():
-            client.log_text(run_id, yaml.safe_dump(values, sort_keys=False, allow_unicode=True), name)
+            client.log_text(
+                run_id, yaml.safe_dump(values, sort_keys=False, allow_unicode=True), name
+            )
 
 
 def logged_config(connection: Connection, run_id: str) -> LoggedConfig:

@@ -132,7 +132,7 @@ def download_sweep(
 
 
 def find_failed_runs(connection: Connection, jobs: Sequence[Job], latest: bool) -> list[Failure]:
-    """The unfinished jobs of these jobs' sweep and, if that was taken as the `latest`, of newer ones."""
+    """The unfinished jobs of this sweep and, if it was taken as the `latest`, of newer ones."""
     first = _run(connection, jobs[0].run_id)
     wanted = "tags.kind = 'job' AND attributes.status != 'FINISHED' AND "
     wanted += f"attributes.start_time >= {jobs[0].launch[1] // 1_000_000}"

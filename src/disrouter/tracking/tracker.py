@@ -1,8 +1,7 @@
 """Opens a job's run in MLflow, with its config, data and code."""
 
 import json
-import shlex
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,13 +11,11 @@ import pandas as pd
 from disrouter.config import Settings
 from disrouter.invocation import Invocation
 from disrouter.progress import log
-from disrouter.report.job import OUTPUTS, Job
-from disrouter.report.measure import Measure
 from disrouter.report.trainings import TrainingJob
 from disrouter.tracking.connection import REASON, Connection, reason_of, safe_name, without_secrets
 from disrouter.tracking.jobs import JobRun
 from disrouter.tracking.provenance import environment, own_code
-from disrouter.tracking.registry import TRAINING_SUFFIX, assessment_metrics
+from disrouter.tracking.registry import TRAINING_SUFFIX
 from disrouter.tracking.repeat import differences, log_config
 from disrouter.tracking.search import TRAINING_JOB, USER, user
 from disrouter.verbs import reads
@@ -106,7 +103,9 @@ class Tracker:
         with self.connection.run(experiment, without_secrets(name), every) as run_id:
             self.has_run = True
             with self.connection.client() as client:
-                for file, text in {n: t for own in code.values() for n, t in own.files.items()}.items():
+                for file, text in {
+                    n: t for own in code.values() for n, t in own.files.items()
+                }.items():
                     client.log_text(run_id, text, f"code/{file}")
             with self.connection.system_metrics(run_id):
                 yield run_id, every
@@ -119,14 +118,15 @@ class Tracker:
         name = settings.table.name if settings.table else "+".join(benchmarks)[:400]
         place = settings.table or settings.data.file or settings.data.root
         # Rows with no file or mirror are the hub's or synthetic, and the task's code finds them.
-        source = ("local", {"uri": str(place.resolve())}) if place else ("code", {"tags": {}})
+        kind = "local" if place else "code"
+        source = json.dumps({"uri": str(place.resolve())} if place else {"tags": {}})
         inputs = [
             DatasetInput(
                 Dataset(
                     f"{name} ({split})",
                     facts["data.fingerprint" if settings.table else f"data.fingerprint.{split}"],
-                    source[0],
-                    json.dumps(source[1]),
+                    kind,
+                    source,
                     profile=json.dumps({"num_rows": facts[f"data.rows.{split}"]}),
                 ),
                 [InputTag("mlflow.data.context", split)],
@@ -146,5 +146,3 @@ class Tracker:
         with self.connection.client() as client:
             client.set_tag(run_id, "from_run", earlier)
             client.set_tag(run_id, "from_run.differences", "; ".join(lines)[:5000] or "none")
-
-

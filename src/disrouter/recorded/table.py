@@ -11,8 +11,8 @@ from disrouter.hashing import digest, digest_files
 from disrouter.metrics.scopes import scored_weights
 from disrouter.pool.evidence import Answers, Evidence, SelfAssessment
 from disrouter.progress import log
-from disrouter.replay.aligned import AlignedTable
-from disrouter.replay.split import TEST, group_ids, random_split, without_leaks
+from disrouter.recorded.aligned import AlignedTable
+from disrouter.recorded.split import TEST, group_ids, random_split, without_leaks
 from disrouter.routers import Outcomes, Router, Signal
 from disrouter.routers.costs import MEASURES, USAGE
 from disrouter.tables import as_text

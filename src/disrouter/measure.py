@@ -40,3 +40,9 @@ class Measure:
         """The table that `columns` was given."""
         table = table.rename(columns=lambda n: n if "." in n else n.replace(self.name, "accuracy"))
         return table.replace({"measure": {self.name: "accuracy"}})
+
+
+def worded_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A training's settings, whose `labels.accuracy` is agreement if it had a reference."""
+    name = Measure.of(settings.get("reference")).name
+    return {key.replace("labels.accuracy", f"labels.{name}"): own for key, own in settings.items()}
