@@ -1,5 +1,6 @@
 """Benchmarks and models through the hub's real clients, in fresh processes, from a mock hub."""
 
+import gzip
 import json
 import os
 import shlex
@@ -148,11 +149,27 @@ def test_a_users_hub_task_loads_and_is_mirrored_for_use_offline(hub, fresh, work
     offline = {"HF_HOME": str(tmp_path / "node"), "HF_HUB_OFFLINE": "1"}
     fresh(COMMAND, *workspace.arguments("run", "data.root=copy", "launch=x", *own), **offline)
     outcomes = pd.read_parquet(tmp_path / "outputs/x/outcomes.parquet").query("split == 'test'")
-    assert outcomes.groupby(["benchmark", "gold"]).size().to_dict() == {
-        ("quiz", "A"): 1,
-        ("science", "C"): 16,
-    }
+    assert outcomes.groupby("benchmark").size().to_dict() == {"quiz": 1, "science": 16}
+    right = [f"({row.gold}) blue" in row.question for row in outcomes.itertuples()]
+    assert (outcomes["gold"].iloc[0], right[1:]) == ("A", [True] * 16)
     assert "(A) None" in outcomes["question"].iloc[0] and hub.requests == 0
+
+
+@pytest.mark.long
+def test_a_compressed_hub_set_over_the_size_limit_is_refused_and_not_kept(hub, fresh, tmp_path):
+    row = json.dumps({"question": "Why?", "answer": "x", "context": "red " * 1000})
+    hub.push("datasets/lab/big", {"test.jsonl.gz": gzip.compress(f"{row}\n".encode() * 100)})
+    script = """
+from disrouter.errors import InputError
+from disrouter.tasks import hub_splits
+hub_splits.MOST_BYTES = 100_000
+try:
+    hub_splits.HubSplit("big", "lab/big", None, "test", None, "big.parquet").locate(None)
+except InputError as error:
+    print(error)
+"""
+    assert "lab/big (test) is over the limit" in fresh(script)
+    assert not files_in(tmp_path / "home/datasets/disrouter")
 
 
 def test_a_template_is_found_behind_a_proxy_that_drops_the_hubs_error_codes(hub, fresh):

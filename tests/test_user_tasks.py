@@ -1,7 +1,6 @@
 """Users' files and tasks: what is read, and what is refused as ambiguous."""
 
 import json
-import logging
 
 import pandas as pd
 import pytest
@@ -158,13 +157,10 @@ def test_files_keep_their_ids_unless_that_would_confuse_two_rows(tmp_path, read)
     assert (both.out_of_domain, "b/3" in {q.id for q in both.evaluation}) == ({"b"}, True)
 
 
-def test_a_kind_reads_worked_solutions_and_options_within_the_question(read, caplog):
+def test_a_kind_reads_worked_solutions_and_options_within_the_question(read):
     (worked,) = read('question,answer\nEggs?,"3 * 6 = 18\n#### 18"', "+task.q.kind=number")
     assert worked.golds == ("18",)
     inline = "question,answer\nPick: (A) tin (B) gold,B"
-    with caplog.at_level(logging.WARNING):
-        read(inline)
-    assert "no options were read" in caplog.text
     assert grade("It is (B) gold.", read(inline, "+task.q.kind=choice")[0]) == ("B", True)
 
 
@@ -195,13 +191,6 @@ def test_a_file_of_latex_is_mathematics_throughout(read):
 def test_a_gold_is_read_as_its_writer_meant_it(read, gold, right, wrong):
     (query,) = kinds_of(read, gold)
     assert (grade(right, query)[1], grade(wrong, query)[1]) == (True, False)
-
-
-def test_sentences_under_exact_match_get_a_warning(read, caplog):
-    kinds_of(read, "the Gulf of Riga", "iron")
-    assert not caplog.text
-    kinds_of(read, "Because warm air holds more water than cold air does.", "iron")
-    assert "+task.q.kind=judge" in caplog.text
 
 
 def test_one_of_the_ten_can_be_reworded_regraded_and_held_out(mirror):

@@ -15,11 +15,12 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from disrouter import parquet_size
 from disrouter.errors import InputError, first_line
 from disrouter.progress import log
 
 Wanted = Callable[[str], bool]
-_CSV = (".csv", ".tsv")
+_CSV, _JSON_LINES = (".csv", ".tsv"), (".jsonl", ".ndjson")
 _SEPARATORS = ",;\t"
 _NO_SEPARATOR = "\x1f"
 _HEADER_WITHIN_LINES = 10
@@ -43,25 +44,35 @@ def read_table(
 
 
 def read_columns(
-    path: Path, wanted: Wanted, most_bytes: int, in_header: Wanted | None = None
+    path: Path,
+    wanted: Wanted,
+    most_bytes: int,
+    in_header: Wanted | None = None,
+    most_rows: int | None = None,
 ) -> tuple[pd.DataFrame, list[str]]:
     """The wanted columns, indexed by the row number that an editor shows, and all columns' names.
 
     Text files keep every value as the text that was written: `007` and `NA` stay as they are.
     A CSV's header is known by having a name that is `in_header`; by default, any wanted one.
+    `most_bytes` limits both the file and, if it is compressed, the wanted columns once unpacked.
     """
     if not path.is_file():
         raise InputError(f"{path} is not a file. Check the path.")
     if path.stat().st_size > most_bytes:
-        raise InputError(f"{path} is over the limit of {most_bytes >> 30} GiB. Use a sample of it.")
-    if (suffix := path.suffix.lower()) not in (*_CSV, *_READERS):
-        raise InputError(f"Cannot read {path.name}. Save it as .csv, .tsv, .jsonl or .parquet.")
+        raise too_large(path, most_bytes)
+    if (suffix := path.suffix.lower()) not in (*_CSV, *_JSON_LINES, ".parquet"):
+        raise InputError(
+            f"Cannot read {path.name}. Save it as .csv, .tsv, .jsonl or .parquet, and not in an "
+            "archive."
+        )
     is_wanted = cache(lambda name: wanted(column_name(name)))
     try:
         if suffix in _CSV:
-            table, header = _read_csv(path, is_wanted, in_header or wanted)
+            table, header = _read_csv(path, is_wanted, in_header or wanted, most_rows)
+        elif suffix in _JSON_LINES:
+            table, header = _read_json_lines(path, is_wanted, most_rows)
         else:
-            table, header = _READERS[suffix](path, is_wanted)
+            table, header = _read_parquet(path, is_wanted, most_bytes, most_rows)
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8 ('CSV UTF-8').") from error
     except (pd.errors.ParserError, pd.errors.EmptyDataError, pa.ArrowException, csv.Error) as error:
@@ -74,6 +85,18 @@ def read_columns(
         name = table.columns[table.columns.duplicated()][0]
         raise InputError(f"{path} has two {name!r} columns. Remove one.")
     return table, list(dict.fromkeys(map(column_name, header)))
+
+
+def read_parquet(path: Path, wanted: Wanted, most_bytes: int) -> pa.Table:
+    """The wanted columns of a Parquet file, unless they would take over `most_bytes`."""
+    columns = [*filter(wanted, pq.read_schema(path).names)]
+    if not parquet_size.fits(path, columns, most_bytes):
+        raise too_large(f"{path}, once unpacked,", most_bytes)
+    return pq.read_table(path, columns=columns, partitioning=None)
+
+
+def too_large(source: object, most_bytes: int) -> InputError:
+    return InputError(f"{source} is over the limit of {most_bytes >> 30} GiB. Use a sample of it.")
 
 
 def without_empty_rows(table: pd.DataFrame, path: Path) -> pd.DataFrame:
@@ -106,7 +129,14 @@ def column_name(header: Any) -> str:
     return "_".join(str(header).lower().split())
 
 
-def _read_csv(path: Path, wanted: Wanted, in_header: Wanted) -> tuple[pd.DataFrame, list[str]]:
+def _check_rows(rows: int, most_rows: int | None, path: Path) -> None:
+    if most_rows is not None and rows > most_rows:
+        raise InputError(f"{path} is over the limit of {most_rows:,} rows. Use a sample of it.")
+
+
+def _read_csv(
+    path: Path, wanted: Wanted, in_header: Wanted, most_rows: int | None
+) -> tuple[pd.DataFrame, list[str]]:
     with path.open(encoding="utf-8-sig", newline="") as file:
         lines = list(islice(file, _HEADER_WITHIN_LINES)) or [""]
     skipped, separator = _find_header([line[:10_000] for line in lines], wanted, in_header)
@@ -120,7 +150,9 @@ def _read_csv(path: Path, wanted: Wanted, in_header: Wanted) -> tuple[pd.DataFra
         keep_default_na=False,
         skip_blank_lines=False,
         skipinitialspace=True,
+        nrows=most_rows and most_rows + 2,  # With the header, and one row too many.
     )
+    _check_rows(len(table) - 1, most_rows, path)
     table.index += skipped + 1
     header, table = list(table.iloc[0]), table.iloc[1:]
     if len(header) > 1:
@@ -159,9 +191,9 @@ def _refuse_merged_rows(table: pd.DataFrame, path: Path, separator: str, spaced:
     """Refuses a CSV file in which a stray quote has merged several rows into one cell.
 
     In such a cell, unlike a real one of several lines, each line has a whole row's separators.
-    A comma with a space after it is taken for prose.
+    A comma with a space or an indented line after it is taken for prose.
     """
-    divider = re.compile(separator if spaced or separator == "\t" else f"{separator}(?! )")
+    divider = re.compile(separator if spaced or separator == "\t" else f"{separator}(?!\r?\n? )")
     broken = np.any([table[name].str.contains("\n", regex=False) for name in table], axis=0)
     for number, *row in table[broken].fillna("").itertuples():
         lines = "\0".join(divider.sub("\0", cell) for cell in row).splitlines()
@@ -174,7 +206,9 @@ def _refuse_merged_rows(table: pd.DataFrame, path: Path, separator: str, spaced:
             )
 
 
-def _read_json_lines(path: Path, wanted: Wanted) -> tuple[pd.DataFrame, list[str]]:
+def _read_json_lines(
+    path: Path, wanted: Wanted, most_rows: int | None
+) -> tuple[pd.DataFrame, list[str]]:
     # Python writes a missing value from pandas as a bare NaN.
     decoder = json.JSONDecoder(
         parse_float=str, parse_int=str, parse_constant=lambda word: None if word == "NaN" else word
@@ -203,20 +237,17 @@ def _read_json_lines(path: Path, wanted: Wanted) -> tuple[pd.DataFrame, list[str
                 )
             numbers.append(number)
             records.append(record)
+            _check_rows(len(records), most_rows, path)
     return pd.DataFrame(records, index=numbers), list(header)
 
 
-def _read_parquet(path: Path, wanted: Wanted) -> tuple[pd.DataFrame, list[str]]:
+def _read_parquet(
+    path: Path, wanted: Wanted, most_bytes: int, most_rows: int | None
+) -> tuple[pd.DataFrame, list[str]]:
     header = pq.read_schema(path).names
-    table: pd.DataFrame = pq.read_table(path, columns=[*filter(wanted, header)]).to_pandas(
+    _check_rows(pq.read_metadata(path).num_rows, most_rows, path)
+    table: pd.DataFrame = read_parquet(path, wanted, most_bytes).to_pandas(
         ignore_metadata=True, integer_object_nulls=True
     )
     table.index += 1
     return table, [name for name in header if not name.startswith("__index_level_")]
-
-
-_READERS = {
-    ".jsonl": _read_json_lines,
-    ".ndjson": _read_json_lines,
-    ".parquet": _read_parquet,
-}

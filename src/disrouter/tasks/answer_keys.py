@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from disrouter.grading import LETTERS
+from disrouter.tasks.options import Options
+from disrouter.tasks.yes_or_no import synonyms
 
-_LETTER = re.compile(r"\(?([A-Za-z])[).]?")
-_LABELLED = re.compile(r"\(?([A-Za-z])[).:]\s+(.+)", re.DOTALL)
+_LETTER = re.compile(r"\(?([A-Za-z])\)?\.?")
+_LABELLED = re.compile(r"\(?([A-Za-z])[).:]\s*(.+)", re.DOTALL)
 # A column of whole numbers with a gap in it is saved as 2.0.
 _INDEX = re.compile(r"(\d{1,2})(?:\.0)?")
 _FIRST_INDEX = {"index0": 0, "index1": 1}
@@ -23,8 +25,7 @@ class Key:
     """One accepted answer to a multiple-choice question, as a user's file writes it."""
 
     answer: str
-    choices: tuple[str, ...]
-    labels: tuple[str, ...] = ()  # The row's own names for its options, if it has any.
+    options: Options
 
     def letter(self, reading: str) -> str:
         if len(letters := self.readings(reading)) > 1:
@@ -41,20 +42,38 @@ class Key:
 
     def readings(self, reading: str) -> set[str]:
         """The letters of all the options that the answer could name, when read in this way."""
-        answer, options = self.answer, dict(zip(LETTERS, self.choices, strict=False))
-        if answer in self.labels[: len(options)]:
-            return {LETTERS[self.labels.index(answer)]}
+        answer, options = self.answer, dict(zip(LETTERS, self.options.texts, strict=False))
+        for names in (self.options.labels[: len(options)], self.options.written):
+            if answer in names:
+                return {LETTERS[names.index(answer)]}
         if reading in _FIRST_INDEX and (index := _INDEX.fullmatch(answer)):
             place = int(index[1]) - _FIRST_INDEX[reading]
             return {LETTERS[place]} if 0 <= place < len(options) else set()
         letters = {letter for letter, option in options.items() if option == answer} or {
             letter for letter, option in options.items() if option.casefold() == answer.casefold()
         }
-        if (alone := _LETTER.fullmatch(answer)) and alone[1].upper() in options:
-            letters.add(alone[1].upper())
-        if (both := _LABELLED.fullmatch(answer)) and options.get(both[1].upper()) == both[2]:
-            letters.add(both[1].upper())
-        return letters
+        if (letter := self._placed(bare_letter(answer))) in options:
+            letters.add(letter)
+        if (both := _LABELLED.fullmatch(answer)) and (
+            options.get(letter := self._placed(both[1].upper())) == both[2]
+        ):
+            letters.add(letter)
+        return letters or {own for own, text in options.items() if text.lower() in synonyms(answer)}
+
+    def _placed(self, letter: str) -> str:
+        """The prompt's letter for one of the row's own, which may be in another order."""
+        own = [label.upper() for label in self.options.labels[: len(self.options.texts)]]
+        return LETTERS[own.index(letter)] if letter and letter in own else letter
+
+
+def bare_letter(answer: str) -> str:
+    """The capital in an answer such as b or (B); empty if the answer is not just a letter."""
+    return found[1].upper() if (found := _LETTER.fullmatch(answer)) else ""
+
+
+def names_any(answer: str, options: Options, letters: Sequence[str]) -> bool:
+    """Whether the answer names one of those options, in any of the `MEANINGS`."""
+    return any(Key(answer, options).readings(way) & set(letters) for way in MEANINGS)
 
 
 def possible_readings(keys: Sequence[Key]) -> tuple[list[str], int]:
@@ -62,7 +81,7 @@ def possible_readings(keys: Sequence[Key]) -> tuple[list[str], int]:
     unclear = {
         position: key
         for position, key in enumerate(keys)
-        if key.answer not in key.labels and not _LETTER.fullmatch(key.answer)
+        if key.answer not in key.options.labels and not _LETTER.fullmatch(key.answer)
     }
     if not unclear or not all(_INDEX.fullmatch(key.answer) for key in unclear.values()):
         return ["text"], 0

@@ -1,4 +1,4 @@
-"""A cell of a user's table as text, as a list of options, or as its accepted answers."""
+"""A cell of a user's table as text, as a list or mapping, or as its accepted answers."""
 
 import ast
 import json
@@ -10,8 +10,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from disrouter.grading import LETTERS
-
 _SPREADSHEET_ERROR = re.compile(
     r"#(?:[¡¿]?[A-ZÀ-Ü][A-ZÀ-Ü/0_]{1,12}[!?]|N/[AD]|NV|#{4,})|Err:\d{3}"
 )
@@ -19,6 +17,9 @@ _QUOTED = r"""(?:'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")"""
 # ['a' 'b'], as NumPy prints it. Python's parser would join the items into one string.
 _WITHOUT_COMMAS = re.compile(rf"\[\s*{_QUOTED}(?:\s+{_QUOTED})+\s*\]")
 _QUOTED_LIST = re.compile(rf"\[\s*{_QUOTED}(?:\s*,?\s*{_QUOTED})*\s*,?\s*\]|\[\s*\]")
+# These two match quoted text first, so that it is passed over.
+_ARRAY_CALL = re.compile(rf"(?P<text>{_QUOTED})|array\(|(?:,\s*dtype=[^)]*)?\)")
+_BETWEEN_MAPPINGS = re.compile(rf"(?P<text>{_QUOTED})|\}}\s+\{{")
 _NUMBER_LIST = re.compile(r"\[\s*-?[\d.]+(?:[\s,]+-?[\d.]+)*\s*\]")
 
 
@@ -42,46 +43,30 @@ def is_list(cell: Any) -> bool:
 
 def text(cell: Any) -> str:
     """The cell as text. Refuses a spreadsheet's error value, such as #REF!."""
-    if _SPREADSHEET_ERROR.fullmatch(value := _plain(cell)):
+    if _SPREADSHEET_ERROR.fullmatch(value := plain(cell)):
         raise ValueError(f"{value} is a spreadsheet's error. Mend the formula, or type the value.")
     return value
 
 
-def options(cell: Any) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The options, and the cell's own labels for them, if it has any."""
-    labels: Any = ()
-    if not (is_list(cell) or isinstance(cell, dict)):
-        if not (written := text(cell)):
-            return (), ()
-        parsed = _parsed(written)
-        cell = re.split(r"\||\n", written) if parsed is None else parsed
-    if isinstance(cell, dict):
-        cell = {key: value for key, value in cell.items() if value is not None}
-        if "text" in cell:
-            labels, cell = cell.get("label", ()), cell["text"]
-        else:
-            labels, cell = cell.keys(), cell.values()
-    return checked_options([*map(_plain, cell)]), tuple(map(_plain, labels))
-
-
-def checked_options(choices: list[str]) -> tuple[str, ...]:
-    if len(choices) == 1 or len(choices) > len(LETTERS) or not all(choices):
-        raise ValueError(
-            f"cannot read 2 to {len(LETTERS)} options from {'|'.join(choices)[:60]!r}. Write them "
-            'as red|green|blue or as ["red", "green", "blue"], with none empty.'
-        )
-    return tuple(choices)
+def structure(cell: Any) -> Any:
+    """The cell as a list or dict if it is one, or is one written out as text; else as it is."""
+    if isinstance(cell, str):
+        return cell if (parsed := _parsed(cell.strip())) is None else parsed
+    if not is_list(cell):
+        return cell
+    is_map = len(cell) and all(isinstance(item, tuple) and len(item) == 2 for item in cell)
+    return dict(cell) if is_map else list(cell)  # Parquet gives a mapping as pairs.
 
 
 def answers(cell: Any, lists_in_text: bool, literal_key: str) -> list[str]:
     """The cell's accepted answers. With `lists_in_text`, as for a CSV, a|b is two answers."""
     if is_list(cell):
-        return [*map(_plain, cell)]
+        return [*map(plain, cell)]
     written = text(cell)
     if not lists_in_text:
         return [written]
     if _QUOTED_LIST.fullmatch(written) and isinstance(parsed := _parsed(written), list):
-        return [*map(_plain, parsed)]
+        return [*map(plain, parsed)]
     if _NUMBER_LIST.fullmatch(written):
         raise ValueError(
             f"the answer {written[:60]!r} may be one answer or a list of accepted ones. Write a "
@@ -101,20 +86,27 @@ def _parsed(written: str) -> Any:
     if not written.startswith(("[", "{")):
         return None
     with suppress(ValueError, RecursionError):
-        return json.loads(written, parse_float=str, parse_int=str)
+        return json.loads(written, parse_float=str, parse_int=str, strict=False)
     with suppress(ValueError, SyntaxError, RecursionError, TypeError, MemoryError):
         if _WITHOUT_COMMAS.fullmatch(written):
             return [ast.literal_eval(item) for item in re.findall(_QUOTED, written)]
-        if isinstance(value := ast.literal_eval(written), list | dict):
+        if isinstance(value := ast.literal_eval(_as_python(written)), list | dict):
             return value
     return None
+
+
+def _as_python(written: str) -> str:
+    """Mends what NumPy prints: array(…) around a list, and no comma between two mappings."""
+    if "array(" in written:
+        written = _ARRAY_CALL.sub(lambda found: found["text"] or "", written)
+    return _BETWEEN_MAPPINGS.sub(lambda found: found["text"] or "}, {", written)
 
 
 def _field(cell: Any, name: str) -> Any:
     return {str(key).lower(): value for key, value in cell.items()}[name]
 
 
-def _plain(cell: Any) -> str:
+def plain(cell: Any) -> str:
     if is_list(cell) or isinstance(cell, dict):
         raise ValueError(
             f"expected text, not {str(cell)[:60]!r}. Flatten the value, or name its part in the "

@@ -18,11 +18,16 @@ from disrouter.errors import InputError, first_line
 from disrouter.files import atomic
 from disrouter.hub import hub_errors
 from disrouter.progress import log
+from disrouter.tables import Wanted, column_name, read_parquet, too_large
 
 HUB_TIMEOUT_SECONDS = 5
+# The most that one file or split of questions may hold, on disk and once it is read.
+MOST_BYTES = 1 << 30
 FETCH_AGAIN = "Delete it and fetch it again with `disrouter mirror`."
-# Otherwise an option that reads "None" would be lost.
-_TEXT_AS_WRITTEN: dict[str, dict[str, Any]] = {"csv": {"keep_default_na": False}}
+_READER_OPTIONS: dict[str, dict[str, Any]] = {
+    "csv": {"keep_default_na": False},  # Otherwise an option that reads "None" would be lost.
+    "parquet": {"batch_size": 1000},  # Otherwise a row group of any size is unpacked at once.
+}
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,7 @@ class HubSplit:
     revision: str | None
     place: str  # The file's path within a mirror.
     check: Callable[[pa.Table], object] = len  # Converts the rows, or raises ValueError.
+    is_read: Wanted = bool  # Which columns count towards the size limit; by default, all.
 
     def locate(self, root: Path | None) -> Path:
         if root is None:
@@ -50,7 +56,7 @@ class HubSplit:
     def read(self, path: Path) -> Any:
         """Reads the file, and returns the result of `check` on its rows."""
         try:
-            table = pq.ParquetFile(path).read()
+            table = read_parquet(path, self._is_read, MOST_BYTES)
         except (pa.ArrowException, OSError) as error:
             problem = f"{path} cannot be read as Parquet ({first_line(error)})"
             raise InputError(f"{problem}. {FETCH_AGAIN}") from None
@@ -83,11 +89,16 @@ class HubSplit:
                 f"{fix}, or run experiment=demo, which needs no data.",
             ),
             atomic(path) as scratch,
-            TemporaryDirectory(prefix="partial-", dir=path.parent) as downloads,
+            TemporaryDirectory(
+                prefix="partial-", dir=path.parent, ignore_cleanup_errors=True
+            ) as downloads,
         ):
             try:
                 table = self._download(downloads)
+                self._check_size(table)
                 self.check(table)  # So that bad rows are never kept.
+            except InputError:
+                raise
             except (_Unusable, ValueError, datasets.exceptions.DatasetsError) as error:
                 cause: BaseException = error
                 if isinstance(error.__cause__, OSError | pa.ArrowException):
@@ -100,7 +111,15 @@ class HubSplit:
                     f"of your own, or leave {self.task} out of benchmarks."
                 ) from error
             pq.write_table(table, scratch)
+            del table  # It maps files in `downloads`, which can then be deleted.
         return path
+
+    def _is_read(self, column: str) -> bool:
+        return self.is_read(column_name(column))
+
+    def _check_size(self, table: pa.Table) -> None:
+        if table.select([*filter(self._is_read, table.column_names)]).nbytes > MOST_BYTES:
+            raise too_large(f"{self.hub_id} ({self.split})", MOST_BYTES)
 
     def _download(self, scratch: str) -> pa.Table:
         import datasets
@@ -118,8 +137,8 @@ class HubSplit:
             data_files={split: list(files[split])},
             split=split,
             cache_dir=scratch,
-            keep_in_memory=True,
-            **_TEXT_AS_WRITTEN.get(builder.name, {}),
+            keep_in_memory=False,
+            **_READER_OPTIONS.get(builder.name, {}),
         ).data.table
 
 

@@ -32,5 +32,13 @@ class HubTask(FileTask):
         splits: dict[str, HubSplit] = {}
         for role, name in names.items():
             path = f"hub/{own.hub}/{version}/{quote(name, '')}.parquet"
-            splits[role] = HubSplit(self.name, str(own.hub), own.subset, name, own.revision, path)
+            splits[role] = HubSplit(
+                self.name,
+                str(own.hub),
+                own.subset,
+                name,
+                own.revision,
+                path,
+                is_read=self._may_read,
+            )
         return splits

@@ -33,8 +33,8 @@ class Task(ABC):
     synthetic: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
-        if (grader := self.settings.grader) and grader not in get_args(Normaliser):
-            own_grader(grader)
+        if self.has_own_grader:
+            own_grader(self.settings.grader)
 
     @abstractmethod
     def read(self, data: Data) -> Rows:
@@ -59,18 +59,28 @@ class Task(ABC):
     def fitted_on(self) -> bool:
         return self.settings.domain != "out"
 
+    @property
+    def has_own_grader(self) -> bool:
+        """Whether a user's function grades it, and not one of the ways to compare phrases."""
+        return self.settings.grader not in ("", *get_args(Normaliser))
+
+    def override(self, setting: str) -> str:
+        """The command-line words that give this task a setting, for a message."""
+        return f"+task.{self.name}.{setting}"
+
     def with_wording(self, queries: list[Query], style: PromptStyle) -> list[Query]:
         """The queries with this task's instruction, system prompt and grader; golds if wanted."""
         own = self.settings
         if own.instruction and style not in own.instruction:
             raise InputError(f"task.{self.name}.instruction has none for prompt={style}. Add it.")
-        rule = "normaliser" if own.grader in get_args(Normaliser) else "grader"
-        changes = {
-            "instruction": own.instruction.get(style),
-            "system": own.system,
-            rule: own.grader,
-        }
+        rule = "grader" if self.has_own_grader else "normaliser"
+        changes = {"instruction": own.instruction.get(style), rule: own.grader}
         given: dict[str, Any] = {name: value for name, value in changes.items() if value}
+        if own.system:  # A row of chat messages may have its own too.
+            queries = [
+                replace(q, system="\n\n".join(filter(None, (own.system, q.system))))
+                for q in queries
+            ]
         if not self.golds:
             given["golds"] = ()
         return [replace(query, **given) for query in queries] if given else queries

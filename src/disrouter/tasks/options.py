@@ -1,0 +1,177 @@
+"""A question's options, in the forms that data sets give them."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import dropwhile
+from typing import Any
+
+from disrouter.grading import LETTERS
+from disrouter.tables import column_name
+from disrouter.tasks import cells
+from disrouter.tasks.columns import OPTION
+
+_TEXT_FIELDS = ("text", "choices", "options")
+_FLAG_FIELDS = ("labels", "correct", "is_correct")
+_ORDINALS = {"first", "second", "third", "fourth", "fifth", "i", "ii", "iii", "iv", "v"}
+_FLAGS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
+_SCORE = re.compile(r"-?\d*\.?\d+(?:e-?\d+)?|true|false")
+# "A) red", "(a) red" and "A.red", but not "A.D.", "a:b" or "(a) and (b)".
+_OWN_LETTER = re.compile(
+    r"(?:Option )?(?:[(\[\uff08]?([A-Za-z]) ?(?:[)\]\uff09]\.?|\.(?![A-Za-z]\.)|:\s|[\uff0e\u3001])"
+    r"|([A-Z]) [-\u2013] )\s*+(?!(?:and|or) \(?[A-Za-z]\b\)|only$)(.+)",
+    re.DOTALL,
+)
+_OWN_NUMBER = re.compile(r"\(?(\d{1,2})[).]\s+(.+)", re.DOTALL)
+_LISTED = re.compile(r"\(?([A-Z])[).] +(.+)")
+_LIST_HEADING = re.compile(r"\n(?:options|choices):$", re.IGNORECASE)
+_ANSWER_CUE = re.compile(r"\s+answer:\s*$", re.IGNORECASE)
+_LETTER_IN_TEXT = re.compile(r"(?<!\S)\(?([A-Za-z])(?:\)|(?<=[A-Z])[.:](?=\s))")
+
+
+@dataclass(frozen=True)
+class Options:
+    """One row's options, and what its cells say of them."""
+
+    texts: tuple[str, ...] = ()
+    labels: tuple[str, ...] = ()  # The row's own names for them.
+    right: tuple[str, ...] = ()  # The letters of those that the cells mark as right.
+    written: tuple[str, ...] = ()  # The texts with their own letters, if they had any.
+
+
+def in_cell(cell: Any, column: str) -> Options:
+    """The options in one cell: a list, or a mapping from labels or to scores."""
+    if isinstance(cell := _listed_or_mapped(cell), list):
+        return _checked(cell)
+    lists = {name: values for name, values in cell.items() if cells.is_list(values)}
+    if not (field := next((name for name in _TEXT_FIELDS if name in lists), None)):
+        return _mapped({cells.plain(key): cells.plain(cell[key]) for key in cell}, column)
+    options = _checked(lists[field])
+    labels = tuple(map(cells.plain, lists.get("label", ())))
+    # As the `label`s of just two options, 0 and 1 are their numbers.
+    for name in [*_FLAG_FIELDS, *["label"] * (len(labels) > 2)]:
+        if are_flags(flags := [*map(cells.plain, lists.get(name, ()))]):
+            return replace(options, right=flagged(flags, options))
+    return replace(options, labels=labels or options.labels)
+
+
+def in_columns(row: Sequence[Any]) -> Options:
+    """The options in one column each. Rows with fewer leave the last columns empty."""
+    texts = [text for cell in row for text in _texts(cell)]
+    return _checked([*dropwhile(lambda text: not text, reversed(texts))][::-1])
+
+
+def around_answer(row: Sequence[Any], columns: Sequence[str], answer: str) -> Options:
+    """The options, where the column `answer` has the right one and the others have wrong ones."""
+    by_column = {
+        name: _texts(_listed_or_mapped(cell) if name.endswith("s") and name != answer else cell)
+        for name, cell in zip(columns, row, strict=True)
+    }
+    texts = [text for own in by_column.values() for text in own if text]
+    right = [place for place, text in enumerate(texts) if text in by_column[answer]]
+    if len(texts) == len(right):  # With no wrong option, it is an open question.
+        return Options()
+    return replace(_checked(texts), right=tuple(LETTERS[place] for place in right))
+
+
+def at_end_of(question: str) -> tuple[str, tuple[str, ...]]:
+    """The question, and the options in any lettered lines that end it."""
+    lines, found = _ANSWER_CUE.sub("", question).splitlines(), list[re.Match[str]]()
+    while len(lines) > 1 and (option := _LISTED.fullmatch(lines[-1].strip())):
+        found.insert(0, option)
+        lines.pop()
+    if len(found) < 2 or "".join(option[1] for option in found) != LETTERS[: len(found)]:
+        return question, ()
+    rest = _LIST_HEADING.sub("", "\n".join(lines).strip()).strip()
+    return rest, tuple(option[2] for option in found)
+
+
+def letters_within(text: str) -> str:
+    """The letters of the options that a text lists, as in "Pick: (a) tin (b) gold"."""
+    found = ""
+    for letter in _LETTER_IN_TEXT.findall(text):
+        if LETTERS.startswith(found + letter.upper()):
+            found += letter.upper()
+    return found if len(found) > 1 else ""
+
+
+def are_flags(values: Sequence[str]) -> bool:
+    """Whether there are several values, and each is 0, 1, true or false."""
+    return len(values) > 1 and all(value.lower() in _FLAGS for value in values)
+
+
+def flagged(flags: Sequence[str], options: Options) -> tuple[str, ...]:
+    """The letters of the options whose flag is 1."""
+    if len(flags) != len(options.texts):
+        raise ValueError(
+            f"the answer has {len(flags)} flags for {len(options.texts)} options. Give one 0 or 1 "
+            "for each option."
+        )
+    return _best([float(_FLAGS[flag.lower()]) for flag in flags])
+
+
+def _best(scores: Sequence[float]) -> tuple[str, ...]:
+    top = max(scores)
+    return tuple(LETTERS[place] for place, score in enumerate(scores) if score == top > 0)
+
+
+def _listed_or_mapped(cell: Any) -> list[Any] | dict[Any, Any]:
+    if not isinstance(cell := cells.structure(cell), list | dict):
+        written = cells.text(cell)
+        if re.match(r"""[\[{]["'].*[\n|]""", written, re.DOTALL):
+            raise ValueError(f"cannot read the options {written[:60]!r}. Write them as JSON.")
+        return re.split(r"\||\n", written) if written else []
+    if isinstance(cell, list):
+        if not cell or not isinstance(cell[0], dict) or "text" not in cell[0]:
+            return cell
+        return {name: [dict(item).get(name) for item in cell] for name in cell[0]}
+    # Parquet gives every row the keys of all rows.
+    return {key: value for key, value in cell.items() if value is not None} or []
+
+
+def _mapped(cell: Mapping[str, str], column: str) -> Options:
+    """The options in a mapping, either from labels to options or from options to scores."""
+    keys, values = [*cell], [value.lower() for value in cell.values()]
+    repeats_flags = are_flags(values) and len(set(values)) < len(values)
+    if not all(map(_SCORE.fullmatch, values)) or (
+        _are_labels(keys) and not repeats_flags and "score" not in column
+    ):
+        return replace(_checked(cell.values()), labels=tuple(keys))
+    scores = [float(_FLAGS.get(value, value)) for value in values]
+    if "score" not in column and not all(0 <= score <= 1 for score in scores):
+        raise ValueError(
+            f"the options may be {keys[0]!r} and the other keys, or {values[0]} and the other "
+            "numbers. Write them as a list, or give each a score from 0 to 1."
+        )
+    return replace(_checked(keys), right=_best(scores))
+
+
+def _are_labels(keys: Sequence[str]) -> bool:
+    """Whether the keys only name places, as A, B, C or option_1, option_2 do."""
+    names = [column_name(key).rstrip(".") for key in keys]
+    marks = [match[2] for name in names if (match := OPTION.fullmatch(name))]
+    if len(marks) < len(names):
+        return set(names) <= _ORDINALS
+    return all(mark.isalpha() or int(mark) <= len(marks) for mark in marks)
+
+
+def _texts(cell: Any) -> list[str]:
+    return [*map(cells.plain, cell)] if cells.is_list(cell) else [cells.text(cell)]
+
+
+def _checked(values: Iterable[Any]) -> Options:
+    """The options without their own letters or numbers, since the prompt gives them letters."""
+    written = tuple(map(cells.plain, values))
+    if len(written) == 1 or len(written) > len(LETTERS) or not all(written):
+        raise ValueError(
+            f"cannot read 2 to {len(LETTERS)} options from {'|'.join(written)[:60]!r}. Write them "
+            'as red|green|blue or as ["red", "green", "blue"], with none empty.'
+        )
+    lettered = [match for text in written if (match := _OWN_LETTER.fullmatch(text))]
+    letters = tuple((match[1] or match[2]).upper() for match in lettered)
+    if written and sorted(letters) == [*LETTERS[: len(written)]]:
+        return Options(tuple(match[3] for match in lettered), letters, written=written)
+    numbered = [match for text in written if (match := _OWN_NUMBER.fullmatch(text))]
+    if written and [int(match[1]) for match in numbered] == [*range(1, len(written) + 1)]:
+        return Options(tuple(match[2] for match in numbered), written=written)
+    return Options(written)
