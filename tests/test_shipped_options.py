@@ -80,6 +80,7 @@ def test_parquet_holds_scores_as_a_map_or_as_every_rows_keys(tmp_path):
         (METALS, [0, 1, 0, 0], "4 flags for 3 options"),
         (SCORES, "tin", "the answer is 'tin', but the options mark B"),
         ({"tin": 3, "gold": 9}, "gold", "the options may be 'tin' and the other keys, or 3"),
+        (SCORES | {"tin": "n/a"}, "gold", "the option 'tin' has no score"),
         ("['tin',\n 'gold',\n 'le", "tin", "cannot read the options"),
     ],
 )

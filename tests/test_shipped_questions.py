@@ -26,6 +26,10 @@ ASKED = chat(("system", "One word."), ("user", "What's the sky's colour?"))
     "row",
     [
         {"input": ASKED, "ideal": "blue"},
+        {
+            "input": [{"Role": m["role"].title(), "Content": m["content"]} for m in ASKED],
+            "gold": "blue",
+        },
         {"messages": [*ASKED, *chat(("assistant", "blue"))]},
         {"messages": [*ASKED, *chat(("assistant", "green"))], "answer": "blue"},
         {"prompt": {"model": "m", "messages": ASKED}, "output": chat(("assistant", "blue"))},

@@ -56,8 +56,9 @@ def turns(cell: Any) -> Turns | None:
         value = cells.structure(value.get("messages", [value]))
     if not (isinstance(value, list) and value and all(isinstance(m, dict) for m in value)):
         return None
-    keys = next((pair for pair in _KEYS if set(pair) <= set(value[0])), None)
-    return None if keys is None else [_turn(message, *keys) for message in value]
+    given = [{str(key).lower(): part for key, part in message.items()} for message in value]
+    keys = next((pair for pair in _KEYS if any(set(pair) <= set(m) for m in given)), None)
+    return None if keys is None else [_turn(message, *keys) for message in given]
 
 
 def with_earlier_turns(queries: Sequence[Query], earlier: Sequence[str]) -> list[Query]:
@@ -78,7 +79,7 @@ def with_earlier_turns(queries: Sequence[Query], earlier: Sequence[str]) -> list
 
 
 def _turn(message: dict[str, Any], role_key: str, text_key: str) -> tuple[str, str]:
-    role = str(message.get(role_key)).lower()
+    role = str(message.get(role_key)).strip().lower()
     if role not in _ROLES or cells.structure(message.get("tool_calls")):
         raise ValueError(
             f"a chat message has a tool call or the role {role!r}. Keep only the text of the "

@@ -133,10 +133,15 @@ def _mapped(cell: Mapping[str, str], column: str) -> Options:
     """The options in a mapping, either from labels to options or from options to scores."""
     keys, values = [*cell], [value.lower() for value in cell.values()]
     repeats_flags = are_flags(values) and len(set(values)) < len(values)
-    if not all(map(_SCORE.fullmatch, values)) or (
-        _are_labels(keys) and not repeats_flags and "score" not in column
-    ):
+    are_labels = _are_labels(keys) and not repeats_flags and "score" not in column
+    unscored = [key for key in keys if not _SCORE.fullmatch(cell[key].lower())]
+    if are_labels or len(unscored) > len(keys) / 2:
         return replace(_checked(cell.values()), labels=tuple(keys))
+    if unscored:
+        raise ValueError(
+            f"the option {unscored[0]!r} has no score, though others do. Give it a number, or "
+            "write the options as a list."
+        )
     scores = [float(_FLAGS.get(value, value)) for value in values]
     if "score" not in column and not all(0 <= score <= 1 for score in scores):
         raise ValueError(
