@@ -5,6 +5,7 @@ It follows the steps of docs/sweeps.md and saves a screenshot of each.
 
 import argparse
 import os
+import re
 import shutil
 import signal
 import socket
@@ -90,7 +91,7 @@ def check_mlflow(page, address, router, out):
     page.get_by_role("button", name="Group by").click()
     page.get_by_role("menuitemcheckbox", name="router", exact=True).click()
     page.keyboard.press("Escape")
-    rows = page.get_by_role("row").filter(has_text=f"{router} α=")
+    rows = page.get_by_role("row").filter(has_text=re.compile(f"α=[\\d.]+ {router}"))
     expect(rows).to_have_count(len(jobs))
     for row in rows.all():
         row.get_by_role("checkbox").first.check()

@@ -25,7 +25,6 @@ _SEPARATORS = ",;\t"
 _NO_SEPARATOR = "\x1f"
 _HEADER_WITHIN_LINES = 10
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 def read_table(
@@ -111,18 +110,6 @@ def without_empty_rows(table: pd.DataFrame, path: Path) -> pd.DataFrame:
 
 def as_text(column: pd.Series) -> pd.Series:
     return column.astype("str").fillna("").str.strip()
-
-
-def write_csv(table: pd.DataFrame, path: Path) -> None:
-    """Writes the table, with a ' before any text that a spreadsheet would run as a formula."""
-
-    def escape(value: Any) -> Any:
-        is_formula = isinstance(value, str) and value.startswith(_FORMULA_STARTS)
-        return f"'{value}" if is_formula else value
-
-    text_columns = [name for name in table if not pd.api.types.is_numeric_dtype(table[name])]
-    escaped = {name: table[name].map(escape) for name in text_columns}
-    table.assign(**escaped).to_csv(path, index=False)
 
 
 def column_name(header: Any) -> str:

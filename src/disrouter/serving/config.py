@@ -3,6 +3,7 @@
 import json
 from base64 import b64decode, b64encode
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from io import BytesIO
 from pathlib import Path
 from statistics import fmean
@@ -227,6 +228,10 @@ def write_cascade_config(
     for query in splits.train + splits.calibration + splits.evaluation:
         by_task.setdefault(query.benchmark, []).append(query)
     examples = {name: queries[-1] for name, queries in by_task.items()}
+    for name, queries in by_task.items():
+        if len({query.system for query in queries}) > 1:  # A row's own is not for live questions.
+            system = settings.task[name].system if name in settings.task else ""
+            examples[name] = replace(examples[name], system=system)
     scored = fitted.evidence.evaluation.signals
     dtype = next((m.engine.dtype for m in models if m.engine.can_train), "auto")
     found = {model.name: own for model, own in zip(models, outcomes, strict=True)}

@@ -4,15 +4,13 @@ import re
 from dataclasses import replace
 
 from disrouter.errors import InputError
-from disrouter.grading import LETTERS
 from disrouter.serving.config import CascadeConfig, TaskWording
+from disrouter.tasks.options import at_end_of
 from disrouter.types import Kind, Query
 
 _LABEL = r"(?:^|\n)[ \t]*(?:{}):\s*"
 _QUESTION_LABEL = re.compile(_LABEL.format("question|q"), re.IGNORECASE)
 _PASSAGE_LABEL = re.compile(_LABEL.format("passage|context|text|article|story"), re.IGNORECASE)
-_OPTION = re.compile(r"\(?([A-Z])[).] +(.+)")
-_OPTIONS_LABEL = re.compile(r"\n(?:options|choices):$", re.IGNORECASE)
 _PARAGRAPH_END, _LINE_END = re.compile(r"\n\s*\n"), re.compile(r"\n")
 _SENTENCE_END = re.compile(r"""(?<=[.!?])\s+|(?<=[.!?]["')\u201d])\s+""")
 
@@ -35,14 +33,8 @@ def with_options_apart(config: CascadeConfig, query: Query) -> Query:
         for name, kind in config.kinds.items()
     ):
         return query
-    lines, options = query.question.splitlines(), list[re.Match[str]]()
-    while len(lines) > 1 and (option := _OPTION.fullmatch(lines[-1].strip())):
-        options.insert(0, option)
-        lines.pop()
-    if len(options) < 2 or "".join(own[1] for own in options) != LETTERS[: len(options)]:
-        return query
-    question = _OPTIONS_LABEL.sub("", "\n".join(lines).strip()).strip()
-    return replace(query, question=question, choices=tuple(own[2] for own in options))
+    question, options = at_end_of(query.question)
+    return replace(query, question=question, choices=options)
 
 
 def with_passage_apart(config: CascadeConfig, query: Query, task: str | None) -> Query:

@@ -5,13 +5,14 @@ from dataclasses import replace
 
 from disrouter.engines.executor import PLACEHOLDER, is_placeholder
 from disrouter.errors import InputError
-from disrouter.grading import extract_answer
+from disrouter.grading import extract_answer, grade
 from disrouter.memo import memoised
 from disrouter.pool.executor import Executor
 from disrouter.pool.member import PoolMember
 from disrouter.progress import log
 from disrouter.stages.context import JobContext
 from disrouter.stages.load import load_reference
+from disrouter.tasks.scoring_checks import sentences_among
 from disrouter.tasks.splits import Splits
 from disrouter.types import Query, Reply
 
@@ -66,17 +67,22 @@ def _answered(reference: PoolMember, queries: Sequence[Query]) -> list[Query]:
     replies = reference.model.preview(
         "reference answers", list(map(reference.seat.request, queries))
     )
-    golds = map(_gold, queries, replies)
-    return [replace(q, golds=(gold,)) for q, gold in zip(queries, golds, strict=True) if gold]
+    labelled = map(_with_gold, queries, replies)
+    return [query for query in labelled if query]
 
 
-def _gold(query: Query, reply: Reply) -> str | None:
+def _with_gold(query: Query, reply: Reply) -> Query | None:
     if is_placeholder(reply):
-        return PLACEHOLDER
+        return replace(query, golds=(PLACEHOLDER,))
     # Of a text that was cut off, the rest is unknown. A letter or a number is whole once read.
     if reply.cut and not reply.followed_up and query.kind in ("span", "judge"):
         return None
-    return extract_answer(reply.text, query.kind, query.choices)
+    if (answer := extract_answer(reply.text, query.kind, query.choices)) is None:
+        return None
+    # Any answer may turn out to have a sign, and "C" must not agree with "C++".
+    rules = "signs" if query.normaliser == "squad" else query.normaliser
+    labelled = replace(query, golds=(answer,), normaliser=rules)
+    return labelled if grade(reply.text, labelled)[1] else None
 
 
 def _check_answers(name: str, asked: Sequence[Query], answered: Sequence[Query]) -> None:
@@ -84,6 +90,11 @@ def _check_answers(name: str, asked: Sequence[Query], answered: Sequence[Query])
     if 2 * len(answered) < len(asked):
         raise InputError(
             f"{name} gave a whole, readable answer to only {len(answered)} of {benchmark}'s first "
-            f"{len(asked)} questions. Raise the limit under `generation`, set "
-            f"+task.{benchmark}.kind, or choose another reference."
+            f"{len(asked)} questions. Raise the limit under `generation`, set +task.NAME.kind, or "
+            "choose another reference."
+        )
+    if not asked[0].grader and (found := sentences_among(answered)):
+        raise InputError(
+            f"{name} answers {benchmark} in sentences, such as {found[0].golds[0][:50]!r}, and no "
+            "paraphrase would match. Have a model compare them: +task.NAME.kind=judge judge.model=ID."
         )

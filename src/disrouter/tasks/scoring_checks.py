@@ -34,12 +34,16 @@ def check_benchmark(task: Task, queries: Sequence[Query], unused: Sequence[str])
         _refuse_unread_options(task, queries, unused)
 
 
-def _refuse_sentences(task: Task, queries: Sequence[Query]) -> None:
+def sentences_among(queries: Sequence[Query]) -> list[Query]:
+    """The queries whose golds are sentences under exact match, if there are more than a few."""
     spans = [query for query in queries if query.kind == "span"]
     found = [q for q in spans if all(_is_sentence(gold, q) for gold in q.golds)]
-    if len(found) > max(
-        _MOST_SENTENCES_IN_SPANS * len(spans), _MOST_SENTENCES_IN_ROWS * len(queries)
-    ):
+    few = max(_MOST_SENTENCES_IN_SPANS * len(spans), _MOST_SENTENCES_IN_ROWS * len(queries))
+    return found if len(found) > few else []
+
+
+def _refuse_sentences(task: Task, queries: Sequence[Query]) -> None:
+    if found := sentences_among(queries):
         raise InputError(
             f"{found[0].benchmark}: {len(found)} of the answers are whole sentences, such as "
             f"{found[0].golds[0][:50]!r}, and exact match would mark a right paraphrase wrong. "

@@ -4,6 +4,7 @@ import logging
 import os
 import re
 import sqlite3
+import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
@@ -179,10 +180,25 @@ class Connection:
             )
         return str(found.experiment_id)
 
+    def create_run(self, experiment: str, name: str, tags: Mapping[str, str]) -> str:
+        """MLflow does not retry this one call, since the server may have made the run after all."""
+        from mlflow.exceptions import MlflowException
+
+        tags = {**tags} if self.database else {**tags, "request": uuid.uuid4().hex}
+        with self.client() as client:
+            try:
+                run = client.create_run(experiment, tags=tags, run_name=name)
+            except MlflowException:
+                if self.database:
+                    raise
+                # A search is retried, so it also waits for the server to come back.
+                made = client.search_runs([experiment], f"tags.request = '{tags['request']}'")
+                run = made[0] if made else client.create_run(experiment, tags=tags, run_name=name)
+        return str(run.info.run_id)
+
     @contextmanager
     def run(self, experiment: str, name: str, tags: Mapping[str, str]) -> Iterator[str]:
-        with self.client() as client:
-            run_id: str = client.create_run(experiment, tags=dict(tags), run_name=name).info.run_id
+        run_id = self.create_run(experiment, name, tags)
         try:
             yield run_id
         except BaseException as error:

@@ -82,9 +82,9 @@ class Tracker:
         experiment = self.connection.experiment(self.experiment)
         tags = self._tags() | {"kind": "job", REASON: reason_of(error)}
         name = without_secrets(" ".join(self.invocation.differences())) or self.invocation.verb
+        run_id = self.connection.create_run(experiment, name, tags)
         with self.connection.client() as client:
-            run = client.create_run(experiment, tags=tags, run_name=name)
-            client.set_terminated(run.info.run_id, "FAILED")
+            client.set_terminated(run_id, "FAILED")
 
     def _tags(self) -> dict[str, str]:
         asked = self.invocation
