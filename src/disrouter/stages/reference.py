@@ -96,5 +96,6 @@ def _check_answers(name: str, asked: Sequence[Query], answered: Sequence[Query])
     if not asked[0].grader and (found := sentences_among(answered)):
         raise InputError(
             f"{name} answers {benchmark} in sentences, such as {found[0].golds[0][:50]!r}, and no "
-            "paraphrase would match. Have a model compare them: +task.NAME.kind=judge judge.model=ID."
+            "paraphrase would match. Have a model compare them, with +task.NAME.kind=judge and "
+            "judge.model=ID."
         )

@@ -5,10 +5,11 @@ import os
 import re
 import sqlite3
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 from urllib.parse import urlsplit
 
 from filelock import FileLock
@@ -77,6 +78,20 @@ def safe_name(name: str) -> str:
     return (
         whole if len(whole) <= _LONGEST_NAME else f"{whole[: _LONGEST_NAME - 9]}-{digest(name)[:8]}"
     )
+
+
+def created_once(create: Callable[[], Any], find: Callable[[], Any]) -> Any:
+    """What `create` makes, unless a failed attempt or another job turns out to have made it.
+
+    MLflow retries a read, so `find` also waits for a server to come back. It never retries a
+    creation.
+    """
+    from mlflow.exceptions import MlflowException
+
+    try:
+        return create()
+    except MlflowException:
+        return find() or create()
 
 
 class Connection:
@@ -162,17 +177,13 @@ class Connection:
         return None
 
     def experiment(self, name: str) -> str:
-        from mlflow.exceptions import MlflowException
-
+        # Without a location, artifacts would follow the working directory.
+        location = artifacts_beside(self.database).as_uri() if self.database else None
         with self.client() as client:
-            if (found := client.get_experiment_by_name(name)) is None:
-                # Without a location, artifacts would follow the working directory.
-                location = artifacts_beside(self.database).as_uri() if self.database else None
-                try:
-                    return str(client.create_experiment(name, location, _OPENS_ON_ITS_RUNS))
-                except MlflowException:
-                    if (found := client.get_experiment_by_name(name)) is None:
-                        raise
+            find = partial(client.get_experiment_by_name, name)
+            if (found := find()) is None:
+                created_once(lambda: client.create_experiment(name, location, _OPENS_ON_ITS_RUNS), find)
+                found = cast(Any, find())
         if found.lifecycle_stage == "deleted":
             raise InputError(
                 f"The MLflow experiment {name!r} is deleted. Restore it, "
@@ -181,19 +192,12 @@ class Connection:
         return str(found.experiment_id)
 
     def create_run(self, experiment: str, name: str, tags: Mapping[str, str]) -> str:
-        """MLflow does not retry this one call, since the server may have made the run after all."""
-        from mlflow.exceptions import MlflowException
-
-        tags = {**tags} if self.database else {**tags, "request": uuid.uuid4().hex}
+        request = uuid.uuid4().hex
         with self.client() as client:
-            try:
-                run = client.create_run(experiment, tags=tags, run_name=name)
-            except MlflowException:
-                if self.database:
-                    raise
-                # A search is retried, so it also waits for the server to come back.
-                made = client.search_runs([experiment], f"tags.request = '{tags['request']}'")
-                run = made[0] if made else client.create_run(experiment, tags=tags, run_name=name)
+            run = created_once(
+                lambda: client.create_run(experiment, None, {**tags, "request": request}, name),
+                lambda: next(iter(client.search_runs([experiment], f"tags.request = '{request}'")), None),
+            )
         return str(run.info.run_id)
 
     @contextmanager

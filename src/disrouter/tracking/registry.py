@@ -20,7 +20,7 @@ from disrouter.measure import worded_settings
 from disrouter.progress import log
 from disrouter.store import Store
 from disrouter.store.adapters import MANIFEST, Manifest
-from disrouter.tracking.connection import Connection
+from disrouter.tracking.connection import Connection, created_once
 from disrouter.types import Adapter
 
 TRAINING_SUFFIX, _WORSE = "-training", "-worse"
@@ -183,20 +183,20 @@ def add_version(
     connection: Connection, name: str, run_id: str, folder: Path, place: str, **notes: Any
 ) -> str:
     """Logs a folder to a run, and registers it. Returns its address."""
-    from mlflow.exceptions import MlflowException
-
     name = re.sub(r"[^\w.-]", "_", name)[:250]
     with connection.client() as client:
         client.log_artifacts(run_id, str(folder), place)
-        try:
-            client.create_registered_model(name)
-        except MlflowException as error:
-            if error.error_code != "RESOURCE_ALREADY_EXISTS":
-                raise
         source = f"{client.get_run(run_id).info.artifact_uri}/{place}"
-        return (
-            f"models:/{name}/{client.create_model_version(name, source, run_id, **notes).version}"
+        named = f"name = '{name}'"
+        created_once(
+            lambda: client.create_registered_model(name),
+            lambda: client.search_registered_models(named),
         )
+        version = created_once(
+            lambda: client.create_model_version(name, source, run_id, **notes),
+            lambda: next((v for v in client.search_model_versions(named) if v.source == source), None),
+        )
+    return f"models:/{name}/{version.version}"
 
 
 def assessment_metrics(table: pd.DataFrame, prefix: str) -> dict[str, float]:

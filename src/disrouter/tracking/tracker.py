@@ -12,7 +12,7 @@ from disrouter.config import Settings
 from disrouter.invocation import Invocation
 from disrouter.progress import log
 from disrouter.report.trainings import TrainingJob
-from disrouter.tracking.connection import REASON, Connection, reason_of, safe_name, without_secrets
+from disrouter.tracking.connection import REASON, Connection, created_once, reason_of, safe_name, without_secrets
 from disrouter.tracking.jobs import JobRun
 from disrouter.tracking.provenance import environment, own_code
 from disrouter.tracking.registry import TRAINING_SUFFIX
@@ -135,7 +135,10 @@ class Tracker:
             if facts.get(f"data.rows.{split}")
         ]
         with self.connection.client() as client:
-            client.log_inputs(run_id, inputs)
+            created_once(
+                lambda: client.log_inputs(run_id, inputs),
+                lambda: client.get_run(run_id).inputs.dataset_inputs,
+            )
 
     def _say_what_differs(self, run_id: str, earlier: str, now: Mapping[str, Any]) -> None:
         named = {safe_name(name): value for name, value in now.items()}
