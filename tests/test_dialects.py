@@ -1,12 +1,11 @@
 """Servers that refuse fields, reply in other shapes, or will not answer one query."""
 
+import json
 import math
 
 import pytest
-from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse
-from harness import serving
-from remote_model import served
+from remote_model import refusal, saying, scripted, served
 
 from disrouter import types
 from disrouter.engines import server
@@ -19,25 +18,9 @@ ASKED = types.Request(Prompt("What is 3 + 4?"), 8, kind="number")
 PROBE = Probe(Prompt("Can you? Reply Yes or No."), "Yes", "No")
 
 
-def saying(content, finish="stop", **more):
-    return {"choices": [{"message": {"content": content} | more, "finish_reason": finish}]}
-
-
-def refusal(message, status=400, **more):
-    return JSONResponse({"error": {"message": message} | more}, status)
-
-
 @pytest.fixture(scope="module")
 def mock():
-    app = FastAPI()
-
-    @app.post("/v1/chat/completions")
-    async def complete(request: Request):
-        app.bodies.append(body := await request.json())
-        return app.reply(body, body["messages"][0]["content"])
-
-    app.get("/v1/models")(lambda: {"data": [{"id": "disrouter-abc"}]})
-    with serving(app) as app.url:
+    with scripted() as app:
         yield app
 
 
@@ -60,7 +43,9 @@ def test_a_reasoning_models_refusals_are_learned_once(member, mock, caplog):
             )
         if "logprobs" in body:
             return refusal("You are not allowed to request logprobs from this model", 403)
-        if unknown := {"temperature", "seed"} & set(body):
+        if unknown := {"temperature", "seed", "repetition_penalty", "generation_config"} & set(
+            body
+        ):
             return JSONResponse({"detail": [{"loc": ["body", min(unknown)], "input": body}]}, 422)
         return saying("Yes" if "Yes" in text else "Answer: 7")
 
@@ -72,8 +57,32 @@ def test_a_reasoning_models_refusals_are_learned_once(member, mock, caplog):
         "max_completion_tokens",
         "reasoning_effort",
     }
-    assert (model.verdicts("", [PROBE])[0].probability, len(mock.bodies)) == (1, 6)
-    assert "refuses temperature" in caplog.text
+    mock.bodies.clear()
+    assert (model.verdicts("", [PROBE])[0].probability, len(mock.bodies)) == (1, 2)
+    assert "takes no temperature" in caplog.text
+
+
+def test_a_temperature_that_is_only_out_of_range_is_not_left_to_the_server(member):
+    def reply(body, text):
+        is_taken = body.get("temperature", 1) > 0
+        return saying("7") if is_taken else refusal("`temperature` must be strictly positive")
+
+    with pytest.raises(ServerError, match=r"strictly positive.*a value that it takes"):
+        member(reply).generate("", [ASKED])
+
+
+@pytest.mark.parametrize("temperature", [0, 0.7])
+@pytest.mark.parametrize("takes", ["repetition_penalty", "generation_config", "neither"])
+def test_a_checkpoints_repetition_penalty_is_turned_off_where_it_can_be(member, takes, temperature):
+    def reply(body, text):
+        unknown = {"repetition_penalty", "generation_config"} - {takes}
+        if takes != "repetition_penalty" and unknown & set(body):
+            return refusal("Bad request" if takes == "neither" else f"Unexpected: {unknown}")
+        given = body if takes != "generation_config" else json.loads(body.get(takes, "{}"))
+        return saying(str(given.get("repetition_penalty", 1.1)))
+
+    (reply,) = member(reply).generate("", [types.Request(ASKED.prompt, 8, temperature)])
+    assert reply.text == ("1.1" if takes == "neither" else "1.0")
 
 
 @pytest.mark.parametrize(
@@ -114,10 +123,9 @@ def test_a_long_passage_is_shortened_until_the_server_takes_it(member, mock):
 def test_a_fact_about_one_query_is_recorded_and_a_fault_of_the_server_is_not(
     member, caplog, answer, finish
 ):
-    if finish != Finish.LENGTH:
-        with pytest.raises(ServerError) as failure:
-            member(lambda *_: answer).generate("", [ASKED])
-        assert "KEY" not in str(failure.value)
+    with pytest.raises(ServerError) as failure:
+        member(lambda *_: answer).generate("", [ASKED])
+    assert "KEY" not in str(failure.value)
     (reply,) = member(lambda _, text: answer if "3 + 4" in text else saying("Hi")).generate(
         "", [ASKED]
     )
@@ -165,7 +173,7 @@ def test_a_verdict_that_cannot_be_read_is_refused(member, answer):
 def test_one_query_with_no_verdict_is_passed_on(member, caplog):
     model = member(lambda _, text: saying("Well" if "Can you" in text else "Yes"))
     assert model.verdicts("", [PROBE])[0].probability == 0
-    assert "no verdict on 1 queries" in caplog.text
+    assert "no verdict on 1 of 1 queries, so it passes them on" in caplog.text
 
 
 def test_a_served_adapter_is_checked_against_its_stored_verdict(member, tmp_path):

@@ -28,7 +28,9 @@ class Script:
     async def complete(self, request: Request):
         body = await request.json()
         asked, model = body["messages"][0]["content"], body["model"]
-        if model == "judge":
+        if "boat" in asked:  # The check that it samples.
+            text = str(body["seed"])
+        elif model == "judge":
             if self.judge_says == 500:
                 return JSONResponse({"error": {"message": "down"}}, 500)
             self.judged.append(asked)

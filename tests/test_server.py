@@ -11,7 +11,7 @@ import world
 from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse, PlainTextResponse
 from harness import compose, dead_port, plan, program_serving, serving, work_of
-from remote_model import served
+from remote_model import saying, served
 
 from disrouter import Cascade, types
 from disrouter.agents.calibrated import asked_if_able
@@ -24,7 +24,6 @@ from disrouter.errors import ServerError
 from disrouter.store import Store
 from disrouter.tasks import prompts
 from disrouter.tasks.synthetic import generate
-from disrouter.training.labels import sample_labels
 
 REQUESTS = [types.Request(types.Prompt(query.question), 8) for query in world.questions(8)]
 
@@ -67,6 +66,8 @@ class Upstream:
             return JSONResponse({"error": {"message": f"refused {key}"}}, fault)
         if fault == "html":
             return PlainTextResponse("<html>")
+        if "boat" in text:  # The check that it samples.
+            return saying(str(body["seed"]))
         topic = "tree" if "water" in text else world.topic_of(text)
         knows = topic in world.KNOWS["middle"]
         digit = (
@@ -159,14 +160,6 @@ def test_an_adapter_is_loaded_under_its_digest_and_samples_get_their_own_seeds(u
         for b in upstream.bodies
     } == {("disrouter-abc", True, "Answer:")}
     assert len({body["seed"] for body in upstream.bodies}) == 3
-
-
-def test_a_server_that_does_not_sample_labels_with_a_warning(upstream, tmp_path, caplog):
-    labels = sample_labels(
-        served(upstream.url, tmp_path), world.questions(8), compose("labels.samples=2")
-    )[0]
-    assert [labelled.p for labelled in labels] == [1] * 4 + [0] * 4
-    assert "Check that its server follows `temperature`" in caplog.text
 
 
 def test_a_served_member_with_no_adapter_assesses_itself_by_prompt(upstream, finished):

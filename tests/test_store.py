@@ -1,7 +1,9 @@
+import os
 import shutil
 import sqlite3
 from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -15,6 +17,7 @@ from disrouter.engines import keys
 from disrouter.engines.cached import CachedModel
 from disrouter.engines.stats import RunStats
 from disrouter.errors import StoreError
+from disrouter.files import PARTIAL_PREFIX, atomic
 from disrouter.store import Store
 from disrouter.types import Prompt, Request
 
@@ -136,12 +139,15 @@ def test_a_damaged_store_names_its_repair_which_keeps_what_is_readable(tmp_path)
     values = {f"{n:032}": {"text": f"reply {n}" * 20} for n in range(1000)}
     replies.put("model", values)
     replies.path.write_bytes(replies.path.read_bytes()[: replies.path.stat().st_size * 3 // 4])
+    damaged = replies.path.read_bytes()
     with pytest.raises(StoreError, match="disrouter store repair"):
         Store(tmp_path).replies.get(list(values))
     main(["store", "repair", f"store.dir={tmp_path}"])
     kept = Store(tmp_path).replies.get(list(values))
     assert 600 < len(kept) < 1000
     assert kept.items() <= values.items()
+    main(["store", "repair", f"store.dir={tmp_path}"])
+    assert (tmp_path / "replies.damaged").read_bytes() == damaged
 
 
 def test_repair_reads_past_a_bad_page_and_across_the_gaps_that_pruning_leaves(tmp_path):
@@ -158,6 +164,49 @@ def test_repair_reads_past_a_bad_page_and_across_the_gaps_that_pruning_leaves(tm
     elsewhere = {key: value for key, value in values.items() if value["text"].encode() not in page}
     assert 250 < len(elsewhere) < 300
     assert Store(tmp_path).replies.get(list(values)) == elsewhere
+
+
+@pytest.fixture
+def released(tmp_path):
+    return Store(shutil.copytree(Path(__file__).parent / "formats/v2/store", tmp_path / "store"))
+
+
+def prune(store, *words):
+    main(["store", "prune", f"store.dir={store.root}", *words])
+
+
+def test_pruning_spares_what_a_job_is_writing_and_clears_up_after_a_killed_one(released):
+    killed = released.adapter_dir(f"{PARTIAL_PREFIX}{'0' * 32}")
+    killed.mkdir()
+    os.utime(killed, (0, 0))
+    state, adapter = released.states_dir("model") / "state", released.adapter_dir("new")
+    with atomic(state) as new_state:
+        new_state.write_text("state")
+        with released.lock("new", "training"), atomic(adapter) as weights:
+            weights.write_text("weights")
+            os.utime(weights, (0, 0))
+            prune(released)
+            for words in (
+                "what=checkpoints",
+                "what=failed",
+                f"model={released.replies.sizes()[0][0]}",
+            ):
+                with pytest.raises(SystemExit, match="A job is working"):
+                    prune(released, words)
+        prune(released)
+    assert (state.read_text(), adapter.read_text(), killed.exists()) == ("state", "weights", False)
+
+
+def test_one_adapter_is_pruned_by_its_listed_name_and_every_reply_stays(released, capsys):
+    gone, *kept = sorted(released.root.glob("adapters/*"))
+    replies = released.replies.sizes()
+    main(["store", f"store.dir={released.root}"])
+    assert gone.name in capsys.readouterr().out
+    for words in (["adapter=.."], ["adapter="], ["what=graded", f"model={replies[0][0]}"]):
+        with pytest.raises(SystemExit, match=r"has no adapter|Give one of"):
+            prune(released, *words)
+    prune(released, f"adapter={gone.name}")
+    assert (sorted(released.root.glob("adapters/*")), released.replies.sizes()) == (kept, replies)
 
 
 def test_listing_and_pruning(finished, tmp_path, capsys):

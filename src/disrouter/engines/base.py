@@ -1,7 +1,7 @@
 """The interface of a back end. Making an engine is cheap: nothing loads before its first call."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from disrouter.engines.identity import ModelIdentity
@@ -95,6 +95,12 @@ class Engine(ABC):
 
     def try_logprobs(self) -> None:  # noqa: B027
         """Raises a NoLogprobsError if its replies come without log-probabilities."""
+
+    def keep_to_one_model(self, first_reported: Callable[[str], str]) -> None:  # noqa: B027
+        """From now on, refuses a reply from any model but the one that its server reported first.
+
+        `first_reported` is given each name that the server reports, and returns that first one.
+        """
 
     def leave_room(self, size: float) -> None:  # noqa: B027
         """Keeps this many bytes of its device free for another model."""

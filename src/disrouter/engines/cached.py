@@ -16,14 +16,18 @@ from disrouter.engines.follow_up import with_follow_ups
 from disrouter.engines.hf.engine import HfEngine
 from disrouter.engines.keys import ModelKeys
 from disrouter.engines.stats import RunStats
-from disrouter.errors import NoLogprobsError
+from disrouter.errors import NoLogprobsError, UnreadableVerdictError
 from disrouter.grading import Grader, grade_all
 from disrouter.hashing import digest
+from disrouter.progress import log
 from disrouter.store import Store
-from disrouter.store.results import Values, result_of
+from disrouter.store.results import NoVerdict, Values, result_of
 from disrouter.store.store import Arrays
 from disrouter.store.timings import Timing
 from disrouter.types import Adapter, Call, Probe, Query, Reply, Request, Result, Verdict
+
+# A served model may give no verdict on this share of queries, or on this few, and still be used.
+_MOST_UNREAD_SHARE, _FEW_UNREAD = 0.1, 3
 
 
 class CachedModel:
@@ -92,7 +96,8 @@ class CachedModel:
         written: Any = self._results(stage, requests, adapter)
         follow: Any = partial(self._results, f"{stage}, follow-ups", adapter=adapter)
         replies = iter(with_follow_ups(requests, written, follow))
-        verdicts = iter(self._results(stage, probes, adapter))
+        verdicts = iter(read := self._results(stage, probes, adapter))
+        self._check_unread(probes, read)
         return [next(replies) if isinstance(call, Request) else next(verdicts) for call in calls]
 
     def preview(self, stage: str, requests: Sequence[Request]) -> list[Reply]:
@@ -177,6 +182,22 @@ class CachedModel:
             limit=limit,
             **measured,
         )
+
+    def _check_unread(self, probes: Sequence[Probe], verdicts: Sequence[Result]) -> None:
+        """Refuses too many missing verdicts, stored ones included, and tells of a few."""
+        unread = {p for p, v in zip(probes, verdicts, strict=True) if isinstance(v, NoVerdict)}
+        if not unread:
+            return
+        asked = len(set(probes))
+        problem = f"{self.name} gave no verdict on {len(unread)} of {asked} queries"
+        again = "`disrouter store prune what=failed` has them asked again"
+        if len(unread) > max(_MOST_UNREAD_SHARE * asked, _FEW_UNREAD):
+            raise UnreadableVerdictError(
+                f"{problem}. Use a model that follows the instruction, on a server that does not "
+                f"filter them; {again}."
+            )
+        outcome = "exact match grades them" if probes[0].must_be_read else "it passes them on"
+        log.warning("%s, so %s; %s.", problem, outcome, again)
 
     def _results(self, stage: str, calls: Sequence[Call], adapter: Adapter | None) -> list[Result]:
         """The results of calls of one type, without follow-ups."""

@@ -2,9 +2,9 @@
 
 import os
 import random
+import re
 import threading
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import Callable
 from typing import Any
 
 import openai
@@ -14,15 +14,18 @@ from disrouter.engines import dialect
 from disrouter.engines.dialect import Choice, Dialect, Fields
 from disrouter.errors import ServerError, first_line
 from disrouter.progress import log
-from disrouter.types import Finish, Prompt
+from disrouter.types import Prompt
 
-_LONGEST_WAIT_SECONDS = 60.0
-_RETRIED_STATUSES = {408, 409, 429}
-_KEPT_SHARE, _SHORTEST_PASSAGE = 0.75, 64
 # If the server does to this what it did to a query, the fault is not the query's.
-_PLAIN = Prompt("Say hello.")
+GREETING = Prompt("Say hello.")
+_LONGEST_WAIT_SECONDS = 60.0
+# So that the usual five retries take two minutes, and outlast a limit per minute.
+_RATE_LIMIT_PATIENCE = 8
+_RETRIED_STATUSES = {408, 409, 429}
+# Every server that takes a temperature takes this one.
+_MIDDLING_TEMPERATURE = 0.5
 _CONSEQUENCES = {
-    "temperature": "its answers are not greedy, and its labels are drawn at its own temperature",
+    "temperature": "its answers and its labels are both drawn in the one way that it has",
     "logprobs": "a verdict by prompt is only 0 or 1",
 }
 
@@ -43,7 +46,11 @@ def reason(error: Exception, client: openai.OpenAI) -> str:
     return first_line(Exception(text))
 
 
-class _TooLongError(Exception):
+class FilteredError(Exception):
+    """The server's refusal of a prompt for what it says."""
+
+
+class TooLongError(Exception):
     """The server's refusal of a prompt that does not fit its context."""
 
 
@@ -54,120 +61,119 @@ class Client:
     retried too, and every wait must end when another call fails.
     """
 
-    def __init__(self, name: str, server: Server, first_wait: float) -> None:
-        self.name, self.server, self.first_wait = name, server, first_wait
+    def __init__(self, name: str, model: str, server: Server, first_wait: float) -> None:
+        self.name, self.model, self.server, self.first_wait = name, model, server, first_wait
         self.api, self.dialect = connect(server), Dialect(server.extra)
-        self._has_answered = False
-        self._warned: set[str] = set()
+        # Given the model that the server reports, returns the one that it reported first.
+        self.first_reported: Callable[[str], str] = lambda reported: reported
+        self.has_written = False
+        self._responses = 0
 
-    def complete(
-        self, prompt: Prompt, fields: Fields, abandoned: threading.Event, continues: bool = False
+    def send(
+        self, body: Fields, abandoned: threading.Event, retries_blank: bool = True
     ) -> list[Choice]:
-        """A fault of the server is raised. A query that it will not answer gets an empty choice."""
-        fitting = prompt
+        """The server's choices, which are blank only if every attempt's were."""
+        attempt, responses = 0, self._responses
         while True:
+            sent, blank, failure = self.dialect.translated(body), None, None
             try:
-                choices = self._attempts(_body(fitting, fields, continues), abandoned)
-                break
-            except _TooLongError as error:
-                if not fitting.passage:
-                    self._must_answer(
-                        fields, abandoned, f"{error}", "Lower generation.max_new_tokens"
-                    )
-                    return [Choice("", Finish.REFUSED)]
-                kept = int(len(fitting.passage) * _KEPT_SHARE)
-                fitting = replace(
-                    fitting, passage=fitting.passage[:kept] if kept > _SHORTEST_PASSAGE else ""
-                )
-        if all(choice.is_blank for choice in choices):
-            self._must_answer(
-                fields, abandoned, "an empty reply", "Check the server's chat template"
-            )
-        elif all(choice.finish == Finish.REFUSED for choice in choices):
-            self._must_answer(fields, abandoned, "it filters every prompt", "Check its filter")
-        else:
-            self._has_answered = True
-        return [replace(choice, shortened=fitting is not prompt) for choice in choices]
-
-    def _must_answer(
-        self, fields: Fields, abandoned: threading.Event, problem: str, fix: str
-    ) -> None:
-        if self._has_answered:
-            return
-        with suppress(_TooLongError):
-            choices = self._attempts(_body(_PLAIN, fields, False), abandoned)
-            self._has_answered |= any(
-                not c.is_blank and c.finish != Finish.REFUSED for c in choices
-            )
-        if not self._has_answered:
-            raise self._failure(problem, fix)
-
-    def _attempts(self, body: Fields, abandoned: threading.Event) -> list[Choice]:
-        attempt, blank = 0, None
-        while True:
-            wait = self.first_wait * 2**attempt * random.uniform(1, 1.5)
-            sent = self.dialect.translated(body)
-            try:
-                response: Any = self.api.post("/chat/completions", body=sent, cast_to=object)
-                if not (choices := dialect.choices_in(response)):
-                    raise ValueError(response.get("error") or "a reply with no choices")
-                # From a `disrouter serve`, an empty reply is what its model wrote.
-                self._has_answered |= "disrouter" in response
-                if "disrouter" in response or not all(choice.is_blank for choice in choices):
+                choices = self._post(sent)
+                if not (retries_blank and all(choice.is_blank for choice in choices)):
                     return choices
                 blank, problem = choices, "an empty reply"
             except openai.APIStatusError as error:
-                status, problem, blank = error.status_code, reason(error, self.api), None
-                said = dialect.complaint_in(error.response.text)
-                if status == 413 or (status != 429 and dialect.is_too_long(said)):
-                    raise _TooLongError(problem) from None
-                if status in (400, 403, 422, 500):
-                    if self._adapts(sent, said, status):
-                        continue
-                    if status != 500 and dialect.is_filtered(said):
-                        return [Choice("", Finish.REFUSED)]
-                if status < 500 and status not in _RETRIED_STATUSES:
-                    raise self._failure(problem, refused=status not in (401, 403, 404)) from None
-                asked = error.response.headers.get("retry-after", "")
-                wait = float(asked) if asked.isdigit() else wait
+                if dialect.is_cut(dialect.complaint_in(error.response.text)):
+                    return [dialect.cut_choice(sent)]
+                if self._adapts(error, body, sent, abandoned):
+                    continue
+                self._raise_if_final(error)
+                failure, problem = error, reason(error, self.api)
             except (openai.APIError, ValueError, TypeError, KeyError, AttributeError) as error:
-                problem, blank = reason(error, self.api), None
+                problem = reason(error, self.api)
+            is_limited = failure is not None and failure.status_code == 429
+            if is_limited and self._responses > responses:
+                # Other calls are getting through the limit, so this one's turn will come.
+                attempt, responses = 0, self._responses
             if attempt == self.server.retries and blank:
                 return blank
-            if attempt == self.server.retries or abandoned.wait(min(wait, _LONGEST_WAIT_SECONDS)):
-                raise self._failure(problem)
+            if attempt == self.server.retries or abandoned.wait(self._wait(attempt, failure)):
+                limit = "Check your rate limit and quota there, or raise server.retries"
+                raise self.failure(problem, limit if is_limited else "")
             attempt += 1
 
-    def _adapts(self, sent: Fields, said: str, status: int) -> bool:
-        # llama.cpp gives 500 for more choices than it has slots, but most 500s say nothing of us.
-        if (status == 500 and "n" not in sent) or ("n" in sent and dialect.is_filtered(said)):
-            return False
-        field = self.dialect.learn(sent, "" if status == 500 else said)
-        if field in _CONSEQUENCES and field not in self._warned:
-            self._warned.add(field)
-            log.warning("%s's server refuses %s, so %s.", self.name, field, _CONSEQUENCES[field])
-        return field is not None
-
-    def _failure(self, problem: str, fix: str = "", refused: bool = False) -> ServerError:
-        usual = f"Check the server, the model's name and ${self.server.key_env}"
-        fix = fix or ("Change what it names, through server.extra" if refused else usual)
+    def failure(self, problem: str, fix: str = "") -> ServerError:
         return ServerError(
-            f"{self.name} at {self.server.url} failed ({problem}). {fix}, then run the same "
-            "command; finished work is kept."
+            f"{self.name} at {self.server.url} failed ({problem}). {fix or 'Check the server'}, "
+            "then run the same command; finished work is kept."
         )
 
+    def _post(self, sent: Fields) -> list[Choice]:
+        response: Any = self.api.post("/chat/completions", body=sent, cast_to=object)
+        choices = dialect.choices_in(response)
+        # For an adapter, a server reports the adapter's name.
+        if sent["model"] == self.model and (reported := response.get("model")):
+            self._refuse_another_model(str(reported))
+        self.dialect.accepted.update(sent)
+        self.has_written |= any(choice.text.strip() for choice in choices)
+        self._responses += 1
+        return choices
 
-def _body(prompt: Prompt, fields: Fields, continues: bool) -> Fields:
-    """A server that `continues` can go on with a reply that has been started, as vLLM can."""
-    messages, more = prompt.messages, {}
-    if prompt.earlier:
-        # Most servers cannot continue a reply, so the follow-up is the next turn.
-        asking = f'Now write only "{prompt.lead}" and your final answer.'
-        messages += [
-            {"role": "assistant", "content": prompt.earlier},
-            {"role": "user", "content": asking},
-        ]
-    elif prompt.lead and continues:
-        messages.append({"role": "assistant", "content": prompt.lead})
-        more = {"continue_final_message": True, "add_generation_prompt": False}
-    return {"messages": messages} | fields | more
+    def _refuse_another_model(self, reported: str) -> None:
+        if (first := self.first_reported(reported)) != reported:
+            raise ServerError(
+                f"{self.name}'s server at {self.server.url} now reports the model {reported!r}, "
+                f"but its stored replies are from {first!r}. Have it serve that one again. Or, to "
+                f"start afresh and keep those replies, give {self.name} a new `revision`."
+            )
+
+    def _adapts(
+        self, error: openai.APIStatusError, body: Fields, sent: Fields, abandoned: threading.Event
+    ) -> bool:
+        """Whether the error is about a field that requests will do without from now on."""
+        said, status = dialect.complaint_in(error.response.text), error.status_code
+        field = None
+        if status == 500:
+            # llama.cpp gives 500 for more choices than it has slots. No other 500 is about us.
+            field = "n" if self.dialect.blamed(sent, "") == "n" else None
+        elif status in (400, 403, 422) and not (
+            dialect.is_too_long(said) or dialect.is_filtered(said)
+        ):
+            field = self.dialect.blamed(sent, said, guesses=status != 403)
+        if field == "temperature" and sent[field] != _MIDDLING_TEMPERATURE:
+            # Going without is right only for a model that has no temperature to set.
+            trial = {"messages": GREETING.messages, field: _MIDDLING_TEMPERATURE, "n": None}
+            self.send(body | trial, abandoned)
+            if field not in self.dialect.refused:
+                fix = "Give labels.temperature, or server.extra.temperature, a value that it takes"
+                raise self.failure(reason(error, self.api), fix) from None
+        if field and self.dialect.leave_out(field) and field in _CONSEQUENCES:
+            log.warning("%s's server takes no %s, so %s.", self.name, field, _CONSEQUENCES[field])
+        return field is not None
+
+    def _raise_if_final(self, error: openai.APIStatusError) -> None:
+        """Raises unless another attempt may do better. No 5xx says anything about the query."""
+        if (status := error.status_code) >= 500 or status in _RETRIED_STATUSES:
+            return
+        said, problem = dialect.complaint_in(error.response.text), reason(error, self.api)
+        if dialect.is_rate_limit(said):
+            raise self.failure(problem, "Check your rate limit and quota there") from None
+        if status == 413 or (status in (400, 422) and dialect.is_too_long(said)):
+            raise TooLongError(problem) from None
+        if status in (400, 403, 422) and dialect.is_filtered(said):
+            raise FilteredError(problem) from None
+        if not self._responses:  # Whatever was left out on a guess was not the cause.
+            self.dialect = Dialect(self.server.extra)
+        fix = "Change what it names, through server.extra"
+        if status in (401, 402, 403, 404):
+            fix = f"Check the address, the model's name, your account and ${self.server.key_env}"
+        raise self.failure(problem, fix) from None
+
+    def _wait(self, attempt: int, failure: openai.APIStatusError | None) -> float:
+        """The seconds before the next attempt: a back-off, or longer if the server asks."""
+        wait: float = self.first_wait * 2**attempt * random.uniform(1, 1.5)
+        asked = failure.response.headers.get("retry-after", "") if failure else ""
+        if re.fullmatch(r"\d+(\.\d+)?", asked):
+            wait = max(wait, float(asked))
+        elif failure and failure.status_code == 429:
+            wait *= _RATE_LIMIT_PATIENCE
+        return min(wait, _LONGEST_WAIT_SECONDS)

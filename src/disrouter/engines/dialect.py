@@ -23,7 +23,12 @@ SAMPLING = {
 }
 LOGPROBS = {"logprobs": True, "top_logprobs": 20}
 _FEWER_LOGPROBS = 5
-_OPTIONAL_FIELDS = (*SAMPLING, "top_logprobs", "logprobs", "seed", "temperature", "n", "max_tokens")
+# Unless it is told, vLLM applies a checkpoint's own penalty, which no member does in process.
+NO_PENALTY = {"repetition_penalty": 1.0}
+_OPTIONAL_FIELDS = (
+    *(*NO_PENALTY, *SAMPLING, "top_logprobs", "logprobs"),
+    *("seed", "temperature", "n", "max_tokens"),
+)
 _TOO_LONG = re.compile(
     r"context[ _](?:length|size|window)|maximum model length|(?:prompt|input)[^.]{0,30}too long"
     r"|too many (?:input )?tokens|input token count|`inputs` (?:tokens|must have less)",
@@ -32,7 +37,19 @@ _TOO_LONG = re.compile(
 _FILTERED = re.compile(
     r"content[ _](?:filter|policy|management)|invalid_prompt|moderation|safety", re.IGNORECASE
 )
-_LENGTH_REASONS = {"length", "max_tokens", "model_length", "max_output_tokens"}
+# Any other reason for a reply's end, such as "error" or "abort", means that it broke off.
+_FINISHES = {
+    reason: finish
+    for finish, reasons in {
+        Finish.END: "stop stop_sequence eos eos_token end_turn complete completed tool_calls "
+        "function_call",
+        Finish.LENGTH: "length max_tokens max_output_tokens model_length",
+        Finish.REFUSED: "refusal recitation prohibited_content blocklist spii sensitive "
+        "guardrail_intervened",
+    }.items()
+    for reason in reasons.split()
+}
+_CHARACTERS_IN_A_TOKEN = 4
 _ERROR_KEYS = ("error", "message", "detail", "msg", "loc", "code", "type", "param")
 
 
@@ -42,6 +59,8 @@ class Dialect:
     def __init__(self, extra: Mapping[str, Any]) -> None:
         self._extra, self._lock = extra, threading.Lock()
         self.refused: set[str] = set()
+        # Those of the requests that it has answered.
+        self.accepted: set[str] = set()
 
     def translated(self, fields: Fields) -> Fields:
         """The request body: `fields` without those that the server refused, plus the extras."""
@@ -52,12 +71,16 @@ class Dialect:
             body["max_completion_tokens"] = fields["max_tokens"]
         if "top_logprobs" in refused and "logprobs" in body:
             body["top_logprobs"] = _FEWER_LOGPROBS
+        if "repetition_penalty" in refused and "generation_config" not in refused:
+            # `transformers serve` takes it here instead.
+            generation = json.loads(body.get("generation_config", "{}"))
+            body["generation_config"] = json.dumps(generation | NO_PENALTY)
         body |= self._extra
         body = {name: value for name, value in body.items() if value is not None}
         return {n: v for n, v in body.items() if n != "top_logprobs" or body.get("logprobs")}
 
-    def learn(self, sent: Fields, complaint: str) -> str | None:
-        """Marks as refused, and returns, the optional field that the error is about, if any."""
+    def blamed(self, sent: Fields, complaint: str, guesses: bool = True) -> str | None:
+        """The optional field that an error names or, with `guesses`, that it may be about."""
         optional = [n for n in _OPTIONAL_FIELDS if n in sent and self._extra.get(n) is None]
         named = [n for n in optional if re.search(rf"(?<![\w\\]){n}\b", complaint, re.IGNORECASE)]
         if "logprobs" in optional and re.search(r"log[ _-]?prob", complaint, re.IGNORECASE):
@@ -67,14 +90,19 @@ class Dialect:
             "(?i)unsupported|not supported|unknown|unrecognized", complaint
         ):
             named = [name for name in named if name != "max_tokens"]
-        # If no field is named, blame `n`: servers word their limit on choices in many ways.
-        if (field := next(iter(named), "n" if "n" in optional else None)) is None:
-            return None
-        if field == "top_logprobs" and sent[field] == _FEWER_LOGPROBS:
-            field = "logprobs"
+        if guesses:
+            # Servers word their limit on choices in many ways, and may not name an unknown field.
+            untried = [n for n in (*NO_PENALTY, "generation_config") if n not in self.accepted]
+            named += [name for name in ("n", *untried) if name in optional]
+        field = next(iter(named), None)
+        return "logprobs" if field == "top_logprobs" and sent[field] == _FEWER_LOGPROBS else field
+
+    def leave_out(self, field: str) -> bool:
+        """Marks a field as refused. Returns whether that is news."""
         with self._lock:
+            is_news = field not in self.refused
             self.refused.add(field)
-        return field
+        return is_news
 
 
 def complaint_in(text: str) -> str:
@@ -103,6 +131,15 @@ def is_filtered(complaint: str) -> bool:
     return _FILTERED.search(complaint) is not None
 
 
+def is_rate_limit(complaint: str) -> bool:
+    return re.search(r"rate[ _-]?limit", complaint, re.IGNORECASE) is not None
+
+
+def is_cut(complaint: str) -> bool:
+    """Whether it is OpenAI's error for a reply that used all its tokens on reasoning."""
+    return "could not finish the message" in complaint.lower()
+
+
 @dataclass(frozen=True)
 class Choice:
     """One completion from a server's response."""
@@ -117,34 +154,69 @@ class Choice:
     shortened: bool = False
     # Each token that it wrote, with its log-probability.
     tokens: tuple[tuple[str, float], ...] = ()
+    # Whether it is from a `disrouter serve`, whose empty reply is what its model wrote.
+    from_cascade: bool = False
 
     @property
     def is_blank(self) -> bool:
         """Whether the text is empty although it was neither cut nor refused."""
-        return not self.text.strip() and self.finish == Finish.END
+        return not self.text.strip() and self.finish == Finish.END and not self.from_cascade
+
+    @property
+    def is_declined(self) -> bool:
+        return self.is_blank or self.finish == Finish.REFUSED
 
 
 def choices_in(response: Mapping[str, Any]) -> list[Choice]:
-    """The response's completions. The tokens written are shared among them by length."""
-    listed, usage = response.get("choices") or [], response.get("usage") or {}
-    read = usage.get("prompt_tokens") or usage.get("input_tokens") or 0
-    written = usage.get("completion_tokens") or usage.get("output_tokens") or 0
+    """The response's completions. The tokens written are shared among them by length.
+
+    Raises a ValueError if it has none, or if one broke off.
+    """
+    if response.get("error") or not (listed := response.get("choices")):
+        raise ValueError(response.get("error") or "a reply with no choices")
+    read, written = _counts(response.get("usage") or {})
     messages = [choice.get("message") or {"content": choice.get("text")} for choice in listed]
     texts = [_text_of(message.get("content")) for message in messages]
     found = []
     for choice, message, text in zip(listed, messages, texts, strict=True):
-        why = str(choice.get("finish_reason")).lower()
-        finish = Finish.LENGTH if why in _LENGTH_REASONS else Finish.END
-        if message.get("refusal") or is_filtered(why):
-            finish = Finish.REFUSED
+        finish = Finish.REFUSED if message.get("refusal") else _finish_of(choice)
         parts = message.get("content") if isinstance(message.get("content"), list) else []
         reasoning = message.get("reasoning_content") or message.get("reasoning")
         thought = bool(reasoning) or "thinking" in str(parts) or is_thinking(text[:20])
         share = (len(text) + 1) / (sum(map(len, texts)) + len(texts))
         logprobs = choice.get("logprobs") or {}
         first, own = _alternatives(logprobs), round(written * share)
-        found.append(Choice(text, finish, thought, first, read, own, tokens=_tokens(logprobs)))
+        more: Fields = {"tokens": _tokens(logprobs), "from_cascade": "disrouter" in response}
+        found.append(Choice(text, finish, thought, first, read, own, **more))
     return found
+
+
+def cut_choice(sent: Fields) -> Choice:
+    """The reply that an `is_cut` error stands for. It comes with no counts, so one is estimated."""
+    characters = sum(len(message["content"]) for message in sent["messages"])
+    read = math.ceil(characters / _CHARACTERS_IN_A_TOKEN)
+    written = sent.get("max_completion_tokens") or sent["max_tokens"]
+    return Choice("", Finish.LENGTH, thought=True, prompt_tokens=read, new_tokens=written)
+
+
+def _finish_of(choice: Mapping[str, Any]) -> Finish:
+    # Some servers never give a reason.
+    why = str(choice.get("finish_reason") or "stop").lower()
+    if is_filtered(why):
+        return Finish.REFUSED
+    if choice.get("error") or why not in _FINISHES:
+        raise ValueError(f"a reply that broke off: {choice.get('error') or why}")
+    return _FINISHES[why]
+
+
+def _counts(usage: Mapping[str, Any]) -> tuple[int, int]:
+    """The tokens read and written. Some servers leave reasoning out of `completion_tokens`."""
+    read = usage.get("prompt_tokens") or usage.get("input_tokens") or 0
+    written = usage.get("completion_tokens") or usage.get("output_tokens") or 0
+    reasoned = (usage.get("completion_tokens_details") or {}).get("reasoning_tokens") or 0
+    if reasoned > written:
+        written += reasoned
+    return read, max(written, (usage.get("total_tokens") or 0) - read if read else 0)
 
 
 def _text_of(content: Any) -> str:

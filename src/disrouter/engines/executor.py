@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Protocol
 
 from disrouter.engines.base import Engine
@@ -12,7 +13,7 @@ from disrouter.engines.stats import RunStats
 from disrouter.hashing import digest
 from disrouter.progress import log, progress
 from disrouter.store import Store
-from disrouter.store.results import Values, values_of
+from disrouter.store.results import VETTED, Values, values_of
 from disrouter.store.timings import Timing
 from disrouter.types import Adapter, Call, Reply, Request, Result, Verdict
 
@@ -57,7 +58,7 @@ class CallExecutor:
             held = model.store.replies.held(list(missing))
             if calls := [call for key, call in missing.items() if key not in held]:
                 _run(model, stage, calls, adapter)
-        return model.stored(missing, adapter)
+            return model.stored(missing, adapter)
 
 
 def is_placeholder(result: Result) -> bool:
@@ -80,6 +81,9 @@ def _run(model: Model, stage: str, calls: Sequence[Any], adapter: Adapter | None
     sizes = [len(prompt_text(call)) + 200 for call in calls]
     kind = "replies" if isinstance(calls[0], Request) else "verdicts"
     run = model.engine.generate if kind == "replies" else model.engine.verdicts
+    model.engine.keep_to_one_model(
+        partial(model.store.reported_models.first, model.stored_name, model.keys.lasting)
+    )
     # This loads the model, which is not timed.
     batches: Iterator[Mapping[int, Result]] = run(calls, adapter)
     started, written = time.monotonic(), 0
@@ -108,7 +112,8 @@ def _store(model: Model, made: Sequence[tuple[Any, Any]], adapter: Adapter | Non
     keys = [model.keys.of(call, adapter) for call in calls]
     # Samples that are alike have one follow-up between them.
     repeated = model.store.replies.held(keys[len(made) :]) if follow_ups else set()
-    values = dict(zip(keys, map(values_of, results), strict=True))
+    mark = {} if model.engine.in_process else {VETTED: True}
+    values = {key: values_of(result) | mark for key, result in zip(keys, results, strict=True)}
     model.store.replies.put(model.stored_name, values)
     model.stats.model_calls += len(values.keys() - repeated)
 

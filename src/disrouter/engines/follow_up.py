@@ -38,6 +38,8 @@ def follow_up_of(request: Request, reply: Reply) -> Request | None:
     if not follow_up_tokens(request) or not _lacks_an_answer(request, reply):
         return None
     written = f"{request.prompt.lead} {reply.text}{closing_tag(reply.text)}".strip()
+    if reply.finish == Finish.LENGTH and not written:  # Hidden reasoning cannot be continued.
+        return None
     return Request(
         replace(request.prompt, earlier=written, lead=LEAD),
         follow_up_tokens(request),

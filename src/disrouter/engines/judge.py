@@ -15,7 +15,8 @@ JUDGE = "(judge)"
 class Judge:
     """A grader that asks a model whether an answer agrees with the reference.
 
-    A call that fails stops the job, so no answer is ever marked wrong for it.
+    A call that fails stops the job, so no answer is ever marked wrong for it. An answer that the
+    judge's server filters keeps its grade by exact match.
     """
 
     def __init__(self, model: CachedModel) -> None:

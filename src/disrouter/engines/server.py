@@ -15,25 +15,27 @@ from disrouter.config import Member
 from disrouter.engines.adapter_check import check_adapter
 from disrouter.engines.base import Engine, in_order
 from disrouter.engines.client import Client, reason
-from disrouter.engines.dialect import LOGPROBS, SAMPLING, Choice, probability
+from disrouter.engines.completion import Completion
+from disrouter.engines.dialect import LOGPROBS, NO_PENALTY, SAMPLING, Choice, Fields, probability
 from disrouter.engines.identity import ModelIdentity
 from disrouter.engines.stopping import stop_text
 from disrouter.errors import NoLogprobsError, ServerError, UnreadableVerdictError
 from disrouter.hashing import derive_seed, digest
 from disrouter.progress import log
+from disrouter.store.results import NoVerdict
 from disrouter.types import Adapter, Finish, Probe, Prompt, Reply, Request, Verdict
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 FIRST_WAIT_SECONDS = 0.5
 _VERDICT_TOKENS = 16
-# A model that gives verdicts at all may fail to on this share of queries, which then pass on.
-_MOST_UNREAD_SHARE = 0.1
 _EASY = Probe(Prompt("Is water wet? Reply Yes or No."), "Yes", "No")
+_ASK_AGAIN = "They count as wrong; `disrouter store prune what=failed` has them asked for again"
 _EMPTY = {
-    Finish.LENGTH: "reached the token limit before any answer; raise generation.max_new_tokens",
-    Finish.REFUSED: "were filtered, or their question alone was too long",
-    Finish.END: "were empty each time they were asked for",
+    Finish.LENGTH: "reached the token limit before any answer. They count as cut and wrong; raise "
+    "generation.max_new_tokens",
+    Finish.REFUSED: f"were filtered, or their question alone was too long. {_ASK_AGAIN}",
+    Finish.END: f"were empty each time they were asked for. {_ASK_AGAIN}",
 }
 
 
@@ -50,7 +52,7 @@ class ServerEngine(Engine):
         url, extra = member.server.url.rstrip("/"), member.server.extra
         self.key_parts = (url, extra) if extra else (url,)
         self.template = {k: v for k, v in member.chat_template_kwargs.items() if v is not None}
-        self.client = Client(name, member.server, FIRST_WAIT_SECONDS)
+        self.client = Client(name, member.model, member.server, FIRST_WAIT_SECONDS)
         self._loaded: set[str] = set()
 
     @property
@@ -64,6 +66,9 @@ class ServerEngine(Engine):
     @property
     def place(self) -> str:
         return digest(self.server.url)
+
+    def keep_to_one_model(self, first_reported: Callable[[str], str]) -> None:
+        self.client.first_reported = first_reported
 
     def generate(
         self, requests: Sequence[Request], adapter: Adapter | None = None
@@ -80,15 +85,7 @@ class ServerEngine(Engine):
             replies: dict[int, Reply] = {}
             while left := group[len(replies) :]:
                 first = requests[left[0]]
-                fields = (SAMPLING if first.temperature else {}) | {
-                    "max_tokens": max(first.most_tokens, 1),
-                    "logprobs": first.logprobs or None,
-                    "temperature": first.temperature,
-                    # vLLM draws choice i with this seed plus i.
-                    "seed": derive_seed(first.prompt, first.seed) % 2**30 + first.sample,
-                    "n": len(left) if len(left) > 1 else None,
-                }
-                choices = self._complete(model, first.prompt, fields, abandoned)
+                choices = self._write(model, first, len(left), abandoned)
                 if first.logprobs and any(choice.text and not choice.tokens for choice in choices):
                     raise self._no_logprobs()
                 replies |= {i: _reply(first, c) for i, c in zip(left, choices, strict=False)}
@@ -98,38 +95,35 @@ class ServerEngine(Engine):
             empty.update(r.finish for r in batch.values() if not r.text and r.finish in _EMPTY)
             yield batch
         for finish, count in empty.items():
-            log.warning("%s: %d replies %s. They count as wrong.", self.name, count, _EMPTY[finish])
+            log.warning("%s: %d replies %s.", self.name, count, _EMPTY[finish])
 
     def verdicts(
         self, probes: Sequence[Probe], adapter: Adapter | None = None
     ) -> Iterator[dict[int, Verdict]]:
         model = self._serving(adapter)
-        unread: dict[int, Choice] = {}
 
         def read(probe: Probe, abandoned: threading.Event) -> tuple[Choice, float | None]:
             fields = LOGPROBS | {"max_tokens": _VERDICT_TOKENS, "temperature": 0}
-            choice = self._complete(model, probe.prompt, fields, abandoned)[0]
+            choice = self._completion(model, fields, abandoned, _VERDICT_TOKENS).of(probe.prompt)[0]
+            if choice.finish == Finish.REFUSED:  # Its text, if any, is the filter's.
+                return choice, None
             return choice, probability(probe, choice, trained=adapter is not None)
 
         def call(index: int, abandoned: threading.Event) -> dict[int, Verdict]:
             choice, value = read(probe := probes[index], abandoned)
             if value is not None:
                 return {index: Verdict(value, choice.prompt_tokens, choice.shortened)}
-            unread[index] = choice
-            many = len(unread) > max(_MOST_UNREAD_SHARE * len(probes), 3)
-            if probe.must_be_read or choice.thought or many or read(_EASY, abandoned)[1] is None:
+            # The server has been shown to work if it declined this one query.
+            if not choice.is_declined and (
+                probe.must_be_read or choice.thought or read(_EASY, abandoned)[1] is None
+            ):
                 raise self._unreadable(probe, choice)
-            return {}
+            return {index: NoVerdict(0.0, choice.prompt_tokens)}
 
         yield from self._concurrently(call, range(len(probes)))
-        if unread:
-            log.warning(
-                "%s gave no verdict on %d queries, so it passes them on.", self.name, len(unread)
-            )
-            yield {index: Verdict(0.0, choice.prompt_tokens) for index, choice in unread.items()}
 
     def try_logprobs(self) -> None:
-        trial = Request(_EASY.prompt, _VERDICT_TOKENS, logprobs=True)
+        trial = Request(_EASY.prompt, _VERDICT_TOKENS, logprobs=True, stop_after=_VERDICT_TOKENS)
         if not in_order(self.generate([trial]))[0].logprobs:
             raise self._no_logprobs()
 
@@ -151,12 +145,36 @@ class ServerEngine(Engine):
             "then run the same command; finished work is kept."
         )
 
-    def _complete(
-        self, model: str, prompt: Prompt, fields: dict[str, Any], abandoned: threading.Event
+    def _write(
+        self, model: str, request: Request, samples: int, abandoned: threading.Event
     ) -> list[Choice]:
-        fields = fields | {"model": model, "chat_template_kwargs": self.template or None}
+        """Up to this many samples, from the request's own on."""
+        limit = max(request.most_tokens, 1)
+        fields = (SAMPLING if request.temperature else {}) | {
+            "max_tokens": limit,
+            "logprobs": request.logprobs or None,
+            "temperature": request.temperature,
+            # vLLM draws choice i with this seed plus i.
+            "seed": derive_seed(request.prompt, request.seed) % 2**30 + request.sample,
+            "n": samples if samples > 1 else None,
+        }
+        # A live caller's limit may be too high for any prompt, which is no fault of the server's.
+        greeting_tokens = _VERDICT_TOKENS if request.watch else limit
+        completion = self._completion(model, fields, abandoned, greeting_tokens)
+        choices = completion.of(request.prompt)
+        if _is_a_whole_answer(request) and all(map(_is_cut_before_it_starts, choices)):
+            ran_out = all(choice.thought or choice.new_tokens >= limit for choice in choices)
+            if not (ran_out and self.client.has_written):
+                completion.must_write()
+        return choices
+
+    def _completion(
+        self, model: str, fields: Fields, abandoned: threading.Event, greeting_tokens: int
+    ) -> Completion:
+        always = NO_PENALTY | {"model": model, "chat_template_kwargs": self.template or None}
         # Only vLLM serves adapters.
-        return self.client.complete(prompt, fields, abandoned, continues=model != self.model)
+        continues = model != self.model
+        return Completion(self.client, fields | always, abandoned, greeting_tokens, continues)
 
     def _concurrently(
         self, call: Callable[[Item, threading.Event], dict[int, Result]], items: Sequence[Item]
@@ -209,6 +227,16 @@ class ServerEngine(Engine):
             self._loaded.discard(name)
             raise
         return name
+
+
+def _is_a_whole_answer(request: Request) -> bool:
+    """Whether it is for a reply to grade: not a live one, a follow-up, or only a reply's start."""
+    is_live = request.free or request.watch
+    return not (is_live or request.prompt.earlier) and request.stop_after is None
+
+
+def _is_cut_before_it_starts(choice: Choice) -> bool:
+    return choice.finish == Finish.LENGTH and not (choice.text.strip() or choice.from_cascade)
 
 
 def _reply(request: Request, choice: Choice) -> Reply:

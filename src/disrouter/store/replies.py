@@ -6,7 +6,7 @@ import sqlite3
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
-from itertools import accumulate
+from itertools import accumulate, count
 from pathlib import Path
 from typing import Any
 
@@ -73,6 +73,16 @@ class Replies:
         with self._connect() as db:
             return db.execute(query).fetchall()
 
+    def each(self, model: str) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Every key of the model's, with its result. The table is locked until the last."""
+        with self._connect() as db:
+            for key, value in db.execute("SELECT key, value FROM replies WHERE model = ?", [model]):
+                yield key, json.loads(value)
+
+    def forget(self, keys: Sequence[str]) -> None:
+        with self._connect() as db, db:
+            db.executemany("DELETE FROM replies WHERE key = ?", [(key,) for key in keys])
+
     def delete(self, model: str) -> None:
         with self._connect() as db:
             with db:
@@ -103,8 +113,11 @@ def _select(db: sqlite3.Connection, columns: str, keys: Sequence[str]) -> Iterat
         yield from db.execute(f"SELECT {columns} FROM replies WHERE key IN ({marks})", chunk)
 
 
-def salvage(path: Path) -> int:
-    """Rebuilds the table from the rows that can be read. The old file stays beside it."""
+def salvage(path: Path) -> tuple[int, Path]:
+    """Rebuilds the table from the rows that can be read.
+
+    Returns their number, and a copy of the old file, which never takes an earlier copy's place.
+    """
     rows = []
     with FileLock(f"{path}.lock"), closing(sqlite3.connect(path)) as db:
         with suppress(sqlite3.DatabaseError):
@@ -118,8 +131,11 @@ def salvage(path: Path) -> int:
             rebuilt.executescript(_SCHEMA)
             with rebuilt:
                 rebuilt.executemany(_INSERT, rows)
-            shutil.copy(path, path.with_suffix(".damaged"))
-    return len(rows)
+            names = (path.with_suffix(f".damaged{n if n > 1 else ''}") for n in count(1))
+            backup = next(name for name in names if not name.exists())
+            with atomic(backup) as copy:
+                shutil.copy(path, copy)
+    return len(rows), backup
 
 
 def _readable_rows(db: sqlite3.Connection) -> Iterator[list[Any]]:

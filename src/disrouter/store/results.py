@@ -9,12 +9,19 @@ from disrouter.types import Finish, Reply, Result, Verdict
 
 Values = dict[str, Any]
 _ALWAYS = ("text", "finish", "prompt_tokens", "new_tokens", "shortened")
+# Set on a server's result, to tell it from those of formats 1 to 4, which may have broken off.
+VETTED = "vetted"
+UNREAD = "unread"
+
+
+class NoVerdict(Verdict):
+    """What stands for a verdict that a server would not give. Its probability is 0."""
 
 
 def values_of(result: Result) -> Values:
     """The result as JSON values. A reply's follow-up is left out: it is stored as its own call."""
     if isinstance(result, Verdict):
-        return dict(vars(result))
+        return vars(result) | ({UNREAD: True} if isinstance(result, NoVerdict) else {})
     values = {name: vars(result)[name] for name in _ALWAYS}
     if result.logprobs is not None:
         values["logprobs"] = result.logprobs
@@ -27,9 +34,10 @@ def values_of(result: Result) -> Values:
 
 
 def result_of(values: Values) -> Result:
+    fields = {name: value for name, value in values.items() if name not in (VETTED, UNREAD)}
     if "finish" not in values:
-        return Verdict(**values)
-    fields: Values = values | {"finish": Finish(values["finish"])}
+        return NoVerdict(**fields) if UNREAD in values else Verdict(**fields)
+    fields["finish"] = Finish(values["finish"])
     if "logprobs" in values:
         fields["logprobs"] = tuple(values["logprobs"])
     if "hidden_state" in values:

@@ -17,6 +17,7 @@ from disrouter.progress import log
 from disrouter.store.adapters import MANIFEST
 from disrouter.store.graded import Graded
 from disrouter.store.replies import Replies
+from disrouter.store.reported_models import ReportedModels
 from disrouter.store.timings import Timings
 
 REPLIES = "replies.sqlite"
@@ -33,6 +34,7 @@ class Store:
         self.replies = Replies(self.root / REPLIES)
         self.graded = Graded(self.root / "graded" / "v1", self.replies)
         self.timings = Timings(self.root / "timings" / "v1.jsonl")
+        self.reported_models = ReportedModels(self.root / "reported")
         self._keeps_arrays = True
 
     def without_arrays(self) -> "Store":
@@ -82,6 +84,16 @@ class Store:
             with atomic(path) as scratch:
                 scratch.write_bytes(save(arrays))
             return arrays
+
+    def is_busy(self) -> bool:
+        """Whether a job holds a lock, as it does while it calls a model, trains or fits."""
+        try:
+            for path in self.root.glob("locks/*.lock"):
+                with FileLock(path, timeout=0):
+                    pass
+        except Timeout:
+            return True
+        return False
 
     @contextmanager
     def lock(self, key: str, work: str) -> Iterator[None]:
