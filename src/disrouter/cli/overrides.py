@@ -3,10 +3,13 @@
 import os
 import re
 from collections import Counter
+from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import ChoiceSweep, QuotedString
 from hydra.errors import HydraException
 
+from disrouter.credentials import refuse_secrets
 from disrouter.errors import InputError
 
 _NAMES_A_PATH = re.compile(r"(?:^|\.)(?:table|file|root|dir|model|adapter)$")
@@ -18,28 +21,35 @@ _MAPPING_PART = re.compile(rf"{_QUOTED}|[{{}}]|(?<=[{{,])\s*([^\s'\"{{}}\[\],:]+
 def checked(override: str) -> str:
     """Validates an override, and returns it with quotes around an existing path that needs them."""
     key, _, value = override.partition("=")
-    # Hydra prints overrides and saves them with the outputs.
-    if re.search(r"://[^/\s]*@", override):
-        raise InputError(
-            f"{key} holds a credential, which would reach the logs. Put the address in "
-            "$MLFLOW_TRACKING_URI, or a server's key in $DISROUTER_SERVER_KEY."
-        )
-    is_path = _NAMES_A_PATH.search(key.lstrip("+"))
+    is_path = _NAMES_A_PATH.search(name := key.lstrip("+~"))
     if is_path and not _PLAIN_PATH.fullmatch(value) and _exists(value):
         return f"{key}={quoted(value)}"
     try:
-        OverridesParser.create().parse_overrides([override])
+        (parsed,) = OverridesParser.create().parse_overrides([override])
     except HydraException:
+        refuse_secrets(value, name)
         raise InputError(
-            f"Cannot read {override[:80]!r}. Check its brackets. Text that holds accents, commas, "
+            f"Cannot read the value of {key}. Check its brackets. Text that holds accents, commas, "
             f"brackets or = needs quotes inside the shell's own: '{key}=\"results (1).csv\"'."
         ) from None
+    # Hydra quotes overrides in its errors, and saves them with the outputs.
+    given = parsed.value()
+    refuse_secrets(_plain(given.list if isinstance(given, ChoiceSweep) else given), name)
     _refuse_repeats(key, value)
     return override
 
 
 def quoted(text: str) -> str:
     return '"' + re.sub(r'(")|(\$\{)', r"\\\g<0>", text) + '"'
+
+
+def _plain(value: Any) -> Any:
+    """A parsed value, with each quoted string as its text."""
+    if isinstance(value, dict):
+        return {key: _plain(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return list(map(_plain, value))
+    return value.text if isinstance(value, QuotedString) else value
 
 
 def _exists(value: str) -> bool:
