@@ -103,6 +103,7 @@ def test_an_override_is_refused_before_hydra_can_quote_it(override):
         ("-m experiment=demo,mine", {"hydra": {"job": {"env_set": {"HF_TOKEN": PLAIN}}}}),
     ],
 )
+@pytest.mark.long
 def test_what_a_file_holds_is_refused_before_anything_is_written(
     tmp_path, monkeypatch, capsys, words, preset
 ):
@@ -132,6 +133,7 @@ def test_the_default_key_goes_to_one_host_only(changes, monkeypatch):
     validated(pool=pool_of(a=URL, b=f"{URL}/b", c={"url": OTHER, "key_env": "OTHER_KEY"}))
 
 
+@pytest.mark.long
 def test_the_default_key_is_not_swept_over_hosts(tmp_path, monkeypatch):
     monkeypatch.setenv("DISROUTER_SERVER_KEY", KEY)
     monkeypatch.chdir(tmp_path)
