@@ -1,7 +1,5 @@
 """Typed, validated settings. conf/config.yaml holds their defaults."""
 
-import json
-import re
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
@@ -19,6 +17,7 @@ from pydantic import (
     model_validator,
 )
 
+from disrouter.credentials import DEFAULT_KEY_ENV, refuse_secrets, refuse_shared_key
 from disrouter.errors import InputError
 from disrouter.types import GROUPS, CostBy, Formula, Kind, PromptStyle
 
@@ -31,9 +30,6 @@ Alpha = Annotated[float, Field(ge=0, le=1, strict=True), AfterValidator(lambda a
 # Names become parts of MLflow's metric names.
 Name = Annotated[str, StringConstraints(pattern=r"^\w[\w.-]*$")]
 Location = Annotated[Path, AfterValidator(Path.expanduser)]
-_SECRET_FIELD = re.compile(
-    r'"([\w-]*(?:api[_-]?key|secret|password|authorization))":', re.IGNORECASE
-)
 _PACKAGED = Path(__file__).parent / "conf"
 CONF_DIR = _PACKAGED if _PACKAGED.is_dir() else Path(__file__).parents[2] / "conf"
 STRICT = ConfigDict(extra="forbid")
@@ -96,7 +92,7 @@ class Server(Section):
     """An OpenAI-compatible server that runs a model."""
 
     url: str
-    key_env: str = "DISROUTER_SERVER_KEY"
+    key_env: str = DEFAULT_KEY_ENV
     concurrency: Count = 8
     timeout: Positive = 120.0
     retries: Annotated[int, Field(ge=0, strict=True)] = 5
@@ -117,8 +113,6 @@ class Server(Section):
             raise ValueError(
                 f"write the address as http://host:port/v1, and put any key in ${self.key_env}"
             )
-        if secret := _SECRET_FIELD.search(json.dumps(self.extra)):
-            raise ValueError(f"extra is logged, so it cannot hold {secret[1]}. Use ${self.key_env}")
         return self
 
 
@@ -388,6 +382,24 @@ class Settings(Section):
     # For `mirror`.
     dir: Location | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _holds_no_secret(cls, values: Any) -> Any:
+        refuse_secrets(values)  # First, since other errors quote the values.
+        return values
+
+    @model_validator(mode="after")
+    def _shares_no_key(self) -> Self:
+        refuse_shared_key(self.servers)
+        return self
+
+    @property
+    def servers(self) -> dict[str, Server]:
+        """Every server that the settings name, in use or not."""
+        named = {name: member.server for name, member in self.pool.members.items()}
+        named |= {"judge.server": self.judge.server, "the labelling server": self.server}
+        return {name: server for name, server in named.items() if server}
+
     @model_validator(mode="after")
     def _names_exist(self) -> Self:
         members = self.costs or self.pool.members
@@ -440,5 +452,7 @@ def _describe(problem: Mapping[str, Any], prefix: str) -> str:
     if problem["type"] == "missing":
         return f"{key} is missing. Give it a value."
     if problem["type"] == "value_error":
-        return f"{key}: {problem['ctx']['error']}.".removeprefix(": ")
+        return f"{key}: {str(problem['ctx']['error']).removesuffix('.')}.".removeprefix(": ")
+    if "server" in problem["loc"]:  # The value may be a key in the wrong place.
+        return f"{key}: {problem['msg']}."
     return f"{key}={problem['input']!r}: {problem['msg']}."

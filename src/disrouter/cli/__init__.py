@@ -122,10 +122,10 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     option(
         [store],
         "what",
-        "what to prune (default: states, a cache)",
-        default="states",
-        choices=["states", "graded", "fits", "checkpoints"],
+        "what to prune (default: states, a cache); failed is the refused and empty replies",
+        choices=["states", "graded", "fits", "checkpoints", "failed"],
     )
-    option([store], "model", "prune this model's replies and adapters instead")
+    option([store], "model", "prune all of this model's work or, with what=failed, only that")
+    option([store], "adapter", "prune only this adapter, as `disrouter store` lists it")
     prefixes = tuple(f"{key}=" for key in keys)  # key=value is accepted for --key=value.
     return parser.parse_args([f"--{w}" if w.startswith(prefixes) else w for w in arguments])

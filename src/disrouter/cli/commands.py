@@ -89,11 +89,32 @@ def store(options: Namespace) -> None:
     if not (root / REPLIES).exists():
         raise InputError(f"There is no store in {root}. Name its folder with store.dir=FOLDER.")
     if options.action == "repair":
-        print(f"Kept {salvage(root / REPLIES)} replies. The old file is replies.damaged.")
+        kept, backup = salvage(root / REPLIES)
+        print(f"Kept {kept} replies. The old file is {backup.name}.")
     elif options.action == "prune":
-        print(f"Freed {decimal(upkeep.prune(Store(root), options.what, options.model))}")
+        _prune(root, options.what, options.model, options.adapter)
     else:
         held = list(upkeep.contents(Store(root)))
-        rows = [[h.kind, h.model, f"{h.count:,}", decimal(h.size)] for h in held]
+        rows = [[h.kind, h.model, h.adapter, f"{h.count:,}", decimal(h.size)] for h in held]
         title = f"{root}: {decimal(sum(h.size for h in held))}"
-        show(title, ["what", "model", "items", "size"], rows, labels=2)
+        show(title, ["what", "model", "adapter", "items", "size"], rows, labels=3)
+
+
+def _prune(root: Path, what: str | None, model: str | None, adapter: str | None) -> None:
+    from rich.filesize import decimal
+
+    from disrouter.store import Store, upkeep
+
+    if what == "failed" and adapter is None:
+        count = upkeep.prune_failed(Store(root), model)
+        print(f"Removed {count:,} failed or empty replies. The next run asks for them again.")
+        return
+    if sum(given is not None for given in (what, model, adapter)) > 1:
+        raise InputError("Give one of what=, model= and adapter=. Only what=failed takes a model.")
+    if model is not None:
+        freed = upkeep.prune_model(Store(root), model)
+    elif adapter is not None:
+        freed = upkeep.prune_adapter(Store(root), adapter)
+    else:
+        freed = upkeep.prune_folder(Store(root), what or "states")
+    print(f"Freed {decimal(freed)}")

@@ -15,6 +15,7 @@ from omegaconf import DictConfig, OmegaConf, read_write
 from disrouter.cli.composition import resolved
 from disrouter.cli.overrides import quoted
 from disrouter.config import Settings, validate
+from disrouter.credentials import refuse_secrets, refuse_shared_key
 from disrouter.errors import InputError
 from disrouter.invocation import key_of
 
@@ -51,6 +52,7 @@ class Preflight(Callback):
 
     def _check(self, config: DictConfig, is_sweep: bool) -> None:
         try:
+            refuse_secrets(OmegaConf.to_container(config))  # Hydra saves its own section too.
             settings = _check_sweep(config, self.verb) if is_sweep else validate(resolved(config))
         except Exception as error:
             raise Refusal(error) from None
@@ -76,6 +78,7 @@ def _check_sweep(config: DictConfig, verb: str) -> Settings:
         for value in values
     }
     checked = [_trial_settings(config, trial) for trial in sorted(trials)]
+    refuse_shared_key(*(settings.servers for settings in checked))
     if len({settings.tracking.uri for settings in checked}) > 1:
         raise InputError("A sweep logs to one tracking.uri. Run one for each address.")
     if verb not in ("plan", "mirror"):
@@ -115,6 +118,7 @@ def _trial_settings(config: DictConfig, overrides: Sequence[str]) -> Settings:
         [*of_hydra, *overrides],  # type: ignore[misc]
         return_hydra_config=True,
     )
+    refuse_secrets(OmegaConf.to_container(trial))
     for part in ("sweeper", "launcher"):
         if OmegaConf.to_container(trial.hydra[part]) != OmegaConf.to_container(config.hydra[part]):
             raise InputError(

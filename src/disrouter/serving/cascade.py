@@ -6,6 +6,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Literal, cast
 
+from disrouter.credentials import refuse_shared_key
 from disrouter.engines.cached import CachedModel
 from disrouter.engines.memory import check_fits
 from disrouter.engines.stats import RunStats
@@ -68,12 +69,15 @@ class Cascade:
         self.fingerprint = scale if self._is_relay else config.fingerprint(router)
         self._pacers: dict[float, Pacer] = {}
         self._successor = None
+        servers = {name: member.server for name, member in config.members.items()}
         if successor:
             from disrouter.serving.successor import Successor
 
             after = names[(names.index(next(iter(members))) + 1) % len(names)]
             expected = None if self._is_relay else after
             self._successor = Successor(successor, self.fingerprint, expected)
+            servers["the successor"] = self._successor.server
+        refuse_shared_key(servers)
 
     @classmethod
     def from_run(

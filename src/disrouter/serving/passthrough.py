@@ -36,7 +36,7 @@ def pass_through(config: CascadeConfig, routed: Answer, body: Mapping[str, Any])
                 "/chat/completions", body=_body(config, name, body), cast_to=object
             )
             return _answer(config, name, routed, reply)
-        except (openai.APIError, LookupError, TypeError, AttributeError) as error:
+        except (openai.APIError, ValueError, LookupError, TypeError, AttributeError) as error:
             if getattr(error, "status_code", None) not in _NOT_TAKEN:
                 raise ServerError(f"{name}'s server failed ({reason(error, client)}).") from None
             refusals.append(f"{name}: {reason(error, client)}")

@@ -37,7 +37,8 @@ class Successor:
     def __init__(self, url: str, fingerprint: str, member: str | None = None) -> None:
         self.member = member
         try:
-            self.url, self.client, self.fingerprint = url, connect(Server(url=url)), fingerprint
+            self.server = Server(url=url)
+            self.url, self.client, self.fingerprint = url, connect(self.server), fingerprint
         except ValidationError as error:
             raise InputError(describe_problems(error, "successor")) from None
         self._heard: dict[Weights, tuple[float, float]] = {}

@@ -9,9 +9,9 @@ import pandas as pd
 from disrouter.config import Settings
 from disrouter.engines.cached import CachedModel
 from disrouter.engines.executor import is_placeholder
+from disrouter.engines.sampling_check import check_it_samples
 from disrouter.grading import Grade
 from disrouter.grading.markers import reasoning_of
-from disrouter.progress import log
 from disrouter.tasks import prompts
 from disrouter.types import PromptStyle, Query, Reply, Scenario
 
@@ -101,6 +101,7 @@ def sample_labels(
             for request in greedy
             for sample in range(count)
         ]
+        check_it_samples(model, requests, count)
         replies = model.generate("labelling", requests)
         grades = model.grade([r.text for r in replies], [q for q in queries for _ in range(count)])
         own = [slice(start, start + count) for start in range(0, len(replies), count)]
@@ -114,12 +115,6 @@ def sample_labels(
     labels = list(map(Label, queries, p.tolist(), map(tuple, table["targets"])))
     if table["placeholder"].any():
         return labels, None
-    if not model.engine.in_process and count > 1 and table["alike"].all():
-        log.warning(
-            "%s gave one reply to all of each query's samples, so its labels are all 0 or 1. "
-            "Check that its server follows `temperature`.",
-            model.name,
-        )
     shares = p == 0, p.between(0, 1, "neither"), p == 1, table["unreadable"], table["cut"]
     means = [float(share.mean()) for share in shares]
     return labels, LabelSummary(len(p), float(p.mean()), float(p.std(ddof=0)), *means)
@@ -140,7 +135,6 @@ def _row(
     return {
         "p": len(right) / len(samples),
         "targets": targets,
-        "alike": len({reply.text for reply in samples}) == 1,
         "unreadable": fmean(answer is None and not ok for answer, ok in grades),
         "cut": fmean(reply.cut for reply in samples),
         "placeholder": any(map(is_placeholder, samples)),
