@@ -100,11 +100,6 @@ class CachedModel:
         self._check_unread(probes, read)
         return [next(replies) if isinstance(call, Request) else next(verdicts) for call in calls]
 
-    def preview(self, stage: str, requests: Sequence[Request]) -> list[Reply]:
-        """`generate`, for replies that the job will ask for again. They count as used only then."""
-        with self.stats.not_counting("used_calls"):
-            return self.generate(stage, requests)
-
     def prefetch(self, stage: str, requests: Sequence[Request]) -> None:
         """Stores the base model's replies ahead of `ask`. Made together, they share a prefill."""
         by_key = {self.keys.of(request, None): request for request in requests}
@@ -153,14 +148,13 @@ class CachedModel:
             return self._tables[key]
         lasts = not any(query.grader or query.is_judged for query in queries)
         table = self.store.graded.get(self.stored_name, key) if lasts else None
-        if table is not None:
-            self.stats.used_calls += table.attrs["calls"]
-        else:
-            before = self.stats.used_calls
+        if table is None:
+            before = len(self.stats.used_calls)
             table = build()
-            table.attrs["calls"] = self.stats.used_calls - before
+            table.attrs["calls"] = self.stats.used_calls[before:]
             if lasts and not self.executor.dry_run:
                 self.store.graded.put(self.stored_name, key, table)
+        self.stats.used_calls += table.attrs.pop("calls")
         self._tables[key] = table
         return table
 
@@ -208,5 +202,5 @@ class CachedModel:
         found = self.stored(by_key, adapter)
         if missing := {key: call for key, call in by_key.items() if key not in found}:
             found |= self.executor.make_calls(self, stage, missing, adapter)
-        self.stats.used_calls += len(by_key)
+        self.stats.used_calls += by_key
         return [result_of(found[key]) for key in keys]

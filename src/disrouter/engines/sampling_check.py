@@ -30,7 +30,7 @@ def check_it_samples(model: CachedModel, requests: Sequence[Request], samples: i
     if _differ((by_key[key].prompt, values["text"]) for key, values in stored.items()):
         return
     first = requests[: _FIRST_ROWS * samples]
-    replies = model.preview("labelling", first)
+    replies = model.generate("labelling", first)
     if _differ((asked.prompt, reply.text) for asked, reply in zip(first, replies, strict=True)):
         return
 

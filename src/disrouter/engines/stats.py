@@ -11,8 +11,8 @@ from typing import Any
 class RunStats:
     """A job's model calls, trainings and seconds for each stage."""
 
-    # The calls whose results the job used, and those of them that it had to make.
-    used_calls: int = 0
+    # The keys of the calls whose results the job used, with repeats; and how many it had to make.
+    used_calls: list[str] = field(default_factory=list)
     model_calls: int = 0
     adapters_trained: int = 0
     models_loaded: int = 0
@@ -21,7 +21,7 @@ class RunStats:
 
     @property
     def stored_calls(self) -> int:
-        return max(self.used_calls - self.model_calls, 0)
+        return max(len(set(self.used_calls)) - self.model_calls, 0)
 
     def count_load(self) -> None:
         self.models_loaded += 1
@@ -36,11 +36,12 @@ class RunStats:
             self.seconds[name] = self.seconds.get(name, 0.0) + time.monotonic() - started
 
     @contextmanager
-    def not_counting(self, *names: str) -> Iterator[None]:
-        """Leaves these counts as they are."""
-        before = {name: getattr(self, name) for name in names}
+    def not_counting(self) -> Iterator[None]:
+        """Leaves the counts of calls as they are."""
+        used, made = len(self.used_calls), self.model_calls
         yield
-        vars(self).update(before)
+        del self.used_calls[used:]
+        self.model_calls = made
 
     def as_dict(self) -> dict[str, Any]:
         names = "model_calls stored_calls adapters_trained models_loaded judge_calls seconds"

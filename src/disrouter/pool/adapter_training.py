@@ -48,7 +48,7 @@ class AdapterTraining:
         held_out = HeldOutCurves(member, agent, Adapter(self.folder, self.key))
         started = time.monotonic()
         requests = agent.rollouts(member.seat, member.labels, settings)
-        with model.stats.not_counting("used_calls", "model_calls"):
+        with model.stats.not_counting():
             rollouts = model.generate(f"{agent.name} rollouts", requests, self._start_adapter)
         seat, writing = replace(member.seat, rollouts=rollouts), time.monotonic() - started
         loaded, checkpoint = model.engine.loaded(), model.store.checkpoint(self.key)

@@ -37,7 +37,7 @@ class HeldOutCurves:
         if not all(isinstance(call, Probe) for own in self.calls for call in own):
             self.queries = []
         requests = list(map(member.seat.request, self.queries))
-        replies = member.model.preview("base answers on held-out rows", requests)
+        replies = member.model.generate("base answers on held-out rows", requests)
         grades = member.model.grade([reply.text for reply in replies], self.queries)
         self.correct = np.array([right for _, right in grades])
 

@@ -44,7 +44,7 @@ def _mean_cost(job: JobContext, member: PoolMember, measure: str) -> float:
 
     def tokens() -> np.ndarray:
         with job.using(member), job.stats.stage("replies"):
-            replies = model.preview("base answers on calibration rows", requests)
+            replies = model.generate("base answers on calibration rows", requests)
         # A plan takes a reply that is not yet written to be as long as any member's.
         guess = len(requests[0].prompt.text) / 4, requests[0].max_new_tokens / 2
         return np.array([guess if is_placeholder(r) else tokens_of(r) for r in replies], float).T

@@ -64,7 +64,7 @@ def _first_rows(splits: Splits) -> list[list[Query]]:
 
 def _answered(reference: PoolMember, queries: Sequence[Query]) -> list[Query]:
     """The queries to which it gives a whole, readable answer, with that as their gold."""
-    replies = reference.model.preview(
+    replies = reference.model.generate(
         "reference answers", list(map(reference.seat.request, queries))
     )
     labelled = map(_with_gold, queries, replies)

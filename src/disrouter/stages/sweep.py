@@ -34,10 +34,10 @@ def once_per_sweep(
 ) -> MemberResults:
     """What `collect` gives, or gave to an earlier job that differs only in its routing."""
     model, stats = member.model, member.model.stats
-    before = stats.used_calls
+    before = len(stats.used_calls)
 
-    def counted() -> tuple[MemberResults, int]:
-        return collect(), stats.used_calls - before
+    def counted() -> tuple[MemberResults, list[str]]:
+        return collect(), stats.used_calls[before:]
 
     inputs = [
         *("outcomes", model.name, model.keys.current, model.member.model_dump()),
@@ -49,7 +49,7 @@ def once_per_sweep(
         *(needs.every_answer, needs.labels, needs.targets),
     ]
     outcomes, calls = memoised(inputs, counted)
-    stats.used_calls = before + calls
+    stats.used_calls += calls
     return outcomes
 
 

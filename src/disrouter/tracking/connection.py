@@ -182,7 +182,9 @@ class Connection:
         with self.client() as client:
             find = partial(client.get_experiment_by_name, name)
             if (found := find()) is None:
-                created_once(lambda: client.create_experiment(name, location, _OPENS_ON_ITS_RUNS), find)
+                created_once(
+                    lambda: client.create_experiment(name, location, _OPENS_ON_ITS_RUNS), find
+                )
                 found = cast(Any, find())
         if found.lifecycle_stage == "deleted":
             raise InputError(
@@ -196,7 +198,9 @@ class Connection:
         with self.client() as client:
             run = created_once(
                 lambda: client.create_run(experiment, None, {**tags, "request": request}, name),
-                lambda: next(iter(client.search_runs([experiment], f"tags.request = '{request}'")), None),
+                lambda: next(
+                    iter(client.search_runs([experiment], f"tags.request = '{request}'")), None
+                ),
             )
         return str(run.info.run_id)
 

@@ -194,7 +194,9 @@ def add_version(
         )
         version = created_once(
             lambda: client.create_model_version(name, source, run_id, **notes),
-            lambda: next((v for v in client.search_model_versions(named) if v.source == source), None),
+            lambda: next(
+                (v for v in client.search_model_versions(named) if v.source == source), None
+            ),
         )
     return f"models:/{name}/{version.version}"
 

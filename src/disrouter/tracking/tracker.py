@@ -12,7 +12,14 @@ from disrouter.config import Settings
 from disrouter.invocation import Invocation
 from disrouter.progress import log
 from disrouter.report.trainings import TrainingJob
-from disrouter.tracking.connection import REASON, Connection, created_once, reason_of, safe_name, without_secrets
+from disrouter.tracking.connection import (
+    REASON,
+    Connection,
+    created_once,
+    reason_of,
+    safe_name,
+    without_secrets,
+)
 from disrouter.tracking.jobs import JobRun
 from disrouter.tracking.provenance import environment, own_code
 from disrouter.tracking.registry import TRAINING_SUFFIX
