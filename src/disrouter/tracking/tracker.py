@@ -144,7 +144,7 @@ class Tracker:
         with self.connection.client() as client:
             created_once(
                 lambda: client.log_inputs(run_id, inputs),
-                lambda: client.get_run(run_id).inputs.dataset_inputs,
+                lambda: (held := client.get_run(run_id).inputs) and held.dataset_inputs,
             )
 
     def _say_what_differs(self, run_id: str, earlier: str, now: Mapping[str, Any]) -> None:
