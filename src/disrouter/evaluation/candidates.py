@@ -17,6 +17,7 @@ from disrouter.evaluation.target_table import TargetTable
 from disrouter.metrics.resampling import standard_error
 from disrouter.metrics.scopes import scored_weights
 from disrouter.metrics.utility import Weights
+from disrouter.pool_labels import join_members
 from disrouter.routers import Outcomes
 from disrouter.routers.agent_router import AgentRouter
 from disrouter.routers.base import Measured
@@ -104,7 +105,7 @@ class Candidates:
         return {
             "pool": self.evidence.pool,
             "router": name,
-            "members": "+".join(members),
+            "members": join_members(members),
             "target": target,
             "value": value,
             "servable": name == _SINGLE or (isinstance(router, AgentRouter) and router.runs_live),

@@ -68,7 +68,7 @@ def _tables(every: Sequence[Decisions], fitted: FittedRouters) -> Iterator[pa.Ta
                 "model": names.take(routes.model),
                 "path": _lists(lengths, names.take(stops)),
                 **{n: answers.chosen_text(n, routes.model) for n in ("response", "answer", "gold")},
-                "correct": decided.correct.astype(bool),
+                "correct": decided.correct.astype(rows.correct.dtype),
                 "cost": decided.cost,
                 **of_the_query,
                 "right_models": _lists(right.sum(1), names.take(right.nonzero()[1])),

@@ -14,7 +14,7 @@ _PASSED_ON, _OVERCONFIDENT, _NOT_ASKED = range(len(CAUSES))
 
 
 class Losses(NamedTuple):
-    """What each query lost, and why. `right` is queries × members."""
+    """What each query lost, and why. `right` is queries × members: the best answers, unless 0."""
 
     lost: np.ndarray
     # Places in `LOSSES` and, for an answer that another would have got right, in `CAUSES`; or −1.
@@ -30,13 +30,16 @@ def losses(decided: Decisions, evidence: Evidence, formula: str) -> Losses:
     """
     rows, routes = evidence.evaluation, decided.routes
     own = evidence.answers[routes.source].matrix("correct")
-    right = np.where(np.isnan(own), rows.correct, own > 0)
-    best = Weights.of(formula, decided.alpha).utility(right, rows.paid).max(1)
-    lost, is_right = (best - decided.utility).round(12), decided.correct > 0
-    kind = np.where(is_right, _TOO_DEAR, np.where(right.any(1), _AVOIDABLE, _HOPELESS))
-    read = np.zeros_like(right) if routes.read is None else routes.read
-    was_sure = read[np.arange(len(rows)), routes.model]
-    cause = np.where(was_sure, _OVERCONFIDENT, _NOT_ASKED)
-    cause = np.where((routes.asked & right).any(1), _PASSED_ON, cause)
-    kind = np.where(is_right & (lost == 0), -1, kind)
+    scores, each = np.where(np.isnan(own), rows.correct, own), np.arange(len(rows))
+    earned = Weights.of(formula, decided.alpha).utility(scores, rows.paid)
+    lost, has_credit = (earned.max(1) - decided.utility).round(12), decided.correct > 0
+    better = scores > decided.correct[:, None]
+    # A partly right answer is a fault only where the oracle would pay for a better one.
+    is_avoidable = np.where(has_credit, better[each, earned.round(12).argmax(1)], better.any(1))
+    kind = np.where(is_avoidable, _AVOIDABLE, np.where(has_credit, _TOO_DEAR, _HOPELESS))
+    read = np.zeros_like(better) if routes.read is None else routes.read
+    cause = np.where(read[each, routes.model], _OVERCONFIDENT, _NOT_ASKED)
+    cause = np.where((routes.asked & better).any(1), _PASSED_ON, cause)
+    kind = np.where(has_credit & (lost == 0), -1, kind)
+    right = (scores > 0) & (scores == scores.max(1, keepdims=True))
     return Losses(lost, kind, np.where(kind == _AVOIDABLE, cause, -1), right)

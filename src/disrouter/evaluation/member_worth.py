@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from disrouter.evaluation.fitted_routers import MOST_KEPT_ROWS, FittedRouters
+from disrouter.pool_labels import join_members
 from disrouter.routers import Outcomes, Routes, Weights
 from disrouter.routers.agent_router import AgentRouter
 from disrouter.routers.base import Measured
@@ -52,7 +53,7 @@ class MemberWorth:
             utility = self._scored(best, weights)
             subsets.append(
                 head
-                | {"members": "+".join(self.models[i] for i in best)}
+                | {"members": join_members(self.models[i] for i in best)}
                 | {"utility": self.fitted.scopes.means(utility)["all"]}
                 | self._lead(utility - whole.utility, weights, "difference")
             )

@@ -101,7 +101,7 @@ class Scores:
 
     def _details(self, decided: Decisions) -> Iterator[Row]:
         model, answers = decided.routes.model, self.evidence.answers[decided.routes.source]
-        easy = self.rows.correct[:, 0]
+        easy = self.rows.correct[:, 0] >= 0.5
         lost, kind, cause, _ = losses(decided, self.evidence, self.fitted.formula)
         measures = {
             **{

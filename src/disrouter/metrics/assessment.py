@@ -1,4 +1,8 @@
-"""How well a confidence, given before answering, predicts being right."""
+"""How well a confidence, given before answering, predicts being right.
+
+`correct` may hold scores from 0 to 1. An answer then counts as right with that weight, and as wrong
+with the rest.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,10 +17,10 @@ _Z = 1.96
 
 def auroc(confidence: np.ndarray, correct: np.ndarray) -> float:
     """The Mann-Whitney form. NaN where every answer is right, or every one wrong."""
-    right, wrong = int(correct.sum()), int((~correct).sum())
+    right, wrong = float(correct.sum()), float((1 - correct).sum())
     if not right or not wrong:
         return np.nan
-    return float((rankdata(confidence)[correct].sum() - right * (right + 1) / 2) / (right * wrong))
+    return float((rankdata(confidence) @ correct - right * (right + 1) / 2) / (right * wrong))
 
 
 def within_auroc(confidence: np.ndarray, correct: np.ndarray, benchmarks: Any) -> float:
@@ -41,20 +45,23 @@ def auroc_variance(confidence: np.ndarray, correct: np.ndarray, passages: np.nda
 
 def auroc_influence(confidence: np.ndarray, correct: np.ndarray) -> np.ndarray:
     """Each row's part in the AUROC's sampling error. NaN with under two rows of either outcome."""
-    right, wrong = int(correct.sum()), int((~correct).sum())
+    right, wrong = float(correct.sum()), float((1 - correct).sum())
     if min(right, wrong) < 2:
         return np.full(len(correct), np.nan)
     # Each row's placement: the share of the other class that it is correctly ranked against.
-    ranks, area, influence = (
-        rankdata(confidence),
-        auroc(confidence, correct),
-        np.zeros(len(correct)),
-    )
-    above_wrong = (ranks[correct] - rankdata(confidence[correct])) / wrong
-    below_right = 1 - (ranks[~correct] - rankdata(confidence[~correct])) / right
-    influence[correct] = (above_wrong - area) / np.sqrt(right * (right - 1))
-    influence[~correct] = (below_right - area) / np.sqrt(wrong * (wrong - 1))
-    return influence
+    above_wrong = _weight_below(confidence, 1 - correct) / wrong
+    below_right = 1 - _weight_below(confidence, correct) / right
+    area = auroc(confidence, correct)
+    as_right = correct * (above_wrong - area) / np.sqrt(right * (right - 1))
+    as_wrong = (1 - correct) * (below_right - area) / np.sqrt(wrong * (wrong - 1))
+    return np.asarray(as_right + as_wrong)
+
+
+def _weight_below(confidence: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """For each row, the weight of those with a lower confidence, and half that of its equals."""
+    level = np.unique(confidence, return_inverse=True)[1]
+    at_level = np.bincount(level, weights)
+    return np.asarray((at_level.cumsum() - at_level / 2)[level])
 
 
 def mean_auroc(areas: Sequence[float], variances: Sequence[float]) -> tuple[float, float, float]:
@@ -87,7 +94,7 @@ def assess(
     answer_rate = len(given) / len(correct)
     confidence, correct = confidence[forced], correct[forced]
     answers = confidence >= 0.5
-    hits, either = (answers & correct).sum(), answers.sum() + correct.sum()
+    hits, either = (answers * correct).sum(), answers.sum() + correct.sum()
     gaps = [abs(said - was) * size for said, was, size in reliability(confidence, correct)]
     return {
         "auroc": auroc(confidence, correct),

@@ -1,6 +1,7 @@
 """Turns a recorded table into evidence."""
 
-from collections.abc import Mapping
+import shlex
+from collections.abc import Collection, Mapping
 from functools import cached_property
 
 import numpy as np
@@ -10,9 +11,17 @@ from disrouter.errors import InputError
 from disrouter.hashing import digest, digest_files
 from disrouter.metrics.scopes import scored_weights
 from disrouter.pool.evidence import Answers, Evidence, SelfAssessment
+from disrouter.pool_labels import join_members
 from disrouter.progress import log
 from disrouter.replay.aligned import AlignedTable
-from disrouter.replay.split import TEST, group_ids, random_split, without_leaks
+from disrouter.replay.split import (
+    TEST,
+    TRAIN,
+    group_ids,
+    held_out_of_domain,
+    random_split,
+    without_leaks,
+)
 from disrouter.routers import Outcomes, Router, Signal
 from disrouter.routers.costs import MEASURES, USAGE
 from disrouter.tables import as_text
@@ -53,8 +62,14 @@ class ReplayTable(AlignedTable):
                 del kept[name]
         return kept
 
-    def evidence(self, seed: int, needs: set[str], cost_by: CostBy = "fixed") -> Evidence:
-        rows, how = self._split(seed)
+    def evidence(
+        self,
+        seed: int,
+        needs: set[str],
+        cost_by: CostBy = "fixed",
+        out_of_domain: Collection[str] = (),
+    ) -> Evidence:
+        rows, how = self._split(seed, out_of_domain)
         self._measure(cost_by, rows["calibration"], rows["test"])
         signals = self.signals() if needs & {"confidence", "self_check"} else {}
         if "confidence" in signals:
@@ -85,9 +100,13 @@ class ReplayTable(AlignedTable):
                 "%s has no test rows of %s, so no score covers it. It is only fitted on.",
                 *(self.path.name, ", ".join(unscored)),
             )
-        contents = digest_files([self.path])[:12]
+        contents = digest_files(self.recording.files)[:12]
+        # A label's first colon ends the pool's name.
+        pool = (self.path.resolve().name if self.path.is_dir() else self.path.stem).replace(
+            ":", "_"
+        )
         return Evidence(
-            pool=f"{self.path.stem}:{'+'.join(self.models)}",
+            pool=f"{pool}:{join_members(self.models)}",
             train=train,
             calibration=calibration,
             evaluation=test,
@@ -107,7 +126,8 @@ class ReplayTable(AlignedTable):
                 "data.rows.train": len(train),
                 "data.rows.calibration": len(calibration),
                 "data.rows.evaluation": len(test),
-            },
+            }
+            | ({"notes": self.notes} if self.notes else {}),
             assessments=[
                 SelfAssessment(name, "recorded", values, test.correct[:, index])
                 for index, name in enumerate(self.models)
@@ -120,9 +140,17 @@ class ReplayTable(AlignedTable):
         """Reads what each answer used and, unless costs are fixed, orders the members by that."""
         wanted = {"dollars": ["cost_usd"], "compute": ["tokens_in", "tokens_out"]}.get(cost_by, [])
         for name in wanted:
+            if name not in self.table and not self.has_costs:
+                example = ",".join(f"{model}:COST" for model in self.models)
+                raise InputError(
+                    f"{self.path} has no {name} to take costs from. Give each member's, with about "
+                    f"1 for the dearest: {shlex.quote(f'costs={{{example}}}')}."
+                )
             if name not in self.table:
                 raise InputError(f"cost_by={cost_by} needs a {name} column in {self.path.name}.")
             self._refuse(np.isnan(self._numbers(name, 0, np.inf)), self.at, name, "a number")
+        if cost_by == "dollars" and not self.has_costs:
+            log.info("Each answer costs the dollars that %s records for it.", self.path.name)
         self._measured = MEASURES.get(cost_by)
         self._usage = self._usage_of("")
         if self._measured:
@@ -161,7 +189,9 @@ class ReplayTable(AlignedTable):
             names = names.groupby(groups).transform("min")
         return names.reset_index(drop=True)
 
-    def _split(self, seed: int) -> tuple[dict[str, np.ndarray], str]:
+    def _split(
+        self, seed: int, out_of_domain: Collection[str]
+    ) -> tuple[dict[str, np.ndarray], str]:
         kinds = ["train", "calibration", "test"]
         split = np.full(len(self.at), TEST)
         if "split" in self.table:
@@ -172,9 +202,17 @@ class ReplayTable(AlignedTable):
             )
             split = each[:, 0]
         how = "as recorded"
-        if (split == split[0]).all():
+        if is_random := bool((split == split[0]).all()):
             how = f"split by data.seed={seed}"
-            split = random_split(self.path, self.ids, self._groups, seed)
+            share = self.recording.fit_share
+            split = random_split(self.ids, self.benchmarks, self._groups, share, seed)
+            log.warning(
+                "%s has no separate rows to fit on, so it is %s: %.0f%% to fit, the rest to score",
+                *(self.path.name, how, 100 * (split == TRAIN).mean()),
+            )
+        if names := sorted(out_of_domain):
+            how += f", with {', '.join(names)} out of domain"
+            split = held_out_of_domain(self.path, split, self.benchmarks, names, is_random)
         train, calibration, test = without_leaks(self.path, split, self._groups)
         train = train if len(train) else calibration
         return {

@@ -46,6 +46,7 @@ class Measured(NamedTuple):
 class Outcomes(Observed):
     """Queries with whether each base model was right, and, by signal, each agent's own answer.
 
+    `correct` holds booleans or, where a recorded table gives partial credit, scores from 0 to 1.
     `labels` holds the agents' soft labels where there are any. `real_costs` is what each answer
     came to, where `costs` is only what is expected. Rows with one number in `group_ids` share a
     passage or a question.

@@ -122,9 +122,12 @@ def _platt_scaling(columns: bytes) -> tuple[float, float]:
     from sklearn.linear_model import LogisticRegression
 
     x, correct, weights = np.frombuffer(columns).reshape(3, -1)
-    if correct.all() or not correct.any():
+    if (correct == 1).all() or not correct.any():
         return 0.0, float(logit((correct.sum() + 1) / (len(correct) + 2)))
-    fit = LogisticRegression().fit(x[:, None], correct, sample_weight=weights * len(x))
+    # A score between 0 and 1 is a wrong answer and a right one, which share the row's weight.
+    shares = np.column_stack([1 - correct, correct]) * weights[:, None] * len(x)
+    rows, labels = shares.nonzero()
+    fit = LogisticRegression().fit(x[rows, None], labels, sample_weight=shares[rows, labels])
     return float(fit.coef_[0, 0]), float(fit.intercept_[0])
 
 

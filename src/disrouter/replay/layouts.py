@@ -1,0 +1,80 @@
+"""Recognises the layout of recorded outcomes, and hands them to its converter."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from disrouter.errors import InputError
+from disrouter.replay import inspect_logs, llmrouterbench, lm_eval, routerbench
+from disrouter.replay.recording import MOST_BYTES, Recording
+from disrouter.replay.runs import Run, combine, parsing, read_json
+from disrouter.routers.costs import USAGE
+from disrouter.tables import read_columns, read_table
+
+_REQUIRED = ["query_id", "model", "correct"]
+_OPTIONAL = [
+    *("benchmark", "split", "question", "gold", "response", "answer"),
+    *("logprob", "confidence", "passage", "soft_label"),
+    *USAGE,
+    *(f"confidence_{name}" for name in USAGE),
+]
+_IN_A_HEADER = {*_REQUIRED, "sample_id", "eval_name"}
+_PICKLES = {".pkl", ".pickle"}
+
+
+def read_recording(path: Path) -> Recording:
+    """Reads a table, one file that an evaluation tool wrote, or a folder of such files."""
+    if not path.exists():
+        raise InputError(f"{path} is not a file or folder. Check the path.")
+    if path.is_dir() or _may_be_a_run(path):
+        return _read_runs(path)
+    if path.suffix.lower() in _PICKLES:
+        raise InputError(
+            f"{path} is a pickle, which can run code when opened, so it is never read. If you "
+            "trust it, save it as Parquet in Python: import pandas; pandas.read_pickle("
+            f"{str(path)!r}).astype(str).to_parquet({str(path.with_suffix('.parquet'))!r})"
+        )
+    try:
+        return Recording(read_table(path, _REQUIRED, _OPTIONAL, MOST_BYTES), [path])
+    except InputError:
+        _, header = read_columns(path, _IN_A_HEADER.__contains__, MOST_BYTES)
+        if not routerbench.recognises(header):
+            raise
+    return routerbench.read(path, header)
+
+
+def _read_runs(path: Path) -> Recording:
+    files = filter(_may_be_a_run, _files_under(path)) if path.is_dir() else [path]
+    if runs := [run for file in files if (run := _read_run(file))]:
+        return combine(runs)
+    raise InputError(
+        f"{path} holds no results of LLMRouterBench, samples of lm-evaluation-harness (run it "
+        "with --log_samples) or logs of Inspect. For a table, name its .csv, .tsv, .jsonl or "
+        ".parquet file."
+    )
+
+
+def _files_under(folder: Path) -> Iterator[Path]:
+    """In order, through links, and without hidden ones such as an editor's copies."""
+    for parent, folders, files in os.walk(folder, followlinks=True):
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        yield from (Path(parent, name) for name in sorted(files) if not name.startswith("."))
+
+
+def _may_be_a_run(path: Path) -> bool:
+    return path.suffix.lower() in (".json", ".eval") or lm_eval.recognises(path)
+
+
+def _read_run(path: Path) -> Run | None:
+    """None for a JSON file that holds no outcomes, such as a tool's summary."""
+    with parsing(path):
+        if lm_eval.recognises(path):
+            return lm_eval.read(path)
+        if path.suffix.lower() == ".eval":
+            return inspect_logs.read_archive(path)
+        match document := read_json(path):
+            case {"records": list()}:
+                return llmrouterbench.read(path, document)
+            case {"eval": {"task": _, "model": _}}:
+                return inspect_logs.read(path, document, document.get("samples") or [])
+        return None

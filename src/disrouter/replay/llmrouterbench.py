@@ -1,0 +1,49 @@
+"""LLMRouterBench's results: bench/DATASET/SPLIT/MODEL/TIMESTAMP.json, each with its `records`.
+
+As in its own loader, demo runs are skipped, the latest run counts, and a null score is 0.
+"""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from disrouter.replay.runs import Row, Run, outcome_rows
+
+_FIT_SHARE = 0.7
+
+
+def read(path: Path, results: dict[str, Any]) -> Run:
+    records = results["records"]
+    *_, dataset, split, model = ("", "", *path.absolute().parent.parts)
+    unusable = "demo runs" if results.get("demo") else "" if records else "runs with no records"
+    unscored = sum(record["score"] is None for record in records)
+    return Run(
+        path,
+        "LLMRouterBench",
+        model=results.get("model_name") or model,
+        benchmark=results.get("dataset_name") or dataset,
+        # The data set's own split, such as test_1000. It does not say what routers fit on.
+        part=results.get("split") or split,
+        rows=outcome_rows(_row(number, record) for number, record in enumerate(records, 1)),
+        time=(re.findall(r"\d{8}_\d{6}", path.stem)[-1:], path.name),
+        unusable=unusable,
+        remarks={"Answers with no score, which LLMRouterBench counts as wrong": unscored},
+        fit_share=_FIT_SHARE,
+    )
+
+
+def _row(number: int, record: Row) -> Row:
+    question = record.get("origin_query") or record.get("prompt")
+    return {
+        "number": number,
+        "query_id": record["index"],
+        "question": question,
+        "identity": question,
+        "correct": 0 if record["score"] is None else record["score"],
+        "response": record.get("raw_output"),
+        "answer": record.get("prediction"),
+        "gold": record.get("ground_truth"),
+        "tokens_in": record.get("prompt_tokens"),
+        "tokens_out": record.get("completion_tokens"),
+        "cost_usd": record.get("cost"),
+    }

@@ -1,0 +1,32 @@
+"""Recorded outcomes in replay's own columns, which is what every layout is converted to."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import pandas as pd
+
+MOST_BYTES = 8 << 30
+
+
+@dataclass(frozen=True)
+class Recording:
+    """A table with a row for each query and model, and the files that it was read from.
+
+    The index is the row's number in its file. A converter's `source` column says which file or
+    model that is, for errors.
+    """
+
+    table: pd.DataFrame
+    files: list[Path]
+    # Each choice that was made in reading it, as a sentence for the run's report.
+    notes: list[str] = field(default_factory=list)
+    # Whether models were run apart, so that one may lack queries that another has.
+    may_have_gaps: bool = False
+    # The share of the queries to fit on, where the table has no split.
+    fit_share: float = 0.3
+
+
+def listed(names: list[str], most: int = 5) -> str:
+    """The first few names, for a message."""
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest

@@ -1,0 +1,80 @@
+"""RouterBench's wide table: a row for each query, and three columns for each model.
+
+sample_id | prompt | eval_name | NAME | NAME|model_response | NAME|total_cost
+"""
+
+import ast
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from disrouter.errors import InputError
+from disrouter.progress import log
+from disrouter.replay.recording import MOST_BYTES, Recording
+from disrouter.tables import read_columns, without_empty_rows
+
+_OF_A_QUERY = {
+    "sample_id": "query_id",
+    "prompt": "question",
+    "eval_name": "benchmark",
+    "split": "split",
+}
+_OF_A_MODEL = {"|model_response": "response", "|total_cost": "cost_usd"}
+_ORACLE = "oracle_model_to_route_to"
+
+
+def recognises(header: list[str]) -> bool:
+    has_models = any(name.endswith(tuple(_OF_A_MODEL)) for name in header)
+    return has_models or ({"sample_id", "eval_name"} <= set(header) and "model" not in header)
+
+
+def read(path: Path, header: list[str]) -> Recording:
+    models = _models(header)
+    if missing := [name for name in ("sample_id", *models) if name not in header]:
+        raise InputError(
+            f"{path} has no {missing[0]!r} column. RouterBench's layout needs sample_id, and each "
+            "model's scores under its name."
+        )
+    if not models:
+        raise InputError(f"{path} has no scores. Add a column for each model, under its name.")
+    wanted = {*_OF_A_QUERY, *(model + end for model in models for end in ("", *_OF_A_MODEL))}
+    if unused := [name for name in header if name and name not in {*wanted, _ORACLE}]:
+        log.info("%s: these columns are not used: %s", path, ", ".join(unused))
+    wide, _ = read_columns(path, wanted.__contains__, MOST_BYTES)
+    as_written = wide.attrs.pop("headers")
+    wide = without_empty_rows(wide, path)
+    for name in wide:
+        if name == "prompt" or str(name).endswith("|model_response"):
+            wide[name] = wide[name].map(_joined, na_action="ignore").astype("str")
+    queries = {ours: wide[theirs] for theirs, ours in _OF_A_QUERY.items() if theirs in wide}
+    parts = [
+        pd.DataFrame(
+            queries
+            | {"model": as_written[model], "source": f"{path}, model {as_written[model]!r}"}
+            | {"correct": wide[model].astype("str")}
+            | {ours: wide[model + end] for end, ours in _OF_A_MODEL.items() if model + end in wide}
+        )
+        for model in models
+    ]
+    return Recording(pd.concat(parts), [path])
+
+
+def _models(header: list[str]) -> list[str]:
+    """Those with a response or a cost or, in a table of scores alone, every other column."""
+    named = [n.removesuffix(end) for n in header for end in _OF_A_MODEL if n.endswith(end)]
+    others = [n for n in header if n and n not in (*_OF_A_QUERY, _ORACLE) and "unnamed:" not in n]
+    return list(dict.fromkeys(named)) or others
+
+
+def _joined(cell: Any) -> str:
+    """A prompt or response is a list of turns, which may be written out as Python prints it."""
+    turns = cell
+    if isinstance(cell, str) and cell.startswith(("['", '["')):
+        with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+            turns = ast.literal_eval(cell)
+    if not isinstance(turns, list | np.ndarray):
+        return str(cell)
+    return "\n".join(map(str, turns)).encode(errors="replace").decode()
