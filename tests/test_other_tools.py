@@ -177,6 +177,15 @@ def test_a_perplexity_is_no_score():
     )
 
 
+def test_a_harness_sample_with_no_score_is_left_out_and_a_renamed_file_is_explained(tmp_path):
+    (path,) = copied("lm_eval/wren2.5__7b", tmp_path).glob("samples_*")
+    path.write_text(path.read_text().replace('"exact_match": 0.0', '"exact_match": NaN', 1))
+    recording = read_recording(path)
+    assert accuracies(recording).item() == 2 / 5 and recording.notes[-1].endswith("wrong: 1.")
+    with pytest.raises(InputError, match="Keep its name"):
+        read_recording(path.rename(tmp_path / "mine.jsonl"))
+
+
 def test_runs_of_one_model_with_other_settings_are_not_taken_for_repeats(tmp_path):
     folder = copied("lm_eval", tmp_path)
     earlier, _ = sorted(folder.glob("google*/results_*"))

@@ -12,8 +12,8 @@ from sklearn.metrics import roc_auc_score
 
 from disrouter.cli.overrides import checked
 from disrouter.errors import InputError
+from disrouter.member_names import join_members, split_members
 from disrouter.metrics.assessment import assess, auroc_variance
-from disrouter.pool_labels import join_members, split_members
 from disrouter.replay.table import ReplayTable
 from disrouter.report.recommendations import Candidate, Recommendation
 from disrouter.routers.self_routing import _platt_scaling
@@ -125,8 +125,8 @@ def test_costs_takes_any_name(written, name):
 
 
 def test_costs_refuses_a_name_twice_and_leaves_plain_ones_alone():
-    with pytest.raises(InputError, match="names 'a:7b' twice"):
-        checked('costs={a:7b:1,"a:7b":2}')
+    with pytest.raises(InputError, match="a:7b is listed twice"):
+        compose(checked('costs={a:7b:1,"a:7b":2}'), name="replay")
     assert checked(plain := "costs={a:0.1,org/b-1.5:0.9}") == plain
 
 

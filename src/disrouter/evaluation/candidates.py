@@ -14,10 +14,10 @@ import pandas as pd
 from disrouter.evaluation.fitted_routers import FittedRouters
 from disrouter.evaluation.member_worth import MemberWorth
 from disrouter.evaluation.target_table import TargetTable
+from disrouter.member_names import join_members
 from disrouter.metrics.resampling import standard_error
 from disrouter.metrics.scopes import scored_weights
 from disrouter.metrics.utility import Weights
-from disrouter.pool_labels import join_members
 from disrouter.routers import Outcomes
 from disrouter.routers.agent_router import AgentRouter
 from disrouter.routers.base import Measured

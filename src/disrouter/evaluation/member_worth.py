@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from disrouter.evaluation.fitted_routers import MOST_KEPT_ROWS, FittedRouters
-from disrouter.pool_labels import join_members
+from disrouter.member_names import join_members
 from disrouter.routers import Outcomes, Routes, Weights
 from disrouter.routers.agent_router import AgentRouter
 from disrouter.routers.base import Measured

@@ -93,8 +93,10 @@ class AlignedTable:
         pairs = query * (model.max() + 1) + model
         if "benchmark" not in self.table or not pd.Series(pairs).duplicated().any():
             return np.asarray(query)
-        self._refuse((ids == "")[query], np.arange(len(query)), "query_id", "a value")
         benchmark, names = self._factorised("benchmark")
+        if len(np.unique(query * len(names) + benchmark)) == len(ids):
+            return np.asarray(query)
+        self._refuse((ids == "")[query], np.arange(len(query)), "query_id", "a value")
         qualified = pd.Index(names)[benchmark] + "/" + ids[query]
         self.table = self.table.assign(query_id=qualified)
         return np.asarray(pd.factorize(qualified)[0])

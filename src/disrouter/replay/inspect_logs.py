@@ -19,7 +19,7 @@ from zipfile import ZIP_STORED, ZipFile
 import pyarrow as pa
 
 from disrouter.errors import InputError
-from disrouter.replay.runs import Row, Run, check_size, last_user_text, outcome_rows
+from disrouter.replay.runs import UNSCORED, Row, Run, check_size, last_user_text, outcome_rows
 from disrouter.routers.costs import USAGE
 
 # Correct, partial, incorrect and no answer; then the words that Inspect also takes.
@@ -70,7 +70,7 @@ def read(path: Path, log: dict[str, Any], samples: Iterable[Row]) -> Run:
         | {"solver": spec.get("solver")},
         unusable="" if epochs else "logs that did not finish, or that hold no scored samples",
         remarks={
-            "Samples that have no score, as after an error, and are not counted as wrong": failed,
+            UNSCORED: failed,
             "Outcomes that are a mean over epochs": repeated,
         },
     )

@@ -38,6 +38,11 @@ def read_recording(path: Path) -> Recording:
         return Recording(read_table(path, _REQUIRED, _OPTIONAL, MOST_BYTES), [path])
     except InputError:
         _, header = read_columns(path, _IN_A_HEADER.__contains__, MOST_BYTES)
+        if {"doc_id", "filtered_resps"} <= set(header):
+            raise InputError(
+                f"{path} holds samples of lm-evaluation-harness, whose file name gives their task. "
+                "Keep its name, samples_TASK_TIME.jsonl, and give the folder with every model's."
+            ) from None
         if not routerbench.recognises(header):
             raise
     return routerbench.read(path, header)

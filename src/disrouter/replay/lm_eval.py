@@ -9,9 +9,17 @@ import re
 from pathlib import Path
 from typing import Any
 
-from disrouter.replay.runs import Row, Run, check_size, last_user_text, outcome_rows, read_json
+from disrouter.replay.runs import (
+    UNSCORED,
+    Row,
+    Run,
+    check_size,
+    last_user_text,
+    outcome_rows,
+    read_json,
+)
 
-_FILE = re.compile(r"samples_(?P<task>.+)_(?P<time>\d{4}-\d\d-\d\dT[\d.-]+)\.jsonl")
+_FILE = re.compile(r"samples_(?P<task>.+)_(?P<time>\d{4}-\d\d-\d\dT[\d.-]*\d).*\.(?i:jsonl)")
 
 
 def recognises(path: Path) -> bool:
@@ -24,19 +32,20 @@ def read(path: Path) -> Run:
     samples = _of_first_filter(path)
     metric = _metric(list(samples.values()), results.get("higher_is_better", {}).get(task))
     first: Row = next(iter(samples.values()), {})
-    rows = (_row(number, sample, metric) for number, sample in samples.items() if metric)
+    scored = {number: own for number, own in samples.items() if _is_known(own.get(metric))}
     return Run(
         path,
         "lm-evaluation-harness",
         model=results.get("model_name") or path.absolute().parent.name,
         benchmark=task,
-        rows=outcome_rows(rows),
+        rows=outcome_rows(_row(number, own, metric) for number, own in scored.items()),
         time=(time,),
         scored_by=metric
         if first.get("filter", "none") == "none"
         else f"{metric},{first['filter']}",
         settings=_settings(results, task),
         unusable="" if metric else "samples with no metric from 0 to 1",
+        remarks={UNSCORED: len(samples) - len(scored) if metric else 0},
     )
 
 
@@ -56,11 +65,15 @@ def _of_first_filter(path: Path) -> dict[int, Row]:
 def _metric(samples: list[Row], higher_is_better: dict[str, bool] | None) -> str:
     """Empty if there is none. A perplexity, or a statistic of the whole corpus, cannot serve."""
     for name in (higher_is_better or samples[0]) if samples else []:
-        scores = [sample.get(name) for sample in samples]
-        is_gain = name != "doc_id" and (higher_is_better or {}).get(name) is not False
+        scores = [sample[name] for sample in samples if _is_known(sample.get(name))]
+        is_gain = scores and name != "doc_id" and (higher_is_better or {}).get(name) is not False
         if is_gain and all(isinstance(own, int | float) and 0 <= own <= 1 for own in scores):
             return name
     return ""
+
+
+def _is_known(score: Any) -> bool:
+    return score is not None and score == score
 
 
 def _settings(results: dict[str, Any], task: str) -> dict[str, Any]:

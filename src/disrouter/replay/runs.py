@@ -19,6 +19,7 @@ from disrouter.routers.costs import USAGE
 from disrouter.types import MOST_CHARACTERS
 
 Row = dict[str, Any]
+UNSCORED = "Samples with no score, as after an error, which are not counted as wrong"
 # A JSON document is parsed whole, into several times its size.
 _MOST_JSON_BYTES = 2 << 30
 # Only a response's end is kept, since that holds its answer and whole ones may not fit in memory.

@@ -9,9 +9,9 @@ import pandas as pd
 
 from disrouter.errors import InputError
 from disrouter.hashing import digest, digest_files
+from disrouter.member_names import join_members
 from disrouter.metrics.scopes import scored_weights
 from disrouter.pool.evidence import Answers, Evidence, SelfAssessment
-from disrouter.pool_labels import join_members
 from disrouter.progress import log
 from disrouter.replay.aligned import AlignedTable
 from disrouter.replay.split import (
