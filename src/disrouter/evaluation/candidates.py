@@ -14,6 +14,7 @@ import pandas as pd
 from disrouter.evaluation.fitted_routers import FittedRouters
 from disrouter.evaluation.member_worth import MemberWorth
 from disrouter.evaluation.target_table import TargetTable
+from disrouter.member_names import join_members
 from disrouter.metrics.resampling import standard_error
 from disrouter.metrics.scopes import scored_weights
 from disrouter.metrics.utility import Weights
@@ -104,7 +105,7 @@ class Candidates:
         return {
             "pool": self.evidence.pool,
             "router": name,
-            "members": "+".join(members),
+            "members": join_members(members),
             "target": target,
             "value": value,
             "servable": name == _SINGLE or (isinstance(router, AgentRouter) and router.runs_live),
