@@ -108,6 +108,7 @@ chat_template_kwargs: null
 # For `disrouter replay`.
 table: null
 costs: null
+out_of_domain: null
 
 # For `disrouter mirror`.
 dir: null

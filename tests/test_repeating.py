@@ -103,6 +103,8 @@ def test_a_replay_is_repeated_and_says_what_has_changed(here, capsys):
     direct = disrouter.replay("t.csv", [*QUICK, *own, "gamma=9"])
     pd.testing.assert_frame_equal(steeper.results, direct.results)
     assert not steeper.results.equals(first.results)
+    pair = disrouter.replay(None, [f"from_run={first.run_id}", "costs={weak:0.1,big:0.5}"])
+    assert set(pair.results["pool"]) == {"t:weak+big"}
 
     (here.root / "edited.py").write_text(ROUTER.format("1 + 1"))
     del sys.modules["edited"]

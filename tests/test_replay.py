@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 from disrouter.recorded.table import ReplayTable
 from disrouter.report import lines
-from disrouter.tables import write_csv
+from disrouter.spreadsheet import write_csv
 
 COSTS = "costs={weak:0.1,big-1.5:0.9}"
 
@@ -103,7 +103,8 @@ def test_the_report_is_self_contained_and_keeps_text_as_text(finished, tmp_path)
         r"\| disrouter_calibrated \| \*\*0\.890\*\* \(.*\) ▲ \| \*\*0\.560\*\*",
         (tmp_path / "table.md").read_text(),
     )
-    assert r"disrouter\_calibrated & $\mathbf{0.890}$" in (tmp_path / "table.tex").read_text()
+    latex = (tmp_path / "table.tex").read_text()
+    assert re.search(r"DiSRouter \(calibrated\) & \S+\$\\mathbf\{0\.890\}\$", latex)
 
 
 def test_the_router_in_the_docs_runs_from_outside_the_package(finished, tmp_path, monkeypatch):

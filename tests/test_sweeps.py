@@ -1,6 +1,7 @@
 """Sweeps that are tuned, written in presets, or fail in part; and how they look in MLflow."""
 
 import json
+import re
 import shlex
 import time
 
@@ -195,7 +196,7 @@ def test_a_guarded_name_reads_back_as_it_was(tmp_path):
 
 @pytest.mark.long
 def test_every_failed_job_is_named_and_earlier_files_stay_whole(workspace, replay, capsys):
-    replay("-m", MINE[0], "+router.mine.pick=2,1,0,0", "routers=[mine]", "launch=s")
+    replay("-m", MINE[0], "+router.mine.pick=2,1", "routers=[mine]", "launch=s")
     earlier = (workspace.root / "multirun/s/1/results.csv").read_bytes()
     with pytest.raises(SystemExit) as stopped:
         replay("-m", MINE[0], "+router.mine.pick=0,7,2", "routers=[mine],[knn]", "launch=s",
@@ -234,3 +235,20 @@ def test_the_machines_load_is_logged_when_mlflows_variable_asks(workspace, repla
     replay(*MINE, "routers=[mine]")
     (job,) = workspace.runs("tags.kind = 'job'")
     assert job.data.metrics["system/system_memory_usage_megabytes"] > 0
+
+
+def test_one_latex_table_has_the_chosen_routers_in_and_out_of_domain(workspace, replay):
+    routers = "routers=[disrouter_calibrated,oracle,smallest,largest]"
+    replay(routers, "alpha=[0.2,0.5,0.8]", 'out_of_domain=["[δοκιμή]"]')
+    workspace.command("report", "routers=[largest,disrouter_calibrated]", "alpha=[0.2,0.8]")
+    latex = (workspace.root / "report/table.tex").read_text()
+    assert latex.count(r"\begin{table}") == latex.count(r"\label{tab:routing}") == 1
+    assert r"{In domain} & \multicolumn{2}{c}{Out of domain}" in latex
+    rows = [line.split(" & ") for line in latex.splitlines() if "scriptsize" in line]
+    assert [row[0] for row in rows] == ["Largest model", "DiSRouter (calibrated)"]
+    shown = [float(re.search(r"\d\.\d+", cell)[0]) for cell in rows[0][1:]]
+    assert shown == pytest.approx([0.9 - 0.9 * alpha for alpha in (0.2, 0.8)] * 2)
+    chosen = json.loads((workspace.root / "report/recommendations.json").read_text())
+    assert [own["alpha"] for own in chosen] == [0.2, 0.8]
+    with pytest.raises(SystemExit, match="routers names knn, which no job has"):
+        workspace.command("report", "routers=knn")

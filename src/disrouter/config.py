@@ -19,6 +19,7 @@ from pydantic import (
 
 from disrouter.credentials import DEFAULT_KEY_ENV, refuse_secrets, refuse_shared_key
 from disrouter.errors import InputError
+from disrouter.member_names import read_costs
 from disrouter.types import GROUPS, CostBy, Formula, Kind, PromptStyle
 
 Count = Annotated[int, Field(gt=0, strict=True)]
@@ -65,6 +66,14 @@ def _not_one(repeats: int) -> int:
 
 def _listed(value: Any) -> Any:
     return value if isinstance(value, list) else [value]
+
+
+def _costs_from_text(value: Any) -> Any:
+    """The command line passes `costs` as text if it has a name that cannot be a key in Hydra."""
+    if not isinstance(value, str) or not (entries := read_costs(value)):
+        return value
+    _distinct([name for name, _ in entries])
+    return dict(entries)
 
 
 def _with_packaged(own: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
@@ -378,9 +387,23 @@ class Settings(Section):
     chat_template_kwargs: dict[str, Any] | None = None
     # For `replay`.
     table: Location | None
-    costs: dict[Annotated[str, BeforeValidator(str)], Cost] | None
+    costs: (
+        Annotated[
+            dict[Annotated[str, BeforeValidator(str)], Cost], BeforeValidator(_costs_from_text)
+        ]
+        | None
+    )
+    out_of_domain: Annotated[list[Text], BeforeValidator(_listed)] | None = None
     # For `mirror`.
     dir: Location | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _costs_from_the_table(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """A replay with no `costs` has no fixed ones, so it takes the table's dollars."""
+        is_unpriced = values.get("table") and not values.get("costs")
+        is_fixed = values.get("cost_by", "fixed") == "fixed"
+        return values | {"cost_by": "dollars"} if is_unpriced and is_fixed else values
 
     @model_validator(mode="before")
     @classmethod

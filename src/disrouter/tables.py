@@ -79,6 +79,7 @@ def read_columns(
             f"Cannot read {path} ({first_line(error)}). Check that the file is whole, starts with "
             "its header, and quotes values that hold the separator or start with a quote."
         ) from error
+    table.attrs["headers"] = {column_name(name): str(name).strip() for name in header}
     table.columns = pd.Index([column_name(name) for name in table.columns])
     if table.columns.has_duplicates:
         name = table.columns[table.columns.duplicated()][0]

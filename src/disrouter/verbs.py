@@ -16,12 +16,12 @@ _READ = {
     "mirror": f"{_RUN} dir",
     "train": f"{_ANY_JOB} {_AGENTS} pool.name pool.members model revision server method "
     "chat_template_kwargs",
-    "replay": f"{_ROUTING} {_ANY_JOB} table costs",
+    "replay": f"{_ROUTING} {_ANY_JOB} table costs out_of_domain task",
 }
 # Keys that belong to one verb. Giving them to another is an error, not just a warning.
 OWN_KEYS = {
     "train": ("model", "revision", "server", "chat_template_kwargs"),
-    "replay": ("table", "costs"),
+    "replay": ("table", "costs", "out_of_domain"),
     "mirror": ("dir",),
 }
 

@@ -26,14 +26,20 @@ def register_runs(verb: str, overrides: Sequence[str], config_dirs: Sequence[Pat
         if own.key_or_group in _SETS_TRACKING and not own.is_sweep_override()
     ]
     folders = ",".join(quoted(f"file://{folder.resolve()}") for folder in config_dirs)
-    uri = compose_config([*where, f"hydra.searchpath=[{folders}]"]).tracking.uri
-    connection = Connection(uri, create=False)
+    fresh = compose_config([*where, f"hydra.searchpath=[{folders}]"])
+    connection = Connection(fresh.tracking.uri, create=False)
+    # Hydra would merge a new mapping, such as `costs`, into the run's, where it should replace it.
+    replaced = [
+        own.key_or_group
+        for own in parsed
+        if OmegaConf.select(fresh, own.key_or_group, default=False) is None
+    ]
     for own in (own for own in parsed if own.key_or_group == "from_run"):
         for run_id in own.sweep_iterator() if own.is_sweep_override() else [own.value()]:
-            _register(verb, connection, str(run_id))
+            _register(verb, connection, str(run_id), replaced)
 
 
-def _register(verb: str, connection: Connection, run_id: str) -> None:
+def _register(verb: str, connection: Connection, run_id: str, replaced: Sequence[str]) -> None:
     logged = logged_config(connection, run_id)
     if (logged.verb == "replay") != (verb == "replay") or verb == "train":
         raise InputError(f"Repeat that run with `disrouter {logged.verb} from_run={run_id}`.")
@@ -41,6 +47,8 @@ def _register(verb: str, connection: Connection, run_id: str) -> None:
     # So that a new `gamma`, say, reaches the routers that took the old one.
     for key, link in logged.links.items():
         OmegaConf.update(config, key, link, merge=False)
+    for key in replaced:
+        OmegaConf.update(config, key, None, merge=False)
     values: Any = OmegaConf.to_container(config)
     # Its pool replaces the default one, where a merge would keep that one's members.
     ConfigStore.instance().store(f"of_{run_id}", values.pop("pool"), "pool")

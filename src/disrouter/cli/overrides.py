@@ -11,26 +11,33 @@ from hydra.errors import HydraException
 
 from disrouter.credentials import refuse_secrets
 from disrouter.errors import InputError
+from disrouter.member_names import read_costs
 
 _NAMES_A_PATH = re.compile(r"(?:^|\.)(?:table|file|root|dir|model|adapter)$")
 _PLAIN_PATH = re.compile(r"[A-Za-z/.~][\w/.~-]*", re.ASCII)
 _QUOTED = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 _MAPPING_PART = re.compile(rf"{_QUOTED}|[{{}}]|(?<=[{{,])\s*([^\s'\"{{}}\[\],:]+)\s*:")
+_NEXT_MAPPING = re.compile(r"(?<=})\s*,\s*(?={)")
+_PLAIN_KEY = re.compile(r"(?!(true|false|null|inf|nan)$)[a-z][\w./+-]*", re.ASCII | re.IGNORECASE)
 
 
 def checked(override: str) -> str:
     """Validates an override, and returns it with quotes around an existing path that needs them."""
     key, _, value = override.partition("=")
     is_path = _NAMES_A_PATH.search(name := key.lstrip("+~"))
+    if name == "costs" and _has_awkward_names(pools := _NEXT_MAPPING.split(value)):
+        refuse_secrets(value, name)
+        return f"{key}={','.join(map(quoted, pools))}"
     if is_path and not _PLAIN_PATH.fullmatch(value) and _exists(value):
         return f"{key}={quoted(value)}"
     try:
         (parsed,) = OverridesParser.create().parse_overrides([override])
     except HydraException:
         refuse_secrets(value, name)
+        example = '[a,"b (1)"]' if value.startswith("[") else '"results (1).csv"'
         raise InputError(
             f"Cannot read the value of {key}. Check its brackets. Text that holds accents, commas, "
-            f"brackets or = needs quotes inside the shell's own: '{key}=\"results (1).csv\"'."
+            f"brackets or = needs quotes inside the shell's own: '{key}={example}'."
         ) from None
     # Hydra quotes overrides in its errors, and saves them with the outputs.
     given = parsed.value()
@@ -50,6 +57,13 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list):
         return list(map(_plain, value))
     return value.text if isinstance(value, QuotedString) else value
+
+
+def _has_awkward_names(pools: list[str]) -> bool:
+    """Whether these values of `costs` must pass as text, since Hydra's keys cannot be quoted."""
+    entries = [None if "${" in pool else read_costs(pool) for pool in pools]
+    names = (name for own in entries for name, _ in own or [])
+    return all(entries) and not all(map(_PLAIN_KEY.fullmatch, names))
 
 
 def _exists(value: str) -> bool:

@@ -83,7 +83,7 @@ def outcome_rows(
                     | (_confidence_columns(said) if said and not said.charge else {})
                 )
             )
-    table = pd.concat(frames, ignore_index=True).assign(reference=settings.reference)
+    table = pd.concat(frames, ignore_index=True).assign(reference_member=settings.reference)
     return table.drop(columns=[n for n in table if n != "answer" and table[n].isna().all()])
 
 

@@ -14,7 +14,7 @@ from disrouter.tables import read_columns, read_table
 _REQUIRED = ["query_id", "model", "correct"]
 _OPTIONAL = [
     *("benchmark", "split", "question", "gold", "response", "answer"),
-    *("logprob", "confidence", "passage", "soft_label"),
+    *("logprob", "confidence", "passage", "soft_label", "reference_member"),
     *USAGE,
     *(f"confidence_{name}" for name in USAGE),
 ]

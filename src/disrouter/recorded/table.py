@@ -127,7 +127,8 @@ class ReplayTable(AlignedTable):
                 "data.rows.calibration": len(calibration),
                 "data.rows.evaluation": len(test),
             }
-            | ({"notes": self.notes} if self.notes else {}),
+            | ({"notes": self.notes} if self.notes else {})
+            | self._reference(),
             assessments=[
                 SelfAssessment(name, "recorded", values, test.correct[:, index])
                 for index, name in enumerate(self.models)
@@ -135,6 +136,11 @@ class ReplayTable(AlignedTable):
                 and not np.isnan(values := test.signals["confidence"].values[:, index]).any()
             ],
         )
+
+    def _reference(self) -> dict[str, str]:
+        """The `reference` of the run that exported this table, whose scores are then agreement."""
+        names = as_text(self.table.get("reference_member", pd.Series())).unique()
+        return {"reference": ", ".join(names)} if any(names) else {}
 
     def _measure(self, cost_by: CostBy, fitted: np.ndarray, scored: np.ndarray) -> None:
         """Reads what each answer used and, unless costs are fixed, orders the members by that."""

@@ -8,6 +8,7 @@ from typing import Any
 import pandas as pd
 
 from disrouter.measure import Measure
+from disrouter.member_names import split_members
 from disrouter.types import CAUSES, LOSSES
 
 Row = Mapping[Any, Any]
@@ -139,7 +140,7 @@ def subsets(table: pd.DataFrame) -> Listing | None:
         3,
         _SETTING
         | {
-            "members": lambda row: row["members"].replace("+", ", "),
+            "members": lambda row: ", ".join(split_members(row["members"])),
             "utility": lambda row: number(row["utility"]),
             "vs the whole pool": lambda row: _lead(row, "difference"),
         },

@@ -8,6 +8,7 @@ from typing import Any
 
 import pandas as pd
 
+from disrouter.member_names import split_members
 from disrouter.report.job import Job, JobGroup, Selection
 from disrouter.report.leaderboard import Leaderboard
 
@@ -33,7 +34,7 @@ class Candidate:
 
     @property
     def members(self) -> list[str]:
-        return str(self.row["members"]).split("+")
+        return split_members(self.row["members"])
 
     @property
     def is_subset(self) -> bool:
@@ -77,7 +78,7 @@ class Recommendation:
         chosen, row = self.chosen, self.chosen.row
         if not chosen.is_replay:
             return None
-        every = row["pool"].partition(":")[2].split("+")
+        every = split_members(row["pool"].partition(":")[2])
         costs = dict(zip(every, chosen.job.facts["costs"].split(", "), strict=False))
         names = {member: f"m{place}" for place, member in enumerate(chosen.members, 1)}
         words = [

@@ -108,10 +108,18 @@ def load_trainee(job: JobContext, model: str, agent: Agent) -> tuple[PoolMember,
 def load_table(job: JobContext) -> tuple[dict[str, Router], Evidence]:
     """The routers and recorded outcomes of a `replay`."""
     settings = job.settings
-    if settings.table is None or not (settings.costs or settings.cost_by == "dollars"):
+    wants_costs = settings.cost_by != "dollars" or "cost_by=fixed" in job.invocation.overrides
+    if settings.table is None or (wants_costs and not settings.costs):
         raise InputError("replay needs a table and its pool: table=FILE 'costs={a:0.1,b:0.9}'.")
+    if settings.reference:
+        raise InputError(
+            "A replay takes its scores from the table, so it can have no reference. Replay the "
+            "outcomes.parquet of a `disrouter run` that had one."
+        )
     routers, path = build_routers(settings), settings.table
     strict = any(override.startswith("routers=") for override in job.invocation.overrides)
+    held_out = {name for name, task in settings.task.items() if task.domain == "out"}
+    held_out |= set(settings.out_of_domain or [])
 
     def read() -> tuple[list[str], Evidence]:
         table = ReplayTable(path, settings.costs, settings.pool.use)
@@ -122,7 +130,7 @@ def load_table(job: JobContext) -> tuple[dict[str, Router], Evidence]:
             )
         wanted = {need for router in served.values() for need in router.needs}
         wanted |= {"calibration"} if settings.objective else set()
-        return list(served), table.evidence(settings.data.seed, wanted, settings.cost_by)
+        return list(served), table.evidence(settings.data.seed, wanted, settings.cost_by, held_out)
 
     with job.stats.stage("load"):
         if path.is_file() and (file := path.stat()).st_size <= _MOST_KEPT_BYTES:
