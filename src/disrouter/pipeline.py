@@ -66,7 +66,7 @@ def prepare(job: JobContext, dry_run: DryRun | None = None) -> Pool:
     if cheapest_first := by_measured_cost(job, pool):
         job.settings = cheapest_first
         pool = load_pool(job, dry_run)
-    take_golds_from_reference(job, pool.members, dry_run)
+    take_golds_from_reference(job, pool.members, pool.needs, dry_run)
     return pool
 
 
@@ -123,7 +123,7 @@ def train(job: JobContext) -> float:
     record = TrainingJob(settings.launch, asked.started, settings.model, agent.name, overrides)
     with job.tracker.training_run(record, job.folder):
         member, needs = load_trainee(job, settings.model, agent)
-        take_golds_from_reference(job, [member])
+        take_golds_from_reference(job, [member], needs)
         outcomes = label_train_infer(job, member, needs, job.executor, infer_held_out)
         registered = register(job, member, needs, outcomes)
         return conclude_training(job, record, member, agent, outcomes, registered)

@@ -10,6 +10,7 @@ from disrouter.memo import memoised
 from disrouter.pool.executor import Executor
 from disrouter.pool.member import PoolMember
 from disrouter.progress import log
+from disrouter.routers.factory import Needs
 from disrouter.stages.context import JobContext
 from disrouter.stages.load import load_reference
 from disrouter.tasks.scoring_checks import sentences_among
@@ -22,12 +23,14 @@ _TRIAL_ROWS = 16
 
 
 def take_golds_from_reference(
-    job: JobContext, members: Sequence[PoolMember], dry_run: Executor | None = None
+    job: JobContext, members: Sequence[PoolMember], needs: Needs, dry_run: Executor | None = None
 ) -> None:
     """Gives the members their rows again, each with the reference's greedy answer as its gold."""
     if (name := job.settings.reference) is None:
         return
     unlabelled = members[0].splits
+    if not (needs.agents or "train" in needs.splits):  # Nothing learns from the training rows.
+        unlabelled = replace(unlabelled, train=[])
     reference = load_reference(job, name, unlabelled, dry_run)
 
     def labelled() -> Splits:
