@@ -7,7 +7,6 @@ from dataclasses import asdict
 from pathlib import Path
 
 from disrouter.errors import ServerError
-from disrouter.progress import log
 from disrouter.store.adapters import CHECK, CONFIG
 from disrouter.types import Adapter, Probe, Prompt, Verdict
 
@@ -27,13 +26,18 @@ def adapts_the_head(adapter: Adapter) -> bool:
     return path.exists() and "lm_head" in str(json.loads(path.read_bytes()).get("target_modules"))
 
 
-def check_adapter(name: str, adapter: Adapter, read: Callable[[Probe], Verdict]) -> None:
+def require_check(name: str, adapter: Adapter) -> None:
+    """Refuses to give vLLM an adapter that has no canary, since nothing would show it ignored."""
     if not (adapter.path / CHECK).exists():
-        risk = ", and vLLM may ignore its LoRA on the head" if adapts_the_head(adapter) else ""
-        log.warning(
-            "%s's adapter has no stored verdict to check it by%s. Train it again.", name, risk
+        raise ServerError(
+            f"{name}'s adapter has no stored verdict, so nothing would show if vLLM ignored it. "
+            "Run it on transformers: set engine.backend=transformers, and give a served member "
+            "`weights`. Or train it again, with another store.dir."
         )
-        return
+
+
+def check_adapter(name: str, adapter: Adapter, read: Callable[[Probe], Verdict]) -> None:
+    require_check(name, adapter)
     stored = json.loads((adapter.path / CHECK).read_bytes())
     prompt = stored["probe"].pop("prompt")
     turns = tuple(map(tuple, prompt.pop("turns")))

@@ -20,7 +20,7 @@ _SMALL_FILES = (
     *("special_tokens_map.json", "added_tokens.json", "tekken.json", "target_vocab.json"),
     *("vocab.json", "vocab.txt", "merges.txt", "*.model", "*.spm"),
 )
-# transformers applies an adapter that it finds beside a model.
+# transformers would apply an adapter that it finds beside a model, so such a model is refused.
 _ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 # Formats 1 to 3 knew a folder by all its files of these types.
 _FORMER_SUFFIXES = (".safetensors", ".json", ".model", ".txt", ".jinja")
@@ -65,6 +65,16 @@ def model_files(folder: Path) -> list[Path]:
     return [path for path in visible if any(fnmatch(path.name, own) for own in set(patterns))]
 
 
+def files_at_hand(identity: ModelIdentity) -> list[Path]:
+    """The files that loading reads, in the model's folder or so far in the hub's cache."""
+    if identity.is_folder:
+        return model_files(Path(identity.name))
+    from huggingface_hub import try_to_load_from_cache
+
+    config = try_to_load_from_cache(identity.name, "config.json", revision=identity.revision)
+    return model_files(Path(config).parent) if isinstance(config, str) else []
+
+
 def _read_json(path: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_bytes()))
@@ -79,7 +89,7 @@ def identify(model: str, revision: str | None = None) -> ModelIdentity:
     if not (folder / "config.json").is_file() or not any(folder.glob("*.safetensors")):
         raise InputError(
             f"{folder} needs config.json and .safetensors weights (pickled weights are never "
-            "loaded). Save the model with save_pretrained()."
+            "loaded). Save the model with save_pretrained(), after merging any adapter."
         )
     config, contents = _read_json(folder / "config.json"), digest_files(model_files(folder))
     every = [
@@ -131,7 +141,7 @@ def download(identity: ModelIdentity) -> None:
                 )
             )
 
-    folder = fetch([_WEIGHTS, _INDEX, *_SMALL_FILES])
+    folder = fetch([_WEIGHTS, _INDEX, *_SMALL_FILES, _ADAPTER_FILES[0]])
     weights = [_WEIGHTS]
     if not (folder / _WEIGHTS).is_file() and (folder / _INDEX).is_file():
         weights = sorted(set(json.loads((folder / _INDEX).read_bytes())["weight_map"].values()))
@@ -144,12 +154,13 @@ def download(identity: ModelIdentity) -> None:
 
 
 def is_downloaded(identity: ModelIdentity) -> bool:
-    from huggingface_hub import try_to_load_from_cache
-
-    return identity.is_folder or any(
-        isinstance(try_to_load_from_cache(identity.name, name, revision=identity.revision), str)
-        for name in (_WEIGHTS, _INDEX)
-    )
+    """Whether all of its weights are at hand."""
+    if identity.is_folder:
+        return True
+    files = {path.name: path for path in files_at_hand(identity)}
+    if _INDEX in files:
+        return set(_read_json(files[_INDEX]).get("weight_map", {}).values()) <= set(files)
+    return _WEIGHTS in files
 
 
 def count_parameters(identity: ModelIdentity) -> int:

@@ -8,17 +8,16 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from importlib.util import find_spec
 from itertools import count
-from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from disrouter.engines import hardware
-from disrouter.engines.adapter_check import adapts_the_head, check_adapter
+from disrouter.engines.adapter_check import adapts_the_head, check_adapter, require_check
 from disrouter.engines.base import OpenBatch, in_order
 from disrouter.engines.hf.codec import Codec
 from disrouter.engines.hf.engine import HfEngine
 from disrouter.engines.hf.sequence import SequenceState
 from disrouter.engines.identity import download
-from disrouter.errors import InputError, first_line
+from disrouter.errors import InputError, ServerError, first_line
 from disrouter.hashing import derive_seed
 from disrouter.progress import log
 from disrouter.store.adapters import CONFIG
@@ -148,18 +147,10 @@ class VllmEngine(HfEngine):
 
     @cached_property
     def codec(self) -> Codec:
-        from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+        from disrouter.engines.hf.loading import load_codec
 
         download(self.identity)
-        name, how = self.identity.name, self.identity.load_arguments
-        config = AutoConfig.from_pretrained(name, **how)
-        try:
-            generation = GenerationConfig.from_pretrained(name, revision=how["revision"])
-        except OSError:
-            generation = GenerationConfig.from_model_config(config)
-        model = SimpleNamespace(config=config, generation_config=generation)
-        tokenizer = AutoTokenizer.from_pretrained(name, **how)
-        return Codec(tokenizer, model, self.settings.max_prompt_tokens, self.template)
+        return load_codec(self.identity, self.settings.max_prompt_tokens, self.template)
 
     def _run(
         self,
@@ -180,7 +171,7 @@ class VllmEngine(HfEngine):
                     name, {"prompt_token_ids": list(tokens)}, params, lora_request=lora
                 )
             while open_requests:
-                for output in engine.step():
+                for output in self._step():
                     index = open_requests.get(output.request_id, -1)
                     if index >= 0 and (result := take(index, output.outputs[0])):
                         done[open_requests.pop(output.request_id)] = result
@@ -193,6 +184,24 @@ class VllmEngine(HfEngine):
             if open_requests:
                 engine.abort_request(list(open_requests))
 
+    def _step(self) -> list[Any]:
+        """vLLM's next outputs. A failure raises, so that it is never stored as a short reply."""
+        from vllm.v1.engine.exceptions import EngineDeadError
+
+        try:
+            outputs = list(self._llm.llm_engine.step())
+        except (EngineDeadError, RuntimeError) as error:
+            problem = first_line(error)
+        else:
+            ends = {output.outputs[0].finish_reason for output in outputs}
+            if "error" not in ends:
+                return outputs
+            problem = "a request ended in an error"
+        raise ServerError(
+            f"vLLM failed on {self.identity.name} ({problem}). Read its log above. If it found "
+            "NaNs in float16, use engine.dtype=bfloat16."
+        )
+
     def _start(self, adapter: Adapter | None, length: int = 0) -> Any:
         """Readies vLLM for sequences of `length` tokens, and returns its request for the adapter.
 
@@ -203,6 +212,8 @@ class VllmEngine(HfEngine):
                 f"The adapter in {adapter.path} adapts the output head, which vLLM cannot serve. "
                 "Train it again, or use engine.backend=transformers."
             )
+        if adapter:
+            require_check(self.identity.name, adapter)
         if adapter and (rank := json.loads((adapter.path / CONFIG).read_bytes())["r"]) > self._rank:
             self._rank = next((size for size in _RANKS if size >= rank), rank)
             self._stop()
@@ -225,8 +236,15 @@ class VllmEngine(HfEngine):
         return self._loras[adapter.digest] if adapter else None
 
     def _build(self) -> Any:
+        from disrouter.engines.hf.checks import check_no_adapter, check_weights
+
+        positions = self.codec.positions  # The codec downloads the model.
+        check_no_adapter(self.identity)
+        check_weights(self.identity)
         log.info("Starting vLLM on %s", self.identity.name)
         os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+        # Otherwise it goes on to choose tokens from logits that are NaN.
+        os.environ.setdefault("VLLM_RAISE_ON_LOGIT_NANS", "1")
         # torch may already have started threads or CUDA here, which a fork would not survive.
         os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
         from vllm import LLM
@@ -236,7 +254,7 @@ class VllmEngine(HfEngine):
         if self.device == "cuda":
             usual["gpu_memory_utilization"] = hardware.vllm_memory_share(self._reserved)
         arguments: dict[str, Any] = self.identity.load_arguments | usual | self.settings.vllm
-        arguments["max_model_len"] = min(self._length, self.codec.positions)
+        arguments["max_model_len"] = min(self._length, positions)
         if self.dtype != "float32":
             # In 16 bits, a verdict's log-odds would move in coarse steps.
             arguments["hf_overrides"] = {"head_dtype": "float32"} | arguments.get(

@@ -1,5 +1,7 @@
 """One model of a pool, with what the label and train stages have made for it."""
 
+import json
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -7,10 +9,10 @@ from typing import NamedTuple
 from disrouter.agents import Agent, Seat
 from disrouter.agents.factory import build_agent
 from disrouter.config import Settings
+from disrouter.engines.adapter_check import require_check
 from disrouter.engines.cached import CachedModel
 from disrouter.errors import InputError
 from disrouter.hashing import digest
-from disrouter.progress import log
 from disrouter.store.adapters import Manifest, open_adapter
 from disrouter.store.store import Arrays
 from disrouter.tasks.splits import Splits, stem, topics
@@ -84,12 +86,9 @@ class PoolMember:
                 f"{key} was trained with prompt={manifest.prompt}. Run with that, "
                 "or train a new one."
             )
-        template = manifest.settings.get("chat_template_kwargs", {})
-        if self.model.engine.in_process and template != self.model.engine.template:
-            log.warning(
-                "%s was trained with the chat_template_kwargs %s, and now runs with %s.",
-                *(key, template, self.model.engine.template),
-            )
+        self._check_template(key, manifest)
+        if not self.model.engine.can_train or self.settings.engine.backend == "vllm":
+            require_check(self.name, adapter)
         trained = set(manifest.topics)
         if seen := {
             stem(query)
@@ -101,6 +100,25 @@ class PoolMember:
                 "Use the data and data.seed that it was trained with, or train a new one."
             )
         return TrainedAdapter(adapter, manifest)
+
+    def _check_template(self, key: str, manifest: Manifest) -> None:
+        """Refuses an adapter that would be given other prompts than it was trained on."""
+        # A served member's adapter runs here if its weights do.
+        engine = getattr(self.model.engine, "local", self.model.engine)
+        then, now = manifest.settings.get("chat_template_kwargs", {}), engine.template
+        names = {*then, *now}
+        if not engine.in_process:  # A server cannot be given the date.
+            names.discard("strftime_now")
+        if differing := sorted(name for name in names if then.get(name) != now.get(name)):
+            settings = (
+                f"++pool.members.{self.name}.chat_template_kwargs.{name}="
+                + json.dumps(then.get(name), ensure_ascii=False)
+                for name in differing
+            )
+            raise InputError(
+                f"{key} was trained with other chat_template_kwargs. Run with "
+                f"{shlex.join(settings)}, or train a new one."
+            )
 
 
 def topic_digest(topic: str) -> str:

@@ -1,14 +1,12 @@
 """Prompts to tokens and back, within a model's context."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 from jinja2 import TemplateError
 
-from disrouter.engines.template import for_rendering
+from disrouter.engines.hf.chat import ChatTemplate
 from disrouter.errors import InputError, first_line
 from disrouter.tasks.prompts import transcript
 from disrouter.types import Finish, Probe, Prompt, Reply, Request
@@ -44,7 +42,7 @@ class Codec:
         max_prompt_tokens: int | None,
         template: Mapping[str, Any] | None = None,
     ) -> None:
-        self.tokenizer, self._template = tokenizer, template or {}
+        self.tokenizer, self.config = tokenizer, model.config
         self.encoder_decoder = bool(model.config.is_encoder_decoder)
         config = model.config if self.encoder_decoder else model.config.get_text_config()
         absolute: int | None = getattr(config, "max_position_embeddings", None)
@@ -54,12 +52,26 @@ class Codec:
         self.positions = absolute or max(trained, _MOST_RELATIVE_POSITIONS)
         self.max_prompt_tokens = max_prompt_tokens
         declared = model.generation_config.eos_token_id
-        ends = [tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])]
+        self.declared_ends = declared if isinstance(declared, list) else [declared]
+        ends = [tokenizer.eos_token_id, *self.declared_ends]
         self.end_tokens = list(dict.fromkeys(token for token in ends if token is not None))
+        chats = tokenizer.chat_template and not self.encoder_decoder
+        self.chat = ChatTemplate(tokenizer, template or {}) if chats else None
+        closing = self.chat.closing_tokens() if self.chat else []
+        # The token that ends a turn, where only the chat template names it.
+        self.turn_ends = [] if set(closing) & set(self.end_tokens) else closing[:1]
+        self.end_tokens += self.turn_ends
         self._pieces: dict[int, str] = {}
         self._specials = [
             token.content for token in tokenizer.added_tokens_decoder.values() if token.special
         ]
+
+    @property
+    def frame(self) -> list[int]:
+        """The tokens of a short conversation, among them the control tokens of any prompt."""
+        if self.chat is None:
+            return list(self.tokenizer.encode("Hello"))
+        return self.chat.sample_tokens()
 
     def encode(self, prompt: Prompt, new_tokens: int = 0) -> Tokens:
         """Shortens the passage, and only the passage, until the prompt and its reply fit."""
@@ -126,6 +138,8 @@ class Codec:
         return yes, no
 
     def decode(self, tokens: list[int]) -> str:
+        if tokens and tokens[-1] in self.turn_ends:  # It need not be marked as special.
+            tokens = tokens[:-1]
         return str(self.tokenizer.decode(tokens, skip_special_tokens=True))
 
     def piece(self, token: int) -> str:
@@ -140,40 +154,23 @@ class Codec:
             joined = f"{transcript((m['role'], m['content']) for m in messages)}\nAssistant:"
         if self.encoder_decoder:
             return tuple(self.tokenizer.encode(joined, verbose=False))
-        if not self.tokenizer.chat_template:
+        if self.chat is None:
             return tuple(self.tokenizer.encode(f"{joined}\n", verbose=False))
         for place in reversed(range(len(messages) - 1)):
-            is_taken = self._takes_system_turns[min(place, 1)]
+            is_taken = self.chat.takes_system_turns[min(place, 1)]
             if messages[place]["role"] == "system" and not is_taken:
                 # It goes before the next words of the user's.
                 said = messages.pop(place)["content"]
                 user = next(turn for turn in messages[place:] if turn["role"] == "user")
                 user["content"] = f"{said}\n\n{user['content']}"
         try:
-            chat = self._chat(messages)
+            chat = self.chat.render(messages)
         except (TemplateError, TypeError) as error:
             raise InputError(
                 f"The chat template of {self.tokenizer.name_or_path} failed ({first_line(error)}). "
                 f"Check the {'roles of the messages' if prompt.turns else _ARGUMENTS}."
             ) from error
         return tuple(self.tokenizer.encode(chat, add_special_tokens=False, verbose=False))
-
-    @cached_property
-    def _takes_system_turns(self) -> tuple[bool, bool]:
-        """At the start, and later on. Some templates refuse one, and some drop it."""
-
-        def takes(*earlier: tuple[str, str]) -> bool:
-            with suppress(TemplateError):
-                turns = (*earlier, ("system", "a marker"))
-                return "a marker" in self._chat(Prompt("Why?", turns=turns).messages)
-            return False
-
-        return takes(), takes(("user", "Hello"), ("assistant", "Hello"))
-
-    def _chat(self, messages: list[dict[str, str]]) -> str:
-        options = for_rendering(self.tokenizer.get_chat_template(), self._template)
-        options |= {"add_generation_prompt": True, "tokenize": False}
-        return str(self.tokenizer.apply_chat_template(messages, **options))
 
     def _defuse(self, text: str) -> str:
         """Keeps text that spells a control token, such as </s>, from acting as one."""

@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING, Any
 from disrouter.config import EngineSettings, Member
 from disrouter.engines import hardware
 from disrouter.engines.base import Engine, OpenBatch
-from disrouter.engines.identity import ModelIdentity, count_parameters, identify
+from disrouter.engines.identity import ModelIdentity, count_parameters, identify, is_downloaded
+from disrouter.engines.inspection import inspect_model
 from disrouter.engines.template import template_arguments
 from disrouter.errors import InputError
 from disrouter.hashing import digest
 from disrouter.progress import log
+from disrouter.store import Store
 from disrouter.types import Adapter, Probe, Reply, Request, Verdict
 
 if TYPE_CHECKING:
@@ -32,8 +34,12 @@ class HfEngine(Engine):
         states_dir: Callable[[str], Path] | None = None,
         on_load: Callable[[], None] = lambda: None,
         dry_run: bool = False,
+        store: Store | None = None,
     ) -> None:
-        """A `dry_run` can be planned where its GPU, or its model, is not at hand."""
+        """A `dry_run` can be planned where its GPU, or its model, is not at hand.
+
+        With the `store` that will keep its replies, the model's files are inspected first.
+        """
         self.member, self.settings = member, settings
         self.states_dir, self.on_load = states_dir, on_load
         if dry_run and settings.device == "cuda" and hardware.resolve_device("auto") == "cpu":
@@ -51,6 +57,9 @@ class HfEngine(Engine):
             self.identity = ModelIdentity(member.model, "", {})
         self.template = template_arguments(self.identity, member.chat_template_kwargs)
         self.key_parts: tuple[Any, ...] = self.dtype, settings.max_prompt_tokens
+        # A plan downloads nothing to inspect.
+        if store and self.identity.revision and (not dry_run or is_downloaded(self.identity)):
+            self.key_parts += inspect_model(self.identity, self.template, store)
         self._model: LoadedModel | None = None
 
     def generate(

@@ -1,5 +1,8 @@
 """Loads a checkpoint whole, or not at all."""
 
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -7,44 +10,72 @@ import transformers
 from safetensors import SafetensorError
 
 from disrouter.engines import hardware
+from disrouter.engines.hf.checks import (
+    check_no_adapter,
+    check_tensors,
+    check_tokenizer,
+    check_weights,
+)
+from disrouter.engines.hf.codec import Codec
 from disrouter.engines.identity import ModelIdentity
 from disrouter.engines.memory import weight_bytes
-from disrouter.engines.quantisation import check_loadable
+from disrouter.engines.quantisation import check_loadable, quantisation_of
 from disrouter.errors import InputError, first_line
 from disrouter.progress import log
 
-# BERT's pooler is absent from many encoders' checkpoints, and nothing here reads it.
-_UNUSED = "pooler."
+
+def generator_class(identity: ModelIdentity) -> Any:
+    kind = "AutoModelForSeq2SeqLM" if identity.encoder_decoder else "AutoModelForCausalLM"
+    return getattr(transformers, kind)
 
 
 def load_pretrained(kind: Any, identity: ModelIdentity, device: str, dtype: str) -> tuple[Any, Any]:
     """A model and its tokenizer, from safetensors only; on one card if it fits, else on all."""
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    name, arguments, precision = identity.name, identity.load_arguments, getattr(torch, dtype)
+    name, arguments = identity.name, identity.load_arguments
     check_loadable(identity)
-    try:
+    with _loading(name):
+        check_no_adapter(identity)
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, **arguments)
         config = transformers.AutoConfig.from_pretrained(name, **arguments)
         with torch.device("meta"):
             size = kind.from_config(config, trust_remote_code=False).num_parameters()
-        model, found = kind.from_pretrained(
-            name,
-            dtype=precision,
-            use_safetensors=True,
-            device_map=hardware.placement(weight_bytes(size, dtype, identity), device),
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,  # So that they are reported, and refused below.
-            **arguments,
-        )
-    except (OSError, ValueError, SafetensorError) as error:
-        raise InputError(
-            f"Cannot load {name} ({first_line(error)}). It needs safetensors weights, a "
-            "tokenizer, and an architecture that transformers knows; a hub model also needs a "
-            "connection, or `disrouter mirror` beforehand."
-        ) from error
-    _check_whole(name, found, has_head=model.can_generate())
+        placement = hardware.placement(weight_bytes(size, dtype, identity), device)
+        model, found = _from_pretrained(kind, identity, placement, getattr(torch, dtype))
+    check_weights(identity)
+    spare = check_tensors(name, model, found)
+    check_tokenizer(name, tokenizer, config)
+    if spare and model.can_generate():  # An encoder's checkpoint often holds a head.
+        log.warning("%s has spare tensors: %d unused, such as %s.", name, len(spare), spare[0])
     return model, tokenizer
+
+
+def load_codec(
+    identity: ModelIdentity, max_prompt_tokens: int | None, template: Mapping[str, Any]
+) -> Codec:
+    """A model's codec, without its weights."""
+    name, arguments = identity.name, identity.load_arguments
+    with _loading(name):
+        config = transformers.AutoConfig.from_pretrained(name, **arguments)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, **arguments)
+        try:
+            generation = transformers.GenerationConfig.from_pretrained(
+                name, revision=arguments["revision"]
+            )
+        except OSError:
+            generation = transformers.GenerationConfig.from_model_config(config)
+    model = SimpleNamespace(config=config, generation_config=generation)
+    return Codec(tokenizer, model, max_prompt_tokens, template)
+
+
+def check_against_config(identity: ModelIdentity) -> None:
+    """Refuses tensors that do not fit the config, as loading would, but takes no memory."""
+    loaded = None
+    # What transformers cannot load at all may still suit vLLM. If not, loading will say so.
+    with suppress(InputError), _loading(identity.name):
+        if not quantisation_of(identity):
+            loaded = _from_pretrained(generator_class(identity), identity, "meta", "auto")
+    if loaded:
+        check_tensors(identity.name, *loaded)
 
 
 def is_quantised(model: Any) -> bool:
@@ -52,19 +83,30 @@ def is_quantised(model: Any) -> bool:
     return bool(getattr(model, "is_quantized", False))
 
 
-def _check_whole(name: str, found: dict[str, Any], has_head: bool) -> None:
-    """transformers fills in what it lacks at random, and drops what it has no place for."""
-    faults = {
-        "missing": [key for key in found["missing_keys"] if not key.startswith(_UNUSED)],
-        "of the wrong shape": [key for key, *_ in found["mismatched_keys"]],
-        # An encoder's checkpoint may hold a head that is not wanted.
-        "unused": list(found["unexpected_keys"]) if has_head else [],
-    }
-    said = "; ".join(f"{len(k)} {what}, such as {min(k)}" for what, k in faults.items() if k)
-    if faults["missing"] or faults["of the wrong shape"]:
+def _from_pretrained(kind: Any, identity: ModelIdentity, placement: Any, dtype: Any) -> Any:
+    """The model, and transformers' report of the tensors that it did not find or use."""
+    return kind.from_pretrained(
+        identity.name,
+        dtype=dtype,
+        use_safetensors=True,
+        device_map=placement,
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,  # So that they are reported, and then refused.
+        **identity.load_arguments,
+    )
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        yield
+    except InputError:
+        raise
+    except (OSError, ValueError, SafetensorError) as error:
         raise InputError(
-            f"The tensors of {name} do not fit its config.json: {said}. Download it again, or "
-            "save it with save_pretrained(), after merging any adapter and undoing torch.compile."
-        )
-    if said:
-        log.warning("%s has tensors that its config.json has no place for: %s.", name, said)
+            f"Cannot load {name} ({first_line(error)}). It needs safetensors weights, a "
+            "tokenizer, and an architecture that transformers knows; a hub model also needs a "
+            "connection, or `disrouter mirror` beforehand."
+        ) from error

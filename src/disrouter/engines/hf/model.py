@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-import transformers
 
 from disrouter.engines import hardware
 from disrouter.engines.hf import lora
@@ -17,7 +16,7 @@ from disrouter.engines.hf.codec import Codec, Tokens
 from disrouter.engines.hf.decoder_only import Batched, DecoderOnly
 from disrouter.engines.hf.encoder_decoder import EncoderDecoder
 from disrouter.engines.hf.llama import Llama
-from disrouter.engines.hf.loading import load_pretrained
+from disrouter.engines.hf.loading import generator_class, load_pretrained
 from disrouter.engines.hf.padded import Padded
 from disrouter.engines.hf.sampling import check_finite
 from disrouter.engines.hf.self_test import mismatch
@@ -69,8 +68,7 @@ class LoadedModel:
     def load(
         cls, identity: ModelIdentity, device: str, dtype: str, **options: Any
     ) -> "LoadedModel":
-        kind = "AutoModelForSeq2SeqLM" if identity.encoder_decoder else "AutoModelForCausalLM"
-        model, tokenizer = load_pretrained(getattr(transformers, kind), identity, device, dtype)
+        model, tokenizer = load_pretrained(generator_class(identity), identity, device, dtype)
         return cls(model, tokenizer, **options)
 
     def generate(

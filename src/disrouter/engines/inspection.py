@@ -1,0 +1,57 @@
+"""Inspects a model's files before any of its replies is written, or read from the store.
+
+The store remembers each finding, so a job whose replies are all stored does not import torch.
+"""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from disrouter.engines.identity import ModelIdentity, files_at_hand, is_downloaded
+from disrouter.hashing import digest
+from disrouter.store import Store
+from disrouter.store.store import Arrays
+
+# Raise it when a check is added, so that every model is inspected again.
+_VERSION = 1
+
+
+def inspect_model(
+    identity: ModelIdentity, template: Mapping[str, Any], store: Store
+) -> tuple[Any, ...]:
+    """Refuses a model that would give wrong replies. Returns what its replies' keys must add.
+
+    That is nothing for most models. It sets apart those whose template has an end token of its own
+    or takes lists, since a reply that was stored without regard to that is wrong.
+    """
+    work = f"inspecting {identity.name}"
+    if is_downloaded(identity):  # If not, they are checked as they load.
+        names = sorted(path.name for path in files_at_hand(identity))
+        key = digest("weights", _VERSION, identity.key, names)
+        store.arrays(key, work, partial(_inspect_weights, identity))
+    key = digest("codec", _VERSION, identity.key, template)
+    found = store.arrays(key, work, partial(_inspect_codec, identity, template))
+    quirks = {name: value.tolist() for name, value in found.items() if value.size}
+    return (quirks,) if quirks else ()
+
+
+def _inspect_weights(identity: ModelIdentity) -> Arrays:
+    from disrouter.engines.hf.checks import check_no_adapter, check_weights
+    from disrouter.engines.hf.loading import check_against_config
+
+    check_no_adapter(identity)
+    check_weights(identity)
+    check_against_config(identity)
+    return {"sound": np.ones(1)}
+
+
+def _inspect_codec(identity: ModelIdentity, template: Mapping[str, Any]) -> Arrays:
+    from disrouter.engines.hf.checks import check_tokenizer
+    from disrouter.engines.hf.loading import load_codec
+
+    codec = load_codec(identity, None, template)
+    check_tokenizer(identity.name, codec.tokenizer, codec.config, codec.declared_ends, codec.frame)
+    listed = codec.chat is not None and bool(codec.chat.listed_roles)
+    return {"turn_ends": np.array(codec.turn_ends, int), "takes_lists": np.ones(int(listed), int)}
