@@ -1,6 +1,7 @@
-"""Measures grading: its speed, what follow-ups do to accuracy, and a judge's agreement with labels.
+"""Measures grading: its agreement with labels, its speed, what follow-ups do, and a judge.
 
-grading_check.py speed RESPONSES.jsonl            # rows with response, kind, choices and expected
+grading_check.py agreement RESPONSES.jsonl        # rows with response, kind, choices and expected
+grading_check.py speed RESPONSES.jsonl            # the same rows
 grading_check.py follow-up experiment=cpu_cot ... # a run's overrides; uses its calibration rows
 grading_check.py judge PAIRS.jsonl judge.model=ID # rows with question, gold, response and correct
 """
@@ -14,7 +15,21 @@ from pathlib import Path
 
 import pandas as pd
 
-from disrouter import is_correct
+from disrouter import extract_answer, is_correct
+
+
+def agreement(path):
+    """Rules are developed on the even-numbered rows, counted from 0. The odd ones are held out."""
+
+    def agrees(row):
+        choices = row.choices if row.kind == "choice" else None
+        if pd.isna(row.expected):
+            return extract_answer(row.response, row.kind, choices) is None
+        return is_correct(row.response, row.expected, row.kind, choices)
+
+    rows = pd.read_json(path, lines=True, dtype=False).query("kind in ['choice', 'number']")
+    rows = rows.assign(agrees=list(map(agrees, rows.itertuples())), held_out=rows.index % 2 == 1)
+    print(rows.groupby(["kind", "held_out"])["agrees"].agg(["sum", "size", "mean"]).round(3))
 
 
 def speed(path):
@@ -84,7 +99,7 @@ def judge(path, *overrides):
 
 
 if __name__ == "__main__":
-    works = {"speed": speed, "follow-up": follow_up, "judge": judge}
+    works = {"agreement": agreement, "speed": speed, "follow-up": follow_up, "judge": judge}
     if len(sys.argv) < 3 or sys.argv[1] not in works:
         sys.exit(__doc__)
     works[sys.argv[1]](*sys.argv[2:])

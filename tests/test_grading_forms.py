@@ -2,6 +2,7 @@
 
 import random
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import pytest
 from benchmark_rows import load
@@ -33,6 +34,7 @@ FORMS = [
     "Answer: 77 perhaps.\n</think>\nAnswer: @",
     "analysisThe answer is 77.assistantfinal@",
     "The answer is:\n\n@",
+    "Answer:\nIn short, the simplest answer is @.",
     "The answer is @.\nThis answer is taken from line 77.",
     "Answer: @\nIf there were more, the answer would be 77.",
     "Answer: @\n\nQuestion: What is 70 + 7?\nAnswer: 77",
@@ -260,3 +262,140 @@ def test_no_text_makes_the_grader_fail(kind, monkeypatch):
     for _ in range(1500):
         text = "".join(rng.choices(parts, k=rng.randint(0, 9)))
         assert is_correct(text, "123", kind, TREES) is False
+
+
+@pytest.mark.parametrize(
+    "remark",
+    [
+        "A frequent but mistaken answer is @.",
+        "The most common wrong answer is @, from a misreading.",
+        "Another tempting answer would be @.",
+        "My neighbour's answer is @.",
+        "Most beginners' first answer is @.",
+        "Their answer is @, which overlooks the second line.",
+        "Some would say the answer is @.",
+        "It is easy to assume that the correct answer is @.",
+        "Had it been winter, the answer would be @.",
+        "The second best answer is @.",
+        "The answer would be @ if it were winter.",
+        "Typical wrong answer: @",
+        "**Incorrect answer:** @",
+    ],
+)
+def test_a_remark_does_not_replace_the_stated_answer(remark):
+    for kind, own, other in (
+        ("choice", "C", "F"),
+        ("number", "31", "13"),
+        ("span", "Porto", "Braga"),
+        ("math", "31", "13"),
+    ):
+        for joint in (". ", "\n\n"):
+            response = f"The answer is {own}{joint}{remark.replace('@', other)}"
+            assert extract_answer(response, kind, TREES) == own, response
+
+
+@pytest.mark.parametrize(
+    "correction",
+    [
+        "No, that was wrong and the answer is F.",
+        "That one is wrong, so my answer is F.",
+        "On reflection I think the answer is F.",
+        "Corrected answer: F",
+        "Wait, a better answer is F.",
+        "Here's the right answer: F",
+        "After a second look the final answer is F.",
+    ],
+)
+def test_a_correction_does_replace_it(correction):
+    assert extract_answer(f"The answer is C. {correction}", "choice", TREES) == "F"
+
+
+@pytest.mark.parametrize(
+    ("response", "expected"),
+    [
+        ("(E) isn't it, as elms drop their leaves. Hence (F).", "F"),
+        ("(B) is wrong. (C) keeps its needles.", "C"),
+        ("B. birch sheds in autumn, so it is out. The conifer is F.", "F"),
+        ("A) ash? No. C) cedar? Yes.", "C"),
+        ("E. elm - incorrect\nF. fir - correct", "F"),
+        ("D: dogwood is a shrub. That is not right. F has cones.", "F"),
+        ("H. hazel bears nuts. I would pick C.", "C"),
+        ("A does not have needles, whereas F does.", "F"),
+        ("We can rule out B. C stays green.", "C"),
+        ("G looks likely, but no. It's C.", "C"),
+        ("C, not B.", "C"),
+        ("C, since B is wrong.", "C"),
+        ("(A) cannot be right, which leaves (F).", "F"),
+        ("E is tempting, but it sheds. F keeps its needles.", "F"),
+        ("F has needles. A tempting but wrong answer is B.", "F"),
+        ("Answer: B is wrong, so F", "F"),
+        ("(B) is not a conifer. (F) is.", "F"),
+        ("B is deciduous, so no.", None),
+        # These open with their choice.
+        ("G. ginkgo does not bear cones. Cedar does.", "G"),
+        ("(G) ginkgo is not a conifer, unlike the fir.", "G"),
+        ("B. birch is wrong.", "B"),
+        ("G) The maidenhair tree does not bear cones.", "G"),
+        ("Answer: C. A is wrong, as ash sheds.", "C"),
+        ("C. The others are wrong.", "C"),
+        ("C. cedar. The other options are wrong.", "C"),
+        ("C. cedar\nMany would pick F.", "C"),
+        ("C is evergreen. Some people choose B.", "C"),
+        ("C. It does not shed its leaves.", "C"),
+        ("C is the one that does not shed.", "C"),
+    ],
+)
+def test_an_option_that_is_ruled_out_is_not_taken(response, expected):
+    assert extract_answer(response, "choice", TREES) == expected
+
+
+def test_an_options_own_words_do_not_rule_it_out():
+    options = ["Wrong, wrong", "Not wrong, wrong", "No", "It is not correct"]
+    for letter, option in zip("ABCD", options, strict=True):
+        for form in ("{}. {}", "({}) {}, as the text shows.", "Answer: {}. {}. See line 2."):
+            assert extract_answer(form.format(letter, option), "choice", options) == letter
+
+
+@pytest.mark.parametrize(
+    ("response", "expected"),
+    [
+        ("Answer: - 7", "-7"),
+        ("- 7", "-7"),
+        ("**Answer:** **- 7** metres", "-7"),
+        ("The answer is \N{MINUS SIGN} 7.5.", "-7.5"),
+        (r"\boxed{-\,7}", "-7"),
+        (r"\boxed{ - \frac{7}{2}}", "-3.5"),
+        ("Answer: - $70", "-70"),
+        ("So y = - 7", "-7"),
+        ("By night it falls to $- 7$ degrees.", "-7"),
+        ("Answer - 7", "7"),
+        ("Answer:\n- 7 crates", "7"),
+        ("What is left:\n- 7 crates", "7"),
+        ("**Crates left** - 7", "7"),
+        ("Answer: 9 - 2 = 7", "7"),
+    ],
+)
+def test_a_spaced_minus_is_a_sign_unless_it_subtracts_or_is_a_dash(response, expected):
+    assert extract_answer(response, "number") == expected
+    if "Answer: -" in response:
+        assert all(is_correct(response, expected, kind) for kind in ("span", "math"))
+
+
+SIGNED = ["F", "F#", "C", "C++", "B+", "B-", "AB+", "AB-", "Na+", "Na"]
+
+
+def test_a_sign_tells_two_answers_apart():
+    for said, gold in product(SIGNED, SIGNED):
+        assert is_correct(f"Answer: {said}.", gold, "span") is (said == gold)
+        assert compute_metrics([said], ["m"], [gold], {"m": 0}, 0.5).accuracy == (said == gold)
+    options = ["B+", "C++", "C#", "A-", "AB-", "AB+"]
+    for letter, option in zip("ABCDEF", options, strict=True):
+        for form in ("{}", "Answer: {}.", "It should be {} here."):
+            assert extract_answer(form.format(option), "choice", options) == letter
+    for said, gold in [
+        ("x + 1", "x+1"),
+        ("A*", "A*"),
+        ("-4 yards", "-4"),
+        ("> well known", "well-known"),
+    ]:
+        assert is_correct(said, gold, "span")

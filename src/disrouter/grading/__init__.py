@@ -17,17 +17,16 @@ from disrouter.grading.maths import extract_math, same_math
 from disrouter.grading.numbers import extract_number, same_number
 from disrouter.grading.open_ended import extract_open
 from disrouter.grading.reply import answering_part
-from disrouter.grading.spans import extract_span, same_span, span_readings
+from disrouter.grading.spans import same_span, span_readings
 from disrouter.types import Kind, Normaliser, Query
 
 # Runs record it. Raise it when a change here could grade a reply differently.
-GRADER_VERSION = 2
-_LETTER_SET = frozenset(LETTERS)
+GRADER_VERSION = 3
 Grade = tuple[str | None, bool]
 Grader = Callable[[Sequence[str], Sequence[Query]], list[Grade]]
 _EXTRACTORS: dict[str, Callable[[str], str | None]] = {
     "number": extract_number,
-    "span": extract_span,
+    "span": lambda text: next(iter(span_readings(text)), None),
     "math": extract_math,
     "judge": extract_open,
 }
@@ -48,7 +47,7 @@ def is_correct(
     gold: str | Sequence[str],
     kind: str,
     choices: Sequence[str] | None = None,
-    normaliser: Normaliser = "drop",
+    normaliser: Normaliser | None = None,
 ) -> bool:
     """Whether the extracted answer equals `gold`, or one of a list of accepted answers."""
     if kind == "judge":
@@ -90,7 +89,7 @@ def _graded(
     golds: Sequence[str],
     kind: str,
     choices: Sequence[str] | None,
-    normaliser: Normaliser,
+    normaliser: Normaliser | None,
 ) -> Grade:
     if kind == "span":
         readings = span_readings(answering_part(response))
@@ -99,11 +98,8 @@ def _graded(
     if (answer := extract_answer(response, kind, choices)) is None:
         return None, False
     if kind == "choice":
-        return answer, answer in golds or any(
-            answer == extract_answer(gold, kind, choices)
-            for gold in golds
-            if gold not in _LETTER_SET
-        )
+        texts = set(golds) - set(LETTERS)
+        return answer, answer in {*golds, *(extract_answer(g, kind, choices) for g in texts)}
     if kind == "judge":
         return answer, any(same_span(answer, gold, "signs") for gold in golds)
     return answer, any((same_number if kind == "number" else same_math)(answer, g) for g in golds)

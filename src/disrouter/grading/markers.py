@@ -28,20 +28,24 @@ _MARKER = re.compile(
     re.IGNORECASE | re.MULTILINE,
 )
 _HEADING = re.compile(r"[ \t*_#]*(?:final )?", re.IGNORECASE)
-# Context that makes a marker a remark: "if ..., the answer would be", "the answer is based on".
-_REMARK_BEFORE = re.compile(
-    r"\b(?:this|that|your|each|every|any|an?|whether the|why the) (?:\w+ )?$"
-    r"|\b(?:if|had|otherwise|unless)\b[^.!?\n]*$",
-    re.IGNORECASE,
+# "The answer is" only remarks if it is not the reply's own answer ("Sam's", "the next best"), if it
+# is only supposed ("if ...", "many think"), or if it goes on to describe the answer.
+_OWN = re.compile(
+    r"(?im)(?:^|[^\w'-]\s|\b(?:the|my|our|so|thus|hence|therefore|a(?= better)) )[\W_]*(?:(?:final"
+    r"|correct|right|best|better|true|real|actual|only|closest|most|likely|revised)[ *_]+)*\Z"
+    r"|answer\W*[:\n][^.!?;\n]*\Z"  # The sentence that a label opens is the reply's own.
 )
-_REMARK_AFTER = re.compile(
-    r"\s*(?:(?:\w+ed|consistent|found|given|drawn|taken) (?:on|by|from|in|with|using)\b"
-    r"|(?:indeed |therefore )?"
-    r"(?:(?:in)?correct|wrong|helpful|reasonable|valid|accurate|plausible)\b)"
+_SUPPOSED = re.compile(
+    r"(?i)\b(?:if|had|otherwise|unless|at first|(?:whether|why)(?= the (?:\w+ )?$))\b[^.!?\n]*$"
+    r"|(?:^|[.!?,;])(?:(?!\b(?:I|we)\b)[^.!?,;])*\b(?:think|believe|say|assume|guess|claim|expect)"
+    r"s?(?: that)? the (?:\w+ )?$"
 )
-_CLOSER = re.compile(
-    r"</(?:final[_ ])?answer>|\[/(?:final[_ ])?answer\]|<\|end_of_box\|>", re.IGNORECASE
+_DESCRIBED = re.compile(
+    r"\s*(?:indeed |therefore |often )?(?:(?:in)?correct|wrong|helpful|reasonable|valid|accurate"
+    r"|plausible|(?:\w+ed|consistent|found|given|drawn|taken) (?:on|by|from|in|with|as|using))\b"
+    r"|(?<=would be )[^.!?\n]* if\b"
 )
+_CLOSER = re.compile(r"[<\[]/(?:final[_ ])?answer[>\]]|<\|end_of_box\|>", re.IGNORECASE)
 ANSWER_LABEL = re.compile(r"^[ \t*#]*(?:final )?answer\**:[ \t*]*", re.IGNORECASE | re.MULTILINE)
 _SENTENCE_START = re.compile(r"(?<=\w\w[.!?])\s+|(?<=[\d)][.!?])\s+|\n\s*")
 # A closing sentence with no more words than this, around its marker, only states the answer.
@@ -73,7 +77,7 @@ def stated_answers(response: str) -> list[str]:
     end = len(response)
     for marker in list(_MARKER.finditer(response))[: -_MOST_MARKERS - 1 : -1]:
         start, after = marker.span()
-        line = response[max(response.rfind("\n", 0, start) + 1, start - 200) : start]
+        line = (before := response[max(start - 200, 0) : start]).rpartition("\n")[2]
         if marker["heading"] is not None and not _HEADING.fullmatch(line):
             continue
         rest = response[after : min(end, after + _LONGEST_ANSWER)]
@@ -81,7 +85,9 @@ def stated_answers(response: str) -> list[str]:
             said = _boxed(response[after : after + _LONGEST_ANSWER])
         else:
             said = (marker["json"] and _json_value(rest)) or _next_line(rest)
-        remark = marker["prose"] and (_REMARK_BEFORE.search(line) or _REMARK_AFTER.match(rest))
+        remark = marker["prose"] and (
+            not _OWN.search(before) or _SUPPOSED.search(line) or _DESCRIBED.match(response, after)
+        )
         if said:
             (remarks if remark else stated).append(said)
         end = end if remark else start
@@ -99,6 +105,8 @@ def _next_line(rest: str) -> str:
     line = first_line(rest)
     if line.rstrip("* ").endswith(":"):  # The answer is on the line after.
         line = first_line(rest.partition(line)[2]) or line
+    if line not in rest.partition("\n")[0]:  # On a line of its own, a dash is a bullet.
+        line = line.removeprefix("- ")
     # Drop the stars that close a bold label, as in "**Answer:** 4".
     return line.removeprefix("**").strip() if line.count("**") % 2 else line
 

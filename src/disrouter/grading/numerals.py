@@ -33,7 +33,12 @@ _SCALE = rf"[- ](?:{'|'.join(_SCALES)})\b"
 _IN_WORDS = re.compile(
     rf"\b(?:{_SMALL}|an?(?={_SCALE}))(?:(?:{_SCALE})+(?:,? (?:and )?{_SMALL})?)*", re.IGNORECASE
 )
-_NEGATIVE = re.compile(r"\b(?:negative|^minus|(?<=is )minus) +(?=[$€£]?\.?\d)", re.IGNORECASE)
+# A minus that is set apart from its number is a sign only where a value is due.
+_NEGATIVE = re.compile(
+    r"(?:\bnegative|(?:^|(?<=\*\*)|(?P<due>(?:[=≈:(]|\b(?:is|was|be|equals|gets?|gives|to|of|by|at)"
+    r"\b) *))(?:minus|-)) +(?=[$€£]?\.?\d)",
+    re.IGNORECASE,
+)
 # An exponent on a unit, as in m^2.
 _OF_A_UNIT = re.compile(r"(?<=[A-Za-z])(?<!\b[xyze])\^\{?-?\d\}?")
 # Spaces separate thousands only if a group starts with 0 ("1 000"), or the number stands alone.
@@ -56,8 +61,8 @@ def normalised(text: str) -> str:
     """Prepares plain text for `quantities`: "negative 3" is -3, "1 000" is 1,000, m^2 is m."""
     if "^" in text:
         text = _OF_A_UNIT.sub("", text)
-    if "egative" in text or "inus" in text:
-        text = _NEGATIVE.sub("-", text)
+    if "egative" in text or "inus" in text or "- " in text:
+        text = _NEGATIVE.sub(r"\g<due>-", text)
     if " 0" in text or len(text) < 20:
         text = _SPACED.sub(lambda match: match[0].replace(" ", ","), text)
     return text.replace("--", "") if text.startswith("--") else text
@@ -74,7 +79,7 @@ def whole_number(text: str) -> str | None:
 
 
 def spell_as_digits(text: str) -> str:
-    return _NEGATIVE.sub("-", _IN_WORDS.sub(lambda match: str(_from_words(match[0])), text))
+    return _NEGATIVE.sub(r"\g<due>-", _IN_WORDS.sub(_from_words, text))
 
 
 def close(first: str, second: str) -> bool:
@@ -105,13 +110,13 @@ def _value(match: re.Match[str]) -> str:
     return f"-{text}" if match["sign"] and value else text
 
 
-def _from_words(words: str) -> int:
+def _from_words(words: re.Match[str]) -> str:
     total = group = 0
-    for word in re.findall(r"[a-z]+", words.lower()):
+    for word in re.findall(r"[a-z]+", words[0].lower()):
         if word in _WORDS:
             group += _WORDS[word]
         elif (scale := _SCALES.get(word, 0)) >= 1000:
             total, group = total + (group or 1) * scale, 0
         elif scale:
             group = (group or 1) * scale
-    return total + group
+    return str(total + group)

@@ -49,11 +49,8 @@ def compute_metrics(
 
 
 def _matches(prediction: str | None, gold: Any) -> bool:
-    if prediction is None:
-        return False
-    answer = str(prediction).strip()
     accepted = gold if hasattr(gold, "__iter__") and not isinstance(gold, str) else [gold]
-    return any(_same(answer, text) for text in map(str, accepted))
+    return prediction is not None and any(_same(str(prediction).strip(), str(g)) for g in accepted)
 
 
 def _same(answer: str, gold: str) -> bool:
@@ -61,4 +58,4 @@ def _same(answer: str, gold: str) -> bool:
         return same_math(answer, gold)
     if NUMBER.fullmatch(answer) and NUMBER.fullmatch(gold):
         return same_number(answer, gold)
-    return same_span(answer, gold, "drop")
+    return same_span(answer, gold)

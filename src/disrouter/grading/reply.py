@@ -15,6 +15,11 @@ _NEXT_TURN = re.compile(
     r" ?(?P<number>\d*)\**[ \t]*:|<\|(?:im_start|im_end|endoftext|eot_id)\|>",
     re.IGNORECASE,
 )
+# A later sentence that warns of a wrong answer. "The wrong answer" may be what was asked for.
+_WARNING = re.compile(
+    r"(?i)(?<=[.!?\n])(?<!\d\.(?=\d))[^.!?\n]*(?<!the )\b(?:wrong|incorrect|mistaken|tempting)"
+    r"(?: (?:but|yet) \w+)? answer\b(?:[^.!?\n]|\.\d)*[.!?]?"
+)
 _LEADS_IN = re.compile(
     r":\W*$|^\W*(?:let(?:'s| me| us)|to (?:solve|answer|find)|first\b|#)", re.IGNORECASE
 )
@@ -24,9 +29,8 @@ def answering_part(response: str) -> str:
     text = typed(response)
     if "<" in text or "[" in text or "◁" in text:
         text = _outside_blocks(text)
-    if "final" in text:
-        text = _FINAL_CHANNEL.split(text)[-1]
-    text = text.strip()
+    text = _FINAL_CHANNEL.split(text)[-1]
+    text = (_WARNING.sub("", text) if " answer" in text else text).strip()
     for turn in _NEXT_TURN.finditer(text) if "\n" in text or "<|" in text else ():
         before = text[: turn.start()].rstrip()
         # Questions that count from 1, or that are announced, are steps of the reasoning.

@@ -12,6 +12,7 @@ from disrouter.types import Normaliser
 _ARTICLES = re.compile(r"\b(a|an|the)\b")
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 _SIGN = re.compile(r"[+#^=<>*]|(?<!\w)-\w|\w-(?!\w)")
+_SUFFIX = re.compile(r"\w[-+#](?!\w)")
 _NO_MEANING = re.compile(r"^(?:the|an?) (?=\w)|[,']|\.(?!\d)")
 _WORD_OR_SIGN = re.compile(r"\d+(?:\.\d+)?|\w+|[-+#^=<>*/]")
 # A full stop after an initial or an abbreviation, as in "St. Louis", ends no sentence.
@@ -47,11 +48,8 @@ def span_readings(response: str) -> list[str]:
         point = bold if len(bold) == 1 and bold[0] in sentence else []
         readings = [*point, _EXPLANATION.sub("", sentence), sentence, whole]
     spans = (text.strip(_WRAPPING).removesuffix(".").strip(_WRAPPING) for text in readings)
-    return [span for span in dict.fromkeys(spans) if span and not is_rejection(span)]
-
-
-def extract_span(response: str) -> str | None:
-    return next(iter(span_readings(response)), None)
+    starred = [line.rstrip(".")] if line.count("*") == 1 else []  # The star of A* is no markup.
+    return [span for span in dict.fromkeys([*spans, *starred]) if span and not is_rejection(span)]
 
 
 def has_sign(gold: str) -> bool:
@@ -73,15 +71,16 @@ def normalise(text: str, normaliser: Normaliser) -> list[str]:
     return tokens
 
 
-def same_span(answer: str, gold: str, normaliser: Normaliser) -> bool:
+def same_span(answer: str, gold: str, normaliser: Normaliser | None = None) -> bool:
+    """Whether two phrases are equal. With no `normaliser`, as in DROP, except that signs count."""
     answer, gold = typed(answer), plain(typed(gold)) if "\\" in gold else typed(gold)
-    if normaliser == "drop" and NUMBER.fullmatch(gold.strip()):
+    if normaliser in ("drop", None) and NUMBER.fullmatch(gold.strip()):
         # DROP's scorer drops the sign and marks "two" and "14 yards" wrong; compare the numbers.
         digits = answer if answer.isdigit() else spell_as_digits(answer)
         if given := _NUMBER_WITH_UNIT.fullmatch(digits):
             return close(str(whole_number(given["number"])), str(whole_number(gold)))
-    expected = normalise(gold, normaliser)
-    if not expected:
+    normaliser = normaliser or ("signs" if has_sign(gold) or _SUFFIX.search(answer) else "drop")
+    if not (expected := normalise(gold, normaliser)):
         return answer.strip().lower() == gold.strip().lower()
     return normalise(answer, normaliser) == expected and _same_decimals(answer, gold)
 
