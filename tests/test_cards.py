@@ -184,7 +184,9 @@ def test_vllm_is_started_with_what_the_card_and_the_prompts_allow(
     models, tmp_path, card, vllm_starts
 ):
     card(16, bf16=False, free=13)
-    folder = seven_billion(models, tmp_path / "big", max_position_embeddings=131_072)
+    folder = shutil.copytree(models["middle"], tmp_path / "long")
+    config = transformers.AutoConfig.from_pretrained(folder, max_position_embeddings=131_072)
+    config.save_pretrained(folder)
     model, passage = on_vllm(folder, tmp_path), "red blue " * 3000
     for prompt, reserved in [(Prompt("Why?"), 0), (Prompt("Why?", passage), 4.72 * GIB)]:
         model.engine.leave_room(reserved)

@@ -122,6 +122,18 @@ def check_tensors(name: str, model: Any, found: dict[str, Any]) -> list[str]:
     return spare
 
 
+def seems_to_drop_layers(model: Any, identity: ModelIdentity) -> bool:
+    """Whether the files name each of the model's tensors, and more that belong to its layers."""
+    stored = set()
+    for path in files_at_hand(identity):
+        if path.suffix == ".safetensors":
+            with safe_open(path, "pt") as file:
+                stored |= set(file.keys())
+    spare = stored - set(model.state_dict())
+    named_alike = stored >= set(dict(model.named_parameters()))
+    return named_alike and any(_belongs_to_a_layer(model, key) for key in spare)
+
+
 def _belongs_to_a_layer(model: Any, key: str) -> bool:
     """Whether the model computes something else without this tensor: a layer, a bias or a scale.
 

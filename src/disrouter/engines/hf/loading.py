@@ -15,6 +15,7 @@ from disrouter.engines.hf.checks import (
     check_tensors,
     check_tokenizer,
     check_weights,
+    seems_to_drop_layers,
 )
 from disrouter.engines.hf.codec import Codec
 from disrouter.engines.identity import ModelIdentity
@@ -68,14 +69,15 @@ def load_codec(
 
 
 def check_against_config(identity: ModelIdentity) -> None:
-    """Refuses tensors that do not fit the config, as loading would, but takes no memory."""
-    loaded = None
-    # What transformers cannot load at all may still suit vLLM. If not, loading will say so.
-    with suppress(InputError), _loading(identity.name):
-        if not quantisation_of(identity):
-            loaded = _from_pretrained(generator_class(identity), identity, "meta", "auto")
-    if loaded:
-        check_tensors(identity.name, *loaded)
+    """Refuses a config that leaves out some of the checkpoint's layers, ahead of its loading."""
+    kind, suspect = generator_class(identity), False
+    # What transformers cannot build may still suit vLLM. If not, loading will say so.
+    with suppress(InputError), _loading(identity.name), torch.device("meta"):
+        config = transformers.AutoConfig.from_pretrained(identity.name, **identity.load_arguments)
+        suspect = seems_to_drop_layers(kind.from_config(config, trust_remote_code=False), identity)
+    if suspect and not quantisation_of(identity):  # Only loading knows which tensors it expects.
+        with _loading(identity.name):
+            check_tensors(identity.name, *_from_pretrained(kind, identity, "cpu", "auto"))
 
 
 def is_quantised(model: Any) -> bool:
