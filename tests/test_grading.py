@@ -151,3 +151,9 @@ def test_the_published_recipe_defaults_to_the_blend():
         compute_metrics(*arguments[:3], {"s": 0.1}, 0.2)
     with pytest.raises(ValueError, match="same non-zero length"):
         compute_metrics(["A"], *arguments[1:])
+
+
+@pytest.mark.parametrize("normaliser", ["squad", "drop", "signs"])
+def test_a_signed_word_is_not_the_bare_one_under_any_normaliser(normaliser):
+    assert not is_correct("Answer: C++", "C", "span", normaliser=normaliser)
+    assert is_correct("Answer: C++", "C++", "span", normaliser=normaliser)

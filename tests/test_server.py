@@ -17,6 +17,7 @@ from disrouter import Cascade, types
 from disrouter.agents.calibrated import asked_if_able
 from disrouter.config import Member
 from disrouter.engines import server
+from disrouter.engines.adapter_check import write_check
 from disrouter.engines.base import in_order
 from disrouter.engines.cached import CachedModel
 from disrouter.engines.stats import RunStats
@@ -151,9 +152,12 @@ def test_an_adapter_is_loaded_under_its_digest_and_samples_get_their_own_seeds(u
     requests = [
         types.Request(replace(REQUESTS[0].prompt, lead="Answer:"), 8, 0.7, 0, n) for n in range(3)
     ]
-    in_order(
-        served(upstream.url, tmp_path).engine.generate(requests, types.Adapter(tmp_path, "abc"))
-    )
+    engine, adapter = served(upstream.url, tmp_path).engine, types.Adapter(tmp_path, "abc")
+    probe = asked_if_able(world.questions(1)[0])
+    write_check(tmp_path, probe, in_order(engine.verdicts([probe]))[0])
+    in_order(engine.verdicts([probe], adapter))
+    upstream.bodies.clear()
+    in_order(engine.generate(requests, adapter))
     assert upstream.adapters == {"disrouter-abc": str(tmp_path)}
     assert {
         (b["model"], b["continue_final_message"], b["messages"][1]["content"])

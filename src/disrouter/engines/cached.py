@@ -77,7 +77,8 @@ class CachedModel:
 
             kind = VllmEngine
         states = self.store.states_dir if self.keep_states else None
-        return kind(member, settings, states, self.stats.count_load, self.executor.dry_run)
+        on_load, dry_run = self.stats.count_load, self.executor.dry_run
+        return kind(member, settings, states, on_load, dry_run, self.store)
 
     def generate(
         self, stage: str, requests: Sequence[Request], adapter: Adapter | None = None

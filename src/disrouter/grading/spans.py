@@ -13,6 +13,7 @@ _ARTICLES = re.compile(r"\b(a|an|the)\b")
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 _SIGN = re.compile(r"[+#^=<>*]|(?<!\w)-\w|\w-(?!\w)")
 _SUFFIX = re.compile(r"\w[-+#](?!\w)")
+_SIGNED_WORD = re.compile(r"[A-Za-z]+(?:\+\+?|[-#])")
 _NO_MEANING = re.compile(r"^(?:the|an?) (?=\w)|[,']|\.(?!\d)")
 _WORD_OR_SIGN = re.compile(r"\d+(?:\.\d+)?|\w+|[-+#^=<>*/]")
 # A full stop after an initial or an abbreviation, as in "St. Louis", ends no sentence.
@@ -80,6 +81,8 @@ def same_span(answer: str, gold: str, normaliser: Normaliser | None = None) -> b
         if given := _NUMBER_WITH_UNIT.fullmatch(digits):
             return close(str(whole_number(given["number"])), str(whole_number(gold)))
     normaliser = normaliser or ("signs" if has_sign(gold) or _SUFFIX.search(answer) else "drop")
+    if _SIGNED_WORD.fullmatch(answer) and not has_sign(gold):
+        return False  # The official scorers drop the sign, so "C++" would match "C".
     if not (expected := normalise(gold, normaliser)):
         return answer.strip().lower() == gold.strip().lower()
     return normalise(answer, normaliser) == expected and _same_decimals(answer, gold)

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from disrouter.agents import Agent
+from disrouter.agents.calibrated import asked_if_able
 from disrouter.config import Settings
 from disrouter.engines.adapter_check import write_check
 from disrouter.engines.base import in_order
@@ -120,9 +121,10 @@ class AdapterTraining:
         calls = [
             call for q in _CANARY_QUERIES for s in seats for call in agent.calls(s, q, "Answer: 7")
         ]
-        if probes := [call for call in calls if isinstance(call, Probe)]:
-            read = zip(probes, in_order(loaded.verdicts(probes, adapter)), strict=True)
-            write_check(adapter.path, *min(read, key=lambda pair: abs(pair[1].probability - 0.5)))
+        probes = [call for call in calls if isinstance(call, Probe)]
+        probes = probes or list(map(asked_if_able, _CANARY_QUERIES))  # An agent may ask for none.
+        read = zip(probes, in_order(loaded.verdicts(probes, adapter)), strict=True)
+        write_check(adapter.path, *min(read, key=lambda pair: abs(pair[1].probability - 0.5)))
 
 
 def recipe(agent: Agent, settings: Settings) -> dict[str, Any]:
