@@ -10,6 +10,7 @@ from harness import Workspace, compose
 from simulation import simulated
 
 from disrouter import pipeline
+from disrouter.invocation import Invocation
 from disrouter.report.job import find_jobs
 from disrouter.stages.context import JobContext
 
@@ -122,7 +123,8 @@ def test_a_sweeper_is_given_the_utility_on_fitting_rows(place, tmp_path):
     own = [f"table={place.root}/t.csv", f"store.dir={tmp_path}", f"tracking.uri={place.uri}"]
     settings = compose(*own, COSTS, "alpha=0.4", "routers=[largest]", name="replay")
     expected = place.rows.correct[:600, 2].mean() - 0.4 * 0.9
-    assert pipeline.replay(JobContext(settings, tmp_path, in_sweep=True)) == pytest.approx(expected)
+    asked = Invocation("replay", config=settings.model_dump(mode="json"), number=0)
+    assert pipeline.replay(JobContext(settings, tmp_path, asked)) == pytest.approx(expected)
 
 
 def test_a_mark_needs_a_lead_that_survives_other_fitting_rows(place):

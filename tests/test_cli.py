@@ -1,5 +1,6 @@
 """Configuration and its errors."""
 
+import os
 import re
 import subprocess
 import sys
@@ -129,3 +130,19 @@ def test_a_cluster_without_its_extra_names_the_extra(workspace):
     )
     assert result.returncode == 1
     assert "needs an extra: pip install '.[submitit]'" in result.stderr
+
+
+@pytest.mark.long
+def test_mlflows_telemetry_is_off_by_default(tmp_path):
+    script = (
+        "from disrouter import api, pipeline\n"
+        "from disrouter.tracking.connection import Connection\n"
+        "import sys; assert 'mlflow' not in sys.modules\n"
+        f"Connection('sqlite:///{tmp_path}/mlflow.db')\n"
+        "from mlflow.environment_variables import MLFLOW_DISABLE_TELEMETRY\n"
+        "from mlflow.telemetry import get_telemetry_client\n"
+        "print(MLFLOW_DISABLE_TELEMETRY.get(), get_telemetry_client())"
+    )
+    plain = {name: os.environ[name] for name in ("PATH", "HOME") if name in os.environ}
+    said = subprocess.run([sys.executable, "-c", script], env=plain, capture_output=True, text=True)
+    assert said.stdout == "True None\n", said.stderr

@@ -1,5 +1,6 @@
 """Nothing is lost when a run is cut short or a file is damaged."""
 
+import re
 import resource
 import shutil
 import signal
@@ -117,5 +118,5 @@ def test_a_truncated_adapter_names_its_remedy_which_works(finished, workspace):
     overrides = ("-m", "pool.use=[small,large]", "routers=[disrouter_calibrated]", "alpha=0.5")
     with pytest.raises(SystemExit, match=r"truncated or damaged\. Delete that folder") as stopped:
         workspace.run(*overrides)
-    shutil.rmtree(str(stopped.value).split()[4])
+    shutil.rmtree(re.search(r"adapter in (\S+)", str(stopped.value))[1])
     assert work_of(workspace.run(*overrides))["adapters_trained"] == 1

@@ -201,5 +201,5 @@ def test_one_of_the_ten_can_be_reworded_regraded_and_held_out(mirror):
     assert (own.out_of_domain, {q.benchmark for q in own.train}) == ({"drop"}, {"gsm8k"})
     query, prompt = own.evaluation[0], prompts.answering(own.evaluation[0], "direct")
     assert (prompt.system, prompt.body) == ("Be brief.", f"Question: {query.question}\n\nOne word.")
-    assert (grade("blue+", plain.evaluation[0])[1], grade("blue+", query)[1]) == (True, False)
+    assert (grade("blue+ !", plain.evaluation[0])[1], grade("blue+ !", query)[1]) == (True, False)
     assert own.evaluation[-1] == plain.evaluation[-1]

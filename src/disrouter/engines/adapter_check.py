@@ -32,7 +32,7 @@ def require_check(name: str, adapter: Adapter) -> None:
         raise ServerError(
             f"{name}'s adapter has no stored verdict, so nothing would show if vLLM ignored it. "
             "Run it on transformers: set engine.backend=transformers, and give a served member "
-            "`weights`. Or train it again, with another store.dir."
+            "`weights`. Or have it trained again, after `disrouter store prune adapter=NAME`."
         )
 
 

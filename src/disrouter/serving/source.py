@@ -30,8 +30,8 @@ class Source:
     """A cascade's config, and where its adapters are. Its first router and its α are defaults."""
 
     config: CascadeConfig
-    # Gives the folder of one of the config's adapters, from its address and any recorded digest.
-    adapter: Callable[[str, str | None, Store], Path]
+    # Gives the folder of one of the config's adapters, from its address, kind and any digest.
+    adapter: Callable[[str, str, str | None, Store], Path]
     run: tuple[Connection, str] | None = None
     # That of a child run, which may be one that cannot run live.
     named: str | None = None
@@ -46,9 +46,11 @@ class Source:
         config = config.model_copy(update={"alpha": alpha, "run_id": parent})
         registry = Registry(connection, "")
 
-        def fetch(address: str, digest: str | None, store: Store) -> Path:
+        def fetch(address: str, kind: str, digest: str | None, store: Store) -> Path:
             if digest:
-                return registry.fetch_by_digest(digest, store) or registry.fetch(address, store)
+                return registry.fetch_by_digest(digest, kind, store) or registry.fetch(
+                    address, store
+                )
             # Formats 1 and 2 recorded no digests, but their adapters were registered as they ran.
             ended = job_run_of(connection, parent).info.end_time
             return registry.fetch(address, store, ended and ended + _CLOCK_SKEW_MS)
@@ -99,7 +101,7 @@ class Source:
         if (uri := self.config.adapters[member].get(kind)) is None:
             return None
         expected = self.config.adapter_digests.get(member, {}).get(kind)
-        adapter = open_adapter(self.adapter(uri, expected, store))[0]
+        adapter = open_adapter(self.adapter(uri, kind, expected, store))[0]
         if expected not in (None, adapter.digest):
             raise InputError(
                 f"{uri} is not the adapter that {member} had in this run. Restore it, or run again."

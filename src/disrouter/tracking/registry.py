@@ -117,9 +117,9 @@ class Registry:
             raise InputError(f"{uri} was deleted, and now names another adapter. Run again.")
         return self._folder(version, store)
 
-    def fetch_by_digest(self, wanted: str, store: Store) -> Path | None:
+    def fetch_by_digest(self, wanted: str, method: str, store: Store) -> Path | None:
         """The folder of the adapter with this digest, whatever its address has become."""
-        if folder := _stored(store, wanted):
+        if folder := _stored(store, wanted, method):
             return folder
         with self.connection.client() as client:
             versions = client.search_model_versions(f"tags.digest = '{wanted}'")
@@ -132,9 +132,9 @@ class Registry:
         with store.lock(key, f"fetching {name}"):
             if folder.exists():
                 return folder
-            if stored := _stored(store, version.tags.get("digest")):
-                return stored
             if not self._run_state(version.run_id):
+                if stored := _stored(store, version.tags.get("digest")):
+                    return stored
                 raise InputError(
                     f"The files of {name} went with its deleted run. Train it again, or set "
                     "store.dir to a store that has it."
@@ -169,12 +169,13 @@ class Registry:
         return None
 
 
-def _stored(store: Store, wanted: str | None) -> Path | None:
-    """The store's folder for the adapter with this digest."""
+def _stored(store: Store, wanted: str | None, method: str | None = None) -> Path | None:
+    """The store's folder for the adapter with this digest. Two methods can give equal weights."""
     for path in sorted(store.adapter_dir("").glob(f"*/{MANIFEST}")):
         with suppress(OSError, ValueError, KeyError):
+            fields = json.loads(path.read_bytes())
             is_whole = not path.parent.name.startswith(PARTIAL_PREFIX)
-            if is_whole and json.loads(path.read_bytes())["digest"] == wanted:
+            if is_whole and fields["digest"] == wanted and method in (None, fields["method"]):
                 return path.parent
     return None
 
