@@ -84,15 +84,18 @@ def check_mlflow(page, address, router, out):
     page.goto(f"{experiment}/runs")
     page.get_by_role("button", name="Model training").click()
     page.goto(f"{experiment}/runs?workflowType=machine_learning")
+    page.get_by_role("button", name="Close", exact=True).click()  # The assistant's panel.
+    expect(page.get_by_role("row").filter(has_text="[figures]").first).to_be_visible()
     search = page.get_by_test_id("search-box")
     search.fill(f"params.router = '{router}' and tags.sweep = '{sweep}'")
     search.press("Enter")
-    page.get_by_role("button", name="Close", exact=True).click()  # The assistant's panel.
+    expect(page).to_have_url(re.compile("searchFilter=params"))
     page.get_by_role("button", name="Group by").click()
     page.get_by_role("menuitemcheckbox", name="router", exact=True).click()
     page.keyboard.press("Escape")
     rows = page.get_by_role("row").filter(has_text=re.compile(f"α=[\\d.]+ {router}"))
     expect(rows).to_have_count(len(jobs))
+    expect(page.get_by_role("row").filter(has_text="Group: ")).to_have_count(1)
     for row in rows.all():
         row.get_by_role("checkbox").first.check()
     page.screenshot(path=out / "filtered.png")

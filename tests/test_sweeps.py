@@ -145,7 +145,7 @@ def test_runs_are_named_by_what_was_swept_and_hold_it(workspace, replay, monkeyp
     experiment = workspace.mlflow.get_experiment_by_name("night-shift").experiment_id
     runs = {run.info.run_name: run for run in workspace.mlflow.search_runs([experiment])}
     assert set(runs) == {
-        "[figures] least_gain=0.1",
+        "least_gain=0.1 [figures]",
         "least_gain=0.2",
         "least_gain=0.1 smallest α=0.5",
         "least_gain=0.2 smallest α=0.5",

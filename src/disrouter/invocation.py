@@ -1,5 +1,6 @@
 """How a job was asked for: its command, its config and its place in a sweep."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -33,10 +34,15 @@ class Invocation:
         last = {key: key.rpartition(".")[2] for key in self.swept}
         uses = Counter(last.values())
         return [
-            f"{last[key] if uses[last[key]] == 1 else key}={value}"
+            f"{last[key] if uses[last[key]] == 1 else key}={_brief(value)}"
             for key, value in self.swept.items()
             if key not in without
         ]
+
+
+def _brief(value: str) -> str:
+    """A tuner's numbers have many more digits than a name needs."""
+    return f"{float(value):.4g}" if re.fullmatch(r"-?\d+\.\d{10,}(e-\d+)?", value) else value
 
 
 def key_of(override: str) -> str:

@@ -59,7 +59,8 @@ def _single(models: str) -> str:
 def about_reference(reference: str) -> str:
     return (
         f"There are no gold answers here. Agreement is the share of answers that match "
-        f"{reference}'s, which may themselves be wrong."
+        f"{reference}'s, which may themselves be wrong. That flatters {reference}, so choose by "
+        "`keep` or `budget` rather than by α."
     )
 
 

@@ -104,7 +104,7 @@ def log_figures(connection: Connection, run_id: str, figures: Sequence[Path]) ->
             client.log_artifact(run_id, str(path), "figures")
         client.set_tag(run_id, "figures", "true")
         if (run := client.get_run(run_id)).data.tags["in_sweep"] == "True":
-            client.update_run(run_id, name=f"[figures] {run.info.run_name}")
+            client.update_run(run_id, name=f"{run.info.run_name} [figures]")
 
 
 def log_seeds(connection: Connection, run_id: str, table: pd.DataFrame, path: Path) -> None:
