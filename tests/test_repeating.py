@@ -99,7 +99,7 @@ def test_a_replay_is_repeated_and_says_what_has_changed(here, capsys):
     assert here.mlflow.get_run(again.run_id).data.tags["from_run.differences"] == "none"
 
     # A further override reaches the router that refers to it, as it would have at first.
-    steeper = disrouter.replay(None, [f"from_run={first.run_id}", "gamma=9"])
+    steeper = disrouter.replay(None, [f"from_run={first.run_id}", own[0], "gamma=9"])
     direct = disrouter.replay("t.csv", [*QUICK, *own, "gamma=9"])
     pd.testing.assert_frame_equal(steeper.results, direct.results)
     assert not steeper.results.equals(first.results)

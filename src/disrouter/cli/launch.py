@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import signal
 import sys
 import time
@@ -45,6 +46,8 @@ def launch(verb: str, arguments: Sequence[str]) -> Launch | None:
         unread = _unread_keys(verb, compose(name=name).model_dump())
         overrides += [step for key in unread for step in (f"++{key}=0", f"~{key}")]
     folders = config_dirs(flags)
+    if "from_run" in keys:  # A key that is new to the defaults may not be new to that run.
+        overrides = [re.sub(r"^\+(?=\w+\.)", "++", override) for override in overrides]
     if "launch" not in keys:
         overrides.append(f"launch={time.strftime('%Y-%m-%d_%H-%M-%S')}_{uuid.uuid4().hex[:4]}")
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Makes Hydra raise, so that we can print briefly.
