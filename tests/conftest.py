@@ -12,7 +12,9 @@ from benchmark_rows import write_mirror
 from filelock import FileLock
 from harness import Workspace
 from mlflow.store.db import utils as mlflow_database
+from remote_model import scripted, served
 
+from disrouter.engines import server
 from disrouter.routers import Context
 from disrouter.store import Store
 
@@ -82,3 +84,21 @@ def workspace(models, tmp_path):
 @pytest.fixture
 def context(tmp_path):
     return Context(Store(tmp_path))
+
+
+@pytest.fixture(scope="module")
+def mock():
+    with scripted() as app:
+        yield app
+
+
+@pytest.fixture
+def member(mock, tmp_path, monkeypatch):
+    """Makes a member whose server replies as it is told to, with no real waits between tries."""
+    monkeypatch.setattr(server, "FIRST_WAIT_SECONDS", 0.0001)
+
+    def replying(reply, **options):
+        mock.reply, mock.bodies = reply, []
+        return served(mock.url, tmp_path, **{"retries": 1, "concurrency": 1} | options)
+
+    return replying

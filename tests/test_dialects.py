@@ -5,10 +5,9 @@ import math
 
 import pytest
 from fastapi.responses import JSONResponse
-from remote_model import refusal, saying, scripted, served
+from remote_model import refusal, saying
 
 from disrouter import types
-from disrouter.engines import server
 from disrouter.engines.adapter_check import write_check
 from disrouter.engines.base import in_order
 from disrouter.errors import ServerError
@@ -16,23 +15,6 @@ from disrouter.types import Finish, Probe, Prompt, Verdict
 
 ASKED = types.Request(Prompt("What is 3 + 4?"), 8, kind="number")
 PROBE = Probe(Prompt("Can you? Reply Yes or No."), "Yes", "No")
-
-
-@pytest.fixture(scope="module")
-def mock():
-    with scripted() as app:
-        yield app
-
-
-@pytest.fixture
-def member(mock, tmp_path, monkeypatch):
-    monkeypatch.setattr(server, "FIRST_WAIT_SECONDS", 0.001)
-
-    def replying(reply, **options):
-        mock.reply, mock.bodies = reply, []
-        return served(mock.url, tmp_path, retries=1, **options)
-
-    return replying
 
 
 def test_a_reasoning_models_refusals_are_learned_once(member, mock, caplog):

@@ -11,10 +11,9 @@ from types import SimpleNamespace
 
 import pytest
 import world
-from remote_model import refusal, saying, scripted, served, settings
+from remote_model import refusal, saying, settings
 
 from disrouter.cli import main
-from disrouter.engines import server
 from disrouter.engines.client import Client
 from disrouter.engines.judge import Judge
 from disrouter.errors import ServerError
@@ -38,23 +37,6 @@ OUTAGES = {
     "no context": refusal("The maximum context length is 0."),
     "too large for the tier": refusal("Request too large", 413, code="rate_limit_exceeded"),
 }
-
-
-@pytest.fixture(scope="module")
-def mock():
-    with scripted() as app:
-        yield app
-
-
-@pytest.fixture
-def member(mock, tmp_path, monkeypatch):
-    monkeypatch.setattr(server, "FIRST_WAIT_SECONDS", 0.0001)
-
-    def replying(reply, **options):
-        mock.reply, mock.bodies = reply, []
-        return served(mock.url, tmp_path, **{"retries": 1, "concurrency": 1} | options)
-
-    return replying
 
 
 def texts(model, requests=ASKED):
