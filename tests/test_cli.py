@@ -107,6 +107,7 @@ def test_a_file_that_a_packaged_one_would_shadow_is_refused(workspace):
         workspace.run()
 
 
+@pytest.mark.long
 def test_an_unreachable_tracking_server_is_named_without_its_password(workspace, monkeypatch):
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
     with dead_port() as port:

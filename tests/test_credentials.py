@@ -11,6 +11,7 @@ from disrouter import Cascade
 from disrouter.cli import main
 from disrouter.cli.overrides import checked
 from disrouter.config import validate
+from disrouter.credentials import masked
 from disrouter.errors import InputError
 
 KEY, PLAIN = "sk-madeup0123456789abcdef", "hunter2"
@@ -155,3 +156,17 @@ def test_a_live_cascade_does_not_share_the_default_key(tmp_path, monkeypatch, la
     monkeypatch.setenv("DISROUTER_SERVER_KEY", KEY)
     with pytest.raises(InputError, match="one would get another's key"):
         Cascade.from_folder(tmp_path, **where)
+
+
+@pytest.mark.parametrize(
+    ("line", "logged"),
+    [
+        ('API_KEY = "plain-words-only"', 'API_KEY = "***"'),
+        ('headers = {"Authorization": "some long value"}', 'headers = {"Authorization": "***"}'),
+        ("Client('sk-a1b2c3d4e5f6a7b8c9d0')", "Client('***')"),
+        ("# Mine is sk-a1b2c3d4e5f6a7b8c9d0", "# ***"),
+        ('sorted(rows, key="question_length")', 'sorted(rows, key="question_length")'),
+    ],
+)
+def test_a_users_source_is_logged_without_its_secrets(line, logged):
+    assert masked(f"import os\n{line}\n") == f"import os\n{logged}\n"

@@ -22,6 +22,7 @@ from disrouter.serving.wording import with_options_apart, with_passage_apart, wo
 from disrouter.types import Query
 
 
+@pytest.mark.long
 def test_each_recommendations_command_exports_what_the_report_measured(finished, capsys):
     own = "routers=[disrouter_calibrated,knn]", "alpha=[0.0,0.5]", "budget=0.45", "keep=0.9"
     jobs = finished.sweep(*own, "pool.use=[small,middle,large],[small,middle]")

@@ -39,6 +39,7 @@ def test_a_moved_project_answers_reports_and_writes_in_its_new_place(
     assert [path.name for path in new.parent.iterdir()] == [new.name]
 
 
+@pytest.mark.long
 def test_a_reused_launch_keeps_none_of_the_earlier_jobs_files(workspace):
     recorded().to_csv(workspace.root / "t.csv", index=False)
     (folder := workspace.root / "multirun/again/0").mkdir(parents=True)

@@ -156,6 +156,7 @@ def test_a_change_in_forced_accuracy_is_reported_only_where_answers_can_change(f
     assert {agent.partition("/")[0] for agent in measured} == {"sft", "rl"}
 
 
+@pytest.mark.long
 def test_rl_alone_teaches_an_agent_that_sft_left_answering_everything_to_reject(finished):
     few = ("pool.use=[middle,large]", "routers=[disrouter_sft,disrouter_rl]", "alpha=0.2")
     idle_sft = ("sft.examples=16", "sft.learning_rate=1e-6")

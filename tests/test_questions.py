@@ -132,6 +132,7 @@ def test_a_setting_is_chosen_without_the_evaluation_rows(place):
     assert list(job.table("targets").iloc[0][["cost", "met"]]) == [cost, False]
 
 
+@pytest.mark.long
 def test_dollars_are_scaled_by_the_dearest_and_unseen_before_deciding(place):
     table, jobs = recorded(), []
     longer = table["cost_usd"].mask((table["split"] == "test") & (table["model"] == "weak"), 1.0)

@@ -111,6 +111,7 @@ def test_a_full_disk_gives_a_short_error_and_finished_work_survives(workspace):
     assert work_of(workspace.run(*QUICK))["stored_calls"] >= kept > 0
 
 
+@pytest.mark.long
 def test_a_truncated_adapter_names_its_remedy_which_works(finished, workspace):
     shutil.copytree(finished.root / "store", workspace.root / "store")
     for path in workspace.root.glob("store/adapters/*/adapter_model.safetensors"):

@@ -67,6 +67,7 @@ def test_a_logprob_is_charged_and_a_confidence_is_not(finished, tmp_path):
     assert list(frontier[["aiq", "apgr", "cpt50"]]) == pytest.approx([0.875, 0.75, 0.25])
 
 
+@pytest.mark.long
 def test_a_router_that_trains_for_each_alpha_has_a_curve_up_to_the_best_model(finished, tmp_path):
     table = recorded().assign(question="The same words")
     # From α = 0.2 up, the weak model's 90% is the better buy.

@@ -239,6 +239,7 @@ def test_log_probabilities_end_where_the_reply_does(upstream, tmp_path):
     assert (paused.text, paused.logprobs, paused.finish) == ("Answer:", (-0.1,), "paused")
 
 
+@pytest.mark.long
 def test_a_served_member_routes_by_its_log_probabilities(upstream, workspace):
     (job,) = workspace.sweep(*far_and_large(upstream), "routers=[disrouter_logprob]")
     rows = job.rows("decisions")

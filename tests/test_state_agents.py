@@ -57,6 +57,7 @@ def test_a_probe_finds_the_layer_that_knows_and_claims_nothing_on_noise():
     assert probe_confidence(always_right, Features()) == pytest.approx(0.9)
 
 
+@pytest.mark.long
 def test_plan_counts_the_calls_and_nothing_is_trained_or_asked_twice(ran):
     assert ran.planned["model_calls"] == work_of(ran.job)["model_calls"]
     assert ran.planned["adapters"] == work_of(ran.job)["adapters_trained"] == 0
@@ -84,6 +85,7 @@ def test_a_query_pays_for_the_share_that_was_written(ran, router):
 
 
 @pytest.mark.parametrize("router", [*AGENTS, "mesh"])
+@pytest.mark.long
 def test_an_export_decides_and_charges_as_the_run_did(ran, router):
     cascade = Cascade.from_folder(ran.root / "handed", router=router)
     for row in decisions(ran.job, router)[:8].itertuples():
@@ -95,6 +97,7 @@ def test_an_export_decides_and_charges_as_the_run_did(ran, router):
 
 
 @pytest.mark.parametrize("router", AGENTS)
+@pytest.mark.long
 def test_a_server_reads_the_prompt_of_the_member_that_answers_once(ran, router):
     cascade, read = Cascade.from_folder(ran.root / "handed", router=router), []
     cascade.load()
@@ -115,6 +118,7 @@ def test_a_chat_pays_for_the_reply_that_was_judged_and_for_its_own(ran):
     assert answer.cost == pytest.approx(asked + world.COSTS[answer.model]) and asked
 
 
+@pytest.mark.long
 def test_compute_is_parameters_times_the_tokens_that_were_computed(ran):
     routers = [*AGENTS, "disrouter_calibrated"]
     sizes = {"small": 1e6, "middle": 3e6, "large": 2e7}
@@ -166,6 +170,7 @@ def test_compute_is_parameters_times_the_tokens_that_were_computed(ran):
         assert max(map(len, rows["path"])) > 1
 
 
+@pytest.mark.long
 def test_train_assesses_a_probe_from_what_a_run_stored(ran, capsys):
     arguments = ran.arguments("train", f"model={ran.models['middle']}", "method=probe")
     ran.command(*arguments, "control=false", "launch=trained")

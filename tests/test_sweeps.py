@@ -214,7 +214,7 @@ def test_every_failed_job_is_named_and_earlier_files_stay_whole(workspace, repla
         said = capsys.readouterr().out
         assert (said.count(" failed: "), said.count(" is missing: ")) == (4, unnamed)
         assert "Job 2 (pick=7 routers=[mine]) failed" in said
-        assert "The sweep is not complete" in (workspace.root / "report/report.html").read_text()
+        assert "Some jobs did not finish" in (workspace.root / "report/report.html").read_text()
     (chosen,) = json.loads((workspace.root / "report/recommendations.json").read_text())
     assert len(chosen["missing_jobs"]) == 4
 

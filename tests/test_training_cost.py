@@ -59,6 +59,7 @@ def test_the_kl_in_chunks_has_the_plain_ones_value_and_gradient(models, monkeypa
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-3)
 
 
+@pytest.mark.long
 def test_rl_writes_once_through_the_store_and_takes_a_step_in_one_pass(workspace, monkeypatch):
     written, passes, write = [], [], LoadedModel.write
 

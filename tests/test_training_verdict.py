@@ -61,6 +61,7 @@ def test_train_stops_before_training_on_labels_that_teach_nothing(workspace, cap
 
 
 @pytest.mark.parametrize(("topic", "answering"), [("metal", "large"), ("colour", "middle")])
+@pytest.mark.long
 def test_a_run_skips_such_a_training_and_says_so(workspace, capsys, topic, answering):
     routers = "routers=[disrouter_rl,disrouter_calibrated,disrouter_mesh]"
     job = workspace.run(only(workspace, topic), "pool.use=[middle,large]", routers, "alpha=0.5")
@@ -83,6 +84,7 @@ def test_a_run_skips_such_a_training_and_says_so(workspace, capsys, topic, answe
         assert live.ask(question, kind="number").model == answering
 
 
+@pytest.mark.long
 def test_a_sweep_names_its_best_and_never_offers_a_diverged_agent(workspace, capsys):
     with pytest.raises(SystemExit, match="diverged: its loss is not finite"):
         train(workspace, "-m", "calibrated.learning_rate=1e-3,1e30,30", "calibrated.epochs=2")

@@ -63,9 +63,8 @@ def _saved(table: pd.DataFrame) -> Path:
             f"The DataFrame cannot be saved ({first_line(error)}). Give each column one name and "
             "one type."
         ) from error
-    with atomic(
-        path := _GIVEN_TABLES / f"{hashlib.sha256(content).hexdigest()[:12]}.parquet"
-    ) as scratch:
+    path = _GIVEN_TABLES / f"{hashlib.sha256(content).hexdigest()[:12]}.parquet"
+    with atomic(path) as scratch:
         scratch.write_bytes(content)
     return path.resolve()
 

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol
 from urllib.parse import urlsplit
 
@@ -27,6 +27,11 @@ _SECRET_TEXT = re.compile(
     rf"|(?<![\w-])(?:sk-|hf_|gsk_|xai-|nvapi-|pplx-|ghp_|Bearer )[\w.-]{{0,80}}?{_RANDOM}"
     r"|(?<![\w-])(?:AIza[\w-]{30}|AKIA[0-9A-Z]{16}|eyJ[\w-]{10,}\.eyJ)"
 )
+# A string literal, with the name that it is given to, as in `key: str = "..."` or `"key": "..."`.
+_QUOTED = re.compile(
+    r"""(?P<lead>["']?\b(?P<name>[\w-]{1,80})["']?(?:: str)? ?[=:] ?)?"""
+    r"""(?P<quote>["'])(?P<text>[^"'\n]*)(?P=quote)"""
+)
 # Hydra saves one as it is written. What it stands for is checked once that is known.
 _INTERPOLATION = re.compile(r"\$\{.*\}")
 # The mappings whose keys are names that a user chose. A member may be called `auth`.
@@ -47,15 +52,7 @@ class Keyed(Protocol):
 
 def refuse_secrets(settings: Any, key: str = "") -> None:
     """Raises, without quoting it, if there is a secret at any depth of the value of this key."""
-    known = [
-        value
-        for name, value in os.environ.items()
-        if len(value) >= _SHORTEST_KEY and _is_secret_field(name, value)
-    ]
-
-    def shows_one(text: str) -> bool:
-        return bool(_SECRET_TEXT.search(text)) or any(secret in text for secret in known)
-
+    shows_one = _secret_detector()
     for path, value in _leaves(settings, key.split(".") if key else []):
         if any(map(shows_one, path)):
             raise _refusal("The name of a setting")
@@ -73,6 +70,21 @@ def refuse_secrets(settings: Any, key: str = "") -> None:
             raise _refusal(".".join(path))
 
 
+def masked(source: str) -> str:
+    """Source code with *** for each quoted text that looks like a secret, or is named as one."""
+    shows_one = _secret_detector()
+
+    def hidden(found: re.Match[str]) -> str:
+        name, quote, text = found["name"] or "", found["quote"], found["text"]
+        is_named = len(text) >= _SHORTEST_KEY and _is_secret_field(name, text)
+        return (
+            f"{found['lead'] or ''}{quote}***{quote}" if is_named or shows_one(text) else found[0]
+        )
+
+    lines = _QUOTED.sub(hidden, source).splitlines(keepends=True)
+    return "".join("# ***\n" if shows_one(line) else line for line in lines)
+
+
 def refuse_shared_key(*jobs: Mapping[str, Keyed | None]) -> None:
     """Raises if these jobs' servers, by name, would take the default key to two hosts or ports."""
     hosts = {
@@ -88,6 +100,16 @@ def refuse_shared_key(*jobs: Mapping[str, Keyed | None]) -> None:
             "server a variable of its own, as in server={url:ADDRESS,key_env:MY_KEY}, or unset "
             "that one if they need no key."
         )
+
+
+def _secret_detector() -> Callable[[str], bool]:
+    """Tells whether a text holds a secret, by its looks or as one of the environment's."""
+    known = [
+        value
+        for name, value in os.environ.items()
+        if len(value) >= _SHORTEST_KEY and _is_secret_field(name, value)
+    ]
+    return lambda text: bool(_SECRET_TEXT.search(text)) or any(own in text for own in known)
 
 
 def _leaves(value: Any, path: list[str]) -> Iterator[tuple[list[str], Any]]:

@@ -63,6 +63,8 @@ def run(job: JobContext) -> float:
 def prepare(job: JobContext, dry_run: DryRun | None = None) -> Pool:
     """The pool, with golds on its rows and its members in order of what they really cost."""
     pool = load_pool(job, dry_run)
+    if not dry_run:
+        job.connection.experiment(job.tracker.experiment)  # Fails before any model works.
     if cheapest_first := by_measured_cost(job, pool):
         job.settings = cheapest_first
         pool = load_pool(job, dry_run)

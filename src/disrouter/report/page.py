@@ -108,7 +108,7 @@ def _write(
     }.items():
         (folder / name).write_text(text, encoding="utf-8")
     if missing:
-        print("The sweep is not complete, so a better choice may be missing.", *missing, sep="\n  ")
+        print("Some jobs did not finish, so a better choice may be missing.", *missing, sep="\n  ")
     for group in (group for group in groups if group.label != group.full_label):
         print(f"{group.label} stands for {group.full_label}")
     for sentence, command, to_deploy in said:

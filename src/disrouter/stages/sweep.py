@@ -83,7 +83,7 @@ def finish_sweep(verb: str, folder: Path, launch: tuple[str, int], uri: str | No
             write_csv(training_table(trainings), folder / "trainings.csv")
             terminal.show_trainings(trainings)
     elif jobs := [job for job in find_jobs(folder) if job.launch == launch]:
-        problems = missing_jobs(jobs, failures)
+        problems += [line for line in missing_jobs(jobs, failures) if line not in problems]
         try:
             _summarise(jobs, folder, Connection(uri, reached=True))
         except (DisrouterError, OSError) as error:

@@ -3,7 +3,6 @@
 import inspect
 import json
 import platform
-import re
 import subprocess
 from contextlib import suppress
 from functools import cache
@@ -14,8 +13,8 @@ from typing import Any, NamedTuple
 
 from disrouter import __version__
 from disrouter.config import Settings
+from disrouter.credentials import masked
 from disrouter.hashing import digest, digest_source, users_classes
-from disrouter.tracking.connection import without_secrets
 
 _LIBRARIES = (
     "torch",
@@ -28,11 +27,6 @@ _LIBRARIES = (
     "pandas",
     "scikit-learn",
     "scipy",
-)
-_QUOTED_SECRET = re.compile(
-    r"""((?:key|secret|token|password|authorization)["']?(?:\s*:\s*str)?\s*[=:]\s*)"""
-    r"""(["'])[^"'\n]{8,}\2""",
-    re.IGNORECASE,
 )
 
 
@@ -71,8 +65,7 @@ def _code_of(defined: Any) -> OwnCode:
             with suppress(OSError):
                 files[f"{part.__qualname__}.py"] = "\n".join(map(inspect.getsource, functions))
     version = digest(files) if inspect.isroutine(defined) else digest_source(defined)
-    hidden = {n: without_secrets(_QUOTED_SECRET.sub(r'\1"***"', t)) for n, t in files.items()}
-    return OwnCode(version[:12], hidden)
+    return OwnCode(version[:12], {name: masked(text) for name, text in files.items()})
 
 
 def environment() -> dict[str, str]:
