@@ -95,6 +95,7 @@ hosted_group = pytest.mark.xdist_group("hosted")
 
 @hosted_group
 @pytest.mark.parametrize("callers", [1, 8])
+@pytest.mark.long
 def test_a_budget_holds_when_the_traffic_gets_harder(hosted, callers):
     cascade = load(hosted)
 

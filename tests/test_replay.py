@@ -84,6 +84,7 @@ def test_no_two_lines_of_a_figure_share_a_colour():
     assert len({to_hex(colour) for colour in colours.values()}) == len(names)
 
 
+@pytest.mark.long
 def test_the_report_is_self_contained_and_keeps_text_as_text(finished, tmp_path):
     replay(
         finished,

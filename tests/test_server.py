@@ -166,6 +166,7 @@ def test_an_adapter_is_loaded_under_its_digest_and_samples_get_their_own_seeds(u
     assert len({body["seed"] for body in upstream.bodies}) == 3
 
 
+@pytest.mark.long
 def test_a_served_member_with_no_adapter_assesses_itself_by_prompt(upstream, finished):
     server = f"{{url:'{upstream.url}',assess:prompt}}"
     member = f"+pool.members.far={{model:remote,cost:0.2,server:{server}}}"

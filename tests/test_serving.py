@@ -262,6 +262,7 @@ def test_a_successor_that_is_down_is_named(finished):
                 chat(address, QUESTIONS[1])
 
 
+@pytest.mark.long
 def test_a_served_last_member_scores_as_it_does_in_process(finished):
     with serving(create_app(load(finished, member="large"))) as address:
         served = f"+pool.members.large.server='{address}'"

@@ -66,6 +66,7 @@ def test_plan_counts_the_calls_and_nothing_is_trained_or_asked_twice(ran):
 
 
 @pytest.mark.parametrize("router", AGENTS[:2])
+@pytest.mark.long
 def test_a_member_answers_what_it_knows(ran, router):
     for row in decisions(ran.job, router).itertuples():
         knowing = [name for name, own in world.KNOWS.items() if world.topic_of(row.question) in own]
@@ -77,6 +78,7 @@ def written_to_judge(router, name):
 
 
 @pytest.mark.parametrize("router", AGENTS)
+@pytest.mark.long
 def test_a_query_pays_for_the_share_that_was_written(ran, router):
     rows = decisions(ran.job, router)
     fees = {n: cost * written_to_judge(router, n) / WRITTEN[n] for n, cost in world.COSTS.items()}
@@ -111,6 +113,7 @@ def test_a_server_reads_the_prompt_of_the_member_that_answers_once(ran, router):
         assert "".join(c.choices[0].delta.content or "" for c in chunks if c.choices) == "3"
 
 
+@pytest.mark.long
 def test_a_chat_pays_for_the_reply_that_was_judged_and_for_its_own(ran):
     cascade = Cascade.from_folder(ran.root / "handed", router="disrouter_logprob")
     answer = cascade.ask(QUESTIONS[0], kind="chat", max_new_tokens=2)

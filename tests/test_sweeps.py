@@ -237,6 +237,7 @@ def test_the_machines_load_is_logged_when_mlflows_variable_asks(workspace, repla
     assert job.data.metrics["system/system_memory_usage_megabytes"] > 0
 
 
+@pytest.mark.long
 def test_one_latex_table_has_the_chosen_routers_in_and_out_of_domain(workspace, replay):
     routers = "routers=[disrouter_calibrated,oracle,smallest,largest]"
     replay(routers, "alpha=[0.2,0.5,0.8]", 'out_of_domain=["[δοκιμή]"]')

@@ -115,6 +115,7 @@ def test_a_sweep_names_its_best_and_never_offers_a_diverged_agent(workspace, cap
         assert "models:/middle-calibrated/1" in page and "calibrated-worse" not in page
 
 
+@pytest.mark.long
 def test_a_run_marks_an_agent_whose_training_spoiled_its_answers(workspace):
     spoiled = "sft.examples=64", "sft.learning_rate=3"
     job = workspace.run("pool.use=[middle,large]", "routers=[disrouter_sft]", "alpha=0.5", *spoiled)
