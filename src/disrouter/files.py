@@ -1,5 +1,6 @@
 """Atomic writes: files that appear whole or not at all."""
 
+import re
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -19,6 +20,11 @@ def atomic(target: Path) -> Iterator[Path]:
         scratch.replace(target)
     finally:
         remove(scratch)
+
+
+def is_scratch(path: Path) -> bool:
+    """Whether `atomic` made it, and has not renamed it."""
+    return re.match(rf"{PARTIAL_PREFIX}[0-9a-f]{{32}}", path.name) is not None
 
 
 def remove(path: Path) -> None:

@@ -11,6 +11,7 @@ from disrouter.cli.overrides import quoted
 from disrouter.config import Settings
 from disrouter.engines.identity import download, identify
 from disrouter.errors import InputError
+from disrouter.invocation import key_of
 from disrouter.progress import log
 from disrouter.routers.factory import build_routers
 from disrouter.tasks.load import chosen_tasks
@@ -67,7 +68,7 @@ def _command(folder: Path, cache: str) -> str:
             if source.provider == "command-line":
                 words += ["--config-dir", source.path]
         replaced = ("dir", "data.root", "launch")
-        words += [o for o in job.overrides.task if o.lstrip("+").split("=")[0] not in replaced]
+        words += [o for o in job.overrides.task if key_of(o) not in replaced]
     root = str(folder)
     if not re.fullmatch(r"[\w/.-]+", root, re.ASCII):  # Hydra's grammar needs quotes for the rest.
         root = quoted(root)

@@ -1,6 +1,6 @@
 """Puts the members' outcomes side by side, as the evidence for fitting and scoring routers."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -21,7 +21,11 @@ from disrouter.types import Query
 
 
 def assemble(
-    members: Sequence[MemberResults], needs: Needs, splits: Splits, settings: Settings
+    members: Sequence[MemberResults],
+    needs: Needs,
+    splits: Splits,
+    settings: Settings,
+    facts: Mapping[str, object],
 ) -> Evidence:
     sources = ["base", *_own_sources(needs)]
     return Evidence(
@@ -33,7 +37,7 @@ def assemble(
         passages=pd.Series(list(map(_passage, splits.evaluation))),
         answers={name: Answers(_answers(members, "evaluation", name)) for name in sources},
         out_of_domain=splits.out_of_domain,
-        facts=describe_data(splits, settings),
+        facts=dict(facts),
         tables=audit_tables(
             dict(zip(settings.pool.chosen, members, strict=True)), splits.evaluation
         ),

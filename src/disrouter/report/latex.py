@@ -16,15 +16,13 @@ DOCUMENT = r"""\documentclass{article}
 \end{document}
 """
 # In the order of a table's rows. Any other router comes after the baselines, under its own name.
-_REFERENCES = {
+_PUBLISHED_NAMES = {
     "oracle": "Oracle",
     "smallest": "Smallest model",
     "largest": "Largest model",
     "random": "Random",
     "best_single": "Best single model",
     "best_per_benchmark": "Best model per benchmark",
-}
-_BASELINES = {
     "routellm": "RouteLLM",
     "frugalgpt": "FrugalGPT",
     "automix": "AutoMix",
@@ -103,11 +101,11 @@ def _table(leaderboard: Leaderboard, label: str) -> str:
 def _published_name(router: str) -> str:
     if (kind := router.removeprefix("disrouter_")) != router:
         return f"DiSRouter ({_AGENTS.get(kind, kind.replace('_', ' '))})"
-    return (_REFERENCES | _BASELINES).get(router, router)
+    return _PUBLISHED_NAMES.get(router, router)
 
 
 def _place(router: str) -> tuple[bool, int, str]:
-    known = [*_REFERENCES, *_BASELINES, "disrouter_sft", "disrouter_rl"]
+    known = [*_PUBLISHED_NAMES, "disrouter_sft", "disrouter_rl"]
     return (
         router.startswith("disrouter_"),
         known.index(router) if router in known else len(known),

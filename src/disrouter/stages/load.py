@@ -155,7 +155,9 @@ def _check_memory(job: JobContext, members: Mapping[str, Member], trained: list[
 
     def has_adapter(member: Member) -> bool:
         weights = member.weights_here
-        return not weights or job.store.has_adapter(identify(weights, member.revision).name)
+        if not weights:
+            return True
+        return job.store.find_adapter(model=identify(weights, member.revision).name) is not None
 
     ran = {name for name, member in members.items() if job.store.replies.has(_stored_as(member))}
     trained = [name for name in trained if not (name in ran and has_adapter(members[name]))]

@@ -54,8 +54,7 @@ def gather_evidence(
 ) -> Evidence:
     """The members' outcomes side by side. They also go to the file that `replay` reads."""
     settings, splits = job.settings, pool.members[0].splits
-    evidence = assemble(outcomes, pool.needs, splits, settings)
-    evidence.facts |= facts
+    evidence = assemble(outcomes, pool.needs, splits, settings, facts)
     evidence.assessments = [assessment for own in registered for assessment in own.assessments]
     if notes := [note for own in registered for note in own.notes]:
         evidence.facts["notes"] = notes

@@ -11,7 +11,7 @@ from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
-from disrouter.files import atomic
+from disrouter.files import atomic, is_scratch
 from disrouter.hashing import digest
 from disrouter.progress import log
 from disrouter.store.adapters import MANIFEST
@@ -46,13 +46,17 @@ class Store:
     def adapter_dir(self, key: str) -> Path:
         return self.root / "adapters" / key
 
-    def has_adapter(self, model: str) -> bool:
-        """Whether any stored adapter is for the model of this name."""
-        for folder in self.root.glob("adapters/*"):
+    def adapter_folders(self) -> list[Path]:
+        return sorted(path for path in self.root.glob("adapters/*") if not is_scratch(path))
+
+    def find_adapter(self, **wanted: str | None) -> Path | None:
+        """The first adapter whose manifest has these values, such as a `model` or a `digest`."""
+        for folder in self.adapter_folders():
             with suppress(OSError, ValueError, KeyError):
-                if json.loads((folder / MANIFEST).read_bytes())["model"] == model:
-                    return True
-        return False
+                manifest = json.loads((folder / MANIFEST).read_bytes())
+                if all(manifest[name] == value for name, value in wanted.items()):
+                    return folder
+        return None
 
     def former_revisions(self, revision: str, found_now: tuple[str, ...]) -> tuple[str, ...]:
         """The digests that earlier releases gave a model's folder.

@@ -1,6 +1,5 @@
 """Lists and prunes a store, sparing whatever a job is writing."""
 
-import re
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -8,13 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from disrouter.errors import DisrouterError, InputError, StoreError
-from disrouter.files import PARTIAL_PREFIX, remove
+from disrouter.files import PARTIAL_PREFIX, is_scratch, remove
 from disrouter.store.adapters import open_adapter
 from disrouter.store.failed import failed_keys
 from disrouter.store.store import Store
 
 FOLDERS = ("states", "graded", "fits", "checkpoints")
-_SCRATCH = re.compile(rf"{PARTIAL_PREFIX}[0-9a-f]{{32}}")
 # A cache's files are written under no lock, so only age shows that a killed job left one.
 _ABANDONED_SECONDS = 3600
 
@@ -34,7 +32,7 @@ class Holding:
 def contents(store: Store) -> Iterator[Holding]:
     for model, count, size in store.replies.sizes():
         yield Holding("replies", model, count, size)
-    adapters = map(_adapter, _adapter_folders(store))
+    adapters = map(_adapter, store.adapter_folders())
     yield from sorted(adapters, key=lambda holding: (holding.model, holding.kind))
     for name in FOLDERS:
         if sizes := _sizes(store.root / name):
@@ -47,7 +45,7 @@ def prune_folder(store: Store, name: str) -> int:
         _refuse_while_busy(store)
     # The folders stay, since a job may be about to write in one.
     files = (path for path in (store.root / name).rglob("*") if path.is_file())
-    return _remove([*(p for p in files if not _SCRATCH.match(p.name)), *_abandoned(store)])
+    return _remove([*(p for p in files if not is_scratch(p)), *_abandoned(store)])
 
 
 def prune_model(store: Store, model: str) -> int:
@@ -63,7 +61,7 @@ def prune_model(store: Store, model: str) -> int:
 
 def prune_adapter(store: Store, name: str) -> int:
     """Removes one adapter, given by its folder or that folder's name. Returns the bytes freed."""
-    if (folder := store.adapter_dir(Path(name).name)) not in _adapter_folders(store):
+    if (folder := store.adapter_dir(Path(name).name)) not in store.adapter_folders():
         raise InputError(f"The store has no adapter {name!r}. `disrouter store` lists them.")
     _refuse_while_busy(store)
     return _remove([folder])
@@ -101,7 +99,7 @@ def _abandoned(store: Store) -> Iterator[Path]:
     for path in [] if store.is_busy() else store.root.rglob(f"{PARTIAL_PREFIX}*"):
         with suppress(FileNotFoundError):
             age = time.time() - path.stat().st_mtime
-            if _SCRATCH.match(path.name) and age > _ABANDONED_SECONDS:
+            if is_scratch(path) and age > _ABANDONED_SECONDS:
                 yield path
 
 
@@ -111,10 +109,6 @@ def _remove(paths: Iterable[Path]) -> int:
         freed += sum(_sizes(path))
         remove(path)
     return freed
-
-
-def _adapter_folders(store: Store) -> list[Path]:
-    return sorted(path for path in store.root.glob("adapters/*") if not _SCRATCH.match(path.name))
 
 
 def _adapter(folder: Path) -> Holding:

@@ -1,11 +1,10 @@
 """Trainings as runs with their curves, and adapters as registered models."""
 
-import json
 import re
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -14,12 +13,12 @@ import pandas as pd
 
 from disrouter.errors import InputError, NotFiniteError, ServerError
 from disrouter.evaluation.review import Review
-from disrouter.files import PARTIAL_PREFIX, atomic
+from disrouter.files import atomic
 from disrouter.hashing import digest
 from disrouter.measure import worded_settings
 from disrouter.progress import log
 from disrouter.store import Store
-from disrouter.store.adapters import MANIFEST, Manifest
+from disrouter.store.adapters import Manifest
 from disrouter.tracking.connection import Connection, created_once
 from disrouter.types import Adapter
 
@@ -119,7 +118,8 @@ class Registry:
 
     def fetch_by_digest(self, wanted: str, method: str, store: Store) -> Path | None:
         """The folder of the adapter with this digest, whatever its address has become."""
-        if folder := _stored(store, wanted, method):
+        # Two methods can give equal weights.
+        if folder := store.find_adapter(digest=wanted, method=method):
             return folder
         with self.connection.client() as client:
             versions = client.search_model_versions(f"tags.digest = '{wanted}'")
@@ -133,7 +133,7 @@ class Registry:
             if folder.exists():
                 return folder
             if not self._run_state(version.run_id):
-                if stored := _stored(store, version.tags.get("digest")):
+                if stored := store.find_adapter(digest=version.tags.get("digest")):
                     return stored
                 raise InputError(
                     f"The files of {name} went with its deleted run. Train it again, or set "
@@ -167,17 +167,6 @@ class Registry:
                 if error.error_code != "RESOURCE_DOES_NOT_EXIST":
                     raise
         return None
-
-
-def _stored(store: Store, wanted: str | None, method: str | None = None) -> Path | None:
-    """The store's folder for the adapter with this digest. Two methods can give equal weights."""
-    for path in sorted(store.adapter_dir("").glob(f"*/{MANIFEST}")):
-        with suppress(OSError, ValueError, KeyError):
-            fields = json.loads(path.read_bytes())
-            is_whole = not path.parent.name.startswith(PARTIAL_PREFIX)
-            if is_whole and fields["digest"] == wanted and method in (None, fields["method"]):
-                return path.parent
-    return None
 
 
 def add_version(
