@@ -107,6 +107,37 @@ def test_spans(response, gold, right):
     assert is_correct(response, gold, "span") is right
 
 
+@pytest.mark.parametrize(
+    ("response", "meant"),
+    [
+        ("Yes, it is.", "yes"),
+        ("Answer: Yes, it is.", "yes"),
+        ("**Yes**, whales are mammals.", "yes"),
+        ("Yes. The passage says so.", "yes"),
+        ("Yes! It floats.", "yes"),
+        ("Answer: Yes - it floats", "yes"),
+        ("No – it sinks", "no"),  # noqa: RUF001
+        ("No, no one has.", "no"),
+        ("False; it is a fish.", "false"),
+        ("Yes, at first sight.\nAnswer: No, it is not.", "no"),
+        ("No one knows.", None),
+        ("No. 5", None),
+        ("No-fly zones", None),
+        ("Yes, or no.", None),
+        ("Yes, but also no.", None),
+        ("True, false, true", None),
+    ],
+)
+def test_a_yes_or_no_may_go_on_to_explain_itself(response, meant):
+    right = [gold for gold in ("yes", "no", "true", "false") if is_correct(response, gold, "span")]
+    assert right == ([meant] if meant else [])
+
+
+def test_a_title_that_opens_with_a_yes_or_no_is_still_matched_whole():
+    assert is_correct("Answer: No, No, Nanette", "No, No, Nanette", "span")
+    assert is_correct("Yes, Minister", "Yes Minister", "span")
+
+
 def test_each_benchmark_has_its_own_normalisation():
     assert normalise("The well-known 2.50, a Co.", "squad") == ["wellknown", "250", "co"]
     assert normalise("The well-known 2.50 a Co.", "drop") == ["well", "known", "2.5", "co"]

@@ -26,6 +26,12 @@ _SENTENCE_END = re.compile(
     + r"\s+(?=[A-Z])"
 )
 _EXPLANATION = re.compile(r" \((?!or\b|and\b)[^()]*\)\.?$|,? (?:because|since) .*|, as .*")
+# The "Yes" of "Yes, it is", but not that of "Yes, or no", nor the "No" of "No one" or "No. 5".
+_YES_OR_NO = re.compile(
+    r"(yes|no|true|false)(?:[,;:!—]|\.\s(?!\d)|\s[-—]\s)"
+    r"(?!\W*(?:(?:or|and|but) (?:also )?)?(?:yes|no|true|false)\b(?! \w))",
+    re.IGNORECASE,
+)
 _BOLD = re.compile(r"\*\*([^*]+)\*\*")
 _NUMBER_WITH_UNIT = re.compile(
     rf"(?P<number>{NUMBER.pattern}) ?[%°]?"
@@ -39,6 +45,7 @@ def span_readings(response: str) -> list[str]:
     """The candidates to compare with a gold: the answer first, then longer forms of it.
 
     A stated answer may be a sentence with its point in bold, and may go on to explain itself.
+    So may any answer that opens with a yes or a no.
     """
     stated = stated_answers(response)
     line = stated[0] if stated else first_line(response)
@@ -48,6 +55,8 @@ def span_readings(response: str) -> list[str]:
         bold = [plain(span) for span in _BOLD.findall(line)]
         point = bold if len(bold) == 1 and bold[0] in sentence else []
         readings = [*point, _EXPLANATION.sub("", sentence), sentence, whole]
+    if opening := _YES_OR_NO.match(whole):
+        readings.insert(0, opening[1])
     spans = (text.strip(_WRAPPING).removesuffix(".").strip(_WRAPPING) for text in readings)
     starred = [line.rstrip(".")] if line.count("*") == 1 else []  # The star of A* is no markup.
     return [span for span in dict.fromkeys([*spans, *starred]) if span and not is_rejection(span)]
