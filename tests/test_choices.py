@@ -88,6 +88,7 @@ def overall(job, name, **equal):
     return table.set_index("router")
 
 
+@pytest.mark.long
 def test_the_winner_is_chosen_on_held_out_rows_and_scored_on_the_rest(place):
     held_out = place.job.table("candidates").set_index("router")["held_out"]
     scored = overall(place.job, "results")["utility"]
@@ -119,6 +120,7 @@ def test_on_noise_a_single_model_is_recommended_and_keep_goes_by_the_best_of_all
     assert to_keep["pool"] == "noise:small+middle+large" and to_keep["router"] == "best_single"
 
 
+@pytest.mark.long
 def test_a_sweeper_is_given_the_utility_on_fitting_rows(place, tmp_path):
     own = [f"table={place.root}/t.csv", f"store.dir={tmp_path}", f"tracking.uri={place.uri}"]
     settings = compose(*own, COSTS, "alpha=0.4", "routers=[largest]", name="replay")
@@ -127,6 +129,7 @@ def test_a_sweeper_is_given_the_utility_on_fitting_rows(place, tmp_path):
     assert pipeline.replay(JobContext(settings, tmp_path, asked)) == pytest.approx(expected)
 
 
+@pytest.mark.long
 def test_a_mark_needs_a_lead_that_survives_other_fitting_rows(place):
     leads = overall(place.job, "comparisons", against="best_single")
     assert dict(leads["outcome"][["Lucky", "Fickle", "Once"]]) == {
@@ -143,6 +146,7 @@ def test_a_mark_needs_a_lead_that_survives_other_fitting_rows(place):
     assert (marks["Lucky"], marks["Once"], marks["Fickle"][-1]) == ("▲", "?", ")")
 
 
+@pytest.mark.long
 def test_a_router_that_edits_its_arrays_changes_no_other(place):
     (alone,) = place.jobs(*place.replay, "routers=[disrouter_calibrated,best_single]")
     ours, beside = overall(alone, "results"), overall(place.job, "results")
@@ -162,6 +166,7 @@ def test_a_reused_launch_name_leaves_out_the_earlier_sweep(place):
         assert table[["seeds", "cost_mean"]].to_numpy().tolist() == [[2, 0.2]]
 
 
+@pytest.mark.long
 def test_a_large_pool_keeps_the_members_that_matter(place):
     rng, names = np.random.default_rng(0), [f"m{index:02}" for index in range(12)]
     easy = rng.random(600) < 0.5

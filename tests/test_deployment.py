@@ -52,6 +52,7 @@ def test_each_recommendations_command_exports_what_the_report_measured(finished,
 
 
 @pytest.mark.parametrize("router", ["disrouter_calibrated", "disrouter_rl"])
+@pytest.mark.long
 def test_a_subset_is_exported_as_a_run_of_those_members_decides(finished, router):
     use, to = "pool.use=[small,middle]", f"to=subset-{router}"
     (job,) = finished.sweep(use, f"routers=[{router}]", "alpha=0.5", "member_worth=false")

@@ -170,6 +170,7 @@ def test_a_judge_grades_labels_rewards_and_scores_through_the_store(workspace, s
 
 
 @pytest.mark.parametrize(("fault", "said"), [(500, "failed"), ("Let me see", "neither Yes nor No")])
+@pytest.mark.long
 def test_a_judge_that_fails_marks_nothing_wrong(workspace, script, open_ended, fault, said):
     script.judge_says = fault
     with pytest.raises(SystemExit, match=said):

@@ -64,6 +64,7 @@ def test_a_reply_that_the_first_stop_rule_ended_at_an_answer_line_is_written_aga
     )
 
 
+@pytest.mark.long
 def test_an_old_job_still_reports(kept):
     kept.command("report", "sweep=job")
     assert "disrouter_calibrated" in (kept.root / "report/table.md").read_text()

@@ -113,6 +113,7 @@ def test_a_budget_holds_when_the_traffic_gets_harder(hosted, callers):
 
 
 @hosted_group
+@pytest.mark.long
 def test_a_member_that_is_skipped_is_refused_at_the_start_and_with_a_query(hosted):
     with serving(create_app(load(hosted, member="c"))) as address:
         first = load(hosted, member="a", successor=address)
@@ -123,6 +124,7 @@ def test_a_member_that_is_skipped_is_refused_at_the_start_and_with_a_query(hoste
 
 
 @hosted_group
+@pytest.mark.long
 def test_route_names_the_member_and_writes_nothing(hosted):
     before = len(hosted.seen)
     with (
@@ -145,6 +147,7 @@ def test_route_names_the_member_and_writes_nothing(hosted):
 
 @hosted_group
 @pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.long
 def test_tools_go_to_a_served_member_that_takes_them(hosted, stream):
     messages = [*user("One easy sum"), {"role": "assistant", "content": None, "tool_calls": [CALL]}]
     messages.append({"role": "tool", "tool_call_id": "c1", "content": "14:05"})
@@ -164,6 +167,7 @@ def test_tools_go_to_a_served_member_that_takes_them(hosted, stream):
 
 
 @hosted_group
+@pytest.mark.long
 def test_a_refusal_is_an_error_and_a_large_limit_cuts_no_passage(hosted):
     with pytest.raises(openai.BadRequestError, match="refused this query"):
         chat(hosted.url, "One easy sum: FILTER")
@@ -173,6 +177,7 @@ def test_a_refusal_is_an_error_and_a_large_limit_cuts_no_passage(hosted):
 
 
 @hosted_group
+@pytest.mark.long
 def test_metrics_show_who_answered_beside_what_was_expected(hosted):
     with serving(create_app(load(hosted))) as address:
         for level in ("hard", "hard", "hard", "easy"):

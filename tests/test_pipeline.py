@@ -250,6 +250,7 @@ def test_a_pool_of_one_answers_everything(finished):
     assert list(results["cost"]) == pytest.approx([0.3] * len(results))
 
 
+@pytest.mark.long
 def test_a_runs_export_replays_to_the_same_results(finished):
     job = finished.first
     costs = ",".join(f"{name}:{cost}" for name, cost in world.COSTS.items())

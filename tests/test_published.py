@@ -54,6 +54,7 @@ def test_the_subset_has_the_settings_that_key_the_whole_pools_stored_work():
     assert whole.model_dump(exclude=differing) == subset.model_dump(exclude=differing)
 
 
+@pytest.mark.long
 def test_the_terminal_and_the_report_show_both(tmp_path, capsys):
     job = Job.open(shutil.copytree(Path(__file__).parent / "formats/v2/job", tmp_path / "job"))
     kept = {k: v for k, v in job.facts.items() if not k.startswith(("model.", "scored_split."))}

@@ -40,6 +40,7 @@ def replay(finished, tmp_path, table, *overrides):
     return finished.jobs("replay", f"table={tmp_path}/table.csv", COSTS, *overrides)
 
 
+@pytest.mark.long
 def test_a_logprob_is_charged_and_a_confidence_is_not(finished, tmp_path):
     table = recorded()
     before = table.assign(confidence=np.exp(table["logprob"])).drop(columns="logprob")

@@ -132,6 +132,7 @@ def test_values_that_a_preset_sweeps_are_checked_before_any_job(workspace, repla
     assert not (workspace.root / "multirun").exists()
 
 
+@pytest.mark.long
 def test_runs_are_named_by_what_was_swept_and_hold_it(workspace, replay, monkeypatch):
     monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "night-shift")
     table = recorded()

@@ -125,9 +125,8 @@ def save_member(name, folder):
         ids, mask = pad(inputs, "cpu")
         labels, filled = pad(outputs, "cpu")
         optimiser.zero_grad()
-        model(
-            input_ids=ids, attention_mask=mask, labels=labels.masked_fill(filled == 0, -100)
-        ).loss.backward()
+        labels = labels.masked_fill(filled == 0, -100)
+        model(input_ids=ids, attention_mask=mask, labels=labels, use_cache=False).loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimiser.step()
     return save(model, words, folder)
