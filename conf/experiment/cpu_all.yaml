@@ -1,6 +1,6 @@
 # @package _global_
-# The cpu experiment with every router. The learned baselines need each model's answers to the
-# training rows as well, and tune their full encoders.
+# The cpu experiment with more routers, such as the mesh and the learned baselines. The baselines
+# need each model's answers to the training rows as well, and tune their full encoders.
 defaults:
   - cpu
   - _self_
