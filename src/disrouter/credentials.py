@@ -9,9 +9,10 @@ from urllib.parse import urlsplit
 from disrouter.errors import InputError
 
 DEFAULT_KEY_ENV = "DISROUTER_SERVER_KEY"
+_SECRET_WORD = r"secrets?|pass(?:word|wd|phrase)|authorization|auth|credentials?|cookie|bearer|jwt"
 # The fields whose names say that they are secret. Each is matched in snake case.
 _SECRET_NAME = re.compile(
-    r"(?:^|_)(?:secrets?|pass(?:word|wd|phrase)|authorization|auth|credentials?|cookie|bearer|jwt"
+    rf"(?:^|_)(?:{_SECRET_WORD}"
     r"|(?:api|access|secret|private|subscription|auth|master|server)_?keys?"
     r"|(?:access|api|auth|oauth|bearer|refresh|session|security|secret|private|id|hf|hub)_?token"
     r")$|^token$"
@@ -27,11 +28,14 @@ _SECRET_TEXT = re.compile(
     rf"|(?<![\w-])(?:sk-|hf_|gsk_|xai-|nvapi-|pplx-|ghp_|Bearer )[\w.-]{{0,80}}?{_RANDOM}"
     r"|(?<![\w-])(?:AIza[\w-]{30}|AKIA[0-9A-Z]{16}|eyJ[\w-]{10,}\.eyJ)"
 )
-# A string literal, with the name that it is given to, as in `key: str = "..."` or `"key": "..."`.
-_QUOTED = re.compile(
-    r"""(?P<lead>["']?\b(?P<name>[\w-]{1,80})["']?(?:: str)? ?[=:] ?)?"""
-    r"""(?P<quote>["'])(?P<text>[^"'\n]*)(?P=quote)"""
+# A string literal given to a name like a secret's. This is wider than the test of a setting, since
+# masking too much stops no job. The `key="length"` of a sort is spared.
+_NAMED_LITERAL = re.compile(
+    r"""(?!\bkey=["'][a-z_]+["'])"""
+    rf"""((?i:keys?|token|{_SECRET_WORD})["']?\]?(?:\s*:\s*str)?\s*[=:][\s(]*)"""
+    r"""(["'])(?:(?!\2).){8,}\2"""
 )
+_LITERAL = re.compile(r"""(["'])[^"'\n]*\1""")
 # Hydra saves one as it is written. What it stands for is checked once that is known.
 _INTERPOLATION = re.compile(r"\$\{.*\}")
 # The mappings whose keys are names that a user chose. A member may be called `auth`.
@@ -73,15 +77,9 @@ def refuse_secrets(settings: Any, key: str = "") -> None:
 def masked(source: str) -> str:
     """Source code with *** for each quoted text that looks like a secret, or is named as one."""
     shows_one = _secret_detector()
-
-    def hidden(found: re.Match[str]) -> str:
-        name, quote, text = found["name"] or "", found["quote"], found["text"]
-        is_named = len(text) >= _SHORTEST_KEY and _is_secret_field(name, text)
-        return (
-            f"{found['lead'] or ''}{quote}***{quote}" if is_named or shows_one(text) else found[0]
-        )
-
-    lines = _QUOTED.sub(hidden, source).splitlines(keepends=True)
+    source = _NAMED_LITERAL.sub(r"\1\2***\2", source)
+    source = _LITERAL.sub(lambda m: f"{m[1]}***{m[1]}" if shows_one(m[0]) else m[0], source)
+    lines = source.splitlines(keepends=True)
     return "".join("# ***\n" if shows_one(line) else line for line in lines)
 
 
