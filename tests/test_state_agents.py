@@ -105,12 +105,14 @@ def test_a_server_reads_the_prompt_of_the_member_that_answers_once(ran, router):
     cascade.load()
     embeddings = cascade.members["middle"].model.engine.loaded().model.get_input_embeddings()
     embeddings.register_forward_pre_hook(lambda _, ids: read.append(ids[0].numel()))
+    row = decisions(ran.job, router).query("model == 'middle'").iloc[0]
     with serving(create_app(cascade)) as url:
-        reply = chat(url, QUESTIONS[1])
-        assert (reply.choices[0].message.content, reply.disrouter["model"]) == ("3", "middle")
+        reply = chat(url, row.question)
+        assert reply.choices[0].message.content == row.response
+        assert reply.disrouter["model"] == "middle"
         assert sum(read) == reply.usage.total_tokens - 1
-        chunks = chat(url, QUESTIONS[1], stream=True)
-        assert "".join(c.choices[0].delta.content or "" for c in chunks if c.choices) == "3"
+        deltas = [c.choices[0].delta for c in chat(url, row.question, stream=True) if c.choices]
+        assert "".join(delta.content or "" for delta in deltas) == row.response
 
 
 @pytest.mark.long

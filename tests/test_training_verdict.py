@@ -1,6 +1,7 @@
 """Whether a training worked: its labels, its held-out curves, its verdict, and a sweep's table."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -86,8 +87,9 @@ def test_a_run_skips_such_a_training_and_says_so(workspace, capsys, topic, answe
 
 @pytest.mark.long
 def test_a_sweep_names_its_best_and_never_offers_a_diverged_agent(workspace, capsys):
+    # 1e4 saturates the verdict on any CPU. A milder blow-up may beat the control by luck.
     with pytest.raises(SystemExit, match="diverged: its loss is not finite"):
-        train(workspace, "-m", "calibrated.learning_rate=1e-3,1e30,30", "calibrated.epochs=2")
+        train(workspace, "-m", "calibrated.learning_rate=1e-3,1e30,1e4", "calibrated.epochs=2")
     printed = capsys.readouterr().out
     assert printed.count("Add it to a pool") == 1
     assert "is calibrated.learning_rate=0.001, with an AUROC of 1.000" in printed
@@ -136,6 +138,18 @@ def reviewed(confidence, control, correct, benchmarks):
         if values is not None
     ]
     return review(build_agent("probe", PACKAGED_AGENTS), MemberResults(held_out=held_out), queries)
+
+
+@pytest.mark.parametrize(("last_loss", "outcome"), [(0.6, "tie"), (17.5, "worse")])
+def test_an_agent_whose_loss_blew_up_does_not_pass_as_a_tie(last_loss, outcome):
+    agent, queries = build_agent("calibrated", PACKAGED_AGENTS), world.questions(80)
+    # Within each topic, right and wrong answers have the same confidences.
+    correct, said = np.repeat([True, False], 40), np.tile(np.linspace(0, 1, 40), 2)
+    own = SelfAssessment("m", "calibrated", said, correct, lengths=np.arange(80))
+    history = [{"loss": 0.7}] * 8 + [{"loss": last_loss}] * 2
+    adapter = SimpleNamespace(manifest=SimpleNamespace(history=history))
+    results = MemberResults(held_out=[own], adapters={"calibrated": adapter})
+    assert review(agent, results, queries).outcome == outcome
 
 
 def test_a_verdicts_figures_agree_with_scikit_learn_and_a_bootstrap():
