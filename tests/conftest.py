@@ -5,6 +5,10 @@ from contextlib import closing
 
 os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
 os.environ.pop("MLFLOW_TRACKING_URI", None)
+# Training amplifies rounding, so a CPU's own kernels would give it different tiny models.
+os.environ.setdefault("ATEN_CPU_CAPABILITY", "avx2")
+os.environ.setdefault("ONEDNN_MAX_CPU_ISA", "AVX2")
+os.environ.setdefault("MKL_CBWR", "COMPATIBLE")
 
 import pytest
 import world
