@@ -105,7 +105,8 @@ def test_a_server_reads_the_prompt_of_the_member_that_answers_once(ran, router):
     cascade.load()
     embeddings = cascade.members["middle"].model.engine.loaded().model.get_input_embeddings()
     embeddings.register_forward_pre_hook(lambda _, ids: read.append(ids[0].numel()))
-    row = decisions(ran.job, router).query("model == 'middle'").iloc[0]
+    row = decisions(ran.job, router).query("model == 'middle' and correct").iloc[0]
+    assert row.response == {q.question: q.golds[0] for q in world.questions(184)}[row.question]
     with serving(create_app(cascade)) as url:
         reply = chat(url, row.question)
         assert reply.choices[0].message.content == row.response

@@ -87,7 +87,7 @@ def test_a_run_skips_such_a_training_and_says_so(workspace, capsys, topic, answe
 
 @pytest.mark.long
 def test_a_sweep_names_its_best_and_never_offers_a_diverged_agent(workspace, capsys):
-    # 1e4 saturates the verdict on any CPU. A milder blow-up may beat the control by luck.
+    # 1e4 saturates the verdict. A milder blow-up may beat the control by luck.
     with pytest.raises(SystemExit, match="diverged: its loss is not finite"):
         train(workspace, "-m", "calibrated.learning_rate=1e-3,1e30,1e4", "calibrated.epochs=2")
     printed = capsys.readouterr().out
