@@ -52,7 +52,7 @@ def stored_model(name, member, settings):
 
 def follow_up(*overrides):
     from disrouter.agents import Seat
-    from disrouter.cli.launch import compose
+    from disrouter.cli.composition import compose
     from disrouter.tasks.load import load_splits
 
     settings = compose([*overrides, "generation.follow_up=true"])
@@ -82,7 +82,7 @@ def follow_up(*overrides):
 
 
 def judge(path, *overrides):
-    from disrouter.cli.launch import compose
+    from disrouter.cli.composition import compose
     from disrouter.engines.judge import Judge
     from disrouter.types import Query
 
