@@ -86,7 +86,7 @@ def test_a_missing_answer_is_asked_for_stored_paid_for_reported_and_served(
     (child,) = workspace.runs(
         f"tags.mlflow.parentRunId = '{job.run_id}' AND params.router = 'smallest'"
     )
-    assert (child.data.params["grader.version"], child.data.metrics["followed_up"]) == ("3", 1)
+    assert (child.data.params["grader.version"], child.data.metrics["followed_up"]) == ("4", 1)
     cascade = Cascade.from_run(
         job.run_id, tracking_uri=workspace.uri, store_dir=workspace.root / "s"
     )

@@ -15,7 +15,7 @@ from disrouter.store import Store
 from disrouter.store.store import Arrays
 
 # Raise it when a check is added, so that every model is inspected again.
-_VERSION = 1
+_VERSION = 2
 
 
 def inspect_model(
@@ -23,8 +23,8 @@ def inspect_model(
 ) -> tuple[Any, ...]:
     """Refuses a model that would give wrong replies. Returns what its replies' keys must add.
 
-    That is nothing for most models. It sets apart those whose template has an end token of its own
-    or takes lists, since a reply that was stored without regard to that is wrong.
+    That is nothing for most models. It sets apart those whose template has an end token of its own,
+    takes lists or opens a reasoning block, since a reply stored without regard to that is wrong.
     """
     work = f"inspecting {identity.name}"
     if is_downloaded(identity):  # If not, they are checked as they load.
@@ -49,9 +49,15 @@ def _inspect_weights(identity: ModelIdentity) -> Arrays:
 
 def _inspect_codec(identity: ModelIdentity, template: Mapping[str, Any]) -> Arrays:
     from disrouter.engines.hf.checks import check_tokenizer
+    from disrouter.engines.hf.codec import Tokens
     from disrouter.engines.hf.loading import load_codec
 
     codec = load_codec(identity, None, template)
     check_tokenizer(identity.name, codec.tokenizer, codec.config, codec.declared_ends, codec.frame)
     listed = codec.chat is not None and bool(codec.chat.listed_roles)
-    return {"turn_ends": np.array(codec.turn_ends, int), "takes_lists": np.ones(int(listed), int)}
+    opens_a_block = bool(codec.opening(Tokens(tuple(codec.frame), ())))
+    return {
+        "turn_ends": np.array(codec.turn_ends, int),
+        "takes_lists": np.ones(int(listed), int),
+        "opens_a_block": np.ones(int(opens_a_block), int),
+    }

@@ -21,7 +21,7 @@ from disrouter.grading.spans import same_span, span_readings
 from disrouter.types import Kind, Normaliser, Query
 
 # Runs record it. Raise it when a change here could grade a reply differently.
-GRADER_VERSION = 3
+GRADER_VERSION = 4
 Grade = tuple[str | None, bool]
 Grader = Callable[[Sequence[str], Sequence[Query]], list[Grade]]
 _EXTRACTORS: dict[str, Callable[[str], str | None]] = {

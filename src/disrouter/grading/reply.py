@@ -15,10 +15,19 @@ _NEXT_TURN = re.compile(
     r" ?(?P<number>\d*)\**[ \t]*:|<\|(?:im_start|im_end|endoftext|eot_id)\|>",
     re.IGNORECASE,
 )
-# A later sentence that warns of a wrong answer. "The wrong answer" may be what was asked for.
+# One character of a clause. A point or comma within a number does not end one.
+_IN_CLAUSE = r"(?:[^.!?,;\n]|(?<=\d)[.,](?=\d))"
+# "The wrong answer" may be what was asked for, and "each wrong answer" is part of a question.
+_WRONG_ANSWER = (
+    r"(?<!the )(?<!each )(?<!every )\b(?:wrong|incorrect|mistaken|tempting)"
+    r"(?: (?:but|yet) \w+)? answer\b"
+)
+# A later clause that names a wrong answer: "a tempting answer is B", or "B is a wrong answer".
 _WARNING = re.compile(
-    r"(?i)(?<=[.!?\n])(?<!\d\.(?=\d))[^.!?\n]*(?<!the )\b(?:wrong|incorrect|mistaken|tempting)"
-    r"(?: (?:but|yet) \w+)? answer\b(?:[^.!?\n]|\.\d)*[.!?]?"
+    rf"(?<=[.!?,;\n])(?<!\d[.,](?=\d)){_IN_CLAUSE}*?"
+    rf"(?:{_WRONG_ANSWER}\**(?::| (?:here )?(?:is|was|\w+ be)\b)(?:(?! so | but ){_IN_CLAUSE})*"
+    rf"|\b(?:is|be) (?:an?|another) (?:\w+ ){{0,2}}{_WRONG_ANSWER})[.!?,;]?",
+    re.IGNORECASE,
 )
 _LEADS_IN = re.compile(
     r":\W*$|^\W*(?:let(?:'s| me| us)|to (?:solve|answer|find)|first\b|#)", re.IGNORECASE
@@ -30,7 +39,7 @@ def answering_part(response: str) -> str:
     if "<" in text or "[" in text or "◁" in text:
         text = _outside_blocks(text)
     text = _FINAL_CHANNEL.split(text)[-1]
-    text = (_WARNING.sub("", text) if " answer" in text else text).strip()
+    text = (_WARNING.sub("\n", text) if " answer" in text else text).strip()
     for turn in _NEXT_TURN.finditer(text) if "\n" in text or "<|" in text else ():
         before = text[: turn.start()].rstrip()
         # Questions that count from 1, or that are announced, are steps of the reasoning.

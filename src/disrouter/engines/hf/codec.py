@@ -8,11 +8,14 @@ from jinja2 import TemplateError
 
 from disrouter.engines.hf.chat import ChatTemplate
 from disrouter.errors import InputError, first_line
+from disrouter.grading.reply import opened_block
 from disrouter.tasks.prompts import transcript
 from disrouter.types import Finish, Probe, Prompt, Reply, Request
 
 # Attention's memory grows with the square of the length, so even T5 needs a limit.
 _MOST_RELATIVE_POSITIONS = 4096
+# A tag that opens a reasoning block is within this many tokens.
+_TAG_TOKENS = 8
 _ARGUMENTS = "member's chat_template_kwargs"
 
 
@@ -75,10 +78,10 @@ class Codec:
 
     def encode(self, prompt: Prompt, new_tokens: int = 0) -> Tokens:
         """Shortens the passage, and only the passage, until the prompt and its reply fit."""
-        lead = self.plain(f"{prompt.earlier}\n{prompt.lead}" if prompt.earlier else prompt.lead)
+        tokens = self._render(prompt)
+        lead = self._lead(prompt, tokens)
         reserved = 0 if self.encoder_decoder else len(lead) + new_tokens
         room = min(self.context - reserved, self.max_prompt_tokens or self.context)
-        tokens = self._render(prompt)
         shortened = False
         while len(tokens) > room and prompt.passage:
             offsets = self.tokenizer(
@@ -113,10 +116,19 @@ class Codec:
         room = self.positions - len(self.encode(request.prompt, 1))
         return replace(request, max_new_tokens=min(request.max_new_tokens, room))
 
+    def opening(self, prompt: Tokens) -> str:
+        """The tag of a reasoning block that the chat template opens for the reply; otherwise "".
+
+        The reply's text starts with it, so that a thought that is cut is not read as an answer.
+        """
+        if self.chat is None:
+            return ""
+        return opened_block(self.decode(list(prompt.followed_by()[-_TAG_TOKENS:])))
+
     def reply(self, prompt: Tokens, tokens: list[int], finish: Finish) -> Reply:
         # Decoded with the lead, since a token's text can depend on what comes before it.
         lead = self.decode(list(prompt.lead))
-        text = self.decode([*prompt.lead, *tokens])[len(lead) :]
+        text = self.opening(prompt) + self.decode([*prompt.lead, *tokens])[len(lead) :]
         return Reply(text.strip(), finish, len(prompt), len(tokens), prompt.shortened)
 
     def plain(self, text: str) -> tuple[int, ...]:
@@ -146,6 +158,12 @@ class Codec:
         if token not in self._pieces:
             self._pieces[token] = self.decode([token])
         return self._pieces[token]
+
+    def _lead(self, prompt: Prompt, rendered: tuple[int, ...]) -> tuple[int, ...]:
+        if not prompt.earlier:
+            return self.plain(prompt.lead)
+        earlier = prompt.earlier.removeprefix(self.opening(Tokens(rendered, ())))
+        return self.plain(f"{earlier}\n{prompt.lead}")
 
     def _render(self, prompt: Prompt) -> tuple[int, ...]:
         messages = [turn | {"content": self._defuse(turn["content"])} for turn in prompt.messages]

@@ -10,11 +10,9 @@ import numpy as np
 from disrouter.engines.follow_up import follow_up_of, follow_up_tokens
 from disrouter.engines.hf.codec import Codec, Tokens, shared_length
 from disrouter.engines.stopping import StopRule
-from disrouter.grading.reply import opened_block
 from disrouter.hashing import derive_seed
 from disrouter.types import Finish, Reply, Request
 
-_PROMPT_TAIL = 8
 # Room for the words that lead in to a follow-up, and for a reply that encodes a little longer.
 _FOLLOW_UP_SLACK = 16
 
@@ -53,10 +51,9 @@ class SequenceState:
         self.kv_cache: Any = None
         self.resumable = True
         self._follow_up: SequenceState | None = None
-        # Some chat templates open the reasoning block themselves.
-        opening = opened_block(codec.decode(list(prompt.followed_by()[-_PROMPT_TAIL:])))
+        self._opening = codec.opening(prompt)
         tokens = self.tokens
-        self._rule = StopRule(request, lambda: codec.decode(tokens), opening)
+        self._rule = StopRule(request, lambda: codec.decode(tokens), self._opening)
         # One random stream per request, so that neither batching nor resuming changes a sample.
         self._stream = None
         if request.temperature:
@@ -93,8 +90,10 @@ class SequenceState:
                     self.first_state = self.last_state
             if self.finish:
                 return
-        if self.request.watch and self.request.watch(self.codec.decode(self.tokens).lstrip()):
-            self.finish = Finish.END
+        if self.request.watch:
+            text = self._opening + self.codec.decode(self.tokens)
+            if self.request.watch(text.lstrip()):
+                self.finish = Finish.END
 
     @property
     def outlives_its_batch(self) -> bool:
