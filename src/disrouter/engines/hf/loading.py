@@ -91,6 +91,8 @@ def _from_pretrained(kind: Any, identity: ModelIdentity, placement: Any, dtype: 
         identity.name,
         dtype=dtype,
         use_safetensors=True,
+        # On CUDA the default is to fetch compiled code from the hub, some with no backward pass.
+        use_kernels=False,
         device_map=placement,
         output_loading_info=True,
         ignore_mismatched_sizes=True,  # So that they are reported, and then refused.
