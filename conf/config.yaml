@@ -36,7 +36,11 @@ judge:  # for tasks of the kind `judge`
   model: null
   revision: null
   server: null
-agent: {}  # your own kinds, and arguments for the packaged ones
+agent:  # your own kinds, and arguments for the packaged ones
+  sft:
+    scenarios: null  # a list of {name, alpha, advice}; the paper's three
+  rl:
+    scenarios: null  # those of sft
 
 data:
   root: null
@@ -58,6 +62,9 @@ labels:
 lora:
   rank: 8
   layers: decoder
+  target_modules: null  # every linear layer but the output head
+  alpha: null  # twice the rank
+  dropout: 0.0
 sft:
   examples: 10000
   batch_size: 16

@@ -7,6 +7,7 @@ import transformers
 import world
 from shapes import build_qwen
 
+from disrouter.config import Lora
 from disrouter.engines.hf import lora
 from disrouter.engines.hf.model import LoadedModel
 from disrouter.types import Adapter, Prompt
@@ -93,7 +94,8 @@ def plain_inputs(engine, prompt):
 
 
 def save_random_adapter(engine, folder, decoder_alone=False):
-    with engine.adapted(lora.new_config(engine.model, 4, decoder_alone)) as wrapper:
+    shape = Lora(rank=4, layers="decoder" if decoder_alone else "all")
+    with engine.adapted(lora.new_config(engine.model, shape)) as wrapper:
         for weight in wrapper.parameters():
             if weight.requires_grad:
                 weight.data.normal_(0, 0.2)

@@ -10,6 +10,7 @@ from random_models import build
 from shapes import build_qwen
 from transformers import DynamicCache
 
+from disrouter.config import Lora
 from disrouter.engines.hf import lora, t5
 from disrouter.engines.hf.llama import Llama
 from disrouter.engines.hf.padded import _merge
@@ -64,7 +65,7 @@ def test_padded_merge_reads_the_keys_and_values_of_a_caches_layers():
 @pytest.mark.parametrize(("family", "ending"), [("qwen2", "down_proj"), ("t5", "wo")])
 def test_the_readout_uses_pefts_lora_a_lora_b_and_out_features(family, ending):
     engine, _ = build(family)
-    with engine.adapted(lora.new_config(engine.model, 4, True)):
+    with engine.adapted(lora.new_config(engine.model, Lora(rank=4, layers="decoder"))):
         names = {m: n for n, m in engine.model.named_modules() if n.endswith(ending)}
         layer = lora.last_writer(engine.model)
         assert layer is list(names)[-1]

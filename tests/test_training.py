@@ -34,22 +34,22 @@ def test_a_query_is_rejected_exactly_below_one_minus_alpha():
 
 
 def test_balance_holds_over_the_whole_mix_and_not_within_scenarios():
-    drawn = balanced(labels_with([0.0] * 6 + [0.3, 0.6, 1.0]), 600, Random(0))
+    drawn = balanced(labels_with([0.0] * 6 + [0.3, 0.6, 1.0]), SCENARIOS, 600, Random(0))
     answers = Counter(scenario.alpha for label, scenario in drawn if not label.rejects(scenario))
     assert answers == {0.2: 50, 0.5: 100, 0.8: 150}
 
 
 def test_weights_restore_the_share_of_answers_that_balancing_changed():
     labels = labels_with([1.0] * 8 + [0.0] * 2)
-    drawn = balanced(labels, 60, Random(0))
-    p, weights = [label.p for label, _ in drawn], natural_weights(labels, drawn)
+    drawn = balanced(labels, SCENARIOS, 60, Random(0))
+    p, weights = [label.p for label, _ in drawn], natural_weights(labels, SCENARIOS, drawn)
     assert (np.mean(p), np.average(p, weights=weights), np.mean(weights)) == pytest.approx(
         (0.5, 0.8, 1)
     )
 
 
 def test_a_very_rare_class_is_not_blown_up():
-    drawn = balanced(labels_with([1.0] + [0.0] * 49), 300, Random(0))
+    drawn = balanced(labels_with([1.0] + [0.0] * 49), SCENARIOS, 300, Random(0))
     assert sum(not label.rejects(scenario) for label, scenario in drawn) == 6
 
 

@@ -10,6 +10,7 @@ from training import fit, labels_with, load
 
 from disrouter.agents import Seat
 from disrouter.agents.calibrated import asked_if_able
+from disrouter.config import Lora
 from disrouter.engines import hardware
 from disrouter.engines.base import in_order
 from disrouter.engines.hf import lora
@@ -32,7 +33,7 @@ def randomise(model):
 def test_one_backward_pass_gives_every_rows_readout_features(models, name):
     engine = load(models, name)
     inputs, probes = (2 * part for part in rows_of(engine))  # Equal prompts share their tokens.
-    with engine.adapted(lora.new_config(engine.model, 4, True)):
+    with engine.adapted(lora.new_config(engine.model, Lora(rank=4, layers="decoder"))):
         randomise(engine.model)
         down, _ = lora.factors(lora.last_writer(engine.model))
         features, margins = log_score._linearised(engine, down, inputs, probes)
@@ -125,7 +126,7 @@ def test_the_estimate_of_a_tokens_activations_is_a_little_above_what_autograd_ke
         return tensor
 
     with (
-        engine.adapted(lora.new_config(engine.model, 8, True)),
+        engine.adapted(lora.new_config(engine.model, Lora(rank=8, layers="decoder"))),
         torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor),
     ):
         states = engine.network.read(tokens, [()])

@@ -78,9 +78,13 @@ def _costs_from_text(value: Any) -> Any:
 
 def _with_packaged(own: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
     """Merges a user's agents over the packaged ones, so that `_target_` need not be repeated."""
-    return {
+    merged = {
         name: PACKAGED_AGENTS.get(name, {}) | own.get(name, {}) for name in PACKAGED_AGENTS | own
     }
+    for name in ("sft", "rl"):  # The config lists these as null, so that they need no "+".
+        if merged[name].get("scenarios") is None:
+            merged[name].pop("scenarios", None)
+    return merged
 
 
 Names = Annotated[list[Name], BeforeValidator(_listed), AfterValidator(_distinct)]
@@ -274,10 +278,21 @@ class LabelSettings(Section):
 
 
 class Lora(Section):
-    """The shape of the LoRA adapters."""
+    """The shape of the LoRA adapters. The last three are PEFT's; unset, `alpha` is 2 × `rank`."""
 
     rank: Count
     layers: Literal["all", "decoder"]
+    target_modules: Annotated[list[str], AfterValidator(_distinct)] | str | None = None
+    alpha: Positive | None = None
+    dropout: Annotated[float, Field(ge=0, lt=1, strict=True)] = 0.0
+
+    @property
+    def recipe(self) -> dict[str, Any]:
+        """What an adapter's key holds. Defaults are left out, so older adapters keep their keys."""
+        values = self.model_dump(exclude_defaults=True)
+        if self.alpha == 2 * self.rank:
+            del values["alpha"]
+        return values
 
 
 class Schedule(Section):

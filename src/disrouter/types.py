@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 if TYPE_CHECKING:
     import numpy as np
 
-__all__ = ["Finish", "Probe", "Prompt", "Query", "Reply", "Request", "Verdict"]
+__all__ = ["Example", "Finish", "Probe", "Prompt", "Query", "Reply", "Request", "Verdict"]
 
 Kind = Literal["choice", "number", "span", "math", "judge"]
 Normaliser = Literal["drop", "squad", "signs"]
@@ -214,6 +214,19 @@ class Scenario:
     @property
     def slug(self) -> str:
         return self.name.lower().replace(" ", "_")
+
+
+class Example(NamedTuple):
+    """One thing that an adapter is trained on: a prompt, and the reply that it is drawn towards.
+
+    `p` is the query's label, and `scenario` is a scenario's `slug`.
+    """
+
+    prompt: Prompt
+    target: str
+    query_id: str = ""
+    scenario: str = ""
+    p: float = math.nan
 
 
 OnText = Callable[[str], None]

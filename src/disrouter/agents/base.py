@@ -3,7 +3,7 @@
 import inspect
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -106,6 +106,12 @@ class Agent(ABC):
     # For `plan`: the time of a trained token, in tokens read, on each device.
     effort: Mapping[str, float] = {"cpu": 2.5, "cuda": 10}
 
+    def configure(
+        self, name: str, options: Mapping[str, Any], build: Callable[[str], "Agent | None"]
+    ) -> None:
+        """Takes its name and arguments from the config. `build` makes another kind from there."""
+        vars(self).update(name=name, options=options)
+
     @abstractmethod
     def calls(self, seat: Seat, query: Query, response: str | None) -> Sequence[Call]:
         """What to ask the member, adapter on. `response` is its answer, with `reads_answer`."""
@@ -123,6 +129,10 @@ class Agent(ABC):
     def request(self, seat: Seat, query: Query) -> Request:
         """How the member answers, with `own_answers`."""
         return seat.request(query)
+
+    def unforced(self, seat: Seat, query: Query) -> Request | None:
+        """For a kind that is trained to answer or reject: the request that leaves it the choice."""
+        return None
 
     def objective(
         self, model: "LoadedModel", seat: Seat, labels: Sequence[Label], settings: Settings

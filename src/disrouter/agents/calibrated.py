@@ -54,7 +54,9 @@ class CalibratedAgent(Agent):
 
         probes = [confidence_probe(x.query, seat.style, seat.encoder_decoder) for x in labels]
         shares = [label.p for label in labels]
-        return predict(model, probes, shares, seed=seat.seed, **dict(settings.calibrated))
+        ids = [label.query.id for label in labels]
+        schedule = dict(settings.calibrated)
+        return predict(model, probes, shares, seed=seat.seed, query_ids=ids, **schedule)
 
     def diverged(self, history: Sequence[dict[str, float]]) -> bool:
         last = history[-max(1, len(history) // 5) :]

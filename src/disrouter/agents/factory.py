@@ -15,7 +15,6 @@ def build_agent(name: str, specs: Specs, stored: bool = False) -> Agent:
         raise InputError(f"There is no agent {name!r}. Choose from {', '.join(specs)}.")
     agent = instantiate_as(f"agent.{name}", specs[name], Agent, stored)  # type: ignore[type-abstract]
     options = {key: value for key, value in specs[name].items() if key != "_target_"}
-    vars(agent).update(name=name, options=options)
     if not (agent.charge or 0) >= agent.reads_answer:
         raise InputError(
             f"agent.{name} has the charge {agent.charge}. Make it at least 0, or at least 1 with "
@@ -23,4 +22,9 @@ def build_agent(name: str, specs: Specs, stored: bool = False) -> Agent:
         )
     if agent.starts_from == name:
         raise InputError(f"agent.{name} starts from itself. Change its `starts_from`.")
+
+    def build(other: str) -> Agent | None:
+        return build_agent(other, specs, stored) if other in specs else None
+
+    agent.configure(name, options, build)
     return agent

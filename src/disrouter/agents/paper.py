@@ -5,20 +5,22 @@ stronger model; the scenario wording is ours.
 """
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, replace
 from random import Random
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import numpy as np
+from pydantic import Field, validate_call
 
 from disrouter.agents.base import Agent, Seat, reward_recipe
-from disrouter.config import Settings
+from disrouter.config import Section, Settings
+from disrouter.errors import InputError
 from disrouter.grading.markers import REJECTION
 from disrouter.hashing import derive_seed
 from disrouter.tasks import prompts
 from disrouter.training.labels import RAREST_BALANCED_SHARE, Label
-from disrouter.types import Probe, Prompt, Query, Request, Scenario
+from disrouter.types import Example, Probe, Prompt, Query, Request, Scenario
 
 if TYPE_CHECKING:
     from disrouter.engines.hf.model import LoadedModel
@@ -30,19 +32,54 @@ SCENARIOS = (
     Scenario("Cost First", 0.8, "Answer if you have any real chance"),
 )
 _COLLAPSE_MARGIN = 0.02
-Example = tuple[Label, Scenario]
+Case = tuple[Label, Scenario]
+
+
+class ScenarioSettings(Section):
+    """A scenario as a config gives it."""
+
+    # It becomes part of MLflow's metric names.
+    name: Annotated[str, Field(pattern=r"^\w([\w -]*\w)?$")]
+    # At 1, a query that it never gets right would need an answer to imitate.
+    alpha: Annotated[float, Field(ge=0, lt=1, strict=True)]
+    advice: Annotated[str, Field(min_length=1)]
 
 
 class SftAgent(Agent):
-    """An agent that answers or says "I don't know", in three scenarios: DiSRouter's SFT stage.
+    """An agent that answers or says "I don't know", told a scenario: DiSRouter's SFT stage.
 
     The target is the rejection where p < 1 − α, and elsewhere one of its own right answers.
     """
 
-    scenarios = SCENARIOS
+    scenarios: Sequence[Scenario] = SCENARIOS
     own_answers = needs_varied_labels = True
     threshold = 0.5
     version = 1
+
+    @validate_call
+    def __init__(self, *, scenarios: list[ScenarioSettings | Scenario] | None = None) -> None:
+        if scenarios is not None:
+            self.scenarios = tuple(Scenario(s.name, s.alpha, s.advice) for s in scenarios)
+
+    def configure(
+        self, name: str, options: Mapping[str, Any], build: Callable[[str], Agent | None]
+    ) -> None:
+        if self.scenarios is SCENARIOS and self.starts_from:
+            earlier = build(self.starts_from)
+            if earlier and earlier.scenarios:
+                self.scenarios = earlier.scenarios
+        slugs = {scenario.slug for scenario in self.scenarios}
+        alphas = {scenario.alpha for scenario in self.scenarios}
+        if not 0 < len(self.scenarios) == len(slugs) == len(alphas):
+            raise InputError(
+                f"agent.{name}.scenarios must list one or more, each with a name and an alpha of "
+                "its own."
+            )
+        # An adapter's key holds the scenarios, wherever they came from, unless they are the usual.
+        options = {key: value for key, value in options.items() if key != "scenarios"}
+        if tuple(self.scenarios) != SCENARIOS:
+            options["scenarios"] = [asdict(scenario) for scenario in self.scenarios]
+        super().configure(name, options, build)
 
     def calls(self, seat: Seat, query: Query, response: str | None) -> list[Probe]:
         # Untrained, it has no fixed opener: anything but a rejection is an answer.
@@ -52,19 +89,20 @@ class SftAgent(Agent):
     def request(self, seat: Seat, query: Query) -> Request:
         return _forced(seat, query) if seat.adapter else seat.request(query)
 
+    def unforced(self, seat: Seat, query: Query) -> Request:
+        return seat.request(query, in_scenario(seat, query))
+
     def objective(
         self, model: "LoadedModel", seat: Seat, labels: Sequence[Label], settings: Settings
     ) -> "Objective":
         from disrouter.training.imitation import imitate
 
         rng = Random(seat.seed)
-        examples = [
-            (
-                in_scenario(replace(seat, scenario=scenario), label.query),
-                REJECTION if label.rejects(scenario) else rng.choice(label.targets),
-            )
-            for label, scenario in balanced(labels, settings.sft.examples, rng)
-        ]
+        examples = []
+        for label, scenario in balanced(labels, self.scenarios, settings.sft.examples, rng):
+            prompt = in_scenario(replace(seat, scenario=scenario), label.query)
+            target = REJECTION if label.rejects(scenario) else rng.choice(label.targets)
+            examples.append(Example(prompt, target, label.query.id, scenario.slug, label.p))
         return imitate(model, examples, settings.sft.batch_size, settings.sft.learning_rate)
 
     def recipe(self, settings: Settings) -> dict[str, Any]:
@@ -75,7 +113,7 @@ class SftAgent(Agent):
 
 
 class RlAgent(SftAgent):
-    """An agent that answers or says "I don't know", in three scenarios: DiSRouter's SFT and RL.
+    """An agent that answers or says "I don't know", told a scenario: DiSRouter's SFT and RL.
 
     The reward is 1 if right, 0 if wrong, and (1 − α)^γ for a rejection. Balancing would move the
     threshold that this sets, so the examples are weighted back to their true shares.
@@ -88,7 +126,7 @@ class RlAgent(SftAgent):
     effort: Mapping[str, float] = {"cpu": 5.0, "cuda": 16}  # It writes too, and reads twice.
 
     def rollouts(self, seat: Seat, labels: Sequence[Label], settings: Settings) -> list[Request]:
-        drawn = self._examples(seat, labels, settings)
+        drawn = self._cases(seat, labels, settings)
         return [_forced(replace(seat, scenario=told), label.query) for label, told in drawn]
 
     def objective(
@@ -96,23 +134,26 @@ class RlAgent(SftAgent):
     ) -> "Objective":
         from disrouter.training.reinforcement import Episode, reinforce
 
-        drawn = self._examples(seat, labels, settings)
-        episodes = [
-            Episode(
-                label.query,
-                Probe(in_scenario(told, label.query), prompts.OPENERS[seat.style], REJECTION),
-                _forced(told, label.query),
-                _rejection_reward(told, settings),
-                weight,
-                scenario.slug,
+        drawn = self._cases(seat, labels, settings)
+        weights = natural_weights(labels, self.scenarios, drawn)
+        episodes = []
+        for (label, scenario), weight in zip(drawn, weights, strict=True):
+            told = replace(seat, scenario=scenario)
+            episode = Episode(
+                query=label.query,
+                probe=Probe(in_scenario(told, label.query), prompts.OPENERS[seat.style], REJECTION),
+                request=_forced(told, label.query),
+                rejection_reward=_rejection_reward(told, settings),
+                weight=weight,
+                group=scenario.slug,
+                p=label.p,
             )
-            for (label, scenario), weight in zip(drawn, natural_weights(labels, drawn), strict=True)
-            for told in [replace(seat, scenario=scenario)]
-        ]
+            episodes.append(episode)
         return reinforce(model, episodes, settings.rl, seat.seed, seat.grade, seat.rollouts)
 
-    def _examples(self, seat: Seat, labels: Sequence[Label], settings: Settings) -> list[Example]:
-        return balanced(labels, settings.rl.examples, Random(derive_seed("rl", seat.seed)))
+    def _cases(self, seat: Seat, labels: Sequence[Label], settings: Settings) -> list[Case]:
+        rng = Random(derive_seed("rl", seat.seed))
+        return balanced(labels, self.scenarios, settings.rl.examples, rng)
 
     def held_out_loss(
         self, seat: Seat, confidence: np.ndarray, correct: np.ndarray, settings: Settings
@@ -171,9 +212,11 @@ def _forced(seat: Seat, query: Query) -> Request:
     return seat.request(query, opened)
 
 
-def balanced(labels: Sequence[Label], size: int, rng: Random) -> list[Example]:
+def balanced(
+    labels: Sequence[Label], scenarios: Sequence[Scenario], size: int, rng: Random
+) -> list[Case]:
     """Answers and rejections one to one over all scenarios together; within each would blunt α."""
-    pairs = [(label, scenario) for label in labels for scenario in SCENARIOS]
+    pairs = [(label, scenario) for label in labels for scenario in scenarios]
     rejections = [(label, scenario) for label, scenario in pairs if label.rejects(scenario)]
     answers = [(label, scenario) for label, scenario in pairs if not label.rejects(scenario)]
     if min(len(rejections), len(answers)) < RAREST_BALANCED_SHARE * len(pairs):
@@ -182,15 +225,17 @@ def balanced(labels: Sequence[Label], size: int, rng: Random) -> list[Example]:
     return rng.sample(drawn, size)
 
 
-def natural_weights(labels: Sequence[Label], drawn: Sequence[Example]) -> list[float]:
+def natural_weights(
+    labels: Sequence[Label], scenarios: Sequence[Scenario], drawn: Sequence[Case]
+) -> list[float]:
     """For each drawn example, what restores answers and rejections to their shares in `labels`."""
-    natural = Counter(label.rejects(s) for label in labels for s in SCENARIOS)
+    natural = Counter(label.rejects(s) for label in labels for s in scenarios)
     sides = [label.rejects(scenario) for label, scenario in drawn]
     counts = Counter(sides)
     return [natural[side] / natural.total() * len(sides) / counts[side] for side in sides]
 
 
-def _draw(pairs: list[Example], size: int, rng: Random) -> list[Example]:
+def _draw(pairs: list[Case], size: int, rng: Random) -> list[Case]:
     """Uses every pair once before any is repeated."""
     rounds = size // len(pairs) + 1
     return [pair for _ in range(rounds) for pair in rng.sample(pairs, len(pairs))][:size]

@@ -14,10 +14,10 @@ from disrouter.engines.base import in_order
 from disrouter.engines.memory import check_fits
 from disrouter.files import atomic
 from disrouter.grading import GRADER_VERSION
-from disrouter.pool.held_out import HeldOutCurves
+from disrouter.pool.held_out import HeldOutCurves, unforced_replies
 from disrouter.pool.member import PoolMember, TrainedAdapter, topic_digest
 from disrouter.pool.model_card import model_card
-from disrouter.store.adapters import Manifest, open_adapter, write_manifest
+from disrouter.store.adapters import UNFORCED, Manifest, open_adapter, write_manifest
 from disrouter.tasks.splits import topics
 from disrouter.types import Adapter, Probe, Query
 
@@ -65,7 +65,11 @@ class AdapterTraining:
                 self.stage,
                 partial(held_out.measure, loaded),
             )
-            self._write_canary(Adapter(scratch, self.key))
+            trained = Adapter(scratch, self.key)
+            self._write_canary(trained)
+            unforced = unforced_replies(member, agent, loaded, trained)
+            if len(unforced):
+                unforced.to_parquet(scratch / UNFORCED)
             manifest = self._manifest(history, writing)
             card = model_card(manifest, agent.purpose)
             (scratch / "README.md").write_text(card, encoding="utf-8")
@@ -131,7 +135,7 @@ def recipe(agent: Agent, settings: Settings) -> dict[str, Any]:
     """The settings that an adapter depends on, beyond its model and its labels."""
     return (
         {"method": agent.name, "prompt": settings.prompt, "seed": settings.seed}
-        | {f"lora.{name}": value for name, value in settings.lora}
+        | {f"lora.{name}": value for name, value in settings.lora.recipe.items()}
         | {f"agent.{agent.name}.{name}": value for name, value in agent.options.items()}
         | agent.recipe(settings)
     )

@@ -1,22 +1,29 @@
-"""The held-out curves of a training: its loss and AUROC on a sample of the calibration rows."""
+"""What a training measures on samples of the calibration rows: curves, and unforced replies."""
 
 from dataclasses import replace
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pandas as pd
 
 from disrouter.agents import Agent
 from disrouter.engines.base import in_order
+from disrouter.engines.follow_up import with_follow_ups
+from disrouter.grading import extract_answer, is_rejection
 from disrouter.metrics.assessment import within_auroc
 from disrouter.pool.member import PoolMember
-from disrouter.types import Adapter, Probe
+from disrouter.progress import progress
+from disrouter.tasks.prompts import OPENERS
+from disrouter.types import Adapter, Probe, PromptStyle, Query, Reply, Request
 
 if TYPE_CHECKING:
     from disrouter.engines.hf.model import LoadedModel
 
 # There is a held-out row for this many training rows, within these bounds, so the curves are cheap.
 _TRAINING_ROWS_EACH, _LEAST_ROWS, _MOST_ROWS = 8, 32, 512
+# Each is written once in every scenario.
+_UNFORCED_ROWS = 50
 
 
 class HeldOutCurves:
@@ -55,3 +62,48 @@ class HeldOutCurves:
         loss = self.agent.held_out_loss(self.seat, confidence, self.correct, self.settings)
         area = within_auroc(confidence, self.correct, [query.benchmark for query in self.queries])
         return {"held_out_loss": loss} | ({} if np.isnan(area) else {"held_out_auroc": area})
+
+
+def unforced_replies(
+    member: PoolMember, agent: Agent, model: "LoadedModel", adapter: Adapter
+) -> pd.DataFrame:
+    """What a trained agent writes when it is left to answer or reject. Empty for other kinds.
+
+    A verdict compares just two tokens, so it cannot show that the agent would write either.
+    """
+    calibration = member.splits.calibration
+    count = min(len(calibration), _UNFORCED_ROWS)
+    queries = [calibration[place * len(calibration) // count] for place in range(count)]
+    cases, requests = [], []
+    for query in queries:
+        for scenario in agent.signals.values():
+            seat = replace(member.seat, adapter=adapter, scenario=scenario)
+            request = agent.unforced(seat, query)
+            if request:
+                cases.append((query, scenario.slug if scenario else ""))
+                requests.append(request)
+    if not requests:
+        return pd.DataFrame()
+
+    def write(asked: list[Request]) -> list[Reply]:
+        with progress(f"{member.name}: unforced replies", len(asked)):
+            return in_order(model.generate(asked, adapter))
+
+    replies = with_follow_ups(requests, write(requests), write)
+    return pd.DataFrame(
+        {
+            "query_id": query.id,
+            "scenario": scenario,
+            "response": reply.text,
+            "follows_format": follows_format(reply.text, query, member.seat.style),
+        }
+        for (query, scenario), reply in zip(cases, replies, strict=True)
+    )
+
+
+def follows_format(response: str, query: Query, style: PromptStyle) -> bool:
+    """Whether a reply is a rejection, or opens as a trained answer does and gives an answer."""
+    if is_rejection(response):
+        return True
+    answer = extract_answer(response, query.kind, query.choices)
+    return response.startswith(OPENERS[style]) and answer is not None

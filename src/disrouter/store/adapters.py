@@ -5,6 +5,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
 from disrouter.errors import InputError, StoreError
 from disrouter.hashing import digest_files
 from disrouter.types import Adapter, PromptStyle
@@ -15,7 +17,11 @@ CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
 # One stored verdict, as a canary that detects an engine which applies the adapter wrongly.
 CHECK = "verdict.json"
+# What it takes to use an adapter, and so what an export holds.
 FILES = (MANIFEST, CONFIG, WEIGHTS, CHECK, "README.md")
+# What it was trained on, and what it then wrote freely. An older adapter has neither.
+EXAMPLES = "training_examples.parquet"
+UNFORCED = "unforced_replies.parquet"
 
 
 @dataclass(frozen=True)
@@ -65,6 +71,17 @@ def open_adapter(folder: Path) -> tuple[Adapter, Manifest]:
         return adapter, Manifest(**fields)
     except (ValueError, KeyError, TypeError, FileNotFoundError) as error:
         raise damaged from error
+
+
+def read_table(adapter: Adapter, name: str) -> pd.DataFrame | None:
+    """An adapter's `EXAMPLES` or `UNFORCED` replies, if it has them."""
+    path = adapter.path / name
+    if not path.exists():
+        return None
+    try:
+        return pd.read_parquet(path)
+    except ValueError as error:
+        raise StoreError(f"{path} is truncated or damaged. Delete it, or copy it again.") from error
 
 
 def _weights_digest(folder: Path) -> str:

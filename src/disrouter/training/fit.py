@@ -2,19 +2,22 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
+import pandas as pd
 import torch
 
 from disrouter.config import Settings
 from disrouter.engines import hardware
 from disrouter.engines.hf import lora
+from disrouter.engines.hf.codec import Codec
 from disrouter.engines.hf.model import LoadedModel
 from disrouter.engines.hf.training_passes import TrainingPasses
 from disrouter.errors import InputError
+from disrouter.hashing import derive_seed
+from disrouter.store.adapters import EXAMPLES
 from disrouter.training.loop import Metrics, Objective, Report, optimise
-from disrouter.types import Adapter
+from disrouter.types import Adapter, Example
 
 # In fp16, a step takes the first of these at which its gradients do not overflow.
 _LOSS_SCALES = (1024.0, 32.0, 1.0)
@@ -38,8 +41,7 @@ def fit_adapter(
             f"{stage} cannot start, since part of the model is offloaded. Free the card's memory, "
             "then run the same command; its labels are kept."
         )
-    decoder_alone = settings.lora.layers == "decoder"
-    source = start or lora.new_config(model, settings.lora.rank, decoder_alone)
+    source = start or lora.new_config(model, settings.lora)
     torch.manual_seed(settings.seed)
     with loaded.adapted(source) as wrapper:
         if not (objective := build_objective()).steps:
@@ -47,13 +49,28 @@ def fit_adapter(
         hardware.release_memory()
         loaded.training_passes = TrainingPasses(model, settings.training.gradient_checkpointing)
         weights = [weight for weight in model.parameters() if weight.requires_grad]
-        step = partial(_step_that_fits, objective, loaded, weights)
+        lora.enable_dropout(model)
+
+        def step(index: int) -> Metrics:
+            torch.manual_seed(derive_seed("dropout", settings.seed, index))
+            return _step_that_fits(objective, loaded, weights, index)
+
         every = settings.training.checkpoint_every
         history = optimise(
             weights, replace(objective, step=step), checkpoint, every, report, stage, validate
         )
         wrapper.save_pretrained(str(folder), save_embedding_layers=False)
+    if objective.examples:
+        _as_seen(objective.examples, loaded.codec).to_parquet(folder / EXAMPLES)
     return history
+
+
+def _as_seen(examples: Sequence[Example], codec: Codec) -> pd.DataFrame:
+    """The examples, with each prompt as the model read it: shortened, and in its chat template."""
+    table = pd.DataFrame(examples)
+    prompts = [codec.encode(e.prompt, len(codec.target(e.target))) for e in examples]
+    table["prompt"] = [codec.tokenizer.decode(list(tokens.followed_by())) for tokens in prompts]
+    return table[["query_id", "scenario", "prompt", "target", "p"]]
 
 
 def _step_that_fits(

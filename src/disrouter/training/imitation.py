@@ -6,24 +6,25 @@ from collections.abc import Sequence
 from disrouter.engines.hf.model import LoadedModel
 from disrouter.training.loop import Metrics, Objective, micro_batches
 from disrouter.training.losses import reply_log_probs
-from disrouter.types import Prompt
+from disrouter.types import Example, Prompt
 
 __all__ = ["imitate"]
 
 
 def imitate(
     model: LoadedModel,
-    examples: Sequence[tuple[Prompt, str]],
+    examples: Sequence[Example | tuple[Prompt, str]],
     batch_size: int = 16,
     learning_rate: float = 2e-4,
 ) -> Objective:
     """One pass over the examples, in their order."""
     codec = model.codec
+    ordered = [Example(*example) for example in examples]
 
     def step(index: int) -> Metrics:
-        batch = examples[index * batch_size : (index + 1) * batch_size]
-        targets = [codec.target(target) for _, target in batch]
-        inputs = [codec.encode(p, len(t)) for (p, _), t in zip(batch, targets, strict=True)]
+        batch = ordered[index * batch_size : (index + 1) * batch_size]
+        targets = [codec.target(example.target) for example in batch]
+        inputs = [codec.encode(e.prompt, len(t)) for e, t in zip(batch, targets, strict=True)]
         lengths = [len(p) + len(t) for p, t in zip(inputs, targets, strict=True)]
         total = 0.0
         for rows in micro_batches(model, lengths):
@@ -36,4 +37,4 @@ def imitate(
             total += loss.item()
         return {"loss": total, "tokens": sum(lengths)}
 
-    return Objective(math.ceil(len(examples) / batch_size), learning_rate, step)
+    return Objective(math.ceil(len(examples) / batch_size), learning_rate, step, ordered)

@@ -22,7 +22,7 @@ from disrouter.engines.hf.model import LoadedModel
 from disrouter.progress import progress
 from disrouter.training.loop import Metrics, Objective, micro_batches
 from disrouter.training.readout import fit_readout
-from disrouter.types import Probe
+from disrouter.types import Example, Probe
 
 __all__ = ["predict"]
 
@@ -35,6 +35,7 @@ def predict(
     batch_size: int = 16,
     learning_rate: float = 5e-5,
     seed: int = 0,
+    query_ids: Sequence[str] = (),
 ) -> Objective:
     """The objective that makes each probe's verdict its `p`. All probes have the same two sides."""
     inputs = [model.codec.encode(probe.prompt) for probe in probes]
@@ -60,7 +61,11 @@ def predict(
             readout.zero_grad()
         return {"loss": total, "tokens": tokens}
 
-    return Objective(math.ceil(len(order) / batch_size), learning_rate, step)
+    examples = [
+        Example(probe.prompt, probe.yes, query_id, p=share)
+        for probe, share, query_id in zip(probes, p, query_ids or [""] * len(p), strict=True)
+    ]
+    return Objective(math.ceil(len(order) / batch_size), learning_rate, step, examples)
 
 
 def _solve(

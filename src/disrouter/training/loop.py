@@ -1,7 +1,8 @@
 """The optimiser loop that every objective shares. A resumed run equals an unbroken one.
 
-A step is a function of its number and the weights alone: there is no dropout and no running
-random state, so a checkpoint holds only the weights, AdamW's moments and the curves.
+A step is a function of its number and the weights alone: dropout is seeded by that number, and
+there is no running random state. So a checkpoint holds only the weights, AdamW's moments and the
+curves.
 """
 
 import math
@@ -17,6 +18,7 @@ from disrouter.errors import NotFiniteError
 from disrouter.progress import progress
 from disrouter.training.checkpoint import Metrics as Metrics
 from disrouter.training.checkpoint import resume, save_checkpoint
+from disrouter.types import Example
 
 __all__ = ["Objective"]
 
@@ -32,11 +34,13 @@ class Objective:
     """A training's steps. `step(i)` leaves batch i's gradients on the adapter.
 
     It returns that step's metrics, of which `tokens` is the number of tokens trained on.
+    `examples` are for the user to inspect, in training_examples.parquet.
     """
 
     steps: int
     learning_rate: float
     step: Callable[[int], Metrics]
+    examples: Sequence[Example] = ()
 
 
 def optimise(

@@ -23,7 +23,7 @@ from disrouter.grading import Grader
 from disrouter.hashing import derive_seed
 from disrouter.training.loop import Metrics, Objective, micro_batches
 from disrouter.training.losses import kl_divergence, sum_by_row
-from disrouter.types import Probe, Query, Reply, Request
+from disrouter.types import Example, Probe, Query, Reply, Request
 
 __all__ = ["reinforce"]
 
@@ -36,7 +36,8 @@ _KL_STRIDE = 4
 class Episode:
     """One RL example: a query in a scenario, with the reward for rejecting it.
 
-    `request` continues the probe's `yes`. Each `group` gets curves of its own.
+    `request` continues the probe's `yes`. Each `group` gets curves of its own. `p` is the query's
+    label, which is only shown.
     """
 
     query: Query
@@ -45,6 +46,7 @@ class Episode:
     rejection_reward: float
     weight: float
     group: str
+    p: float = math.nan
 
 
 def leave_one_out(returns: torch.Tensor) -> torch.Tensor:
@@ -143,7 +145,17 @@ def reinforce(
         }
         return _by_group(curves, importance, batch) | {"loss": total, "tokens": sum(lengths)}
 
-    return Objective(math.ceil(len(episodes) / size), settings.learning_rate, step)
+    examples = list(map(_example, episodes, replies, rewards.tolist()))
+    return Objective(math.ceil(len(episodes) / size), settings.learning_rate, step, examples)
+
+
+def _example(episode: Episode, reply: Reply, reward: float) -> Example:
+    """The episode, with the reply that earns more as its target."""
+    probe = episode.probe
+    target = probe.no
+    if reward > episode.rejection_reward:
+        target = f"{probe.yes} {reply.text}"
+    return Example(probe.prompt, target, episode.query.id, episode.group, episode.p)
 
 
 def _kl_sample(batch: Sequence[Episode], step: int) -> list[int]:

@@ -5,7 +5,8 @@ import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import torch
 from peft import LoraConfig, PeftConfig, get_peft_model, get_peft_model_state_dict
@@ -15,6 +16,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from transformers.pytorch_utils import Conv1D
 
+from disrouter.config import Lora
 from disrouter.engines import hardware
 from disrouter.engines.hf.loading import is_quantised
 from disrouter.errors import InputError, first_line
@@ -25,8 +27,34 @@ from disrouter.types import Adapter
 _READS_THE_PROMPT = re.compile(r"(EncDecAttention\.[kv]|encoder_attn\.[kv]_proj)$")
 
 
-def new_config(model: Any, rank: int, decoder_alone: bool) -> LoraConfig:
-    """A LoRA on every linear layer that text passes through, but for the output head."""
+def new_config(model: Any, settings: Lora) -> LoraConfig:
+    """A LoRA on the layers that `settings` selects."""
+    layers = _adaptable(model, decoder_alone=settings.layers == "decoder")
+    if settings.target_modules not in (None, "all-linear"):
+        layers = _targeted(layers, settings.target_modules, model.name_or_path)
+    seq2seq = model.config.is_encoder_decoder
+    endings = sorted({name.rpartition(".")[2] for name in layers})
+    # Endings will do where no other module has one of them.
+    by_ending = not seq2seq and not any(
+        name.rpartition(".")[2] in endings
+        for name, _ in model.named_modules()
+        if name not in layers
+    )
+    patterns = {re.escape(name) for name in layers}
+    if not settings.target_modules:  # Every block has the same layers, so its number is not needed.
+        patterns = {re.sub(r"\d+", r"\\d+", pattern, count=1) for pattern in patterns}
+    return LoraConfig(
+        r=settings.rank,
+        lora_alpha=cast(int, settings.alpha or 2 * settings.rank),
+        lora_dropout=settings.dropout,
+        target_modules=endings if by_ending else "|".join(sorted(patterns)),
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in layers.values()),
+        task_type="SEQ_2_SEQ_LM" if seq2seq else "CAUSAL_LM",
+    )
+
+
+def _adaptable(model: Any, decoder_alone: bool) -> dict[str, Any]:
+    """By name, every linear layer that text passes through, except the output head."""
     seq2seq, output = model.config.is_encoder_decoder, model.get_output_embeddings()
     frozen = set(model.get_encoder().modules()) if seq2seq and decoder_alone else set()
     linear = {
@@ -39,26 +67,30 @@ def new_config(model: Any, rank: int, decoder_alone: bool) -> LoraConfig:
         frozen = set(linear) - {*model.get_decoder().modules(), output}  # Such as a vision tower.
     # A Mamba block's fused kernel would pass by an adapter on this layer, so PEFT refuses one.
     frozen |= {m.out_proj for m in model.modules() if {"A_log", "D", "out_proj"} <= set(dir(m))}
-    layers = {
+    return {
         name: module
         for module, name in linear.items()
         if module is not output and module not in frozen and not _READS_THE_PROMPT.search(name)
     }
-    endings = sorted({name.rpartition(".")[2] for name in layers})
-    # Endings will do where no other module has one of them.
-    by_ending = not seq2seq and not any(
-        name.rpartition(".")[2] in endings
-        for name, _ in model.named_modules()
-        if name not in layers
-    )
-    patterns = {re.sub(r"\d+", r"\\d+", re.escape(name), count=1) for name in layers}
-    return LoraConfig(
-        r=rank,
-        lora_alpha=2 * rank,
-        target_modules=endings if by_ending else "|".join(sorted(patterns)),
-        fan_in_fan_out=any(isinstance(module, Conv1D) for module in layers.values()),
-        task_type="SEQ_2_SEQ_LM" if seq2seq else "CAUSAL_LM",
-    )
+
+
+def _targeted(layers: dict[str, Any], targets: Any, model_name: str) -> dict[str, Any]:
+    """The layers that `lora.target_modules` names: by a list of endings, or one pattern."""
+    if isinstance(targets, str):
+        patterns = {targets: targets}
+    else:
+        patterns = {ending: rf"(.*\.)?{re.escape(ending)}" for ending in targets}
+    chosen: set[str] = set()
+    for target, pattern in patterns.items():
+        matching = {name for name in layers if re.fullmatch(pattern, name)}
+        if not matching:
+            endings = sorted({name.rpartition(".")[2] for name in layers})
+            raise InputError(
+                f"lora.target_modules has {target!r}, which is no layer of {model_name} that can "
+                f"be adapted. List some of [{','.join(endings)}]."
+            )
+        chosen |= matching
+    return {name: layer for name, layer in layers.items() if name in chosen}
 
 
 def attach(model: Any, source: Adapter | LoraConfig) -> Any:
@@ -99,12 +131,31 @@ def is_adapted(module: torch.nn.Module) -> bool:
     return any(isinstance(inner, BaseTunerLayer) for inner in module.modules())
 
 
+def enable_dropout(model: Any) -> None:
+    """Turns the attached adapter's dropout on, for just those passes that train its weights."""
+
+    def switch(weight: torch.Tensor, dropout: torch.nn.Module, _: Any) -> None:
+        dropout.training = torch.is_grad_enabled() and weight.requires_grad
+
+    layers: list[Any] = [m for m in model.modules() if isinstance(m, BaseTunerLayer)]
+    for layer in layers:
+        dropout = layer.lora_dropout["default"]
+        if isinstance(dropout, torch.nn.Dropout):
+            dropout.register_forward_pre_hook(partial(switch, factors(layer)[0].weight))
+
+
 def last_writer(model: Any) -> Any:
-    """The last adapted layer whose output has the width that the output head reads, if any has."""
+    """The last layer whose output has the width that the output head reads, if it is adapted."""
     head = model.get_output_embeddings()
     adapted: list[Any] = [m for m in model.modules() if isinstance(m, BaseTunerLayer)]
-    fitting = [m for m in adapted if m is not head and m.out_features == head.weight.shape[1]]
-    return fitting[-1] if fitting else None
+    inside = {inner for layer in adapted for inner in layer.modules() if inner is not layer}
+    fitting = [
+        module
+        for module in model.get_decoder().modules()
+        if module is not head and module not in inside
+        if getattr(module, "out_features", None) == head.weight.shape[1]
+    ]
+    return fitting[-1] if fitting and fitting[-1] in adapted else None
 
 
 def factors(layer: Any) -> tuple[Any, Any]:
