@@ -10,8 +10,9 @@ from disrouter.cli.composition import compose
 from disrouter.evaluation.analysis import Analysis
 from disrouter.evaluation.fitted_routers import FittedRouters
 from disrouter.metrics.resampling import hold_out
-from disrouter.pool.evidence import Answers, Evidence
-from disrouter.recorded.table import ReplayTable
+from disrouter.outcomes.assemble import Division, assemble
+from disrouter.outcomes.evidence import Answers, Evidence
+from disrouter.outcomes.replay import ReplayTable
 from disrouter.routers import Context, Signal
 from disrouter.store import Store
 
@@ -48,7 +49,9 @@ class Pool:
         self.name, self.settings = name, compose(overrides, "replay")
         needs = {"confidence"}
         self._recorded = own = table.evidence(0, needs)
-        rows = table.outcomes(np.arange(len(table.ids)), table.signals(), needs)
+        every = np.arange(len(table.ids))
+        whole = Division(every, every, every, table.groups, table.ids)
+        rows = assemble(table, whole, needs, None, name, {}).evaluation
         rows = own.train if train_only else rows
         self.rows = rows.take(np.flatnonzero(~rows.benchmarks.isin(own.unscored)))
         self.context = Context(Store(self.settings.store.dir), self.settings.seed)

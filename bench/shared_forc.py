@@ -6,7 +6,7 @@ from pathlib import Path
 from pydantic.dataclasses import dataclass
 
 from disrouter.config import STRICT
-from disrouter.recorded.table import ReplayTable
+from disrouter.outcomes.replay import ReplayTable
 from disrouter.routers import Routes
 from disrouter.routers.baselines.forc import Forc
 from disrouter.routers.baselines.scorer import Scorer

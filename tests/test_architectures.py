@@ -1,6 +1,7 @@
 """Models that no fast path knows, and chat templates, on random tiny models."""
 
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
@@ -14,12 +15,14 @@ from disrouter.agents.calibrated import asked_if_able
 from disrouter.config import EngineSettings, Member
 from disrouter.engines.base import in_order
 from disrouter.engines.cached import CachedModel
+from disrouter.engines.follow_up import follow_up_of
 from disrouter.engines.hf.decoder_only import Batched, DecoderOnly
 from disrouter.engines.hf.model import LoadedModel
 from disrouter.engines.hf.padded import Padded
 from disrouter.engines.identity import identify
 from disrouter.engines.stats import RunStats
 from disrouter.store import Store
+from disrouter.tasks import prompts
 from disrouter.types import Prompt, Request
 
 TEXT = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
@@ -139,3 +142,17 @@ def test_a_system_prompt_reaches_a_model_whose_template_has_no_place_for_it(memb
     assert shown(member(TURNS), "Be brief.").startswith("system: Be brief.\nuser: Why?")
     for template in (REFUSES, DROPS):
         assert shown(member(template), "Be brief.").startswith("user: Be brief.\n\nWhy?")
+
+
+def test_a_thought_that_the_template_opened_is_part_of_the_reply_and_is_closed_once(member):
+    model, query = member(TURNS + "<think>\n"), world.questions(1)[0]
+    request = prompts.request(Prompt(query.question), query, limit=3, follow_up=2)
+    (reply,) = model.generate("thinking", [request])
+    assert reply.text.startswith("<think>\n") and reply.followed_up
+    codec = model.engine.loaded().codec
+    (cut,) = model.generate("thinking", [replace(request, follow_up=0)])
+    asked = codec.decode(list(codec.encode(follow_up_of(request, cut).prompt).followed_by()))
+    assert (asked.count("<think>"), asked.count("</think>")) == (1, 1)
+    # Replies that were stored without the tag are set apart.
+    assert "opens_a_block" in str(model.engine.key_parts)
+    assert "opens_a_block" not in str(member(TURNS).engine.key_parts)

@@ -349,6 +349,22 @@ def test_an_option_that_is_ruled_out_is_not_taken(response, expected):
     assert extract_answer(response, "choice", TREES) == expected
 
 
+@pytest.mark.parametrize(
+    ("response", "kind", "expected"),
+    [
+        ("He tried 12. At 2 off for a wrong answer, the answer is 31.", "number", "31"),
+        ("That makes 40.\nEvery incorrect answer is 3 less so he ends on 31.", "number", "31"),
+        ("He tried 12. One wrong answer takes off 9 and leaves 31.", "number", "31"),
+        ("It is 31. A tempting answer is 1,300.5, of course.", "number", "31"),
+        ("Take them in turn. B is a wrong answer, which leaves F.", "choice", "F"),
+        ("Take them in turn. A tempting answer is B but the answer is F.", "choice", "F"),
+        ("F has needles. B is a wrong answer.", "choice", "F"),
+    ],
+)
+def test_only_the_clause_that_names_a_wrong_answer_is_set_aside(response, kind, expected):
+    assert extract_answer(response, kind, TREES) == expected
+
+
 def test_an_options_own_words_do_not_rule_it_out():
     options = ["Wrong, wrong", "Not wrong, wrong", "No", "It is not correct"]
     for letter, option in zip("ABCD", options, strict=True):

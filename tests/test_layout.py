@@ -9,7 +9,7 @@ import disrouter
 
 ROOT = Path(disrouter.__file__).parent
 LAYERS = """
-    __main__ api cli live pipeline stages serving tracking report evaluation recorded pool
+    __main__ api cli live pipeline stages serving tracking report evaluation pool outcomes
     routers agents training engines store tasks grading metrics
 """.split()  # noqa: SIM905
 

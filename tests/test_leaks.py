@@ -6,7 +6,7 @@ import pytest
 
 from disrouter.errors import InputError
 from disrouter.metrics.resampling import bootstrap, folds, hold_out
-from disrouter.recorded.table import ReplayTable
+from disrouter.outcomes.replay import ReplayTable
 from disrouter.routers import Weights
 from disrouter.routers.baselines.knn import Knn
 

@@ -9,7 +9,7 @@ from disrouter.metrics import curves
 from disrouter.metrics.assessment import assess
 from disrouter.metrics.scopes import Scopes, outcome
 from disrouter.metrics.utility import Weights
-from disrouter.pool.evidence import SelfAssessment
+from disrouter.outcomes.evidence import SelfAssessment
 
 
 def test_the_papers_largest_model_scores_as_in_its_table():

@@ -10,9 +10,9 @@ import pandas as pd
 import pytest
 
 from disrouter.errors import InputError
-from disrouter.recorded import runs
-from disrouter.recorded.layouts import read_recording
-from disrouter.recorded.table import ReplayTable
+from disrouter.outcomes.readers import runs
+from disrouter.outcomes.readers.layouts import read_recording
+from disrouter.outcomes.replay import ReplayTable
 
 OUTPUTS = Path(__file__).parent / "tool_outputs"
 FLAN, SMOL, CHAT = "google/flan-t5-small", "HuggingFaceTB/SmolLM2-135M-Instruct", "wren2.5:7b"
@@ -84,7 +84,7 @@ def test_a_fault_in_a_wide_table_names_its_model_and_spares_other_pools(tmp_path
     table.loc[2, "Org/Wren-7B"] = None
     table.to_csv(path, index=False)
     with pytest.raises(InputError, match="model 'Org/Wren-7B', row 4: correct is ''"):
-        ReplayTable(path, None)
+        ReplayTable(path, None).evidence(0, set())
     assert ReplayTable(path, None, ["Owl (v2), large"]).correct.all()
     table.drop(columns="Org/Wren-7B").to_csv(path, index=False)
     with pytest.raises(InputError, match="has no 'org/wren-7b' column"):
@@ -128,7 +128,7 @@ def test_runs_that_cannot_be_lined_up_are_refused(tmp_path, monkeypatch):
     with pytest.raises(InputError, match="no query with an outcome for every one of large, wee"):
         ReplayTable(tmp_path, None)
     with pytest.raises(InputError, match=r"maps-test-large-\w+.json, row 2: correct is '70'"):
-        ReplayTable(tmp_path, None, ["large"])
+        ReplayTable(tmp_path, None, ["large"]).evidence(0, set())
     path = write_results(tmp_path, "sums", "large", [1, 1], asked="other sums")
     with pytest.raises(InputError, match=r"'sums/test/1' is one question in .* and another in"):
         read_recording(tmp_path)

@@ -14,7 +14,7 @@ from disrouter.cli.overrides import checked
 from disrouter.errors import InputError
 from disrouter.member_names import join_members, split_members
 from disrouter.metrics.assessment import assess, auroc_variance
-from disrouter.recorded.table import ReplayTable
+from disrouter.outcomes.replay import ReplayTable
 from disrouter.report.recommendations import Candidate, Recommendation
 from disrouter.routers.self_routing import _platt_scaling
 

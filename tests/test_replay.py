@@ -9,7 +9,7 @@ import pytest
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 
-from disrouter.recorded.table import ReplayTable
+from disrouter.outcomes.replay import ReplayTable
 from disrouter.report import lines
 from disrouter.spreadsheet import write_csv
 

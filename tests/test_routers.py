@@ -11,7 +11,7 @@ from shared_forc import SharedForc
 from simulation import COSTS, earned, simulated
 from transformers import AutoModel, AutoTokenizer
 
-from disrouter.recorded.table import ReplayTable
+from disrouter.outcomes.replay import ReplayTable
 from disrouter.routers import Outcomes, Signal, Weights
 from disrouter.routers.baselines import scorer_network
 from disrouter.routers.baselines.automix import AutoMix

@@ -14,7 +14,7 @@ from disrouter import Cascade
 from disrouter.agents.factory import build_agent
 from disrouter.config import PACKAGED_AGENTS
 from disrouter.evaluation.review import review
-from disrouter.pool.evidence import SelfAssessment
+from disrouter.outcomes.evidence import SelfAssessment
 from disrouter.pool.inference import MemberResults
 from disrouter.training.labels import LabelSummary
 from disrouter.types import Query
@@ -124,8 +124,8 @@ def test_a_run_marks_an_agent_whose_training_spoiled_its_answers(workspace):
     (version,) = workspace.mlflow.search_model_versions()
     assert (version.name, version.tags["verdict"]) == ("middle-sft-worse", "worse")
     assessed = job.table("self_assessment").query("agent != 'control'")
-    assert set(assessed["note"]) == {"worse than its control"}
-    (note,) = json.loads((job.folder / "job.json").read_text())["facts"]["notes"]
+    assert assessed["note"].str.startswith("worse: ").all()
+    note, *_ = json.loads((job.folder / "job.json").read_text())["facts"]["notes"]
     assert note.startswith("middle's sft agent did not work")
 
 

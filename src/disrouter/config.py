@@ -152,10 +152,20 @@ class Member(Section):
     # For a served member: a model to train adapters on locally. True means `model`; False, none.
     weights: str | bool | None = None
     chat_template_kwargs: dict[str, Any] = {}
+    # A log of its past replies, which a run reads in place of calling it. `model` names its rows.
+    recorded: str | None = None
+
+    @model_validator(mode="after")
+    def _recorded_has_no_agent(self) -> Self:
+        if self.recorded and (self.adapter or self.weights):
+            raise ValueError("a `recorded` member has no agent. Remove its `adapter` and `weights`")
+        return self
 
     @property
     def weights_here(self) -> str | None:
         """The model to load locally, if any. A served folder of safetensors counts by default."""
+        if self.recorded:
+            return None
         if not self.server:
             return self.model
         at_hand = self.weights

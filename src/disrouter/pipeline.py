@@ -9,6 +9,7 @@ from functools import partial
 
 from disrouter.agents.factory import build_agent
 from disrouter.errors import InputError
+from disrouter.grading import grade_all
 from disrouter.pool.dry_run import DryRun
 from disrouter.pool.executor import Executor
 from disrouter.pool.inference import MemberResults, infer_for_routing, infer_held_out
@@ -31,8 +32,9 @@ from disrouter.stages.load import (
     load_trainee,
 )
 from disrouter.stages.order import by_measured_cost
+from disrouter.stages.recorded import recorded_results
 from disrouter.stages.reference import take_golds_from_reference
-from disrouter.stages.register import conclude_training, register
+from disrouter.stages.register import conclude_training, register, write_training_tables
 from disrouter.stages.results import gather_evidence, log_results, route, score
 from disrouter.stages.sweep import once_per_sweep
 from disrouter.tracking.connection import without_secrets
@@ -41,19 +43,29 @@ from disrouter.tracking.connection import without_secrets
 def run(job: JobContext) -> float:
     """Trains what is missing, routes the evaluation rows, and logs the scores."""
     pool = prepare(job)
-    with job.tracker.job_run(job.settings.pool.label, facts := describe(job, pool)) as mlflow_run:
-        outcomes, registered = [], []
+    facts = describe(job, pool)
+    with job.tracker.job_run(job.settings.pool.label, facts) as mlflow_run:
+        found, registered = read_logs(job, pool), {}
         for member in pool.members:
             needs = pool.needs_of(member)
             collect = partial(label_train_infer, job, member, needs, job.executor)
-            outcomes.append(once_per_sweep(member, needs, collect))
-            registered.append(register(job, member, needs, outcomes[-1]))
+            found[member.name] = once_per_sweep(member, needs, collect)
+            registered[member.name] = register(job, member, needs, found[member.name])
         with job.new_outputs() as folder:
-            evidence = gather_evidence(job, pool, outcomes, registered, facts, folder)
+            write_training_tables(found, folder)
+            evidence = gather_evidence(job, pool, found, registered, facts, folder)
             analysis = route(job, pool.routers, evidence)
-            addresses = [own.addresses for own in registered]
+            addresses = {name: own.addresses for name, own in registered.items()}
+            models = [member.model for member in pool.members]
             write_cascade_config(
-                folder, mlflow_run.id, pool.members, outcomes, addresses, analysis.fitted
+                folder,
+                mlflow_run.id,
+                job.settings,
+                pool.splits,
+                models,
+                found,
+                addresses,
+                analysis.fitted,
             )
             results = score(job, analysis, folder)
         log_results(job, results, mlflow_run)
@@ -68,8 +80,18 @@ def prepare(job: JobContext, dry_run: DryRun | None = None) -> Pool:
     if cheapest_first := by_measured_cost(job, pool):
         job.settings = cheapest_first
         pool = load_pool(job, dry_run)
-    take_golds_from_reference(job, pool.members, pool.needs, dry_run)
+    take_golds_from_reference(job, pool, dry_run)
     return pool
+
+
+def read_logs(job: JobContext, pool: Pool) -> dict[str, MemberResults]:
+    """The results of the recorded members that the run routes to."""
+    grade = job.judge or grade_all
+    return {
+        name: recorded_results(member, pool.splits, pool.needs.splits, grade)
+        for name, member in pool.recorded.items()
+        if name in pool.names
+    }
 
 
 def label_train_infer(
@@ -102,9 +124,11 @@ def replay(job: JobContext) -> float:
 def plan(job: JobContext) -> None:
     """Says what `run` still has to do, by running its stages with an executor that only counts."""
     pool = prepare(job, dry_run := DryRun())
+    read_logs(job, pool)  # A judge may have to grade them.
     for member in pool.members:
         label_train_infer(job, member, pool.needs_of(member), dry_run)
-    planned = summarise(dry_run, pool.members[0].model, job.settings)
+    device = pool.members[0].model.engine.place if pool.members else "no device"
+    planned = summarise(dry_run, job.store, device, job.settings)
     (path := job.folder / "plan.json").write_text(json.dumps(planned, indent=2))
     terminal.show_plan(planned, job.settings.pool.label)
     try:
@@ -124,8 +148,9 @@ def train(job: JobContext) -> float:
     overrides = list(map(without_secrets, asked.overrides))
     record = TrainingJob(settings.launch, asked.started, settings.model, agent.name, overrides)
     with job.tracker.training_run(record, job.folder):
-        member, needs = load_trainee(job, settings.model, agent)
-        take_golds_from_reference(job, [member], needs)
+        pool = load_trainee(job, settings.model, agent)
+        take_golds_from_reference(job, pool)
+        member, needs = pool.members[0], pool.needs
         outcomes = label_train_infer(job, member, needs, job.executor, infer_held_out)
         registered = register(job, member, needs, outcomes)
         return conclude_training(job, record, member, agent, outcomes, registered)

@@ -28,16 +28,15 @@ _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def read_table(
-    path: Path, required: Collection[str], optional: Collection[str], most_bytes: int
+    path: Path, required: Collection[str], is_known: Wanted, most_bytes: int
 ) -> pd.DataFrame:
-    """Reads the required and optional columns, and drops empty rows."""
-    known = {*required, *optional}
-    table, header = read_columns(path, known.__contains__, most_bytes)
+    """Reads the known columns, among them the required ones, and drops empty rows."""
+    table, header = read_columns(path, is_known, most_bytes)
     if missing := [name for name in required if name not in table]:
         raise InputError(
             f"{path} has no {missing[0]!r} column. Its header must name {', '.join(required)}."
         )
-    if unused := [name for name in header if name and name not in known]:
+    if unused := [name for name in header if name and not is_known(name)]:
         log.info("%s: these columns are not used: %s", path, ", ".join(unused))
     return without_empty_rows(table, path)
 

@@ -11,7 +11,7 @@ from random import Random
 from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import numpy as np
-from pydantic import Field, validate_call
+from pydantic import ConfigDict, Field, validate_call
 
 from disrouter.agents.base import Agent, Seat, reward_recipe
 from disrouter.config import Section, Settings
@@ -36,8 +36,9 @@ Case = tuple[Label, Scenario]
 
 
 class ScenarioSettings(Section):
-    """A scenario as a config gives it."""
+    """A scenario as a config gives it. A `Scenario` will do too."""
 
+    model_config = ConfigDict(from_attributes=True)
     # It becomes part of MLflow's metric names.
     name: Annotated[str, Field(pattern=r"^\w([\w -]*\w)?$")]
     # At 1, a query that it never gets right would need an answer to imitate.
@@ -57,7 +58,7 @@ class SftAgent(Agent):
     version = 1
 
     @validate_call
-    def __init__(self, *, scenarios: list[ScenarioSettings | Scenario] | None = None) -> None:
+    def __init__(self, *, scenarios: list[ScenarioSettings] | None = None) -> None:
         if scenarios is not None:
             self.scenarios = tuple(Scenario(s.name, s.alpha, s.advice) for s in scenarios)
 

@@ -16,7 +16,7 @@ from disrouter.evaluation.self_assessment import assessment_tables
 from disrouter.evaluation.target_table import TargetTable
 from disrouter.evaluation.thresholds import threshold_table
 from disrouter.memo import memoised
-from disrouter.pool.evidence import Evidence
+from disrouter.outcomes.evidence import Evidence
 from disrouter.routers import Context
 
 

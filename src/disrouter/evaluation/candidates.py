@@ -18,7 +18,7 @@ from disrouter.member_names import join_members
 from disrouter.metrics.resampling import standard_error
 from disrouter.metrics.scopes import scored_weights
 from disrouter.metrics.utility import Weights
-from disrouter.routers import Outcomes
+from disrouter.routers import Outcomes, Routes
 from disrouter.routers.agent_router import AgentRouter
 from disrouter.routers.base import Measured
 
@@ -54,11 +54,14 @@ class Candidates:
                 row = self._at_alpha(name, members, alpha, *held_out, decided.measured)
                 # The job's own comparison covers the refits too.
                 lead = self._leads.get((name, alpha), row)
-                yield row | {column: lead[column] for column in ("low", "high", "outcome")}
+                row |= {column: lead[column] for column in ("low", "high", "outcome")}
+                yield row | self._about_routes(rows.models, decided.routes)
             if worth and (smaller := worth.smaller_pool(weights)):
-                fit, scored = smaller
+                fit, routes, scored = smaller
                 held_out = rows, fit.held_out(fit.guarded(weights))
-                yield self._at_alpha(worth.name, fit.calibration.models, alpha, *held_out, scored)
+                members = fit.calibration.models
+                row = self._at_alpha(worth.name, members, alpha, *held_out, scored)
+                yield row | self._about_routes(members, routes)
 
     def for_targets(
         self, targets: Sequence[tuple[str, float]], table: TargetTable
@@ -67,7 +70,7 @@ class Candidates:
         for target, value in targets if self.names else []:
             single, measure = table.reach(_SINGLE, target, value), _BY_TARGET[target]
             place, sign = (0, 1) if measure == "accuracy" else (1, -1)
-            against = " and ".join(models[index] for index in single.models)
+            against = " and ".join(member for member, share in single.shares.items() if share)
             for name in self.names:
                 own, rows = table.reach(name, target, value), self.fitted.fits[name].held_out_rows
                 yield (
@@ -75,6 +78,8 @@ class Candidates:
                     | self._held_out(rows, own.held_out[place], single.held_out[place], sign)
                     | {"assured": own.mix.holds, "met": own.met, "against": against}
                     | self._paired(measure, own.scored[place] - single.scored[place], 1.0)
+                    | {f"share.{member}": share for member, share in own.shares.items()}
+                    | {"note": own.note}
                 )
 
     def _at_alpha(
@@ -114,6 +119,11 @@ class Candidates:
             # That of the member to which `keep` refers.
             "held_out_best_accuracy": round((shares @ every.correct).max(), 12),
         }
+
+    def _about_routes(self, members: Sequence[str], routes: Routes) -> Row:
+        shares = self.evidence.evaluation.shares(routes.model)
+        row: Row = {f"share.{member}": shares[place] for place, member in enumerate(members)}
+        return row | {"note": self.evidence.tuning_note(routes.source)}
 
     def _held_out(self, rows: Outcomes, own: np.ndarray, single: np.ndarray, sign: int) -> Row:
         """A router may have only some of the `rows`, so its figure comes from its paired lead."""

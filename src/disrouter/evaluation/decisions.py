@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 
 from disrouter.evaluation.fitted_routers import Decisions, FittedRouters
 from disrouter.evaluation.losses import losses
-from disrouter.pool.evidence import Evidence
+from disrouter.outcomes.evidence import Evidence
 from disrouter.routers.costs import USAGE
 from disrouter.types import CAUSES, LOSSES
 

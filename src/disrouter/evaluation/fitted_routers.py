@@ -12,7 +12,7 @@ from disrouter.config import Settings
 from disrouter.errors import InputError
 from disrouter.metrics.scopes import Scopes
 from disrouter.metrics.utility import Weights
-from disrouter.pool.evidence import Evidence
+from disrouter.outcomes.evidence import Evidence
 from disrouter.progress import log
 from disrouter.routers import Context, Router, Routes
 from disrouter.routers.agent_router import AgentRouter
@@ -84,12 +84,13 @@ class FittedRouters:
         return [self.route(name, alpha) for alpha in alphas for name in self.names]
 
     def curve_alphas(self, name: str) -> list[float]:
-        router, few = self.routers[name], [scenario.alpha for scenario in SCENARIOS]
+        router = self.routers[name]
         if router.refits_cheaply:
             return CURVE_ALPHAS
         # A curve that stops short of the ends loses AIQ, but agents have only their scenarios.
-        trained = isinstance(router, AgentRouter) and router.agent.scenarios
-        return few if trained else [0.0, *few, 1.0]
+        if isinstance(router, AgentRouter) and router.agent.scenarios:
+            return sorted(scenario.alpha for scenario in router.agent.scenarios)
+        return [0.0, *(scenario.alpha for scenario in SCENARIOS), 1.0]
 
     def weights(self, name: str, alpha: float) -> Weights:
         return self.fits[name].guarded(Weights.of(self.formula, alpha))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from disrouter.evaluation.fitted_routers import Decisions
-from disrouter.pool.evidence import Evidence
+from disrouter.outcomes.evidence import Evidence
 from disrouter.routers import Weights
 from disrouter.types import CAUSES, LOSSES
 

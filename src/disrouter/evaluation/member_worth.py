@@ -59,15 +59,15 @@ class MemberWorth:
             )
         return {"members": pd.DataFrame(members), "subsets": pd.DataFrame(subsets)}
 
-    def smaller_pool(self, weights: Weights) -> tuple[FittedRouter, Measured] | None:
-        """The best subset's router and its scores, if that is a cascade of some of the members."""
+    def smaller_pool(self, weights: Weights) -> tuple[FittedRouter, Routes, Measured] | None:
+        """The best subset's router, routes and scores, if that is a cascade of some members."""
         if self.name == "best_single" or len(self.models) < 3:
             return None
         if len(subset := self._best(weights)) in (1, len(self.models)):
             return None
         fit, evidence = self._among(subset), self.evidence.only(subset)
         routes = fit.route(evidence.evaluation, fit.guarded(weights))
-        return fit, Measured(*evidence.measured(routes))
+        return fit, routes, Measured(*evidence.measured(routes))
 
     def _refitted(self, subset: Subset) -> FittedRouter:
         whole = self.fitted.fits[self.name]

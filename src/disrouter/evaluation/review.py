@@ -10,7 +10,7 @@ import numpy as np
 from disrouter.agents import Agent
 from disrouter.agents.calibrated import Control
 from disrouter.metrics.assessment import auroc, auroc_groups, auroc_influence, mean_auroc
-from disrouter.pool.evidence import SelfAssessment
+from disrouter.outcomes.evidence import SelfAssessment
 from disrouter.pool.inference import MemberResults
 from disrouter.tasks.splits import stem
 from disrouter.types import Query
@@ -19,6 +19,8 @@ Outcome = Literal["better", "tie", "worse", "unknown"]
 _Z = 1.96
 # Training may cost an agent this much of its accuracy before that counts against it.
 _TOLERATED_DROP = 0.05
+# An agent that answers or rejects less often than this, when left to write, has not learned to.
+LEAST_FOLLOWS_FORMAT = 0.9
 
 
 class Estimate(NamedTuple):
@@ -95,7 +97,13 @@ def review(agent: Agent, outcomes: MemberResults, queries: Sequence[Query]) -> R
     # Verdicts that are all 0 or all 1 can be right, where the model's answers are too.
     flat = not np.ptp(own.confidence) and not math.isnan(lead.value)
     outcome: Outcome
-    if drop := _lost_accuracy(own):
+    if own.follows_format < LEAST_FOLLOWS_FORMAT:
+        outcome = "worse"
+        reason = (
+            f"it has not learned the task, since only {own.follows_format:.1%} of its unforced "
+            "replies answer or reject"
+        )
+    elif drop := _lost_accuracy(own):
         outcome, reason = "worse", f"its answers are worse than the untrained model's by {drop:.0%}"
     elif lead.low > 0:
         outcome, reason = "better", f"it is better than {rival}"
@@ -108,6 +116,8 @@ def review(agent: Agent, outcomes: MemberResults, queries: Sequence[Query]) -> R
     # One standard error, since a false alarm costs less than a bad agent in a pool.
     elif lead.value < -(lead.high - lead.value) / _Z:
         outcome, reason = "worse", f"it is worse than {rival}"
+    elif area.value < chance.value:
+        outcome, reason = "worse", "its AUROC is under one half"
     else:
         outcome, reason = "tie", f"it is not clearly better than {rival}"
     estimates = area.estimate, untrained.estimate, length.estimate

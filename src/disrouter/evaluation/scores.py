@@ -27,6 +27,7 @@ _COMPARISON_COLUMNS = [
     "low",
     "high",
     "outcome",
+    "note",
 ]
 
 
@@ -150,5 +151,7 @@ class Scores:
                     alpha,
                     names,
                 )
+                note = self.evidence.tuning_note(first.routes.source)
                 for scope, lead in leads.items():
-                    yield self._head(first, scope) | {"against": second.router, **lead._asdict()}
+                    compared = {"against": second.router, **lead._asdict(), "note": note}
+                    yield self._head(first, scope) | compared

@@ -8,7 +8,7 @@ import pandas as pd
 
 from disrouter.metrics.assessment import assess, auroc, auroc_variance, mean_auroc, reliability
 from disrouter.metrics.scopes import Scopes
-from disrouter.pool.evidence import SelfAssessment
+from disrouter.outcomes.evidence import SelfAssessment
 
 
 def assessment_tables(agents: Sequence[SelfAssessment], scopes: Scopes) -> dict[str, pd.DataFrame]:
@@ -40,9 +40,6 @@ def _rows(agent: SelfAssessment, scopes: Scopes) -> Iterator[dict[str, Any]]:
     by_length = _within("auroc_length", shortness, agent, scopes)
     for scope, rows in scopes.rows.items():
         sample = rows[forced[rows]]
-        change = np.nan
-        if agent.base_correct is not None:
-            change = agent.correct[sample].mean() - agent.base_correct[sample].mean()
         yield {
             "model": agent.model,
             "agent": agent.agent,
@@ -51,9 +48,10 @@ def _rows(agent: SelfAssessment, scopes: Scopes) -> Iterator[dict[str, Any]]:
             **assess(agent.confidence[rows], agent.correct[rows], forced[rows]),
             **within[scope],
             **by_length[scope],
-            "forced_accuracy_change": change,
+            "forced_accuracy_change": agent.accuracy_change(rows),
             "n_forced": len(sample),
             "note": agent.note,
+            "follows_format": agent.follows_format,
         }
 
 

@@ -26,8 +26,10 @@ class Reached(NamedTuple):
     # Its share of the most accurate member's accuracy, and whether the target is met.
     kept: float
     met: bool
-    # The members that answer any query.
-    models: list[int]
+    # Each member's share of the queries.
+    shares: dict[str, float]
+    # What training did to the answers that it takes, if that was much.
+    note: str
 
 
 class TargetTable:
@@ -53,13 +55,17 @@ class TargetTable:
         accuracy, cost = np.array(scored) @ rows.row_weights
         kept = accuracy / max((rows.row_weights @ rows.correct).max(), _ROUNDING)
         met = cost <= value + _ROUNDING if target == "budget" else kept >= value - _ROUNDING
-        used = mix.of(*(np.bincount(own.routes.model, minlength=len(rows.models)) for own in pair))
-        models = np.flatnonzero(used).tolist()
-        return Reached(mix, tradeoff.held_out(mix), scored, dollars, kept, bool(met), models)
+        shares = mix.of(*(rows.shares(own.routes.model) for own in pair))
+        by_member = dict(zip(rows.models, shares.tolist(), strict=True))
+        notes = dict.fromkeys(evidence.tuning_note(own.routes.source) for own in pair)
+        note = "; ".join(filter(None, notes))
+        return Reached(
+            mix, tradeoff.held_out(mix), scored, dollars, kept, bool(met), by_member, note
+        )
 
     def _row(self, name: str, target: str, value: float) -> dict[str, Any]:
         evidence, scopes = self.fitted.evidence, self.fitted.scopes
-        mix, _, scored, dollars, kept, met, _ = self.reach(name, target, value)
+        mix, _, scored, dollars, kept, met, shares, _ = self.reach(name, target, value)
         if mix.rows_needed:
             log.warning("%s: %s", name, mix.warning(target, value, len(self._tradeoff(name).rows)))
         accuracy, cost = (scopes.means(values)["all"] for values in scored)
@@ -71,4 +77,5 @@ class TargetTable:
             | {"kept": kept, "cost_usd": evidence.evaluation.row_weights @ dollars}
             | {"cheaper_alpha": mix.cheaper, "dearer_alpha": mix.dearer, "dearer_share": mix.share}
             | {"assured": mix.holds, "rows_needed": mix.rows_needed or np.nan}
+            | {f"share.{member}": share for member, share in shares.items()}
         )

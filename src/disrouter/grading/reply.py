@@ -17,9 +17,9 @@ _NEXT_TURN = re.compile(
 )
 # One character of a clause. A point or comma within a number does not end one.
 _IN_CLAUSE = r"(?:[^.!?,;\n]|(?<=\d)[.,](?=\d))"
-# "The wrong answer" may be what was asked for, and "each wrong answer" is part of a question.
+# "The wrong answer" may be what was asked for.
 _WRONG_ANSWER = (
-    r"(?<!the )(?<!each )(?<!every )\b(?:wrong|incorrect|mistaken|tempting)"
+    r"(?<!the )\b(?:wrong|incorrect|mistaken|tempting)"
     r"(?: (?:but|yet) \w+)? answer\b"
 )
 # A later clause that names a wrong answer: "a tempting answer is B", or "B is a wrong answer".

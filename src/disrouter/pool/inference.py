@@ -18,15 +18,14 @@ from disrouter.agents.base import is_reused
 from disrouter.agents.calibrated import Control
 from disrouter.engines.executor import PLACEHOLDER, is_placeholder
 from disrouter.errors import InputError, UnreadableVerdictError
-from disrouter.grading import Grade
-from disrouter.grading.mentions import mentions_gold
-from disrouter.grading.spans import contains, same_span, token_f1
-from disrouter.pool.evidence import SelfAssessment
+from disrouter.outcomes.answers import answer_frame
+from disrouter.outcomes.evidence import SelfAssessment
 from disrouter.pool.member import PoolMember, TrainedAdapter
 from disrouter.progress import log
 from disrouter.routers import Signal
 from disrouter.routers.costs import usage_of
 from disrouter.routers.factory import Needs
+from disrouter.store.adapters import UNFORCED, read_table
 from disrouter.store.store import Arrays
 from disrouter.tasks.prompts import routed_text
 from disrouter.tasks.splits import topic
@@ -35,23 +34,14 @@ from disrouter.training.linear_probe import fit_probe
 from disrouter.types import (
     Adapter,
     Call,
-    Finish,
     Probe,
     Query,
-    Reply,
     Request,
     Result,
-    tokens_of,
     total_tokens,
 )
 
 Asking = Callable[[Query], tuple[Request, Adapter | None]]
-_ANSWER_COLUMNS = {
-    "response": "str", "answer": "str", "gold": "str", "correct": bool,
-    "unreadable": bool, "cut": bool, "shortened": bool, "f1": float, "containment": float,
-    "followed_up": bool, "gold_elsewhere": bool, "refused": bool,
-    "tokens_in": float, "tokens_out": float,
-}  # fmt: skip
 
 
 @dataclass
@@ -286,8 +276,7 @@ class Inference:
             replies = self.model.generate(f"{stage} answers on {split} rows", requests, adapter)
             asked = [query for _, query in pairs]
             grades = self.model.grade([reply.text for reply in replies], asked)
-            rows = [_row(*case) for case in zip(asked, replies, grades, strict=True)]
-            return pd.DataFrame(rows, columns=list(_ANSWER_COLUMNS)).astype(_ANSWER_COLUMNS)
+            return answer_frame(asked, replies, grades)
 
         table = self._cached_table(
             split, ["answers", first, adapter and adapter.digest, places], build
@@ -381,9 +370,16 @@ class Inference:
         shown = agent.shown_name(name)
         confidence = self.found.signals[self.scored, name].values
         lengths = np.array([len(routed_text(query)) for query in self._rows(self.scored)])
-        self.found.assessments.append(
-            SelfAssessment(self.model.name, shown, confidence, correct, base, forced, lengths)
+        assessment = SelfAssessment(
+            self.model.name, shown, confidence, correct, base, forced, lengths
         )
+        trained = self.member.adapters.get(agent.name)
+        unforced = read_table(trained.adapter, UNFORCED) if trained else None
+        if unforced is not None:
+            assessment = replace(
+                assessment, follows_format=float(unforced["follows_format"].mean())
+            )
+        self.found.assessments.append(assessment)
 
 
 def _calls(agent: Agent, seat: Seat, query: Query, response: str | None) -> list[Call]:
@@ -399,29 +395,3 @@ def _calls(agent: Agent, seat: Seat, query: Query, response: str | None) -> list
 def _identity(agent: Agent, adapter: Adapter | None) -> list[object]:
     """What tells one agent's tables from another's."""
     return [type(agent).__name__, dict(agent.options), adapter and adapter.digest]
-
-
-def _row(query: Query, reply: Reply, grade: Grade) -> dict[str, object]:
-    (answer, correct), (read, written) = grade, tokens_of(reply)
-    row: dict[str, object] = {
-        "response": reply.text,
-        "answer": answer,
-        "gold": query.golds[0],
-        "correct": correct,
-        "tokens_in": read,
-        "tokens_out": written,
-        "unreadable": answer is None and not correct,
-        "cut": reply.cut,
-        "refused": reply.finish == Finish.REFUSED,
-        "shortened": reply.shortened,
-        "followed_up": reply.followed_up,
-        "gold_elsewhere": not correct and mentions_gold(reply.text, query),
-    }
-    if query.kind != "span":
-        return row
-    given, golds, rules = answer or "", query.golds, query.normaliser
-    return row | {
-        "gold": next((gold for gold in golds if same_span(given, gold, rules)), golds[0]),
-        "f1": 1.0 if correct else max(token_f1(given, gold, rules) for gold in golds),
-        "containment": float(correct or any(contains(reply.text, gold, rules) for gold in golds)),
-    }

@@ -3,11 +3,13 @@
 import json
 import shlex
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from disrouter.agents import Agent, Seat
 from disrouter.agents.factory import build_agent
+from disrouter.agents.paper import SCENARIOS
 from disrouter.config import Settings
 from disrouter.engines.adapter_check import require_check
 from disrouter.engines.cached import CachedModel
@@ -87,6 +89,7 @@ class PoolMember:
                 "or train a new one."
             )
         self._check_template(key, manifest)
+        self._check_scenarios(key, manifest)
         if not self.model.engine.can_train or self.settings.engine.backend == "vllm":
             require_check(self.name, adapter)
         trained = set(manifest.topics)
@@ -100,6 +103,17 @@ class PoolMember:
                 "Use the data and data.seed that it was trained with, or train a new one."
             )
         return TrainedAdapter(adapter, manifest)
+
+    def _check_scenarios(self, key: str, manifest: Manifest) -> None:
+        if manifest.method not in self.settings.agent:
+            return
+        then = manifest.settings.get(f"agent.{manifest.method}.scenarios")
+        if then != build_agent(manifest.method, self.settings.agent).options.get("scenarios"):
+            override = scenarios_override(manifest.method, then or list(map(asdict, SCENARIOS)))
+            raise InputError(
+                f"{key} was trained on other scenarios. Run with {shlex.quote(override)}, or train "
+                "a new one."
+            )
 
     def _check_template(self, key: str, manifest: Manifest) -> None:
         """Refuses an adapter that would be given other prompts than it was trained on."""
@@ -119,6 +133,19 @@ class PoolMember:
                 f"{key} was trained with other chat_template_kwargs. Run with "
                 f"{shlex.join(settings)}, or train a new one."
             )
+
+
+def scenarios_override(agent: str, scenarios: list[dict[str, Any]]) -> str:
+    return f"++agent.{agent}.scenarios={for_hydra(scenarios)}"
+
+
+def for_hydra(value: Any) -> str:
+    """A value as an override writes it: as JSON, but with bare keys."""
+    if isinstance(value, list):
+        return "[" + ",".join(map(for_hydra, value)) + "]"
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{for_hydra(inner)}" for key, inner in value.items()) + "}"
+    return json.dumps(value, ensure_ascii=False)
 
 
 def topic_digest(topic: str) -> str:

@@ -8,12 +8,12 @@ import pandas as pd
 
 from disrouter.config import Settings
 from disrouter.engines import Engine, hardware
-from disrouter.engines.cached import CachedModel
 from disrouter.engines.identity import is_downloaded
 from disrouter.engines.judge import JUDGE
 from disrouter.engines.memory import BYTES_PER_PARAMETER, needed_bytes, weight_bytes
 from disrouter.pool.dry_run import DryRun, MissingWork
 from disrouter.pool.rates import Rates
+from disrouter.store import Store
 from disrouter.store.timings import Timing
 
 _BYTES_PER_CALL = 250
@@ -27,9 +27,9 @@ _LORA_WEIGHTS = 0.8
 _COLUMNS = ["member", "kind", "calls", "adapters", "tokens", "bytes", "seconds", "timed"]
 
 
-def summarise(dry_run: DryRun, first: CachedModel, settings: Settings) -> dict[str, Any]:
+def summarise(dry_run: DryRun, store: Store, device: str, settings: Settings) -> dict[str, Any]:
     """The fields of plan.json. `stages` has a row for each member and kind of work."""
-    seen = first.store.timings.read()
+    seen = store.timings.read()
     rows = [_estimate(missing, seen, settings) for missing in dry_run.missing]
     table = pd.DataFrame(rows, columns=_COLUMNS).groupby(["member", "kind"], sort=False)
     stages = table.agg(dict.fromkeys(_COLUMNS[2:-1], "sum") | {"timed": "all"}).reset_index()
@@ -47,7 +47,7 @@ def summarise(dry_run: DryRun, first: CachedModel, settings: Settings) -> dict[s
         "memory_gb": round(max(map(_memory_bytes, local), default=0) / 1e9, 2),
         "disk_gb": round((stages["bytes"].sum() + downloads) / 1e9, 4),
         "seconds": round(float(stages["seconds"].sum()), 1),
-        "device": first.engine.place,
+        "device": device,
         "stages": stages.drop(columns="bytes").round(1).to_dict("records"),
     }
 

@@ -7,7 +7,7 @@ import numpy as np
 from disrouter.config import Settings
 from disrouter.errors import InputError
 from disrouter.metrics.scopes import scored_weights
-from disrouter.pool.evidence import Evidence
+from disrouter.outcomes.evidence import Evidence
 from disrouter.routers import Outcomes, Signal
 from disrouter.routers.costs import MEASURES
 from disrouter.types import CostBy
@@ -15,6 +15,8 @@ from disrouter.types import CostBy
 
 def check_priced(settings: Settings) -> None:
     for name, member in settings.pool.chosen.items():
+        if member.recorded:  # Its log may have the amounts, and is checked once it is read.
+            continue
         key = f"+pool.members.{name}"
         if settings.cost_by == "dollars" and member.price is None:
             raise InputError(

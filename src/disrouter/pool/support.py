@@ -31,17 +31,21 @@ def supported(
     routers: Mapping[str, Router], members: Sequence[PoolMember], settings: Settings
 ) -> dict[str, Router]:
     """A router that the pool cannot serve is refused or, among the default routers, left out."""
-    kept = dict(routers)
+    kept, chosen = dict(routers), settings.pool.chosen
+    # The last member gives no confidence.
+    asked = list(chosen)[:-1]
+    recorded = [name for name in asked if chosen[name].recorded]
     for agent in Needs.of(routers, settings).agents:
-        # The last member gives no confidence.
-        if reason := obstacle(agent, members[:-1]):
+        reason = obstacle(agent, [member for member in members if member.name in asked])
+        fix = "run that member in this process with engine.backend=transformers"
+        if recorded:
+            reason = f"{recorded[0]} is recorded, and so gives no confidence"
+            fix = "make that member the pool's most expensive"
+        if reason:
             for name in [name for name, router in kept.items() if agent.signal in router.needs]:
                 problem = f"{name} cannot run, since {reason}."
                 if settings.routers != OmegaConf.load(CONF_DIR / "config.yaml").routers:
-                    raise InputError(
-                        f"{problem} Leave it out of routers, or run that member in this process "
-                        "with engine.backend=transformers."
-                    )
+                    raise InputError(f"{problem} Leave it out of routers, or {fix}.")
                 log.warning("%s It is left out.", problem)
                 del kept[name]
     return kept

@@ -15,6 +15,7 @@ from disrouter.files import atomic
 from disrouter.invocation import key_of
 from disrouter.measure import Measure
 from disrouter.spreadsheet import read_own_csv
+from disrouter.store.adapters import EXAMPLES, UNFORCED
 
 FORMAT_VERSION = 2
 JOB_FILE = "job.json"
@@ -27,7 +28,15 @@ _MEASURED = (
     *(f"{name}.parquet" for name in ("decisions", "examples", "confidences")),
 )
 # All that a job may write. job.json marks a job as finished, so it is first to be cleared.
-OUTPUTS = (JOB_FILE, *_MEASURED, "outcomes.parquet", "cascade.json", "work.json")
+OUTPUTS = (
+    JOB_FILE,
+    *_MEASURED,
+    "outcomes.parquet",
+    EXAMPLES,
+    UNFORCED,
+    "cascade.json",
+    "work.json",
+)
 _KEYS = ["pool", "router", "against", "scope", "model", "agent", "target"]
 _TEXT_COLUMNS = [*_KEYS, "outcome", "members", "note"]
 _LONGEST_LABEL = 40

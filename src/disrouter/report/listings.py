@@ -69,6 +69,16 @@ def _assured(row: Row) -> str:
     return "" if pd.isna(assured := row.get("assured", math.nan)) else _yes(assured)
 
 
+def shares_of(row: Row) -> dict[str, float]:
+    """Each member's share of the queries. Empty for a job from before these were recorded."""
+    columns = [name for name in row if str(name).startswith("share.") and not pd.isna(row[name])]
+    return {name.removeprefix("share."): row[name] for name in columns}
+
+
+def in_shares(row: Row) -> str:
+    return ", ".join(f"{member} {share:.0%}" for member, share in shares_of(row).items())
+
+
 def targets(table: pd.DataFrame) -> Listing | None:
     def bounded(row: Row, name: str) -> str:
         return f"{small(row[name])} ({small(row[f'{name}_low'])}, {small(row[f'{name}_high'])})"
@@ -84,6 +94,7 @@ def targets(table: pd.DataFrame) -> Listing | None:
             "of the best": lambda row: f"{row['kept']:.1%}",
             "cost": lambda row: bounded(row, "cost"),
             "$ per 1,000": lambda row: small(1000 * row["cost_usd"]),
+            "answered by": in_shares,
             "assured": _assured,
             "met": lambda row: _yes(row["met"]),
         },
@@ -172,6 +183,7 @@ def assessment(table: pd.DataFrame) -> Listing | None:
             "calibration error": plain("calibration_error"),
             "answer rate": plain("answer_rate"),
             "accuracy when answering": plain("accuracy_when_answering"),
+            "follows format": lambda row: number(row.get("follows_format", math.nan), ".1%"),
             "change in accuracy": plain("forced_accuracy_change"),
             "note": lambda row: "" if pd.isna(row.get("note")) else row["note"],
         },

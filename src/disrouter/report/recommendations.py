@@ -11,6 +11,7 @@ import pandas as pd
 from disrouter.member_names import split_members
 from disrouter.report.job import Job, JobGroup, Selection
 from disrouter.report.leaderboard import Leaderboard
+from disrouter.report.listings import shares_of
 
 Row = dict[Any, Any]
 SINGLE = "best_single"
@@ -108,6 +109,7 @@ class Recommendation:
             {row["target"]: row["value"], "run": chosen.job.run_id, "pool": pool}
             | {"router": row["router"], "members": chosen.members}
             | {word(n): row[n] for n in figures if not pd.isna(row.get(n, math.nan))}
+            | ({"shares": shares_of(row)} if shares_of(row) else {})
             | {"vs_best_single": lead | {"measure": word(row["measure"])}, "command": self.command}
             | ({"to_deploy": self.to_deploy} if chosen.is_replay else {})
         )

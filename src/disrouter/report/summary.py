@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from disrouter.report.leaderboard import Leaderboard
+from disrouter.report.listings import in_shares
 from disrouter.report.recommendations import SINGLE, Candidate, Recommendation
 
 NO_CHOICE = (
@@ -33,8 +34,12 @@ def advice(recommended: Recommendation) -> str:
             f"Against {_single(row['against'])}, its {measure.word(row['measure'])} differs by "
             f"{row['difference']:+.3f} ({row['low']:+.3f}, {row['high']:+.3f}){unsure}."
         )
+        if isinstance(row.get("note"), str) and row["note"]:
+            said.append(f"That is not all routing, since {measure.word(row['note'])}.")
     elif not recommended.unservable:
         said.append("No router was clearly better on the held-out rows.")
+    if row["target"] != "alpha" and in_shares(row):
+        said.append(f"The queries are answered by {in_shares(row)}.")
     if row.get("assured") is False:
         said.append("Nothing was shown to meet this target, and this comes nearest.")
     if row.get("met") is False:
@@ -68,9 +73,18 @@ def caveats(every: Sequence[Leaderboard]) -> Iterator[str]:
     references = dict.fromkeys(leaderboard.group.facts.get("reference") for leaderboard in every)
     yield from map(about_reference, filter(None, references))
     yield from dict.fromkeys(note for leaderboard in every for note in leaderboard.group.notes)
+    yield from dict.fromkeys(note for leaderboard in every for note in _about_tuning(leaderboard))
     if untested := dict.fromkeys(name for leaderboard in every for name in leaderboard.untested):
         yield f"These were fitted only once, so they get no mark: {', '.join(untested)}."
     yield from about_seeds(every)
+
+
+def _about_tuning(leaderboard: Leaderboard) -> Iterator[str]:
+    leads = leaderboard.group.table("comparisons", "all")
+    for row in leads.to_dict("records"):
+        if row["against"] == SINGLE and isinstance(row.get("note"), str) and row["note"]:
+            note = leaderboard.group.measure.word(row["note"])
+            yield f"At α = {row['alpha']:g}, {row['router']}'s lead is not all routing: {note}."
 
 
 def about_seeds(every: Sequence[Leaderboard]) -> Iterator[str]:

@@ -1,6 +1,5 @@
 """The tables that a job prints."""
 
-import json
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -13,9 +12,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from disrouter.agents import Agent
 from disrouter.evaluation.review import Estimate, Review
+from disrouter.grading import is_rejection
 from disrouter.measure import Measure
-from disrouter.pool.member import PoolMember
+from disrouter.pool.member import PoolMember, for_hydra, scenarios_override
 from disrouter.progress import log
 from disrouter.report import listings
 from disrouter.report.job import Job
@@ -97,6 +98,7 @@ def show_results(job: Job, tables: Mapping[str, pd.DataFrame]) -> None:
                 "cost",
                 "$ per 1,000",
                 "answered by",
+                "not from routing",
             ],
             [
                 [
@@ -111,6 +113,7 @@ def show_results(job: Job, tables: Mapping[str, pd.DataFrame]) -> None:
                     small(row["cost"]),
                     small(1000 * row["cost_usd"]),
                     "/".join(f"{100 * row[share]:.0f}" for share in shares),
+                    "" if pd.isna(row["note"]) else job.measure.word(row["note"]),
                 ]
                 for row in group.sort_values("utility", ascending=False, kind="stable").to_dict(
                     "records"
@@ -134,6 +137,20 @@ def show_results(job: Job, tables: Mapping[str, pd.DataFrame]) -> None:
 def show_assessment(table: pd.DataFrame, measure: Measure, title: str = "Self-assessment") -> None:
     if listing := listings.assessment(table):
         show(title, listing.worded(measure).headers, listing.rows, listing.labels)
+
+
+def show_examples(path: Path) -> None:
+    """The share of rejections among the examples of each agent that has scenarios."""
+    if not path.exists():
+        return
+    examples = pd.read_parquet(path, columns=["model", "agent", "scenario", "target"])
+    examples = examples[examples["scenario"] != ""]
+    rejects = examples["target"].map(is_rejection)
+    groups = rejects.groupby([examples["model"], examples["agent"], examples["scenario"]])
+    rows = [[*names, f"{len(own):,}", f"{own.mean():.0%}"] for names, own in groups]
+    if rows:
+        headers = ["model", "agent", "scenario", "examples", "rejections"]
+        show(f"Trained on ({path.name} has the examples)", headers, rows, labels=3)
 
 
 def show_grading(table: pd.DataFrame) -> None:
@@ -180,24 +197,21 @@ def show_trainings(jobs: Sequence[TrainingJob]) -> None:
     print("", *training_sentences(table), sep="\n")
 
 
-def show_how_to_add(member: PoolMember, uri: str, folder: Path) -> None:
+def show_how_to_add(member: PoolMember, agent: Agent, uri: str, folder: Path) -> None:
     model, pool = member.model, member.settings.pool
     sized = sorted((m.parameters, m.cost) for m in pool.members.values() if m.parameters)
     sizes, costs = zip(*sized or [(1.0, 0.1)], strict=True)
     cost = np.interp(np.log(model.engine.parameters), np.log(sizes), costs)
     fields = model.member.model_dump(exclude_defaults=True)
     fields |= {"model": model.identity.name, "cost": round(float(cost), 2), "adapter": uri}
+    overrides = [f"+pool.members.mine={for_hydra(fields)}"]
+    if "scenarios" in agent.options:
+        overrides.append(scenarios_override(agent.name, agent.options["scenarios"]))
     print(
         f"\nRegistered as {uri}; the adapter is also in {folder}\n"
         f"Add it to a pool with this override (its cost is placed by size among {pool.name}'s):\n"
-        f"  {shlex.quote(f'+pool.members.mine={_for_hydra(fields)}')}"
+        f"  {shlex.join(overrides)}"
     )
-
-
-def _for_hydra(value: Any) -> str:
-    if not isinstance(value, dict):
-        return json.dumps(value, ensure_ascii=False)
-    return "{" + ",".join(f"{key}:{_for_hydra(inner)}" for key, inner in value.items()) + "}"
 
 
 def show_plan(plan: Mapping[str, Any], pool: str) -> None:

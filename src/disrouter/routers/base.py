@@ -77,6 +77,10 @@ class Outcomes(Observed):
     def row_weights(self) -> np.ndarray:
         return row_weights(self.benchmarks)
 
+    def shares(self, choice: np.ndarray) -> np.ndarray:
+        """The share of the queries that each model answers, with benchmarks weighted equally."""
+        return np.bincount(choice, self.row_weights, len(self.models))
+
     def utilities(self, weights: Weights) -> np.ndarray:
         """What each model alone would earn on each query."""
         return np.asarray(weights.utility(self.correct, self.paid))

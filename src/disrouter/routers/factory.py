@@ -36,9 +36,11 @@ class Needs:
         names = [name for signal, name in _signals(settings).items() if signal in wanted]
         agents = [build_agent(name, settings.agent) for name in names]
         writers = {agent.signal for agent in agents if agent.own_answers}
-        every = any(writers & set(r.needs) and not _keeps_to_verdicts(r) for r in routers.values())
+        every = any(writers & set(r.needs) and not keeps_to_verdicts(r) for r in routers.values())
         chooses = settings.targets or settings.objective or settings.cost_by != "fixed"
-        if chooses or any(agent.trains for agent in agents):
+        # Where a log lacks the training rows, the calibration rows stand in for them.
+        has_log = any(member.recorded for member in settings.pool.chosen.values())
+        if chooses or any(agent.trains for agent in agents) or (has_log and "train" in wanted):
             wanted.add("calibration")
         splits = tuple(split for split in _SPLITS if split in wanted)
         labels, targets = {"labels", "train"} <= wanted, bool(settings.targets)
@@ -84,7 +86,7 @@ def _signals(settings: Settings) -> dict[str, str]:
     return {Agent.signal_of(name): name for name in settings.agent}
 
 
-def _keeps_to_verdicts(router: Router) -> bool:
+def keeps_to_verdicts(router: Router) -> bool:
     """Whether the router never takes an answer that its agent would reject."""
     plain = isinstance(router, SelfRouter) and type(router).chain is SelfRouter.chain
     return plain and type(router).route is SelfRouter.route

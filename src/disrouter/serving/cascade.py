@@ -128,6 +128,7 @@ class Cascade:
                 return cls.from_source(source, Path(unused), router, member, successor)
         store = Store(store_dir)
         config, names = source.config, list(source.config.members)
+        config.check_can_answer()
         router = source.router(router)
         built = build_live_router(config, router)
         _check_code(config, router, built)

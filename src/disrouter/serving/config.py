@@ -12,21 +12,21 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from disrouter.config import PACKAGED_AGENTS, EngineSettings, Member, Section
+from disrouter.config import PACKAGED_AGENTS, EngineSettings, Member, Section, Settings
 from disrouter.engines.cached import CachedModel
 from disrouter.errors import InputError
 from disrouter.evaluation.fitted_routers import FittedRouters
 from disrouter.hashing import digest, digest_source
 from disrouter.pool.inference import MemberResults
-from disrouter.pool.member import PoolMember
 from disrouter.progress import log
 from disrouter.routers import Outcomes, Signal
 from disrouter.routers.agent_router import AgentRouter
 from disrouter.store.store import Arrays
+from disrouter.tasks.splits import Splits
 from disrouter.types import CostBy, Formula, Kind, PromptStyle, Query
 
 FILE = "cascade.json"
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 _SELF_ROUTER = "disrouter.routers.self_routing.SelfRouter"
 # Every cascade with calibration rows can also be its best single model.
 SINGLE, _SINGLE_SPEC = "best_single", {"_target_": "disrouter.serving.single.SingleModel"}
@@ -50,7 +50,7 @@ class StoredSignal(Section):
     prepays: bool | list[bool] = False
     includes_answer: bool = True
     # Of the agents' own answers, where they write them.
-    correct: list[list[bool]] | None = None
+    correct: list[list[bool | float]] | None = None
 
 
 class CascadeConfig(Section):
@@ -103,7 +103,7 @@ class CascadeConfig(Section):
     # The calibration rows: each one's benchmark and group, and members' outcomes and confidences.
     benchmarks: list[str]
     groups: list[int] | None = None
-    correct: list[list[bool]]
+    correct: list[list[bool | float]]
     real_costs: list[list[float]] | None = None
     signals: dict[str, StoredSignal]
 
@@ -186,6 +186,16 @@ class CascadeConfig(Section):
         changes["adapters"][last] = {}
         return self.model_copy(update=changes)
 
+    def check_can_answer(self) -> None:
+        """Refuses a cascade with a member that is only a log."""
+        for name, member in self.members.items():
+            if member.recorded:
+                raise InputError(
+                    f"{name} is recorded, and a log cannot answer new questions. Give it a server, "
+                    f"and use the run that this makes, which calls no model: disrouter run "
+                    f"from_run={self.run_id} ++pool.members.{name}.server=URL"
+                )
+
     def fingerprint(self, router: str) -> str:
         """A digest by which processes check that they serve one cascade, wherever its files are."""
         left_out = {"members", "adapters", "adapter_digests", "alpha", "engine", "routers"}
@@ -206,12 +216,14 @@ def _packed(arrays: Mapping[str, Any]) -> str:
 def write_cascade_config(
     folder: Path,
     run_id: str,
-    members: Sequence[PoolMember],
-    outcomes: Sequence[MemberResults],
-    addresses: Sequence[Mapping[str, str]],
+    settings: Settings,
+    splits: Splits,
+    models: Sequence[CachedModel],
+    found: Mapping[str, MemberResults],
+    addresses: Mapping[str, Mapping[str, str]],
     fitted: FittedRouters,
 ) -> None:
-    """`addresses` has, for each member, its adapters' places in the registry."""
+    """`models` are the members that are not recorded. `addresses` has their adapters' addresses."""
     rows = fitted.evidence.calibration
     cascades = {n: r for n, r in fitted.routers.items() if isinstance(r, AgentRouter)}
     for name in [name for name, router in cascades.items() if not router.runs_live]:
@@ -221,7 +233,6 @@ def write_cascade_config(
         del cascades[name]
     if not (cascades or len(rows)):
         return
-    settings, splits, models = members[0].settings, members[0].splits, [m.model for m in members]
     agents = {router.method: router.agent for router in cascades.values()}
     read = {name for agent in agents.values() for name in agent.signals}
     by_task: dict[str, list[Query]] = {}
@@ -234,13 +245,14 @@ def write_cascade_config(
             examples[name] = replace(examples[name], system=system)
     scored = fitted.evidence.evaluation.signals
     dtype = next((m.engine.dtype for m in models if m.engine.can_train), "auto")
-    found = {model.name: own for model, own in zip(models, outcomes, strict=True)}
+    members = {name: _served_if_able(member) for name, member in settings.pool.chosen.items()}
+    members |= {model.name: _located(model) for model in models}
     config = CascadeConfig(
         run_id=run_id,
         pool=settings.pool.name,
-        members={model.name: _located(model) for model in models},
-        revisions={model.name: model.identity.revision for model in models},
-        adapters=dict(zip(found, map(dict, addresses), strict=True)),
+        members=members,
+        revisions=dict.fromkeys(members, "") | {m.name: m.identity.revision for m in models},
+        adapters={name: dict(addresses.get(name, {})) for name in members},
         adapter_digests={
             name: {kind: trained.adapter.digest for kind, trained in own.adapters.items()}
             for name, own in found.items()
@@ -249,7 +261,8 @@ def write_cascade_config(
             n: {s: _packed(x) for s, x in own.linear_probes.items()} for n, own in found.items()
         },
         routers={name: settings.router_spec(name) for name in cascades},
-        agents={name: settings.agent[name] for name in agents},
+        # With its options, since it may have taken its scenarios from another kind.
+        agents={name: settings.agent[name] | dict(own.options) for name, own in agents.items()},
         sources={name: agent.code_digest for name, agent in agents.items()}
         | {f"router.{name}": digest_source(type(own)) for name, own in cascades.items()},
         tasks={
@@ -265,7 +278,7 @@ def write_cascade_config(
         prompt=settings.prompt,
         max_new_tokens=settings.generation.limit(settings.prompt),
         seed=settings.seed,
-        follow_up=members[0].seat.follow_up,
+        follow_up=settings.generation.follow_up_limit(settings.prompt),
         # A live cascade holds all its members at once, which vLLM in process is not made for.
         engine=settings.engine.model_copy(
             update={"device": "auto", "dtype": dtype, "backend": "transformers", "vllm": {}}
@@ -282,7 +295,7 @@ def write_cascade_config(
         shares_its_pass={
             name: np.array(rows.models)[np.asarray(scored[agent.signal_at(0)].shared)].tolist()
             for name, agent in agents.items()
-            if len(models) > 1
+            if len(members) > 1
         },
         real_costs=None if rows.real_costs is None else rows.real_costs.tolist(),
         unscored=fitted.evidence.unscored,
@@ -305,6 +318,13 @@ def write_cascade_config(
         },
     )
     (folder / FILE).write_text(config.model_dump_json(), encoding="utf-8")
+
+
+def _served_if_able(member: Member) -> Member:
+    """A recorded member as a live cascade has it: its log cannot answer, but its server can."""
+    if member.recorded and member.server:
+        return member.model_copy(update={"recorded": None, "weights": False})
+    return member
 
 
 def _located(model: CachedModel) -> Member:

@@ -5,8 +5,6 @@ from collections.abc import Mapping
 from functools import cached_property, lru_cache, partial
 from typing import NamedTuple, cast
 
-import numpy as np
-
 from disrouter.errors import InputError
 from disrouter.metrics.utility import Weights
 from disrouter.routers import Context
@@ -83,8 +81,7 @@ class RouterSettings:
         if not self._has_calibration:
             return {}
         rows = self.fitted.calibration
-        chosen = self.fitted.route(rows, weights).model
-        shares = np.bincount(chosen, rows.row_weights, len(rows.models))
+        shares = rows.shares(self.fitted.route(rows, weights).model)
         return dict(zip(rows.models, shares.tolist(), strict=True))
 
     @property

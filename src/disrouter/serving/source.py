@@ -119,6 +119,7 @@ class Source:
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
             raise InputError(f"{folder} is not empty. Remove it, or choose another with to=FOLDER.")
         config, first = self.config, self.router(router)
+        config.check_can_answer()
         revisions = {name: _current_revision(config, name) for name in config.members}
         with atomic(folder.resolve()) as scratch, TemporaryDirectory() as downloads:
             write_mlflow_model(scratch, math.nan if config.budget or config.keep else config.alpha)
@@ -173,6 +174,8 @@ def _current_revision(config: CascadeConfig, name: str) -> str:
 
 def _relocated(config: CascadeConfig, locate: Callable[[str], str]) -> CascadeConfig:
     def moved(member: Member) -> Member:
+        if member.recorded:
+            return member
         if not member.server:
             return member.model_copy(update={"model": locate(member.model)})
         if isinstance(member.weights, str):

@@ -13,18 +13,21 @@ from disrouter.engines.judge import JUDGE, Judge
 from disrouter.engines.memory import check_fits, needed_bytes, weight_bytes
 from disrouter.engines.stats import RunStats
 from disrouter.errors import InputError
+from disrouter.grading import GRADER_VERSION
+from disrouter.hashing import digest
 from disrouter.memo import memoised
-from disrouter.pool.assemble import describe_data
-from disrouter.pool.evidence import Evidence
+from disrouter.outcomes.evidence import Evidence
+from disrouter.outcomes.recorded_member import RecordedMember
+from disrouter.outcomes.replay import ReplayTable
 from disrouter.pool.executor import Executor
 from disrouter.pool.member import PoolMember
 from disrouter.pool.pricing import check_priced
 from disrouter.pool.support import obstacle, supported
 from disrouter.progress import log
-from disrouter.recorded.table import ReplayTable
 from disrouter.routers import Router
 from disrouter.routers.factory import Needs, build_routers
 from disrouter.stages.context import JobContext
+from disrouter.stages.recorded import check_measured, covered_by, join_logs
 from disrouter.tasks.load import shared_splits
 from disrouter.tasks.splits import Splits
 
@@ -32,16 +35,28 @@ from disrouter.tasks.splits import Splits
 _MOST_KEPT_BYTES = 16 << 20
 
 
-@dataclass(frozen=True)
+@dataclass
 class Pool:
-    """A run's members, cheapest first, with the routers that they can serve."""
+    """A run's members and rows, with the routers that they can serve."""
 
+    # Every member's, cheapest first.
+    names: list[str]
+    # Those that are called, and those whose log is read. The latter may hold the reference too.
     members: list[PoolMember]
+    recorded: dict[str, RecordedMember]
+    splits: Splits
     routers: dict[str, Router]
     needs: Needs
+    # What a reader of the results must know about the rows.
+    notes: list[str]
 
     def needs_of(self, member: PoolMember) -> Needs:
-        return self.needs.of_last_member if member is self.members[-1] else self.needs
+        return self.needs.of_last_member if member.name == self.names[-1] else self.needs
+
+    def use(self, splits: Splits) -> None:
+        self.splits = splits
+        for member in self.members:
+            member.splits = splits
 
 
 def load_pool(job: JobContext, dry_run: Executor | None = None) -> Pool:
@@ -55,25 +70,49 @@ def load_pool(job: JobContext, dry_run: Executor | None = None) -> Pool:
     if needs.trains and not dry_run:
         check_pool_fits(job, trains=True)
     splits, chosen = _load_splits(job, needs), settings.pool.chosen
+    recorded, notes = join_logs(settings, splits, list(chosen)), []
+    for name, logged in recorded.items():
+        splits, left_out = covered_by(logged, splits, needs, name == settings.reference)
+        notes += left_out
+        if name in chosen:
+            check_measured(logged, splits, settings)
+    for note in notes:
+        log.info("%s", note)
+    names = list(chosen)
     members = [
-        _member(job, name, member, splits, needs.trains and name != list(chosen)[-1], dry_run)
+        _member(job, name, member, splits, needs.trains and name != names[-1], dry_run)
         for name, member in chosen.items()
+        if not member.recorded
     ]
+    if not members and _is_judged(splits) and any(own.is_graded_here for own in recorded.values()):
+        _judge(job, {}, dry_run)
     routers = supported(routers, members, settings)
-    pool = Pool(members, routers, Needs.of(routers, settings))
-    for member in members[:-1]:
-        _check_can_learn(member, pool.needs)
+    pool = Pool(names, members, recorded, splits, routers, Needs.of(routers, settings), notes)
+    for member in members:
+        _check_can_learn(member, pool.needs_of(member))
     return pool
 
 
 def describe(job: JobContext, pool: Pool) -> dict[str, Any]:
     """The facts about a run's data and models that are known before any model works."""
-    facts = describe_data(pool.members[0].splits, job.settings)
+    settings, splits = job.settings, pool.splits
+    facts: dict[str, Any] = {
+        **({"reference": settings.reference} if settings.reference else {}),
+        "prompt": settings.prompt,
+        "grader.version": GRADER_VERSION,
+        "synthetic": splits.synthetic,
+        "data.fingerprint": digest(splits.fingerprints)[:12],
+        **{f"data.fingerprint.{name}": value for name, value in splits.fingerprints.items()},
+        **{f"data.rows.{name}": len(getattr(splits, name)) for name in splits.fingerprints},
+        **{f"scored_split.{name}": split for name, split in splits.scored_split.items()},
+    }
     for member in pool.members:
         engine = member.model.engine
         facts[f"model.{member.name}"] = f"{engine.identity.key} ({engine.precision})"
         if member.given:
             facts[f"adapter.{member.name}"] = member.given.adapter.digest
+    for name, logged in pool.recorded.items():
+        facts[f"model.{name}"] = logged.identity
     return facts | ({"judge": job.judge.model.identity.key} if job.judge else {})
 
 
@@ -87,14 +126,17 @@ def load_reference(
     return _member(job, name, config, splits, False, dry_run)
 
 
-def load_trainee(job: JobContext, model: str, agent: Agent) -> tuple[PoolMember, Needs]:
-    """The one member of a `train` job, and what judging its agent takes."""
+def load_trainee(job: JobContext, model: str, agent: Agent) -> Pool:
+    """The one member of a `train` job, with what judging its agent takes."""
     settings = job.settings
     name, template = Path(model).name, settings.chat_template_kwargs or {}
     config = Member(model=model, revision=settings.revision, cost=0, chat_template_kwargs=template)
     needs = Needs.for_assessing([agent], settings)
     _check_memory(job, {name: config}, [name] if needs.trains else [])
     splits = _load_splits(job, needs)
+    recorded = join_logs(settings, splits, [])
+    for logged in recorded.values():
+        splits, _ = covered_by(logged, splits, needs, is_reference=True)
     member = _member(job, name, config, splits, needs.trains)
     if settings.server:
         served = config.model_copy(update={"server": settings.server, "weights": False})
@@ -102,7 +144,8 @@ def load_trainee(job: JobContext, model: str, agent: Agent) -> tuple[PoolMember,
     _check_can_learn(member, needs)
     if reason := obstacle(agent, [member]):
         raise InputError(f"method={settings.method} cannot run, since {reason}.")
-    return member, Needs.for_assessing(member.lineage([agent]), settings)
+    needs = Needs.for_assessing(member.lineage([agent]), settings)
+    return Pool([name], [member], recorded, splits, {}, needs, [])
 
 
 def load_table(job: JobContext) -> tuple[dict[str, Router], Evidence]:
@@ -147,6 +190,8 @@ def check_pool_fits(job: JobContext, trains: bool) -> None:
     *agents, last = members
     if members[last].server:  # It is never trained, so it never loads.
         del members[last]
+    members = {name: member for name, member in members.items() if not member.recorded}
+    agents = [name for name in agents if name in members]
     _check_memory(job, members, [n for n in agents if trains and not members[n].adapter])
 
 
@@ -192,8 +237,16 @@ def _load_splits(job: JobContext, needs: Needs) -> Splits:
 
 
 def _check_can_learn(member: PoolMember, needs: Needs) -> None:
-    """Training rows are needed only for an agent that the member does not already have."""
-    for agent in [] if member.splits.train else member.lineage(needs.agents):
+    """Refuses an agent that the member does not have, and has no rows or layers to learn with."""
+    agents, shape = member.lineage(needs.agents), member.settings.lora
+    if shape.target_modules and any(map(member.trains, agents)):
+        from disrouter.engines.hf.loading import without_weights
+        from disrouter.engines.hf.lora import new_config
+
+        new_config(without_weights(member.model.identity), shape)
+    if member.splits.train:
+        return
+    for agent in agents:
         if member.trains(agent) or member.learns_from_words(agent) or agent.fits_a_probe:
             raise InputError(
                 f"There are 0 training rows, and {member.name} needs some for its {agent.name} "
@@ -216,12 +269,16 @@ def _member(
         config = config.model_copy(update={"adapter": str(folder)})
     keep_states = settings.store.encoder_states and settings.lora.layers == "decoder" and trained
     model = CachedModel(name, config, settings.engine, job.store, job.stats, keep_states, dry_run)
-    if any(query.is_judged for query in splits.train + splits.calibration + splits.evaluation):
+    if _is_judged(splits):
         model.grade = judge = _judge(job, {name: config}, dry_run)
         if (engine := judge.model.engine).in_process and settings.engine.backend == "vllm":
             weights = weight_bytes(engine.parameters, engine.dtype, engine.identity)
             model.engine.leave_room(needed_bytes(weights))
     return PoolMember(model, splits, settings)
+
+
+def _is_judged(splits: Splits) -> bool:
+    return any(query.is_judged for query in splits.train + splits.calibration + splits.evaluation)
 
 
 def _judge(job: JobContext, beside: Mapping[str, Member], dry_run: Executor | None) -> Judge:

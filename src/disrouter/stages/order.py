@@ -22,14 +22,20 @@ def by_measured_cost(job: JobContext, pool: Pool) -> Settings | None:
     are ones that the run needs anyway.
     """
     settings = job.settings
-    if (measure := MEASURES.get(settings.cost_by)) is None or len(pool.members) == 1:
+    if (measure := MEASURES.get(settings.cost_by)) is None or len(pool.names) == 1:
         return None
-    means = np.array([_mean_cost(job, member, measure) for member in pool.members])
+    rows = pool.splits.calibration
+    amounts = {member.name: _amounts(job, member, measure) for member in pool.members}
+    amounts |= {name: logged.usage(rows)[measure] for name, logged in pool.recorded.items()}
+    # The rows are weighted as routers will weigh them.
+    benchmarks = pd.Series([query.benchmark for query in rows])
+    weights = scored_weights(benchmarks, sorted(set(benchmarks) - set(pool.splits.scored_split)))
+    means = np.array([weights @ amounts[name] for name in pool.names])
     if np.isnan(means).any() or (np.diff(means) >= 0).all():
         return None
     members = dict(settings.pool.members)
-    for member, mean in zip(pool.members, means / means.max(), strict=True):
-        members[member.name] = members[member.name].model_copy(update={"cost": float(mean)})
+    for name, mean in zip(pool.names, means / means.max(), strict=True):
+        members[name] = members[name].model_copy(update={"cost": float(mean)})
     ordered = settings.pool.model_copy(update={"members": members})
     log.info(
         "By %s, members are asked in the order %s.", settings.cost_by, ", ".join(ordered.chosen)
@@ -37,8 +43,8 @@ def by_measured_cost(job: JobContext, pool: Pool) -> Settings | None:
     return settings.model_copy(update={"pool": ordered})
 
 
-def _mean_cost(job: JobContext, member: PoolMember, measure: str) -> float:
-    """Of its base answers to the calibration rows, weighted as routers will weigh them."""
+def _amounts(job: JobContext, member: PoolMember, measure: str) -> np.ndarray:
+    """What each of its base answers to the calibration rows came to."""
     rows, model = member.splits.calibration, member.model
     requests = list(map(member.seat.request, rows))
 
@@ -51,7 +57,4 @@ def _mean_cost(job: JobContext, member: PoolMember, measure: str) -> float:
 
     inputs = ["tokens", model.keys.current, requests, model.executor.dry_run]
     read, written = memoised(inputs, tokens)
-    benchmarks = pd.Series([query.benchmark for query in rows])
-    unscored = sorted(set(benchmarks) - set(member.splits.scored_split))
-    paid = usage_of(read, written, model.engine.parameters, model.member.price)[measure]
-    return float(scored_weights(benchmarks, unscored) @ paid)
+    return np.asarray(usage_of(read, written, model.engine.parameters, model.member.price)[measure])

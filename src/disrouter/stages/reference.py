@@ -1,61 +1,74 @@
 """`reference=MEMBER`: one member's answers stand in for the golds that a log of questions lacks."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 from disrouter.engines.executor import PLACEHOLDER, is_placeholder
 from disrouter.errors import InputError
 from disrouter.grading import extract_answer, grade
 from disrouter.memo import memoised
 from disrouter.pool.executor import Executor
-from disrouter.pool.member import PoolMember
 from disrouter.progress import log
-from disrouter.routers.factory import Needs
 from disrouter.stages.context import JobContext
-from disrouter.stages.load import load_reference
+from disrouter.stages.load import Pool, load_reference
 from disrouter.tasks.scoring_checks import sentences_among
 from disrouter.tasks.splits import Splits
 from disrouter.types import Query, Reply
 
+Replies = Callable[[Sequence[Query]], list[Reply]]
 _SPLITS = ("train", "calibration", "evaluation")
 # Each benchmark's first rows are tried first, so that a reference that cannot serve fails early.
 _TRIAL_ROWS = 16
 
 
-def take_golds_from_reference(
-    job: JobContext, members: Sequence[PoolMember], needs: Needs, dry_run: Executor | None = None
-) -> None:
-    """Gives the members their rows again, each with the reference's greedy answer as its gold."""
-    if (name := job.settings.reference) is None:
+def take_golds_from_reference(job: JobContext, pool: Pool, dry_run: Executor | None = None) -> None:
+    """Gives the pool its rows again, each with the reference's greedy answer as its gold."""
+    name = job.settings.reference
+    if name is None:
         return
-    unlabelled = members[0].splits
-    if not (needs.agents or "train" in needs.splits):  # Nothing learns from the training rows.
+    unlabelled = pool.splits
+    if not (pool.needs.agents or "train" in pool.needs.splits):  # Nothing learns from them.
         unlabelled = replace(unlabelled, train=[])
+    if name in pool.recorded:
+        logged = pool.recorded[name]
+        if unlabelled.train and not logged.among(unlabelled.train):
+            raise InputError(
+                f"{logged.path} has none of the training questions, so they have no golds. Run on "
+                "the log's own questions with data.file."
+            )
+        unlabelled = replace(unlabelled, train=logged.among(unlabelled.train))
+        pool.use(_labelled(name, unlabelled, logged.replies))
+        return
     reference = load_reference(job, name, unlabelled, dry_run)
+    seat = reference.seat
+
+    def replies(queries: Sequence[Query]) -> list[Reply]:
+        return reference.model.generate("reference answers", list(map(seat.request, queries)))
 
     def labelled() -> Splits:
         with job.using(reference), job.stats.stage("reference"):
-            for rows in _first_rows(unlabelled):
-                _check_answers(name, rows, _answered(reference, rows))
-            kept = {split: _answered(reference, getattr(unlabelled, split)) for split in _SPLITS}
-        for split, rows in kept.items():
-            if dropped := len(getattr(unlabelled, split)) - len(rows):
-                log.warning(
-                    "%s gave no answer on %d %s rows, which are left out.", name, dropped, split
-                )
-                if not rows:
-                    raise InputError(
-                        f"No {split} row is left. Add rows, or choose another reference."
-                    )
-        return replace(unlabelled, **kept)  # type: ignore[arg-type]
+            return _labelled(name, unlabelled, replies)
 
-    seat = reference.seat
     asking = reference.model.keys.current, seat.style, seat.max_new_tokens, seat.follow_up
-    splits = (
-        labelled() if dry_run else memoised(["golds", asking, unlabelled.fingerprints], labelled)
-    )
-    for member in members:
-        member.splits = splits
+    inputs = ["golds", asking, unlabelled.fingerprints]
+    pool.use(labelled() if dry_run else memoised(inputs, labelled))
+
+
+def _labelled(name: str, unlabelled: Splits, replies: Replies) -> Splits:
+    for rows in _first_rows(unlabelled):
+        _check_answers(name, rows, _answered(rows, replies))
+    kept: dict[str, Any] = {}
+    for split in _SPLITS:
+        kept[split] = _answered(getattr(unlabelled, split), replies)
+        dropped = len(getattr(unlabelled, split)) - len(kept[split])
+        if dropped:
+            log.warning(
+                "%s gave no answer on %d %s rows, which are left out.", name, dropped, split
+            )
+        if dropped and not kept[split]:
+            raise InputError(f"No {split} row is left. Add rows, or choose another reference.")
+    return replace(unlabelled, **kept)
 
 
 def _first_rows(splits: Splits) -> list[list[Query]]:
@@ -65,12 +78,9 @@ def _first_rows(splits: Splits) -> list[list[Query]]:
     return [own[:_TRIAL_ROWS] for own in rows.values()]
 
 
-def _answered(reference: PoolMember, queries: Sequence[Query]) -> list[Query]:
+def _answered(queries: Sequence[Query], replies: Replies) -> list[Query]:
     """The queries to which it gives a whole, readable answer, with that as their gold."""
-    replies = reference.model.generate(
-        "reference answers", list(map(reference.seat.request, queries))
-    )
-    labelled = map(_with_gold, queries, replies)
+    labelled = map(_with_gold, queries, replies(queries))
     return [query for query in labelled if query]
 
 

@@ -1,7 +1,7 @@
 """The stages that need no pool model: route, score and log."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,19 +11,25 @@ import pandas as pd
 from disrouter.evaluation.analysis import Analysis, analysed
 from disrouter.evaluation.decisions import write_confidences, write_decisions
 from disrouter.measure import Measure
-from disrouter.pool.assemble import assemble, outcome_rows
-from disrouter.pool.evidence import Evidence
+from disrouter.outcomes.assemble import assemble
+from disrouter.outcomes.evidence import Evidence
+from disrouter.outcomes.readers.recording import Recording
+from disrouter.outcomes.table import OutcomeTable
+from disrouter.pool.audit import audit_tables
 from disrouter.pool.inference import MemberResults
+from disrouter.pool.outcome_rows import outcome_rows
 from disrouter.pool.pricing import priced
 from disrouter.progress import log
 from disrouter.report import terminal
 from disrouter.report.job import Job, group_jobs
 from disrouter.routers import Context, Router
 from disrouter.routers.agent_router import AgentRouter
+from disrouter.routers.costs import MEASURES
 from disrouter.spreadsheet import write_csv
 from disrouter.stages.context import JobContext
 from disrouter.stages.load import Pool
 from disrouter.stages.register import Registration
+from disrouter.store.adapters import EXAMPLES
 from disrouter.tracking.jobs import JobRun, log_figures
 
 
@@ -47,23 +53,35 @@ class Results:
 def gather_evidence(
     job: JobContext,
     pool: Pool,
-    outcomes: Sequence[MemberResults],
-    registered: Sequence[Registration],
+    results: Mapping[str, MemberResults],
+    registered: Mapping[str, Registration],
     facts: Mapping[str, Any],
     folder: Path,
 ) -> Evidence:
-    """The members' outcomes side by side. They also go to the file that `replay` reads."""
-    settings, splits = job.settings, pool.members[0].splits
-    evidence = assemble(outcomes, pool.needs, splits, settings, facts)
-    evidence.assessments = [assessment for own in registered for assessment in own.assessments]
-    if notes := [note for own in registered for note in own.notes]:
-        evidence.facts["notes"] = notes
-    for member, own in zip(pool.members, outcomes, strict=True):
-        if shortened := own.answers["evaluation", "base"]["shortened"].sum():
-            log.info("%s: %d evaluation passages were shortened to fit", member.name, shortened)
+    """Writes the table of outcomes, which `replay` can read, and makes the evidence from it."""
+    settings = job.settings
     if job.judge:
         job.judge.model.engine.unload()
-    outcome_rows(outcomes, splits, settings).to_parquet(folder / "outcomes.parquet")
+    results = {name: results[name] for name in pool.names}
+    for name, own in results.items():
+        shortened = own.answers["evaluation", "base"]["shortened"].sum()
+        if shortened:
+            log.info("%s: %d evaluation passages were shortened to fit", name, shortened)
+    rows, division = outcome_rows(results, pool.splits, pool.needs, settings)
+    path = folder / "outcomes.parquet"
+    rows.to_parquet(path)
+    costs = {name: member.cost for name, member in settings.pool.chosen.items()}
+    table = OutcomeTable(path, Recording(rows, [path]), costs)
+    needs = ["responses", *(agent.signal for agent in pool.needs.agents)]
+    measure = MEASURES.get(settings.cost_by)
+    evidence = assemble(table, division, needs, measure, settings.pool.label, facts)
+    # The table has no fitting rows where no router needs them.
+    evidence.out_of_domain = pool.splits.out_of_domain
+    evidence.tables = audit_tables(results, pool.splits.evaluation)
+    evidence.assessments = [each for own in registered.values() for each in own.assessments]
+    notes = pool.notes + [note for own in registered.values() for note in own.notes]
+    if notes:
+        evidence.facts["notes"] = notes
     return evidence
 
 
@@ -118,6 +136,7 @@ def log_results(job: JobContext, results: Results, run: JobRun) -> None:
             from disrouter.report.figures import draw_figures
 
             terminal.show_diagnosis(tables)
+            terminal.show_examples(job.folder / EXAMPLES)
             terminal.show_grading(finished.table("grading"))
             terminal.show_assessment(finished.table("self_assessment"), finished.measure)
             figures = draw_figures(group_jobs([finished]), job.folder / "figures")

@@ -92,7 +92,9 @@ def shared_splits(
 def _splits_of(tasks: Sequence[Task], data: Data, style: PromptStyle) -> Splits:
     splits = Splits(synthetic=any(task.synthetic for task in tasks))
     for task in tasks:
-        for name, rows in _by_benchmark(task.read(data)).items():
+        read = task.read(data)
+        splits.shuffled |= read.shuffled
+        for name, rows in _by_benchmark(read).items():
             if name in splits.scored_split:
                 raise InputError(f"Two tasks have a benchmark {name!r}. Rename task.{task.name}'s.")
             _add(splits, name, rows, task, data, style)

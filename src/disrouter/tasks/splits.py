@@ -27,6 +27,11 @@ class Splits:
     scored_split: dict[str, str] = field(default_factory=dict)  # By benchmark: the split's name.
     out_of_domain: set[str] = field(default_factory=set)  # Benchmarks with no rows to fit on.
     synthetic: bool = False
+    shuffled: bool = False  # Whether some options are not in the order that their file has.
+
+    def trains_routers(self, answered: int) -> bool:
+        """Whether this many of the training rows will do for routers, or are too few."""
+        return answered >= min(len(self.train), len(self.calibration))
 
     @cached_property
     def fingerprints(self) -> dict[str, str]:

@@ -20,6 +20,7 @@ class Rows:
     train: list[Query] = field(default_factory=list)
     calibration: list[Query] = field(default_factory=list)  # If empty, taken from `train`.
     scored_split: str = "test"  # The source's name for the split in `test`.
+    shuffled: bool = False  # Whether some options are not in the source's order.
 
 
 @dataclass(frozen=True)

@@ -49,12 +49,12 @@ class FileTask(Task):
         benchmarks = _grouped(rows, lambda row: row.query.benchmark)
         for own in benchmarks:
             _update(own, partial(with_earlier_turns, earlier=[row.earlier for row in own]))
-        self._shuffle_fixed_options(rows)
+        is_shuffled = self._shuffle_fixed_options(rows)
         for own in benchmarks if self.golds else ():
             self._accept_synonyms(own)
             check_benchmark(self, [row.query for row in own], unused)
         _update(rows, _with_file_wide_fields)
-        found = Rows(scored_split=self.settings.splits.get("test", "test"))
+        found = Rows(scored_split=self.settings.splits.get("test", "test"), shuffled=is_shuffled)
         for row in rows:
             drawn = unit_hash(topic(row.query), data.seed, "test") < EVALUATION_SHARE
             split = row.split or ("test" if drawn or not self.fitted_on else "train")
@@ -146,8 +146,8 @@ class FileTask(Task):
             with _errors_at(row.where, hint):
                 row.query = replace(row.query, golds=tuple(key.letter(reading) for _, key in own))
 
-    def _shuffle_fixed_options(self, rows: Sequence[Row]) -> None:
-        """Shuffles the options wherever a model could score by always giving one letter."""
+    def _shuffle_fixed_options(self, rows: Sequence[Row]) -> bool:
+        """Shuffles options wherever always giving one letter would score. Says whether it did."""
         rows = [row for row in rows if row.query.choices]
         groups = [
             rows,
@@ -160,6 +160,7 @@ class FileTask(Task):
             row.query = shuffled(row.query)
         if fixed:
             log.info("%s: the right option is always in one place, so they are shuffled", self.name)
+        return bool(fixed)
 
     def _accept_synonyms(self, rows: Sequence[Row]) -> None:
         own = self.settings

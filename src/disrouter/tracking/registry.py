@@ -3,7 +3,7 @@
 import re
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -45,10 +45,17 @@ class Registry:
                 run.flush()  # Its last steps show how it diverged.
                 raise
 
-    def register(self, adapter: Adapter, manifest: Manifest, review: Review | None) -> str:
+    def register(
+        self,
+        adapter: Adapter,
+        manifest: Manifest,
+        review: Review | None,
+        tables: Mapping[str, pd.DataFrame],
+    ) -> str:
         """Makes the adapter a version of MODEL-METHOD, unless it is one, and returns its address.
 
         One that is worse than its control goes under a name of its own, so it is never the latest.
+        `tables` go to its training's run, under their file names.
         """
         worse = review is not None and review.outcome == "worse"
         version = self._version(adapter)
@@ -60,6 +67,10 @@ class Registry:
         if review:
             tags["verdict"] = review.outcome
             self._log_review(run_id, review)
+        with self.connection.client() as client, TemporaryDirectory() as folder:
+            for file, table in tables.items():
+                table.to_parquet(Path(folder, file))
+                client.log_artifact(run_id, str(Path(folder, file)))
         name = f"{Path(manifest.model).name}-{manifest.method}{_WORSE if worse else ''}"
         card = (adapter.path / "README.md").read_text(encoding="utf-8").rpartition("---\n\n")[2]
         notes = {"tags": tags, "description": card}

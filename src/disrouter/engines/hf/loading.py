@@ -68,13 +68,19 @@ def load_codec(
     return Codec(tokenizer, model, max_prompt_tokens, template)
 
 
+def without_weights(identity: ModelIdentity) -> Any:
+    """A generator's layers, built from its config alone."""
+    with _loading(identity.name), torch.device("meta"):
+        config = transformers.AutoConfig.from_pretrained(identity.name, **identity.load_arguments)
+        return generator_class(identity).from_config(config, trust_remote_code=False)
+
+
 def check_against_config(identity: ModelIdentity) -> None:
     """Refuses a config that leaves out some of the checkpoint's layers, ahead of its loading."""
     kind, suspect = generator_class(identity), False
     # What transformers cannot build may still suit vLLM. If not, loading will say so.
-    with suppress(InputError), _loading(identity.name), torch.device("meta"):
-        config = transformers.AutoConfig.from_pretrained(identity.name, **identity.load_arguments)
-        suspect = seems_to_drop_layers(kind.from_config(config, trust_remote_code=False), identity)
+    with suppress(InputError), _loading(identity.name):
+        suspect = seems_to_drop_layers(without_weights(identity), identity)
     if suspect and not quantisation_of(identity):  # Only loading knows which tensors it expects.
         with _loading(identity.name):
             check_tensors(identity.name, *_from_pretrained(kind, identity, "cpu", "auto"))

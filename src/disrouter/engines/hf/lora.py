@@ -4,7 +4,7 @@ import json
 import re
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, cast
 
@@ -82,7 +82,9 @@ def _targeted(layers: dict[str, Any], targets: Any, model_name: str) -> dict[str
         patterns = {ending: rf"(.*\.)?{re.escape(ending)}" for ending in targets}
     chosen: set[str] = set()
     for target, pattern in patterns.items():
-        matching = {name for name in layers if re.fullmatch(pattern, name)}
+        matching: set[str] = set()
+        with suppress(re.error):
+            matching = {name for name in layers if re.fullmatch(pattern, name)}
         if not matching:
             endings = sorted({name.rpartition(".")[2] for name in layers})
             raise InputError(

@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from disrouter.recorded.runs import Row, Run, outcome_rows
+from disrouter.outcomes.readers.runs import Row, Run, outcome_rows
 
 _FIT_SHARE = 0.7
 

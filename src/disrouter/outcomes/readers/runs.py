@@ -14,7 +14,7 @@ from zipfile import BadZipFile
 import pandas as pd
 
 from disrouter.errors import InputError, first_line
-from disrouter.recorded.recording import Recording, listed
+from disrouter.outcomes.readers.recording import Recording, listed
 from disrouter.routers.costs import USAGE
 from disrouter.types import MOST_CHARACTERS
 

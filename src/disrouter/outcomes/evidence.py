@@ -11,6 +11,9 @@ import pyarrow.compute as pc
 
 from disrouter.routers import Outcomes, Routes
 
+# A larger change in an agent's accuracy is told beside its router's lead.
+_NOTABLE_CHANGE = 0.02
+
 
 @dataclass
 class Answers:
@@ -55,6 +58,15 @@ class SelfAssessment:
     lengths: np.ndarray | None = None
     # What a reader of its figures must know, such as that its training was skipped.
     note: str = ""
+    # The share of its unforced replies that answer or reject; NaN if it has none.
+    follows_format: float = np.nan
+
+    def accuracy_change(self, rows: np.ndarray | slice = slice(None)) -> float:
+        """How much more often it is right than its base model, where it is made to answer."""
+        if self.base_correct is None:
+            return np.nan
+        gains = self.correct[rows].astype(float) - self.base_correct[rows]
+        return float(gains.mean() if self.forced is None else gains[self.forced[rows]].mean())
 
 
 @dataclass
@@ -86,6 +98,18 @@ class Evidence:
         """The benchmarks that are only fitted on."""
         fitted, scored = (set(r.benchmarks.unique()) for r in (self.calibration, self.evaluation))
         return sorted(fitted - scored)
+
+    def tuning_note(self, source: str) -> str:
+        """Says where training changed the answers of a source, since a lead then includes that."""
+        changes = {
+            own.model: own.accuracy_change() for own in self.assessments if own.agent == source
+        }
+        moved = [
+            f"{model}'s accuracy by {100 * change:+.0f} points"
+            for model, change in changes.items()
+            if round(abs(change), 9) > _NOTABLE_CHANGE
+        ]
+        return f"tuning moved {' and '.join(moved)}" if moved else ""
 
     def used(self, routes: Routes, measure: str) -> np.ndarray:
         """Each query's compute, tokens or dollars, over its answers and its confidences."""

@@ -8,8 +8,8 @@ import pandas as pd
 
 from disrouter.errors import InputError
 from disrouter.metrics.resampling import hold_out
+from disrouter.outcomes.readers.recording import listed
 from disrouter.progress import log
-from disrouter.recorded.recording import listed
 
 UNUSED, TRAIN, CALIBRATION, TEST = range(-1, 3)
 

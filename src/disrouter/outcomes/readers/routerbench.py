@@ -12,8 +12,8 @@ import numpy as np
 import pandas as pd
 
 from disrouter.errors import InputError
+from disrouter.outcomes.readers.recording import MOST_BYTES, Recording
 from disrouter.progress import log
-from disrouter.recorded.recording import MOST_BYTES, Recording
 from disrouter.tables import read_columns, without_empty_rows
 
 _OF_A_QUERY = {

@@ -1,34 +1,38 @@
-"""Checks a recorded table, and lines up its models' rows query by query."""
+"""Checks a table of outcomes, and lines up its models' rows query by query."""
 
 import re
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 from disrouter.errors import InputError
+from disrouter.outcomes.readers.recording import Recording, listed
 from disrouter.progress import log
-from disrouter.recorded.layouts import read_recording
-from disrouter.recorded.recording import listed
 from disrouter.tables import as_text
-from disrouter.types import GROUPS, MOST_CHARACTERS
+from disrouter.types import GROUPS
 
 _TRUTH = {"true": "1", "false": "0"}
 # A comma that cannot be one between thousands, as it might in 1,234.
 _DECIMAL_COMMA = re.compile(r"(?![1-9]\d{0,2},\d{3}$)-?\d*,\d+(?:e[-+]?\d+)?", re.IGNORECASE)
 
 
-class AlignedTable:
+class OutcomeTable:
     """A table with one row for each query and model. `at[query, model]` is that row's position."""
 
     def __init__(
-        self, path: Path, costs: Mapping[str, float] | None, use: list[str] | None = None
+        self,
+        path: Path,
+        recording: Recording,
+        costs: Mapping[str, float] | None,
+        use: list[str] | None = None,
     ) -> None:
         """With no `costs`, the pool is `use` or else all of the table's models."""
-        self.path, self.recording = path, read_recording(path)
-        self.table, self.notes = self.recording.table, list(self.recording.notes)
-        self.has_costs = bool(costs)
+        self.path, self.recording = path, recording
+        self.rows, self.notes = recording.table, list(self.recording.notes)
+        self._numbers: dict[str, np.ndarray] = {}
         known = costs or dict.fromkeys(use or self._factorised("model")[1], 0.0)
         self.models = tuple(sorted(use or known, key=lambda name: known.get(name, 0)))
         if unpriced := [name for name in self.models if name not in known]:
@@ -38,23 +42,20 @@ class AlignedTable:
         self.ids = self._per_query("query_id")
         self.benchmarks = (
             self._per_query("benchmark")
-            if "benchmark" in self.table
+            if "benchmark" in self.rows
             else pd.Series("table", self.ids.index)
         )
         if reserved := set(GROUPS) & set(self.benchmarks.unique()):
             raise InputError(
                 f"{path}: {min(reserved)!r} names a group of benchmarks. Rename that benchmark."
             )
-        self.correct = self._scores()
-        self.questions = None
-        if "question" in self.table:
-            self.questions = self._column("question", 0).fillna("")
-            self._refuse(
-                self.questions.str.len().to_numpy() > MOST_CHARACTERS,
-                self.at[:, 0],
-                "question",
-                f"at most {MOST_CHARACTERS:,} characters",
-            )
+
+    def __contains__(self, column: str) -> bool:
+        return column in self.rows
+
+    @property
+    def columns(self) -> list[str]:
+        return list(self.rows.columns)
 
     def _align(self) -> np.ndarray:
         model, names = self._factorised("model")
@@ -71,15 +72,15 @@ class AlignedTable:
         at = np.full((query.max() + 1, len(self.models)), -1)
         at[query, column[positions]] = positions
         if len(twice := positions[at[query, column[positions]] != positions]):
-            row = self.table.iloc[twice[0]]
+            row = self.rows.iloc[twice[0]]
             raise InputError(
-                f"{self._place(row)}: query {str(row['query_id'])!r} has two rows for model "
+                f"{self.place(twice[0])}: query {str(row['query_id'])!r} has two rows for model "
                 f"{str(row['model'])!r}. Remove one, or tell them apart by a benchmark column."
             )
         if self.recording.may_have_gaps and (at < 0).any():
             at = self._without_gaps(at)
         for query_index, model_index in np.argwhere(at < 0)[:1]:
-            query_id = self.table["query_id"].iloc[at[query_index].max()]
+            query_id = self.rows["query_id"].iloc[at[query_index].max()]
             raise InputError(
                 f"{self.path}: query {str(query_id)!r} has no row for model "
                 f"{self.models[model_index]!r}. "
@@ -89,16 +90,16 @@ class AlignedTable:
 
     def _queries(self, model: np.ndarray) -> np.ndarray:
         """Each row's query, as a number. Ids that recur across benchmarks become BENCHMARK/ID."""
-        query, ids = pd.factorize(as_text(self.table["query_id"]))
+        query, ids = pd.factorize(as_text(self.rows["query_id"]))
         pairs = query * (model.max() + 1) + model
-        if "benchmark" not in self.table or not pd.Series(pairs).duplicated().any():
+        if "benchmark" not in self.rows or not pd.Series(pairs).duplicated().any():
             return np.asarray(query)
         benchmark, names = self._factorised("benchmark")
         if len(np.unique(query * len(names) + benchmark)) == len(ids):
             return np.asarray(query)
-        self._refuse((ids == "")[query], np.arange(len(query)), "query_id", "a value")
+        self.refuse((ids == "")[query], np.arange(len(query)), "query_id", "a value")
         qualified = pd.Index(names)[benchmark] + "/" + ids[query]
-        self.table = self.table.assign(query_id=qualified)
+        self.rows = self.rows.assign(query_id=qualified)
         return np.asarray(pd.factorize(qualified)[0])
 
     def _without_gaps(self, at: np.ndarray) -> np.ndarray:
@@ -111,7 +112,7 @@ class AlignedTable:
                 f"{listed([*self.models])}. Name models that ran the same benchmarks, in "
                 "costs or pool.use."
             )
-        benchmarks = self.table["benchmark"].iloc[at.max(1)]
+        benchmarks = self.rows["benchmark"].iloc[at.max(1)]
         gone = sorted(set(benchmarks) - set(benchmarks[whole]))
         self.notes.append(
             f"Left out for every member: {(~whole).sum():,} of {len(at):,} queries, which have no "
@@ -119,60 +120,91 @@ class AlignedTable:
         )
         return np.asarray(at[whole])
 
-    def _scores(self) -> np.ndarray:
+    @cached_property
+    def correct(self) -> np.ndarray:
         """Queries × models. Booleans, unless some answer is partly right."""
-        codes, values = pd.factorize(self.table["correct"], use_na_sentinel=False)
+        codes, values = pd.factorize(self.rows["correct"], use_na_sentinel=False)
         words = as_text(pd.Series(values)).str.lower()
         scores = _as_numbers(words.replace(_TRUTH))[codes[self.at]]
         # A sum of partial credits can leave the range by rounding.
         is_valid = (scores > -1e-6) & (scores < 1 + 1e-6)
-        self._refuse(~is_valid, self.at, "correct", "a score from 0 to 1")
+        self.refuse(~is_valid, self.at, "correct", "a score from 0 to 1")
         scores = scores.clip(0, 1)
         return np.asarray(scores.astype(bool) if np.isin(scores, (0, 1)).all() else scores)
 
     def _factorised(self, name: str) -> tuple[np.ndarray, list[str]]:
         """Codes and trimmed values, for a column with few values."""
-        codes, raw = pd.factorize(self.table[name], use_na_sentinel=False)
+        codes, raw = pd.factorize(self.rows[name], use_na_sentinel=False)
         merged, values = pd.factorize(as_text(pd.Series(raw)))
-        self._refuse((values == "")[merged[codes]], np.arange(len(codes)), name, "a value")
+        self.refuse((values == "")[merged[codes]], np.arange(len(codes)), name, "a value")
         return merged[codes], list(values)
 
-    def _coded(self, name: str, meanings: Mapping[str, object], expected: str) -> np.ndarray:
+    def coded(self, name: str, meanings: Mapping[str, object], expected: str) -> np.ndarray:
         codes, values = self._factorised(name)
         known = np.array([value.lower() in meanings for value in values])
-        self._refuse(~known[codes], np.arange(len(codes)), name, expected)
+        self.refuse(~known[codes], np.arange(len(codes)), name, expected)
         return np.asarray(np.array([meanings[value.lower()] for value in values])[codes])
 
-    def _column(self, name: str, model: int, rows: np.ndarray | slice = slice(None)) -> pd.Series:
-        return self.table[name].iloc[self.at[rows, model]].astype("str").reset_index(drop=True)
+    def text(self, name: str, model: int, rows: np.ndarray | slice = slice(None)) -> pd.Series:
+        """One model's cells for these queries. They are missing where the column is."""
+        positions = self.at[rows, model]
+        if name not in self.rows:
+            return pd.Series(index=range(len(positions)), dtype="str")
+        return self.rows[name].iloc[positions].astype("str").reset_index(drop=True)
 
     def _per_query(self, name: str) -> pd.Series:
-        values = as_text(self._column(name, 0))
-        self._refuse((values == "").to_numpy(), self.at[:, 0], name, "a value")
+        values = as_text(self.text(name, 0))
+        self.refuse((values == "").to_numpy(), self.at[:, 0], name, "a value")
         for model in range(1, len(self.models) if name != "query_id" else 0):
-            differs = (as_text(self._column(name, model)) != values).to_numpy()
-            self._refuse(differs, self.at[:, model], name, "the same on all of the query's rows")
+            differs = (as_text(self.text(name, model)) != values).to_numpy()
+            self.refuse(differs, self.at[:, model], name, "the same on all of the query's rows")
         return values
 
-    def _refuse(self, bad: np.ndarray, positions: np.ndarray, name: str, expected: str) -> None:
+    def refuse(self, bad: np.ndarray, positions: np.ndarray, name: str, expected: str) -> None:
         if bad.any():
-            row = self.table.iloc[positions[bad][0]]
+            position = positions[bad][0]
+            cell = str(self.rows[name].iloc[position])
             raise InputError(
-                f"{self._place(row)}: {name} is {str(row[name])[:40]!r}. It must be {expected}."
+                f"{self.place(position)}: {name} is {cell[:40]!r}. It must be {expected}."
             )
 
-    def _place(self, row: pd.Series) -> str:
+    def place(self, position: int) -> str:
+        """Where a row is in the user's files."""
+        row = self.rows.iloc[position]
         return f"{row.get('source', self.path)}, row {row.name}"
 
-    def _numbers(self, name: str, low: float, high: float) -> np.ndarray:
-        column = self.table[name]
+    def numbers(self, name: str, low: float = 0, high: float = np.inf) -> np.ndarray:
+        """Queries × models; NaN for a blank cell, and where the column is missing."""
+        if name not in self._numbers:
+            self._numbers[name] = self._read_numbers(name, low, high)
+        return self._numbers[name]
+
+    def put_numbers(self, name: str, values: np.ndarray) -> None:
+        """Adds or replaces a column, given as queries × models."""
+        column = np.full(len(self.rows), np.nan)
+        column[self.at] = values
+        self.rows = self.rows.assign(**{name: column})
+        self._numbers[name] = values
+
+    def reorder(self, order: np.ndarray) -> None:
+        """Puts the models in another order."""
+        self.correct = self.correct[:, order]
+        self.models = tuple(self.models[index] for index in order)
+        self.costs = self.costs[order]
+        self.at = self.at[:, order]
+        self._numbers.clear()
+
+    def _read_numbers(self, name: str, low: float, high: float) -> np.ndarray:
+        if name not in self.rows:
+            return np.broadcast_to(np.nan, self.at.shape)
+        column = self.rows[name]
         values = _as_numbers(column)[self.at]
         # Recorded log-probabilities can exceed 0 by rounding.
         bad = (values < low) | (values > high + 1e-4)
         if not pd.api.types.is_numeric_dtype(column):
             bad |= np.isnan(values) & (as_text(column) != "").to_numpy()[self.at]
         within = f"from {low} to {high}" if high < np.inf else f"of at least {low}"
-        self._refuse(
+        self.refuse(
             bad | (values == np.inf), self.at, name, f"a number {within}, with a decimal point"
         )
         return np.asarray(np.minimum(values, high))

@@ -19,7 +19,14 @@ from zipfile import ZIP_STORED, ZipFile
 import pyarrow as pa
 
 from disrouter.errors import InputError
-from disrouter.recorded.runs import UNSCORED, Row, Run, check_size, last_user_text, outcome_rows
+from disrouter.outcomes.readers.runs import (
+    UNSCORED,
+    Row,
+    Run,
+    check_size,
+    last_user_text,
+    outcome_rows,
+)
 from disrouter.routers.costs import USAGE
 
 # Correct, partial, incorrect and no answer; then the words that Inspect also takes.

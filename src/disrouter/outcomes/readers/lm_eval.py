@@ -9,7 +9,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from disrouter.recorded.runs import (
+from disrouter.outcomes.readers.runs import (
     UNSCORED,
     Row,
     Run,

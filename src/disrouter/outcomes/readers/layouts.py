@@ -1,28 +1,29 @@
 """Recognises the layout of recorded outcomes, and hands them to its converter."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from disrouter.errors import InputError
-from disrouter.recorded import inspect_logs, llmrouterbench, lm_eval, routerbench
-from disrouter.recorded.recording import MOST_BYTES, Recording
-from disrouter.recorded.runs import Run, combine, parsing, read_json
-from disrouter.routers.costs import USAGE
-from disrouter.tables import read_columns, read_table
+from disrouter.outcomes import columns
+from disrouter.outcomes.readers import inspect_logs, llmrouterbench, lm_eval, routerbench
+from disrouter.outcomes.readers.recording import MOST_BYTES, Recording
+from disrouter.outcomes.readers.runs import Run, combine, parsing, read_json
+from disrouter.tables import Wanted, read_columns, read_table
 
 _REQUIRED = ["query_id", "model", "correct"]
-_OPTIONAL = [
-    *("benchmark", "split", "question", "gold", "response", "answer"),
-    *("logprob", "confidence", "passage", "soft_label", "reference_member"),
-    *USAGE,
-    *(f"confidence_{name}" for name in USAGE),
-]
 _IN_A_HEADER = {*_REQUIRED, "sample_id", "eval_name"}
 _PICKLES = {".pkl", ".pickle"}
 
 
-def read_recording(path: Path) -> Recording:
+def read_log(path: Path) -> Recording:
+    """A recorded member's log, which need have no ids or grades, and may list its options."""
+    return read_recording(path, ["model"], lambda name: name == "choices" or columns.is_known(name))
+
+
+def read_recording(
+    path: Path, required: Sequence[str] = _REQUIRED, is_known: Wanted = columns.is_known
+) -> Recording:
     """Reads a table, one file that an evaluation tool wrote, or a folder of such files."""
     if not path.exists():
         raise InputError(f"{path} is not a file or folder. Check the path.")
@@ -35,7 +36,7 @@ def read_recording(path: Path) -> Recording:
             f"{str(path)!r}).astype(str).to_parquet({str(path.with_suffix('.parquet'))!r})"
         )
     try:
-        return Recording(read_table(path, _REQUIRED, _OPTIONAL, MOST_BYTES), [path])
+        return Recording(read_table(path, required, is_known, MOST_BYTES), [path])
     except InputError:
         _, header = read_columns(path, _IN_A_HEADER.__contains__, MOST_BYTES)
         if {"doc_id", "filtered_resps"} <= set(header):

@@ -1,0 +1,160 @@
+"""Turns a table of outcomes into `Evidence`, for a run and for a replay alike."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from disrouter.outcomes import columns
+from disrouter.outcomes.evidence import Answers, Evidence
+from disrouter.outcomes.table import OutcomeTable
+from disrouter.routers import Outcomes, Signal
+
+
+@dataclass(frozen=True)
+class Division:
+    """The positions of a table's queries in each split. Either fitting split may be the other."""
+
+    train: np.ndarray
+    calibration: np.ndarray
+    evaluation: np.ndarray
+    # A number for each query. Those with one number share a passage or a question.
+    groups: np.ndarray
+    # For the evaluation rows: a name that is equal for those whose outcomes are not independent.
+    passages: pd.Series
+
+
+def assemble(
+    table: OutcomeTable,
+    division: Division,
+    needs: Iterable[str],
+    measure: str | None,
+    pool: str,
+    facts: Mapping[str, Any],
+) -> Evidence:
+    """`needs` are the routers'. `measure` is the column that costs come from, unless fixed."""
+    needs = list(needs)
+    signals = read_signals(table, needs)
+    writers = [name for name in signals if columns.of_answer(name, "correct") in table]
+    if len(table.models) == 1:  # With no agent, every source is the base model.
+        writers = list(signals)
+
+    def outcomes(rows: np.ndarray) -> Outcomes:
+        given = _given_on(signals, rows)
+        return Outcomes(
+            models=table.models,
+            costs=table.costs,
+            benchmarks=table.benchmarks.iloc[rows].reset_index(drop=True),
+            questions=table.text("question", 0, rows).fillna("") if "question" in table else None,
+            responses=_responses(table, rows) if "responses" in needs else None,
+            signals=given,
+            correct=table.correct[rows],
+            own_correct={
+                name: _own_correct(table, name)[rows] for name in writers if name in given
+            },
+            labels=table.numbers("soft_label", 0, 1)[rows] if "soft_label" in table else None,
+            real_costs=table.numbers(measure)[rows] if measure else None,
+            group_ids=division.groups[rows],
+        )
+
+    calibration = outcomes(division.calibration)
+    train = calibration
+    if division.train is not division.calibration:
+        train = outcomes(division.train)
+    scored = division.evaluation
+    fitted_on = {*train.benchmarks.unique(), *calibration.benchmarks.unique()}
+    return Evidence(
+        pool=pool,
+        train=train,
+        calibration=calibration,
+        evaluation=outcomes(scored),
+        query_ids=table.ids.iloc[scored].reset_index(drop=True),
+        passages=division.passages,
+        answers={source: _answers(table, source, scored) for source in ("base", *writers)},
+        out_of_domain=set(table.benchmarks.iloc[scored].unique()) - fitted_on,
+        facts=dict(facts),
+    )
+
+
+def read_signals(table: OutcomeTable, needs: Iterable[str]) -> dict[str, Signal]:
+    """The signals of the agents among `needs`, on all of the table's queries."""
+    signals = {}
+    for agent in needs:
+        for name in columns.signals_among(table.columns, agent):
+            signals[name] = _signal(table, name)
+        if agent in ("confidence", "self_check") and agent not in signals and "logprob" in table:
+            # A logprob comes after the answer, so reading it is charged as one.
+            signals[agent] = Signal(np.exp(table.numbers("logprob", -np.inf, 0)), charge=1.0)
+    return signals
+
+
+def _signal(table: OutcomeTable, name: str) -> Signal:
+    def term(field: str) -> np.ndarray:
+        """Its value for each member; 0 where the table has none."""
+        column = columns.of_confidence(name, field)
+        if column not in table:
+            return np.zeros(len(table.models))
+        return np.asarray(np.nan_to_num(table.numbers(column)).max(axis=0))
+
+    values = table.numbers(columns.of_confidence(name), 0, 1)
+    amounts = {}
+    for amount in columns.AMOUNTS:
+        column = columns.of_confidence(name, amount)
+        if column in table:
+            used = table.numbers(column)
+            # A blank means that nothing was used, unless the member's answers lack that count too.
+            is_unknown = np.isnan(table.numbers(amount)) & ~np.isnan(values)
+            amounts[amount] = np.where(np.isnan(used) & ~is_unknown, 0.0, used)
+    charges = term("charge")
+    return Signal(
+        values,
+        # The last member gives no confidence, so it has no charge of its own.
+        charge=charges if len(set(charges[:-1])) > 1 else float(charges[0]),
+        compute=amounts.pop("compute", None),
+        shared=term("shared") > 0,
+        includes_answer=bool(term("includes_answer").any()),
+        usage=amounts,
+        prepays=term("prepays") > 0,
+    )
+
+
+def _given_on(signals: Mapping[str, Signal], rows: np.ndarray) -> dict[str, Signal]:
+    """The signals that every member but the last gave on these rows."""
+    taken = {name: signal.take(rows) for name, signal in signals.items()}
+    return {
+        name: signal
+        for name, signal in taken.items()
+        if not np.isnan(signal.values[:, :-1]).all(axis=0).any()
+    }
+
+
+def _own_correct(table: OutcomeTable, source: str) -> np.ndarray:
+    """An answer that was not written counts as wrong. No router takes it."""
+    own = table.numbers(columns.of_answer(source, "correct"), 0, 1) == 1
+    return np.column_stack([own[:, :-1], table.correct[:, -1]])
+
+
+def _responses(table: OutcomeTable, rows: np.ndarray) -> pd.DataFrame:
+    places = enumerate(table.models)
+    return pd.DataFrame({name: table.text("response", i, rows).fillna("") for i, name in places})
+
+
+def _answers(table: OutcomeTable, source: str, rows: np.ndarray) -> Answers:
+    """The last member gives its base answers, whatever the source."""
+    names = [name for name in columns.OF_AN_ANSWER if name in table]
+    frames = []
+    for member in range(len(table.models)):
+        own_source = "base" if member == len(table.models) - 1 else source
+        frame: dict[str, Any] = {}
+        for name in names:
+            column = columns.of_answer(own_source, name)
+            if column == "correct":
+                frame[name] = table.correct[rows, member]
+            elif name in columns.TEXTS:
+                frame[name] = table.text(column, member, rows)
+            else:
+                frame[name] = table.numbers(column)[rows, member]
+        frames.append(pd.DataFrame(frame))
+    return Answers(frames)

@@ -1,0 +1,171 @@
+"""A pool member whose answers are read from a log of its past replies, and never asked for."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from disrouter.config import Member
+from disrouter.errors import InputError
+from disrouter.grading import Grade, Grader, extract_answer, grade_all
+from disrouter.hashing import digest_files
+from disrouter.outcomes.answers import answer_frame
+from disrouter.outcomes.join import Logged, Match, OtherQuestion, in_our_order, join
+from disrouter.outcomes.readers.layouts import read_log
+from disrouter.outcomes.table import OutcomeTable
+from disrouter.routers.costs import usage_of
+from disrouter.tables import as_text
+from disrouter.tasks.options import in_cell
+from disrouter.tasks.splits import Splits
+from disrouter.types import Finish, Query, Reply
+
+
+class RecordedMember:
+    """One model's rows of a log, joined to a run's queries.
+
+    With `own_grades`, the log's `correct` column counts where it has one. Otherwise each row's
+    `answer` is graded or, failing that, its response.
+    """
+
+    def __init__(self, name: str, config: Member, splits: Splits, own_grades: bool) -> None:
+        self.name, self.config = name, config
+        self.path = Path(str(config.recorded)).expanduser()
+        recording = read_log(self.path)
+        self.has_ids = "query_id" in recording.table
+        if not self.has_ids:
+            numbered = recording.table.assign(query_id=np.arange(len(recording.table)))
+            recording = replace(recording, table=numbered)
+        self.table = OutcomeTable(self.path, recording, {config.model: config.cost})
+        self.identity = f"{config.model}@{digest_files(recording.files)[:12]} (recorded)"
+        self._shuffled = splits.shuffled
+        queries = splits.train + splits.calibration + splits.evaluation
+        self._matches = self._join(queries)
+        self._grades = None
+        if own_grades and any(self._texts("correct")):
+            self._grades = self.table.correct[:, 0]
+        else:
+            self._check_readable(self.among(queries))
+
+    @property
+    def is_graded_here(self) -> bool:
+        return self._grades is None
+
+    def among(self, queries: Sequence[Query]) -> list[Query]:
+        """Those that the log has."""
+        return [query for query in queries if query.id in self._matches]
+
+    def replies(self, queries: Sequence[Query]) -> list[Reply]:
+        """What to grade for each query: the logged answer, with the letter that it has here."""
+        return [Reply(self._stated(query), Finish.END, 0, 0) for query in queries]
+
+    def answers(self, queries: Sequence[Query], grade: Grader = grade_all) -> pd.DataFrame:
+        """Its graded answers, in the form that a live member's have."""
+        rows = [self._matches[query.id].row for query in queries]
+        if self._grades is None:
+            replies = self.replies(queries)
+            frame = answer_frame(queries, replies, grade([r.text for r in replies], queries))
+        else:
+            blank = [Reply("", Finish.END, 0, 0)] * len(queries)
+            frame = answer_frame(queries, blank, list(map(self._own_grade, queries)))
+            frame = frame.assign(correct=self._grades[rows], unreadable=False)
+        written = [self._responses[row] or self._answers[row] for row in rows]
+        return frame.assign(response=pd.Series(written, dtype="str"), **self.usage(queries))
+
+    def usage(self, queries: Sequence[Query]) -> dict[str, np.ndarray]:
+        """Tokens, dollars and compute. A `price` comes before the dollars that the log has."""
+        rows = [self._matches[query.id].row for query in queries]
+        read = self.table.numbers("tokens_in")[rows, 0]
+        written = self.table.numbers("tokens_out")[rows, 0]
+        usage = usage_of(read, written, self.config.parameters or math.nan, self.config.price)
+        logged_dollars = self.table.numbers("cost_usd")[rows, 0]
+        usage["cost_usd"] = np.where(np.isnan(usage["cost_usd"]), logged_dollars, usage["cost_usd"])
+        return usage
+
+    def _join(self, queries: Sequence[Query]) -> dict[str, Match]:
+        if not self.has_ids and "question" not in self.table:
+            raise InputError(f"{self.path} needs a query_id or a question column to be joined by.")
+        ids = self.table.ids if self.has_ids else [""] * len(self.table.ids)
+        log = list(map(Logged, ids, self._texts("question"), self._options()))
+        try:
+            return join(queries, log)
+        except OtherQuestion as clash:
+            raise InputError(
+                f"{self._place(clash.row)}: the id {clash.query.id!r} is the question "
+                f"{log[clash.row].question[:80]!r}, but here it is {clash.query.question[:80]!r}, "
+                "or has other options. If the ids are unrelated, remove the log's query_id column, "
+                "and it is joined by question."
+            ) from None
+
+    def _options(self) -> list[tuple[str, ...]]:
+        options: list[tuple[str, ...]] = [()] * len(self.table.ids)
+        for row, text in enumerate(self._texts("choices")):
+            try:
+                if text:
+                    cell = self.table.rows["choices"].iloc[self.table.at[row, 0]]
+                    options[row] = in_cell(cell, "choices").texts
+            except ValueError as error:
+                raise InputError(f"{self._place(row)}: {error}") from None
+        return options
+
+    def _stated(self, query: Query) -> str:
+        match = self._matches[query.id]
+        answer, response = self._answers[match.row], self._responses[match.row]
+        if query.grader and not query.choices:  # A task's own grader may read any of the reply.
+            return response or answer
+        text = f"Answer: {answer}" if answer else response
+        if not query.choices:
+            return text
+        letter = extract_answer(text, "choice", match.options or query.choices)
+        if letter is None:
+            return ""
+        return f"Answer: ({in_our_order(letter, match.options or query.choices, query)})"
+
+    def _own_grade(self, query: Query) -> Grade:
+        row, answer = self._matches[query.id].row, None
+        if self._answers[row] and self._knows_order(query):
+            answer = extract_answer(self._stated(query), query.kind, query.choices)
+        return answer, bool(self.table.correct[row, 0] == 1)
+
+    def _knows_order(self, query: Query) -> bool:
+        """Whether it is known which of the query's options each of the log's letters means."""
+        return not (query.choices and self._shuffled) or bool(self._matches[query.id].options)
+
+    def _check_readable(self, queries: Sequence[Query]) -> None:
+        if not all(map(self._knows_order, queries)):
+            raise InputError(
+                f"{self.path} does not show its options, and this run has shuffled them, so its "
+                "letters cannot be read. Add a choices column, or put the options in its questions."
+            )
+        for benchmark in dict.fromkeys(query.benchmark for query in queries):
+            own = [query for query in queries if query.benchmark == benchmark]
+            unread = sum(not self._is_readable(query) for query in own)
+            if 2 * unread > len(own):
+                raise InputError(
+                    f"No answer can be read in {unread:,} of {self.config.model}'s {len(own):,} "
+                    f"replies to {benchmark} in {self.path}. Add an `answer` column with each "
+                    "reply's final answer or, unless the run has a reference, a `correct` column."
+                )
+
+    def _is_readable(self, query: Query) -> bool:
+        stated = self._stated(query)
+        if query.grader:
+            return bool(stated)
+        return extract_answer(stated, query.kind, query.choices) is not None
+
+    @cached_property
+    def _answers(self) -> list[str]:
+        return self._texts("answer")
+
+    @cached_property
+    def _responses(self) -> list[str]:
+        return self._texts("response")
+
+    def _texts(self, column: str) -> list[str]:
+        return list(as_text(self.table.text(column, 0)))
+
+    def _place(self, row: int) -> str:
+        return self.table.place(self.table.at[row, 0])
