@@ -146,6 +146,22 @@ def enable_dropout(model: Any) -> None:
             dropout.register_forward_pre_hook(partial(switch, factors(layer)[0].weight))
 
 
+def compute_in_bf16(model: Any) -> None:
+    """Has the attached adapter of a bf16 model compute in bf16 too. Its weights stay in fp32.
+
+    PEFT would turn every layer's input and output into fp32, which takes a third of a step.
+    """
+
+    def forward(factor: torch.nn.Linear, given: torch.Tensor) -> torch.Tensor:
+        return torch.nn.functional.linear(given, factor.weight.to(given.dtype))
+
+    layers: list[Any] = [m for m in model.modules() if isinstance(m, BaseTunerLayer)]
+    for layer in layers:
+        layer.cast_input_dtype_enabled = False
+        for factor in factors(layer):
+            factor.forward = partial(forward, factor)
+
+
 def last_writer(model: Any) -> Any:
     """The last layer whose output has the width that the output head reads, if it is adapted."""
     head = model.get_output_embeddings()
