@@ -223,3 +223,9 @@ def test_a_log_that_cannot_serve_is_refused_before_any_model_works(
     write_log(workspace, numbers)
     with pytest.raises(SystemExit, match=message):
         plan(workspace, BIG, override, "routers=[disrouter_calibrated]")
+
+
+def test_a_token_count_with_a_point_between_thousands_is_refused(tmp_path):
+    queries, rows = [chooser(0)], {"query_id": ["q0"], "correct": [1], "tokens_in": ["1.200"]}
+    with pytest.raises(InputError, match=r"row 2: tokens_in is '1\.200'"):
+        member_of(rows, queries, tmp_path).usage(queries)

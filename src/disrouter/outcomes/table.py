@@ -17,6 +17,8 @@ from disrouter.types import GROUPS
 _TRUTH = {"true": "1", "false": "0"}
 # A comma that cannot be one between thousands, as it might in 1,234.
 _DECIMAL_COMMA = re.compile(r"(?![1-9]\d{0,2},\d{3}$)-?\d*,\d+(?:e[-+]?\d+)?", re.IGNORECASE)
+# As some countries write 1,200.
+_GROUPED_BY_POINTS = re.compile(r"[1-9]\d{0,2}\.\d{3}")
 
 
 class OutcomeTable:
@@ -203,6 +205,9 @@ class OutcomeTable:
         bad = (values < low) | (values > high + 1e-4)
         if not pd.api.types.is_numeric_dtype(column):
             bad |= np.isnan(values) & (as_text(column) != "").to_numpy()[self.at]
+            if name.endswith(("tokens_in", "tokens_out")):
+                grouped = as_text(column).str.fullmatch(_GROUPED_BY_POINTS).to_numpy(bool)
+                self.refuse(grouped[self.at], self.at, name, "a count with no separator in it")
         within = f"from {low} to {high}" if high < np.inf else f"of at least {low}"
         self.refuse(
             bad | (values == np.inf), self.at, name, f"a number {within}, with a decimal point"
