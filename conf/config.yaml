@@ -116,6 +116,7 @@ chat_template_kwargs: null
 table: null
 costs: null
 out_of_domain: null
+lm_eval_filter: null  # where a task's filters disagree; for a recorded member too
 
 # For `disrouter mirror`.
 dir: null

@@ -20,6 +20,9 @@ WREN, OWL = "mockllm/wren:1b", "mockllm/owl+ (70b)"
 WIDE_MODELS = {"Org/Wren-7B": 0.001, "Owl (v2), large": 0.01}
 
 
+STRICT = ["strict-match"]
+
+
 def accuracies(recording):
     table = recording.table
     return table["correct"].astype(float).groupby([table["model"], table["benchmark"]]).mean()
@@ -27,6 +30,14 @@ def accuracies(recording):
 
 def copied(name, folder):
     return Path(shutil.copytree(OUTPUTS / name, folder / name))
+
+
+def without_repeats(name, folder):
+    """Flan's and Owl's first runs on the colours were made again."""
+    copy = copied(name, folder)
+    for path in [*copy.glob("google*/*T19-24-53*"), *copy.glob("*T19-24-38*")]:
+        path.unlink()
+    return copy
 
 
 def edit(path, old, new):
@@ -104,7 +115,6 @@ def test_llmrouterbench_is_read_as_its_own_loader_reads_it(tmp_path):
     for dataset in ("sums", "maps"):
         write_results(tmp_path, dataset, "large", [1.0] * 10)
         write_results(tmp_path, dataset, "wee", [0.5, None] * 5)
-    write_results(tmp_path, "sums", "wee", [1.0] * 10, time="20250101_235959")
     write_results(tmp_path, "sums", "wee", [1.0] * 2, time="20250103_000000", demo=True)
     write_results(tmp_path, "code", "large", [1.0] * 10)
     (tmp_path / "bench/._sums.json").write_bytes(b"\0\5")
@@ -118,7 +128,7 @@ def test_llmrouterbench_is_read_as_its_own_loader_reads_it(tmp_path):
     response = found.answers["base"].frames[0]["response"][0]
     assert len(response) == 1001 and response.endswith("so x")
     notes = " ".join(found.facts["notes"])
-    assert re.search("demo runs.* earlier runs: 1.* as wrong: 10.* 10 of 30 .* all of code", notes)
+    assert re.search("demo runs.* as wrong: 10.* 10 of 30 .* all of code", notes)
     assert len(ReplayTable(tmp_path / "bench", None, ["large"]).ids) == 30
 
 
@@ -145,32 +155,39 @@ def test_runs_that_cannot_be_lined_up_are_refused(tmp_path, monkeypatch):
             read_recording(tmp_path / tool)
 
 
-def test_the_harness_samples_give_the_figures_that_it_reported():
-    recording, reported = read_recording(OUTPUTS / "lm_eval"), {}
-    for path in sorted(OUTPUTS.glob("lm_eval/*/results_*.json")):
+@pytest.mark.parametrize("chosen", ["strict-match", "flexible-extract"])
+def test_the_harness_samples_give_the_figures_that_it_reported(tmp_path, chosen):
+    folder = without_repeats("lm_eval", tmp_path)
+    with pytest.raises(
+        InputError, match=r"strict-match 0\.\d+, flexible-extract .*lm_eval_filter="
+    ):
+        read_recording(folder)
+    recording, reported = read_recording(folder, [chosen]), {}
+    for path in folder.glob("*/results_*.json"):
         results = json.loads(path.read_text())
         for task, own in results["results"].items():
-            first = {"colours": "acc,none", "jar_sums": "exact_match,strict-match"}[task]
-            reported[results["model_name"], task] = own[first]
+            score = {"colours": "acc,none", "jar_sums": f"exact_match,{chosen}"}[task]
+            reported[results["model_name"], task] = own[score]
     assert accuracies(recording).to_dict() == pytest.approx(reported) and len(reported) == 5
-    assert "acc on colours; exact_match,strict-match on jar_sums" in recording.notes[-1]
-    read = ReplayTable(OUTPUTS / "lm_eval", {FLAN: 0.1, SMOL: 0.2})
+    assert f"acc on colours; exact_match,{chosen} on jar_sums" in recording.notes[-1]
+    read = ReplayTable(folder, {FLAN: 0.1, SMOL: 0.2}, None, [chosen])
     assert list(read.ids) == [f"{task}/{n}" for task in ("colours", "jar_sums") for n in range(6)]
     with pytest.raises(InputError, match=re.escape(f"'costs={{{SMOL}:COST,{FLAN}:COST,{CHAT}:")):
-        ReplayTable(OUTPUTS / "lm_eval", None).evidence(0, set(), "dollars")
+        ReplayTable(folder, None, None, [chosen]).evidence(0, set(), "dollars")
 
 
-def test_a_harness_question_has_no_examples_and_no_answer():
+def test_a_harness_question_has_no_examples_and_no_answer(tmp_path):
     asked = (
         "Question: A shelf holds 1 jars, and 1 more are added. How many jars are there?\nAnswer:"
     )
-    for folder in ("lm_eval/google__flan-t5-small", "lm_eval/wren2.5__7b", "lm_eval_other"):
-        table = read_recording(OUTPUTS / folder).table.set_index("query_id")
+    copy = without_repeats("lm_eval", tmp_path)
+    for folder in (copy / "google__flan-t5-small", copy / "wren2.5__7b", OUTPUTS / "lm_eval_other"):
+        table = read_recording(folder, STRICT).table.set_index("query_id")
         assert table.loc["jar_sums/0", "question"].partition("<|im_end|>")[0] == asked
 
 
 def test_a_perplexity_is_no_score():
-    recording = read_recording(OUTPUTS / "lm_eval_other")
+    recording = read_recording(OUTPUTS / "lm_eval_other", STRICT)
     assert list(accuracies(recording).index) == [(SMOL, "jar_sums"), (SMOL, "last_word")]
     assert re.search(
         "no metric from 0 to 1 .samples_prose.* acc on last", " ".join(recording.notes)
@@ -180,33 +197,42 @@ def test_a_perplexity_is_no_score():
 def test_a_harness_sample_with_no_score_is_left_out_and_a_renamed_file_is_explained(tmp_path):
     (path,) = copied("lm_eval/wren2.5__7b", tmp_path).glob("samples_*")
     path.write_text(path.read_text().replace('"exact_match": 0.0', '"exact_match": NaN', 1))
-    recording = read_recording(path)
+    recording = read_recording(path, STRICT)
     assert accuracies(recording).item() == 2 / 5 and recording.notes[-1].endswith("wrong: 1.")
     with pytest.raises(InputError, match="Keep its name"):
         read_recording(path.rename(tmp_path / "mine.jsonl"))
 
 
-def test_runs_of_one_model_with_other_settings_are_not_taken_for_repeats(tmp_path):
+def test_shards_are_joined_and_runs_that_overlap_or_differ_are_refused_by_name(tmp_path):
     folder = copied("lm_eval", tmp_path)
-    earlier, _ = sorted(folder.glob("google*/results_*"))
-    edit(earlier, '"model_args": {', '"model_args": {"batch_size": 8,')
-    assert accuracies(read_recording(folder))[FLAN, "colours"] == pytest.approx(1 / 3)
-    edit(earlier, '"batch_size": 8', '"revision": "step100"')
+    earlier, later = sorted(folder.glob("google*/samples_colours*"))
+    with pytest.raises(InputError, match=f"{earlier.name} and .*{later.name} .* in common"):
+        read_recording(folder, STRICT)
+    lines = later.read_text().splitlines(keepends=True)
+    earlier.write_text("".join(lines[:2]))
+    later.write_text("".join(lines[2:]))
+    settings = min(folder.glob("google*/results_*"))
+    edit(settings, '"model_args": {', '"model_args": {"batch_size": 8,')
+    joined = read_recording(folder, STRICT)
+    assert len(joined.table.query("model == @FLAN and benchmark == 'colours'")) == 6
+    assert accuracies(joined)[FLAN, "colours"] == pytest.approx(1 / 3)
+    edit(settings, '"batch_size": 8', '"revision": "step100"')
     with pytest.raises(InputError, match="on colours, but differ in revision"):
-        read_recording(folder)
+        read_recording(folder, STRICT)
     earlier.unlink()
     edit(next(folder.glob("wren*/samples_*")), "strict-match", "lenient")
     with pytest.raises(InputError, match=r"strict-match, and .* by exact_match,lenient"):
-        read_recording(folder)
+        read_recording(folder, [*STRICT, "lenient"])
 
 
-def test_inspects_logs_give_the_figures_that_it_reported():
-    recording = read_recording(OUTPUTS / "inspect")
-    # As Inspect printed them. Owl's earlier run on colours had 0.5.
+def test_inspects_logs_give_the_figures_that_it_reported(tmp_path):
+    folder = without_repeats("inspect", tmp_path)
+    recording = read_recording(folder)
+    # As Inspect printed them.
     reported = {(WREN, "jar_sums"): 0.5625, (WREN, "colours"): 1 / 3}
     reported |= {(OWL, "jar_sums"): 1, (OWL, "colours"): 1}
     assert accuracies(recording).to_dict() == pytest.approx(reported)
-    read = ReplayTable(OUTPUTS / "inspect", None)
+    read = ReplayTable(folder, None)
     assert len(read.ids) == 7 and "colours/4" not in set(read.ids)
     assert read.questions[0] == "What colour is a lemon?\nred\nyellow\ngreen"
     row = recording.table.set_index(["model", "query_id"]).loc[WREN, "jar_sums/2"]
@@ -225,6 +251,7 @@ def test_inspects_headline_is_the_score_and_grading_costs_nothing():
 def test_an_older_inspect_log_and_a_score_that_is_none(tmp_path):
     log = json.loads(next(OUTPUTS.glob("inspect/*.json")).read_text())
     del log["results"]["headline"]
+    replies = [sample["output"].pop("completion") for sample in log["samples"]]
 
     def archived(grade):
         with ZipFile(tmp_path / "log.eval", "w", ZIP_DEFLATED) as archive:
@@ -236,6 +263,7 @@ def test_an_older_inspect_log_and_a_score_that_is_none(tmp_path):
 
     for grade, score in (("N", 0), ("P", 0.5), (True, 1), ("0.25", 0.25), ("No", 0)):
         assert accuracies(archived(grade)).item() == (3 + score) / 4
+    assert list(archived("C").table["response"]) == replies and all(replies)
     for grade in ("good", 7, [1, 0]):
         with pytest.raises(InputError, match=r"sample 1 has the score .* from choice"):
             archived(grade)

@@ -419,6 +419,8 @@ class Settings(Section):
         | None
     )
     out_of_domain: Annotated[list[Text], BeforeValidator(_listed)] | None = None
+    # For a recorded member too.
+    lm_eval_filter: Annotated[list[Text], BeforeValidator(_listed)] | None = None
     # For `mirror`.
     dir: Location | None = None
 

@@ -4,7 +4,7 @@ _ROUTING = (
     "alpha budget keep target_confidence safeguard fit_repeats cost_by member_worth utility "
     "routers objective rule gamma router scorer pool.use"
 )
-_ANY_JOB = "seed data.seed engine.device engine.dtype store.dir tracking launch"
+_ANY_JOB = "seed data.seed engine.device engine.dtype store.dir tracking launch lm_eval_filter"
 _AGENTS = (
     "prompt benchmarks task judge agent control gamma data generation labels lora sft rl "
     "calibrated reference training engine store"

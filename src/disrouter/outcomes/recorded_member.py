@@ -31,10 +31,17 @@ class RecordedMember:
     `answer` is graded or, failing that, its response.
     """
 
-    def __init__(self, name: str, config: Member, splits: Splits, own_grades: bool) -> None:
+    def __init__(
+        self,
+        name: str,
+        config: Member,
+        splits: Splits,
+        own_grades: bool,
+        filters: Sequence[str] = (),
+    ) -> None:
         self.name, self.config = name, config
         self.path = Path(str(config.recorded)).expanduser()
-        recording = read_log(self.path)
+        recording = read_log(self.path, filters)
         self.has_ids = "query_id" in recording.table
         if not self.has_ids:
             numbered = recording.table.assign(query_id=np.arange(len(recording.table)))

@@ -1,7 +1,7 @@
 """What `replay` adds to a table of outcomes: checks of a user's columns, and a split."""
 
 import shlex
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -51,9 +51,13 @@ class ReplayTable(OutcomeTable):
     """A user's table of outcomes, to be split into rows to fit on and rows to score."""
 
     def __init__(
-        self, path: Path, costs: Mapping[str, float] | None, use: list[str] | None = None
+        self,
+        path: Path,
+        costs: Mapping[str, float] | None,
+        use: list[str] | None = None,
+        filters: Sequence[str] = (),
     ) -> None:
-        super().__init__(path, read_recording(path), costs, use)
+        super().__init__(path, read_recording(path, filters), costs, use)
         self.has_costs = bool(costs)
         self.questions = None
         if "question" in self:

@@ -165,7 +165,7 @@ def load_table(job: JobContext) -> tuple[dict[str, Router], Evidence]:
     held_out |= set(settings.out_of_domain or [])
 
     def read() -> tuple[list[str], Evidence]:
-        table = ReplayTable(path, settings.costs, settings.pool.use)
+        table = ReplayTable(path, settings.costs, settings.pool.use, settings.lm_eval_filter or [])
         served = table.supported(routers, strict)
         if settings.objective not in (None, *served):
             raise InputError(

@@ -27,23 +27,17 @@ def join_logs(
     settings: Settings, splits: Splits, names: Sequence[str]
 ) -> dict[str, RecordedMember]:
     """By name, those that are recorded among these members and the job's reference."""
-    joined = {}
+    joined, filters = {}, settings.lm_eval_filter or []
     for name, config in settings.pool.members.items():
         if config.recorded and name in (*names, settings.reference):
             # A log's grades are against golds, and say nothing of agreement with a reference.
             own_grades = settings.reference is None
-            read = partial(RecordedMember, name, config, splits, own_grades)
+            read = partial(RecordedMember, name, config, splits, own_grades, filters)
             path = Path(config.recorded).expanduser()
             if path.is_file():
                 version = str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns
-                inputs = [
-                    "log",
-                    name,
-                    config.model_dump(),
-                    version,
-                    splits.fingerprints,
-                    own_grades,
-                ]
+                given = name, config.model_dump(), own_grades, filters
+                inputs = ["log", given, version, splits.fingerprints]
                 joined[name] = memoised(inputs, read)
             else:
                 joined[name] = read()

@@ -9,7 +9,6 @@ import json
 from collections import defaultdict
 from collections.abc import Iterable
 from copy import copy
-from datetime import datetime
 from itertools import takewhile
 from pathlib import Path
 from statistics import fmean
@@ -25,6 +24,7 @@ from disrouter.outcomes.readers.runs import (
     Run,
     check_size,
     last_user_text,
+    message_text,
     outcome_rows,
 )
 from disrouter.routers.costs import USAGE
@@ -47,13 +47,12 @@ def read_archive(path: Path) -> Run:
 def read(path: Path, log: dict[str, Any], samples: Iterable[Row]) -> Run:
     spec, results = log["eval"], log.get("results") or {}
     epochs: dict[Any, list[Row]] = defaultdict(list)
-    scorer, key, failed, finished = "", "", 0, ""
+    scorer, key, failed = "", "", 0
     if log.get("status") == "success" and results.get("scores"):
         first = results["scores"][0]
         headline = results.get("headline") or {"scorer": first["scorer"], "score": first["name"]}
         scorer, key = headline["scorer"], headline["score"]
         for number, sample in enumerate(samples, 1):
-            finished = max(finished, sample.get("completed_at") or "")
             if (score := _score(path, sample, scorer, key)) is None:
                 failed += 1
             else:
@@ -66,8 +65,6 @@ def read(path: Path, log: dict[str, Any], samples: Iterable[Row]) -> Run:
         model=spec["model"],
         benchmark=spec["task"],
         rows=outcome_rows(map(_averaged, epochs.values())),
-        # The start is given only to the second.
-        time=(datetime.fromisoformat(spec["created"]).timestamp(), finished),
         scored_by=scorer if key == scorer else f"{scorer}.{key}",
         settings={
             name: value
@@ -151,10 +148,17 @@ def _texts(sample: Row, scorer: str) -> Row:
         "question": "\n".join([asked, *(sample.get("choices") or [])]),
         # Without the options, which may be shuffled.
         "identity": asked,
-        "response": resolved(sample["output"].get("completion") or ""),
+        "response": resolved(_completion(sample["output"])),
         "answer": sample["scores"][scorer].get("answer"),
         "gold": target if isinstance(target, str) else ", ".join(target),
     }
+
+
+def _completion(output: Row) -> str:
+    """Inspect 0.3.108 and earlier keep it only as the first choice's message."""
+    if output.get("completion") or not output.get("choices"):
+        return str(output.get("completion") or "")
+    return message_text(output["choices"][0]["message"]["content"])
 
 
 def _averaged(epochs: list[Row]) -> Row:

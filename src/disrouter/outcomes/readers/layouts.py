@@ -16,19 +16,27 @@ _IN_A_HEADER = {*_REQUIRED, "sample_id", "eval_name"}
 _PICKLES = {".pkl", ".pickle"}
 
 
-def read_log(path: Path) -> Recording:
+def read_log(path: Path, filters: Sequence[str] = ()) -> Recording:
     """A recorded member's log, which need have no ids or grades, and may list its options."""
-    return read_recording(path, ["model"], lambda name: name == "choices" or columns.is_known(name))
+    return read_recording(
+        path, filters, ["model"], lambda name: name == "choices" or columns.is_known(name)
+    )
 
 
 def read_recording(
-    path: Path, required: Sequence[str] = _REQUIRED, is_known: Wanted = columns.is_known
+    path: Path,
+    filters: Sequence[str] = (),
+    required: Sequence[str] = _REQUIRED,
+    is_known: Wanted = columns.is_known,
 ) -> Recording:
-    """Reads a table, one file that an evaluation tool wrote, or a folder of such files."""
+    """Reads a table, one file that an evaluation tool wrote, or a folder of such files.
+
+    `filters` are those of lm-evaluation-harness to score by.
+    """
     if not path.exists():
         raise InputError(f"{path} is not a file or folder. Check the path.")
     if path.is_dir() or _may_be_a_run(path):
-        return _read_runs(path)
+        return _read_runs(path, filters)
     if path.suffix.lower() in _PICKLES:
         raise InputError(
             f"{path} is a pickle, which can run code when opened, so it is never read. If you "
@@ -49,9 +57,9 @@ def read_recording(
     return routerbench.read(path, header)
 
 
-def _read_runs(path: Path) -> Recording:
+def _read_runs(path: Path, filters: Sequence[str]) -> Recording:
     files = filter(_may_be_a_run, _files_under(path)) if path.is_dir() else [path]
-    if runs := [run for file in files if (run := _read_run(file))]:
+    if runs := [run for file in files if (run := _read_run(file, filters))]:
         return combine(runs)
     raise InputError(
         f"{path} holds no results of LLMRouterBench, samples of lm-evaluation-harness (run it "
@@ -71,11 +79,11 @@ def _may_be_a_run(path: Path) -> bool:
     return path.suffix.lower() in (".json", ".eval") or lm_eval.recognises(path)
 
 
-def _read_run(path: Path) -> Run | None:
+def _read_run(path: Path, filters: Sequence[str]) -> Run | None:
     """None for a JSON file that holds no outcomes, such as a tool's summary."""
     with parsing(path):
         if lm_eval.recognises(path):
-            return lm_eval.read(path)
+            return lm_eval.read(path, filters)
         if path.suffix.lower() == ".eval":
             return inspect_logs.read_archive(path)
         match document := read_json(path):

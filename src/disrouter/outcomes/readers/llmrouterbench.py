@@ -1,9 +1,8 @@
 """LLMRouterBench's results: bench/DATASET/SPLIT/MODEL/TIMESTAMP.json, each with its `records`.
 
-As in its own loader, demo runs are skipped, the latest run counts, and a null score is 0.
+As in its own loader, demo runs are skipped, and a null score is 0.
 """
 
-import re
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +24,6 @@ def read(path: Path, results: dict[str, Any]) -> Run:
         # The data set's own split, such as test_1000. It does not say what routers fit on.
         part=results.get("split") or split,
         rows=outcome_rows(_row(number, record) for number, record in enumerate(records, 1)),
-        time=(re.findall(r"\d{8}_\d{6}", path.stem)[-1:], path.name),
         unusable=unusable,
         remarks={"Answers with no score, which LLMRouterBench counts as wrong": unscored},
         fit_share=_FIT_SHARE,

@@ -1,14 +1,17 @@
 """lm-evaluation-harness's samples_TASK_TIME.jsonl, with a row for each document and filter.
 
-The score is the first that the task lists: its first filter, and its first metric from 0 to 1.
+The score is the task's first metric from 0 to 1. Where its filters disagree, the user names one.
 The results file with the same time has the model's name and settings.
 """
 
 import json
 import re
+from collections.abc import Sequence
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
+from disrouter.errors import InputError
 from disrouter.outcomes.readers.runs import (
     UNSCORED,
     Row,
@@ -26,11 +29,17 @@ def recognises(path: Path) -> bool:
     return bool(_FILE.fullmatch(path.name))
 
 
-def read(path: Path) -> Run:
+def read(path: Path, filters: Sequence[str]) -> Run:
     task, time = _FILE.findall(path.name)[0]
     results: dict[str, Any] = next(map(read_json, sorted(path.parent.glob(f"*_{time}.json"))), {})
-    samples = _of_first_filter(path)
+    by_filter = _by_filter(path)
+    samples = next(iter(by_filter.values()), {})
     metric = _metric(list(samples.values()), results.get("higher_is_better", {}).get(task))
+    named = [name for name in filters if name in by_filter]
+    if named:
+        samples = by_filter[named[0]]
+    elif metric:
+        _refuse_disagreement(path, by_filter, metric)
     first: Row = next(iter(samples.values()), {})
     scored = {number: own for number, own in samples.items() if _is_known(own.get(metric))}
     return Run(
@@ -39,7 +48,6 @@ def read(path: Path) -> Run:
         model=results.get("model_name") or path.absolute().parent.name,
         benchmark=task,
         rows=outcome_rows(_row(number, own, metric) for number, own in scored.items()),
-        time=(time,),
         scored_by=metric
         if first.get("filter", "none") == "none"
         else f"{metric},{first['filter']}",
@@ -49,17 +57,34 @@ def read(path: Path) -> Run:
     )
 
 
-def _of_first_filter(path: Path) -> dict[int, Row]:
-    """By line. The harness writes all documents under one filter, and then under the next."""
+def _by_filter(path: Path) -> dict[str, dict[int, Row]]:
+    """By filter, and then by line: one sample for each document."""
     check_size(path, path.stat().st_size)
-    firsts: dict[Any, tuple[int, Row]] = {}
+    by_filter: dict[str, dict[int, Row]] = {}
+    seen = set()
     with path.open(encoding="utf-8-sig") as file:
         for number, line in enumerate(file, 1):
             if line.strip():
                 sample = json.loads(line)
-                firsts.setdefault(sample["doc_id"], (number, sample))
-    wanted = next((sample.get("filter") for _, sample in firsts.values()), None)
-    return {number: own for number, own in firsts.values() if own.get("filter") == wanted}
+                name = sample.get("filter", "none")
+                if (name, sample["doc_id"]) not in seen:
+                    seen.add((name, sample["doc_id"]))
+                    by_filter.setdefault(name, {})[number] = sample
+    return by_filter
+
+
+def _refuse_disagreement(path: Path, by_filter: dict[str, dict[int, Row]], metric: str) -> None:
+    scores = {
+        name: {own["doc_id"]: own[metric] for own in samples.values() if _is_known(own.get(metric))}
+        for name, samples in by_filter.items()
+    }
+    first, *others = scores.values()
+    if any(other != first for other in others):
+        means = [f"{name} {fmean(own.values()):.3f}" for name, own in scores.items() if own]
+        raise InputError(
+            f"The filters in {path} score its replies differently: {', '.join(means)}. Choose "
+            "one with lm_eval_filter=NAME."
+        )
 
 
 def _metric(samples: list[Row], higher_is_better: dict[str, bool] | None) -> str:

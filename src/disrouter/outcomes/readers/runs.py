@@ -39,13 +39,11 @@ class Run:
     model: str
     benchmark: str
     rows: pd.DataFrame
-    # Of several runs, the one that sorts last by this is used.
-    time: tuple[Any, ...]
     # Which of the benchmark's splits it is, where the tool runs them apart.
     part: str = ""
     # Which of the tool's scores was taken, if it has names for them.
     scored_by: str = ""
-    # Two runs that differ in one of these are not repeats of each other.
+    # Two runs that differ in one of these are not shards of one run.
     settings: Mapping[str, Any] = field(default_factory=dict)
     # Why the run cannot be used, if so, as in "files that did not finish".
     unusable: str = ""
@@ -81,7 +79,11 @@ def last_user_text(messages: Any) -> str:
     """A prompt that is text, or the text of a chat's last user message."""
     if isinstance(messages, str):
         return messages
-    content = next((m["content"] for m in reversed(messages) if m["role"] == "user"), "")
+    return message_text(next((m["content"] for m in reversed(messages) if m["role"] == "user"), ""))
+
+
+def message_text(content: Any) -> str:
+    """A message's content, which is text or a list of parts."""
     if isinstance(content, str):
         return content
     return "\n".join(part["text"] for part in content if part.get("type") == "text")
@@ -117,7 +119,7 @@ def parsing(path: Path) -> Iterator[None]:
 
 
 def combine(runs: Sequence[Run]) -> Recording:
-    """One table from each model's latest usable run on each benchmark."""
+    """One table from the usable runs. Shards of one model's run on one benchmark are joined."""
     if other := next((run for run in runs if run.tool != runs[0].tool), None):
         raise InputError(
             f"{runs[0].path} is from {runs[0].tool}, and {other.path} from {other.tool}. "
@@ -126,10 +128,9 @@ def combine(runs: Sequence[Run]) -> Recording:
     notes = [f"Left out: {files}." for files in _unusable(runs)]
     if not (usable := [run for run in runs if not run.unusable]):
         raise InputError(f"There are only {'; '.join(_unusable(runs))}. Add others.")
-    latest = _latest(usable)
-    if earlier := len(usable) - len(latest):
-        notes.append(f"Each model's latest run on a benchmark is used; earlier runs: {earlier}.")
-    notes += _about_scores(latest)
+    usable.sort(key=lambda run: (run.benchmark, run.part, run.model))
+    _refuse_repeats(usable)
+    notes += _about_scores(usable)
     parts = [
         run.rows.assign(
             query_id="/".join(filter(None, [run.benchmark, run.part])) + "/" + run.rows["query_id"],
@@ -137,12 +138,12 @@ def combine(runs: Sequence[Run]) -> Recording:
             benchmark=run.benchmark,
             source=str(run.path),
         )
-        for run in latest
+        for run in usable
     ]
     table = _with_shared_questions(pd.concat(parts))
     blank = [name for name in ("question", *_TEXTS) if (table[name] == "").all()]
     blank += [name for name in USAGE if table[name].isna().all()]
-    files = [run.path for run in latest]
+    files = [run.path for run in usable]
     return Recording(table.drop(columns=blank), files, notes, True, runs[0].fit_share)
 
 
@@ -161,18 +162,22 @@ def _unusable(runs: Sequence[Run]) -> list[str]:
     return [f"{reason} ({listed(names, 2)})" for reason, names in files.items()]
 
 
-def _latest(runs: Sequence[Run]) -> list[Run]:
-    latest: dict[tuple[str, str, str], Run] = {}
-    for run in sorted(runs, key=lambda run: run.time):
-        earlier = latest.get(key := (run.benchmark, run.part, run.model), run)
-        for name in sorted({*earlier.settings, *run.settings} - _PLUMBING):
-            if earlier.settings.get(name) != run.settings.get(name):
+def _refuse_repeats(runs: Sequence[Run]) -> None:
+    """A later run may be a trial, and an earlier one a mistake, so neither is chosen."""
+    shards: dict[tuple[str, str, str], list[Run]] = defaultdict(list)
+    for run in runs:
+        others = shards[run.benchmark, run.part, run.model]
+        for other in others:
+            both = f"{other.path} and {run.path} both hold {run.model!r} on {run.benchmark}"
+            for name in sorted({*other.settings, *run.settings} - _PLUMBING):
+                if other.settings.get(name) != run.settings.get(name):
+                    raise InputError(f"{both}, but differ in {name}. Move one out of the folder.")
+            shared = other.rows["query_id"].isin(run.rows["query_id"]).sum()
+            if shared:
                 raise InputError(
-                    f"{earlier.path} and {run.path} both hold {run.model!r} on {run.benchmark}, "
-                    f"but differ in {name}. Move one out of the folder."
+                    f"{both}, with {shared:,} queries in common. Move one out of the folder."
                 )
-        latest[key] = run
-    return [latest[key] for key in sorted(latest)]
+        others.append(run)
 
 
 def _about_scores(runs: Sequence[Run]) -> list[str]:
