@@ -11,7 +11,6 @@ from disrouter import Cascade
 from disrouter.cli import main
 from disrouter.cli.overrides import checked
 from disrouter.config import validate
-from disrouter.credentials import masked
 from disrouter.errors import InputError
 
 KEY, PLAIN = "sk-madeup0123456789abcdef", "hunter2"
@@ -158,23 +157,6 @@ def test_a_live_cascade_does_not_share_the_default_key(tmp_path, monkeypatch, la
         Cascade.from_folder(tmp_path, **where)
 
 
-@pytest.mark.parametrize(
-    ("line", "logged"),
-    [
-        ('API_KEY = "plain-words-only"', 'API_KEY = "***"'),
-        ('headers = {"Authorization": "some long value"}', 'headers = {"Authorization": "***"}'),
-        ("Client('sk-a1b2c3d4e5f6a7b8c9d0')", "Client('***')"),
-        ('password = "hunter22"', 'password = "***"'),
-        ('OPENAI_KEY   =\t"plainwordsonly"', 'OPENAI_KEY   =\t"***"'),
-        ('api_key:str="plain-words-only"', 'api_key:str="***"'),
-        ('headers["Cookie"] = "some long value"', 'headers["Cookie"] = "***"'),
-        ('TOKEN = (\n    "plain-words-only"\n)', 'TOKEN = (\n    "***"\n)'),
-        ('log_in("it\'s me", password="can\'t-guess")', 'log_in("it\'s me", password="***")'),
-        ('Client(key="plain-words-only")', 'Client(key="***")'),
-        ('pad_token = "<pad>"', 'pad_token = "<pad>"'),
-        ("# Mine is sk-a1b2c3d4e5f6a7b8c9d0", "# ***"),
-        ('sorted(rows, key="question_length")', 'sorted(rows, key="question_length")'),
-    ],
-)
-def test_a_users_source_is_logged_without_its_secrets(line, logged):
-    assert masked(f"import os\n{line}\n") == f"import os\n{logged}\n"
+@pytest.mark.parametrize("address", ["postgresql://me@localhost/db", "ssh://git@host/repo"])
+def test_an_address_with_only_a_user_name_is_no_secret(address):
+    assert settings(f"tracking.uri='{address}'").tracking.uri == address

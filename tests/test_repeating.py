@@ -85,9 +85,10 @@ def test_a_replay_is_repeated_and_says_what_has_changed(here, capsys):
     tags = here.mlflow.get_run(first.run_id).data.tags
     assert tags["user.git.commit"] == subprocess.getoutput("git rev-parse HEAD")
     kept = Path(here.mlflow.download_artifacts(first.run_id, "", str(here.root)))
-    assert (kept / "code/edited.py").read_text() == ROUTER.format(0).replace(
-        "sk-not-for-mlflow", "***"
-    )
+    copy = here.root / "store/code" / tags["source.router.mine"] / "edited.py"
+    assert copy.read_text() == ROUTER.format(0)
+    sent = [path.read_bytes() for path in (here.root / "mlruns").rglob("*") if path.is_file()]
+    assert not any(b"sk-not-for-mlflow" in content for content in sent)
     assert (
         yaml.safe_load((kept / "config.yaml").read_text())["router"]["disrouter_calibrated"]["rule"]
         == "local"

@@ -22,20 +22,13 @@ _DOUBTFUL_NAME = re.compile(r"(?:^|_)(?:token|(?<!cache_)key)$")
 _RANDOM = r"(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z0-9]{16}"
 # Secrets that are known by their looks, under any name.
 _SECRET_TEXT = re.compile(
-    r"://[^/\s]*@"
+    # A user name alone is no secret, except over HTTP, where a token often takes its place.
+    r"://[^/\s:]*:[^/\s]*@|(?i:https?)://[^/\s]*@"
     r"|(?i:[?&](?:\w*(?:key|token|secret|password)|pwd|sig)=[^&\s])"
     rf"""|(?i:api[_-]?key|access[_-]?token)["']?\s*[:=]\s*["']?[\w-]{{0,80}}?{_RANDOM}"""
     rf"|(?<![\w-])(?:sk-|hf_|gsk_|xai-|nvapi-|pplx-|ghp_|Bearer )[\w.-]{{0,80}}?{_RANDOM}"
     r"|(?<![\w-])(?:AIza[\w-]{30}|AKIA[0-9A-Z]{16}|eyJ[\w-]{10,}\.eyJ)"
 )
-# A string literal given to a name like a secret's. This is wider than the test of a setting, since
-# masking too much stops no job. The `key="length"` of a sort is spared.
-_NAMED_LITERAL = re.compile(
-    r"""(?!\bkey=["'][a-z_]+["'])"""
-    rf"""((?i:keys?|token|{_SECRET_WORD})["']?\]?(?:\s*:\s*str)?\s*[=:][\s(]*)"""
-    r"""(["'])(?:(?!\2).){8,}\2"""
-)
-_LITERAL = re.compile(r"""(["'])[^"'\n]*\1""")
 # Hydra saves one as it is written. What it stands for is checked once that is known.
 _INTERPOLATION = re.compile(r"\$\{.*\}")
 # The mappings whose keys are names that a user chose. A member may be called `auth`.
@@ -72,15 +65,6 @@ def refuse_secrets(settings: Any, key: str = "") -> None:
         names = [name for n, name in enumerate(path) if ".".join(path[:n]) not in _NAMED_BY_USERS]
         if any(_is_secret_field(name, text) for name in names):
             raise _refusal(".".join(path))
-
-
-def masked(source: str) -> str:
-    """Source code with *** for each quoted text that looks like a secret, or is named as one."""
-    shows_one = _secret_detector()
-    source = _NAMED_LITERAL.sub(r"\1\2***\2", source)
-    source = _LITERAL.sub(lambda m: f"{m[1]}***{m[1]}" if shows_one(m[0]) else m[0], source)
-    lines = source.splitlines(keepends=True)
-    return "".join("# ***\n" if shows_one(line) else line for line in lines)
 
 
 def refuse_shared_key(*jobs: Mapping[str, Keyed | None]) -> None:

@@ -312,5 +312,5 @@ def _check_code(config: CascadeConfig, name: str, router: AgentRouter) -> None:
         if config.sources.get(key, now) != now:
             raise InputError(
                 f"The code of {key if '.' in key else f'agent.{key}'} has changed since the run. "
-                "Restore its file, which the MLflow run has under code/, or run again."
+                f"Restore it from code/{config.sources[key][:12]} in the run's store, or run again."
             )

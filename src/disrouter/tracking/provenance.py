@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from disrouter import __version__
 from disrouter.config import Settings
-from disrouter.credentials import masked
+from disrouter.files import atomic
 from disrouter.hashing import digest, digest_source, users_classes
 
 _LIBRARIES = (
@@ -35,6 +35,13 @@ class OwnCode(NamedTuple):
 
     digest: str
     files: dict[str, str]
+
+    def keep_in(self, store: Path) -> None:
+        """Copies the source to the store. It may hold secrets, so it never goes to MLflow."""
+        for name, text in self.files.items():
+            with atomic(store / "code" / self.digest / name) as scratch:
+                scratch.touch(mode=0o600)
+                scratch.write_text(text, encoding="utf-8")
 
 
 def own_code(settings: Settings, verb: str) -> dict[str, OwnCode]:
@@ -65,7 +72,7 @@ def _code_of(defined: Any) -> OwnCode:
             with suppress(OSError):
                 files[f"{part.__qualname__}.py"] = "\n".join(map(inspect.getsource, functions))
     version = digest(files) if inspect.isroutine(defined) else digest_source(defined)
-    return OwnCode(version[:12], {name: masked(text) for name, text in files.items()})
+    return OwnCode(version[:12], files)
 
 
 def environment() -> dict[str, str]:

@@ -103,17 +103,14 @@ class Tracker:
     def _run(
         self, experiment: str, name: str, tags: Mapping[str, str]
     ) -> Iterator[tuple[str, dict[str, str]]]:
-        """A run with the code that made it. Yields its id and all its tags."""
+        """A run with the digests of the code that made it. Yields its id and all its tags."""
         code = own_code(self.settings, self.invocation.verb)
+        for own in code.values():
+            own.keep_in(self.settings.store.dir)
         every = {**tags, **self._tags(), **environment()}
         every |= {safe_name(f"source.{key}"): own.digest for key, own in code.items()}
         with self.connection.run(experiment, without_secrets(name), every) as run_id:
             self.has_run = True
-            with self.connection.client() as client:
-                for file, text in {
-                    n: t for own in code.values() for n, t in own.files.items()
-                }.items():
-                    client.log_text(run_id, text, f"code/{file}")
             with self.connection.system_metrics(run_id):
                 yield run_id, every
 
