@@ -138,8 +138,18 @@ class Registry:
         return self._folder(newest, store) if newest else None
 
     def _folder(self, version: Any, store: Store) -> Path:
-        key = digest("registered", version.run_id)
-        folder, name = store.adapter_dir(key), f"models:/{version.name}/{version.version}"
+        name = f"models:/{version.name}/{version.version}"
+        with self.connection.client() as client:
+            source = client.get_model_version_download_uri(version.name, version.version)
+        # By its place in its run, since the run's files may have moved.
+        within_run = re.search(rf"/{version.run_id}(?:/artifacts)?/(.+)", source)
+        if within_run is None:
+            raise InputError(
+                f"{name} is not a folder of an MLflow run. Log the adapter to a run and register "
+                "that, or give its folder as `adapter`."
+            )
+        key = digest("registered", version.run_id, within_run[1])
+        folder = store.adapter_dir(key)
         with store.lock(key, f"fetching {name}"):
             if folder.exists():
                 return folder
@@ -156,7 +166,7 @@ class Registry:
                 self.connection.client() as client,
             ):
                 shutil.copytree(
-                    client.download_artifacts(version.run_id, "adapter", download), scratch
+                    client.download_artifacts(version.run_id, within_run[1], download), scratch
                 )
         return folder
 

@@ -43,8 +43,7 @@ def _own_jobs(
     wanted += f" AND tags.sweep = '{sweep}'" if sweep else ""
     experiment = connection.chosen_experiment(experiment)
     name = (experiment or USUAL_EXPERIMENT) + (TRAINING_SUFFIX if training else "")
-    with connection.client() as client:
-        every = {own.name: own.experiment_id for own in client.search_experiments()}
+    every = _experiment_ids(connection)
     named = [every[name]] if name in every else []
     places = list(filter(None, [named] if experiment else [named, list(every.values())]))
     for ids in places:
@@ -54,6 +53,19 @@ def _own_jobs(
     # A folder that was handed over, or a sweep that was asked for by name.
     for ids in places if connection.database or sweep else []:
         yield _newest(connection, ids, wanted)
+
+
+def _experiment_ids(connection: Connection) -> dict[str, str]:
+    """By name."""
+    ids: dict[str, str] = {}
+    token = None
+    while True:
+        with connection.client() as client:
+            page = client.search_experiments(page_token=token)
+        ids |= {experiment.name: experiment.experiment_id for experiment in page}
+        token = page.token
+        if not token:
+            return ids
 
 
 def _newest(connection: Connection, experiments: list[str], wanted: str) -> Iterator[Any]:
