@@ -93,7 +93,7 @@ PASSAGE, ASKED = "Ann lives in Oslo. Is Bo there? He is not.", "Where does Ann l
 @pytest.mark.parametrize(
     "form",
     [
-        *("{p}\n\n{q}", "{p}\n{q}", "{p} {q}", "{q}\n\n{p}", "{q} {p}", "{p}\n\nQuestion: {q}"),
+        *("{p}\n\n{q}", "{q}\n\n{p}", "{p}\n\nQuestion: {q}"),
         *("Context: {p}\nQuestion: {q}", "Question: {q}\n\nPassage:\n{p}", "{q}\ncontext: {p}"),
     ],
 )
@@ -106,11 +106,18 @@ def test_a_passage_in_the_message_goes_where_the_run_had_its_passages(finished, 
     assert (apart.context, apart.question) == (PASSAGE, ASKED)
 
 
+def test_a_message_is_divided_only_where_its_caller_marked_it(finished):
+    reading = load(finished).config.model_copy(update={"passage_shares": {"digits": 1.0}})
+    for text in ("Where did Dr. Ng see Mt. Etna?", "What is 4! over 2?", f"{PASSAGE}\n{ASKED}"):
+        query = Query("", "", text, "number", ())
+        assert with_passage_apart(reading, query, None) == query
+
+
 def test_options_and_an_instruction_in_the_message_stay_with_the_question(finished):
     changes = {"kinds": {"digits": "choice"}, "open_kinds": {"digits": []}}
     config = load(finished).config.model_copy(update=changes | {"passage_shares": {"digits": 1.0}})
     for options in ("Options:\n(A) Oslo\n(B) Rome", "A. Oslo\nB. Rome"):
-        query = Query("", "", f"{PASSAGE} {ASKED} Be brief.\n{options}", "span", ())
+        query = Query("", "", f"{PASSAGE}\n\n{ASKED} Be brief.\n{options}", "span", ())
         apart = with_passage_apart(config, with_options_apart(config, query), None)
         assert (apart.context, apart.question) == (PASSAGE, f"{ASKED} Be brief.")
         assert apart.choices == ("Oslo", "Rome")

@@ -193,6 +193,11 @@ def test_a_shuffle_keeps_the_meaning_of_options_that_name_places(tmp_path):
     assert list(queries[0].choices) == cited
     assert {query.choices[-1] for query in queries[1:]} == {"None of the above"}
     assert {query.golds[0] for query in queries} == set("ABCD")
+    for row in rows[::4]:
+        row["choices"] = row["choices"][::-1]
+    queries = read_all(saved(tmp_path, [row | {"answer": "A"} for row in rows]))
+    assert {query.choices[-1] for query in queries[1:]} == {"None of the above"}
+    assert {query.golds for query in queries[4::4]} == {("E",)}
 
 
 def test_a_fixed_place_that_cannot_be_shuffled_is_refused(tmp_path):

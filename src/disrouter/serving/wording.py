@@ -11,8 +11,7 @@ from disrouter.types import Kind, Query
 _LABEL = r"(?:^|\n)[ \t]*(?:{}):\s*"
 _QUESTION_LABEL = re.compile(_LABEL.format("question|q"), re.IGNORECASE)
 _PASSAGE_LABEL = re.compile(_LABEL.format("passage|context|text|article|story"), re.IGNORECASE)
-_PARAGRAPH_END, _LINE_END = re.compile(r"\n\s*\n"), re.compile(r"\n")
-_SENTENCE_END = re.compile(r"""(?<=[.!?])\s+|(?<=[.!?]["')\u201d])\s+""")
+_PARAGRAPH_END = re.compile(r"\n\s*\n")
 
 
 def worded(config: CascadeConfig, query: Query, kind: Kind | None, task: str | None) -> Query:
@@ -53,8 +52,7 @@ def with_passage_apart(config: CascadeConfig, query: Query, task: str | None) ->
     shares = [config.passage_shares.get(name, 0.0) for name in alike or tasks]
     if query.context or not any(shares):
         return query
-    # Where some tasks have no passages, a question may have several sentences of its own.
-    passage, question = _split(query.question, by_sentence=min(shares) > 0.5)
+    passage, question = _split(query.question)
     return replace(query, question=question, context=passage)
 
 
@@ -68,8 +66,8 @@ def _usual_kind(config: CascadeConfig, tasks: list[str]) -> Kind:
     return kinds.pop() if len(kinds) == 1 else "span"
 
 
-def _split(text: str, by_sentence: bool) -> tuple[str, str]:
-    """A message's passage and question. Either may come first, and either may have a label."""
+def _split(text: str) -> tuple[str, str]:
+    """A message's passage and question, in either order, where a label or blank line parts them."""
     asked, given = (list(label.finditer(text)) for label in (_QUESTION_LABEL, _PASSAGE_LABEL))
     if (
         asked
@@ -80,10 +78,10 @@ def _split(text: str, by_sentence: bool) -> tuple[str, str]:
     elif given and text[: given[0].start()].strip():
         question, passage = text[: given[0].start()], text[given[0].end() :]
     else:
-        ends = (_PARAGRAPH_END, _LINE_END, _SENTENCE_END) if by_sentence else (_PARAGRAPH_END,)
-        if not (breaks := next(filter(None, (list(end.finditer(text)) for end in ends)), None)):
+        breaks = list(_PARAGRAPH_END.finditer(text))
+        if not breaks:
             return "", text
-        parts = [part.strip() for part in breaks[0].re.split(text)]
+        parts = [part.strip() for part in _PARAGRAPH_END.split(text)]
         # A question may be followed by an instruction, such as "Be brief."
         asks = [part.endswith("?") for part in parts]
         cut = breaks[-2] if len(parts) > 2 and asks[-2] and not asks[-1] else breaks[-1]

@@ -17,7 +17,8 @@ _LEAST_SHARE = 0.9
 # How often fairly placed options may look fixed, and so be shuffled for nothing.
 _BY_CHANCE = 1e-4
 _USUAL_OPTIONS = 4
-_CITES_PLACE = re.compile(r"\b(?:above|below|preceding|previous)\W*$", re.IGNORECASE)
+_CITES_EARLIER = re.compile(r"\b(?:above|preceding|previous)\W*$", re.IGNORECASE)
+_CITES_LATER = re.compile(r"\bbelow\W*$", re.IGNORECASE)
 _CITES_LETTERS = re.compile(r"\b[A-H]\)?,? (?:and|or|nor|&) \(?[A-H]\b", re.IGNORECASE)
 
 
@@ -42,7 +43,7 @@ def fixed_place(queries: Sequence[Query]) -> str | None:
 def shuffled(query: Query) -> Query:
     """The query with its options in an order that depends only on its own words.
 
-    "All of the above" keeps its place. A row that relies on its letters is left as it is.
+    "All of the above" goes last. A row that relies on its letters is left as it is.
     """
     options = query.choices
     if (
@@ -51,9 +52,13 @@ def shuffled(query: Query) -> Query:
         or "".join(options).upper() == LETTERS[: len(options)]
     ):
         return query
-    free = [place for place, text in enumerate(options) if not _CITES_PLACE.search(text)]
-    drawn = iter(sorted(free, key=lambda n: digest(query.context, query.question, options[n])))
-    order = [next(drawn) if place in free else place for place in range(len(options))]
+
+    def rank(place: int) -> tuple[bool, bool, str]:
+        text = options[place]
+        is_last, is_first = bool(_CITES_EARLIER.search(text)), bool(_CITES_LATER.search(text))
+        return is_last, not is_first, digest(query.context, query.question, text)
+
+    order = sorted(range(len(options)), key=rank)
     return replace(
         query,
         choices=tuple(options[place] for place in order),
