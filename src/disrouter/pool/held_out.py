@@ -13,7 +13,7 @@ from disrouter.engines.follow_up import with_follow_ups
 from disrouter.grading import extract_answer, is_rejection
 from disrouter.metrics.assessment import within_auroc
 from disrouter.pool.member import PoolMember
-from disrouter.progress import progress
+from disrouter.progress import log
 from disrouter.tasks.prompts import OPENERS
 from disrouter.types import Adapter, Probe, PromptStyle, Query, Reply, Request
 
@@ -86,9 +86,9 @@ def unforced_replies(
         return pd.DataFrame()
 
     def write(asked: list[Request]) -> list[Reply]:
-        with progress(f"{member.name}: unforced replies", len(asked)):
-            return in_order(model.generate(asked, adapter))
+        return in_order(model.generate(asked, adapter))
 
+    log.info("%s: writing %d unforced replies", member.name, len(requests))
     replies = with_follow_ups(requests, write(requests), write)
     return pd.DataFrame(
         {
