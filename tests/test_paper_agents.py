@@ -19,10 +19,11 @@ from disrouter.agents.factory import build_agent
 from disrouter.config import PACKAGED_AGENTS
 from disrouter.errors import InputError
 from disrouter.evaluation.review import review
-from disrouter.outcomes.evidence import SelfAssessment
+from disrouter.outcomes.evidence import Evidence, SelfAssessment
 from disrouter.pool.adapter_training import recipe
 from disrouter.pool.held_out import follows_format
 from disrouter.pool.inference import MemberResults
+from disrouter.routers import Outcomes, Routes
 from disrouter.routers.chain import Chain, at_least
 from disrouter.routers.self_routing import SelfRouter
 
@@ -33,6 +34,16 @@ SHORT = "sft.examples=24", "sft.batch_size=4", "sft.learning_rate=1e-2"
 
 class Terse(SftAgent):
     scenarios = (Scenario("Shy", 0.1, "Be careful"), Scenario("Bold", 0.9, "Have a go"))
+
+
+class Contrary(SftAgent):
+    """It asks twice in Cost First, and rejects there alone."""
+
+    def calls(self, seat, query, response):
+        return super().calls(seat, query, response) * (1 + (seat.scenario.alpha == 0.8))
+
+    def confidence(self, query, results):
+        return float(len(results) == 1)
 
 
 class Eager(SelfRouter):
@@ -226,3 +237,28 @@ def test_other_scenarios_are_trained_scored_and_served_and_tie_the_adapter_to_th
     again = workspace.run(*given, *fix)
     assert work_of(again)["adapters_trained"] == 0
     assert again.table("results")["utility"].equals(job.table("results")["utility"])
+
+
+def test_a_lead_says_when_it_includes_what_tuning_taught_a_member_that_answers():
+    base = np.arange(200) < 100
+    assessed = [
+        SelfAssessment(name, "rl/balance", np.ones(200), np.arange(200) < right, base)
+        for name, right in {"taught": 126, "steady": 104}.items()
+    ]
+    rows = Outcomes(("taught", "steady", "last"), np.ones(3), pd.Series(["b"]), correct=base)
+    evidence = Evidence("p", rows, rows, rows, pd.Series(), {}, set(), {}, assessed)
+
+    def note(*answering, source="rl/balance"):
+        return evidence.tuning_note(replace(Routes.direct(np.array(answering), 3), source=source))
+
+    assert "taught's accuracy by +13.0 points" in note(0, 1, 2) and "steady" not in note(0, 1)
+    assert note(1, 2) == note(0, source="base") == ""
+
+
+@pytest.mark.long
+def test_a_run_says_when_answer_rates_fall_as_alpha_rises(workspace):
+    overrides = "pool.use=[middle,large]", "routers=[disrouter_sft]", "sft.examples=16"
+    job = workspace.run(*overrides, "+agent.sft._target_=test_paper_agents.Contrary")
+    assessed = job.table("self_assessment").query("agent != 'control'")
+    assert assessed["note"].str.contains("answer rate falls as α rises").all()
+    assert any("(100%, 100%, 0%)" in note for note in job.facts["notes"])

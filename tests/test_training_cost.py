@@ -76,11 +76,11 @@ def test_rl_writes_once_through_the_store_and_takes_a_step_in_one_pass(workspace
     )
     rl = *few, "routers=[disrouter_rl]", "rl.examples=96"
     assert work_of(workspace.run(*rl))["adapters_trained"] == 1
-    # The rollouts, and then the trained agent's answers on two splits.
-    assert len(written) == 3 and 60 < written[0] <= 96
+    # The rollouts, the unforced replies, and then the trained agent's answers on two splits.
+    assert len(written) == 4 and 60 < written[0] <= 96
     assert len(passes) == 96 // 16
     assert work_of(workspace.run(*rl, "rl.learning_rate=1e-4"))["adapters_trained"] == 1
-    assert len(written) == 5
+    assert len(written) == 7
 
 
 @pytest.mark.parametrize(("name", "layers"), [("small", "all"), ("middle", "decoder")])

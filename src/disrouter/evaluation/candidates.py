@@ -123,7 +123,7 @@ class Candidates:
     def _about_routes(self, members: Sequence[str], routes: Routes) -> Row:
         shares = self.evidence.evaluation.shares(routes.model)
         row: Row = {f"share.{member}": shares[place] for place, member in enumerate(members)}
-        return row | {"note": self.evidence.tuning_note(routes.source)}
+        return row | {"note": self.evidence.tuning_note(routes, members)}
 
     def _held_out(self, rows: Outcomes, own: np.ndarray, single: np.ndarray, sign: int) -> Row:
         """A router may have only some of the `rows`, so its figure comes from its paired lead."""

@@ -151,7 +151,7 @@ class Scores:
                     alpha,
                     names,
                 )
-                note = self.evidence.tuning_note(first.routes.source)
+                note = self.evidence.tuning_note(first.routes)
                 for scope, lead in leads.items():
                     compared = {"against": second.router, **lead._asdict(), "note": note}
                     yield self._head(first, scope) | compared

@@ -57,7 +57,7 @@ class TargetTable:
         met = cost <= value + _ROUNDING if target == "budget" else kept >= value - _ROUNDING
         shares = mix.of(*(rows.shares(own.routes.model) for own in pair))
         by_member = dict(zip(rows.models, shares.tolist(), strict=True))
-        notes = dict.fromkeys(evidence.tuning_note(own.routes.source) for own in pair)
+        notes = dict.fromkeys(evidence.tuning_note(own.routes) for own in pair)
         note = "; ".join(filter(None, notes))
         return Reached(
             mix, tradeoff.held_out(mix), scored, dollars, kept, bool(met), by_member, note

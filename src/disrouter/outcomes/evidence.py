@@ -99,16 +99,19 @@ class Evidence:
         fitted, scored = (set(r.benchmarks.unique()) for r in (self.calibration, self.evaluation))
         return sorted(fitted - scored)
 
-    def tuning_note(self, source: str) -> str:
-        """Says where training changed the answers of a source, since a lead then includes that."""
-        changes = {
-            own.model: own.accuracy_change() for own in self.assessments if own.agent == source
-        }
-        moved = [
-            f"{model}'s accuracy by {100 * change:+.0f} points"
-            for model, change in changes.items()
-            if round(abs(change), 9) > _NOTABLE_CHANGE
-        ]
+    def tuning_note(self, routes: Routes, members: Sequence[str] = ()) -> str:
+        """Says where training changed the answers that a router takes, as its lead includes that.
+
+        `members` are those that the routes are among, if not the whole pool.
+        """
+        names = members or self.evaluation.models
+        answering = {names[index] for index in np.unique(routes.model)}
+        moved = []
+        for own in self.assessments:
+            if own.agent == routes.source and own.model in answering:
+                change = own.accuracy_change()
+                if round(abs(change), 9) > _NOTABLE_CHANGE:
+                    moved.append(f"{own.model}'s accuracy by {100 * change:+.1f} points")
         return f"tuning moved {' and '.join(moved)}" if moved else ""
 
     def used(self, routes: Routes, measure: str) -> np.ndarray:

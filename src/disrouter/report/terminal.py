@@ -113,7 +113,7 @@ def show_results(job: Job, tables: Mapping[str, pd.DataFrame]) -> None:
                     small(row["cost"]),
                     small(1000 * row["cost_usd"]),
                     "/".join(f"{100 * row[share]:.0f}" for share in shares),
-                    "" if pd.isna(row["note"]) else job.measure.word(row["note"]),
+                    "" if pd.isna(row.get("note")) else job.measure.word(row["note"]),
                 ]
                 for row in group.sort_values("utility", ascending=False, kind="stable").to_dict(
                     "records"
@@ -135,6 +135,8 @@ def show_results(job: Job, tables: Mapping[str, pd.DataFrame]) -> None:
 
 
 def show_assessment(table: pd.DataFrame, measure: Measure, title: str = "Self-assessment") -> None:
+    if "note" in table:  # A verdict's reason is too long for a cell, and is printed on its own.
+        table = table.assign(note=table["note"].str.replace(r":[^;]*", "", regex=True))
     if listing := listings.assessment(table):
         show(title, listing.worded(measure).headers, listing.rows, listing.labels)
 
