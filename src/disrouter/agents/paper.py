@@ -185,7 +185,7 @@ class RlAgent(SftAgent):
         if fixed - mean("reward") > _COLLAPSE_MARGIN:
             return (
                 f"earned {fixed - mean('reward'):.3f} less in RL than by always answering or "
-                "always rejecting. Raise rl.examples or rl.learning_rate, or lower rl.kl."
+                "always rejecting. Raise rl.examples, or lower rl.learning_rate."
             )
         return None
 
