@@ -31,7 +31,7 @@ SETTINGS = [
     "pool.members.g350m.cost=0.1",
     f"+pool.members.strong={{recorded:log.parquet,model:{STRONG},cost:0.9}}",
     "pool.use=[g350m,strong]",
-    "routers=[disrouter_sft,disrouter_rl,disrouter_calibrated,disrouter_probe,"
+    "routers=[disrouter_sft,disrouter_rl,disrouter_calibrated,disrouter_mesh,disrouter_probe,"
     "disrouter_early_exit,disrouter_logprob,best_per_benchmark,best_single,smallest,largest]",
     "data.train_size=400",
     "data.calibration_size=200",
@@ -97,14 +97,14 @@ def print_routers(job):
 
 
 def print_replies(job, settings):
-    """What the SFT agent writes in the Balance scenario, with nothing forced."""
+    """What the SFT agent writes in the Cost First scenario, with nothing forced."""
     digests = json.loads((job.folder / "cascade.json").read_text())["adapter_digests"]["g350m"]
     if "sft" not in digests:
         return
     folder = Store(settings.store.dir).find_adapter(digest=digests["sft"])
     adapter, _ = open_adapter(folder)
     agent = SftAgent()
-    seat = replace(Seat.of(settings, False), adapter=adapter, scenario=agent.scenarios[1])
+    seat = replace(Seat.of(settings, False), adapter=adapter, scenario=agent.scenarios[2])
     requests = []
     for query in QUESTIONS:
         task = settings.task["logged_arc" if query.choices else "logged_gsm8k"]
