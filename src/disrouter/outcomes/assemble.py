@@ -43,18 +43,23 @@ def assemble(
 
     def outcomes(rows: np.ndarray) -> Outcomes:
         given = _given_on(signals, rows)
+        own_correct = {name: _own_correct(table, name)[rows] for name in writers if name in given}
+        questions = None
+        if "question" in table:
+            questions = table.text("question", 0, rows).fillna("")
+        labels = None
+        if "soft_label" in table:
+            labels = table.numbers("soft_label", 0, 1)[rows]
         return Outcomes(
             models=table.models,
             costs=table.costs,
             benchmarks=table.benchmarks.iloc[rows].reset_index(drop=True),
-            questions=table.text("question", 0, rows).fillna("") if "question" in table else None,
+            questions=questions,
             responses=_responses(table, rows) if "responses" in needs else None,
             signals=given,
             correct=table.correct[rows],
-            own_correct={
-                name: _own_correct(table, name)[rows] for name in writers if name in given
-            },
-            labels=table.numbers("soft_label", 0, 1)[rows] if "soft_label" in table else None,
+            own_correct=own_correct,
+            labels=labels,
             real_costs=table.numbers(measure)[rows] if measure else None,
             group_ids=division.groups[rows],
         )

@@ -139,8 +139,7 @@ def enable_dropout(model: Any) -> None:
     def switch(weight: torch.Tensor, dropout: torch.nn.Module, _: Any) -> None:
         dropout.training = torch.is_grad_enabled() and weight.requires_grad
 
-    layers: list[Any] = [m for m in model.modules() if isinstance(m, BaseTunerLayer)]
-    for layer in layers:
+    for layer in _adapted_layers(model):
         dropout = layer.lora_dropout["default"]
         if isinstance(dropout, torch.nn.Dropout):
             dropout.register_forward_pre_hook(partial(switch, factors(layer)[0].weight))
@@ -155,8 +154,7 @@ def compute_in_bf16(model: Any) -> None:
     def forward(factor: torch.nn.Linear, given: torch.Tensor) -> torch.Tensor:
         return torch.nn.functional.linear(given, factor.weight.to(given.dtype))
 
-    layers: list[Any] = [m for m in model.modules() if isinstance(m, BaseTunerLayer)]
-    for layer in layers:
+    for layer in _adapted_layers(model):
         layer.cast_input_dtype_enabled = False
         for factor in factors(layer):
             factor.forward = partial(forward, factor)
@@ -165,7 +163,7 @@ def compute_in_bf16(model: Any) -> None:
 def last_writer(model: Any) -> Any:
     """The last layer whose output has the width that the output head reads, if it is adapted."""
     head = model.get_output_embeddings()
-    adapted: list[Any] = [m for m in model.modules() if isinstance(m, BaseTunerLayer)]
+    adapted = _adapted_layers(model)
     inside = {inner for layer in adapted for inner in layer.modules() if inner is not layer}
     fitting = [
         module
@@ -202,7 +200,7 @@ def merged(wrapper: Any) -> Iterator[None]:
     Nothing is merged into quantised or offloaded layers, or where the copy would not fit.
     """
     model = wrapper.get_base_model()
-    layers: list[Any] = [m for m in model.modules() if isinstance(m, BaseTunerLayer)]
+    layers = _adapted_layers(model)
     plain = not is_quantised(model) and model.get_output_embeddings() not in layers
     weights = [layer.get_base_layer().weight for layer in layers] if plain else []
     size = sum(weight.nbytes * (2 if weight.is_cpu else 1) for weight in weights)
@@ -217,6 +215,10 @@ def merged(wrapper: Any) -> Iterator[None]:
         for layer, weight, original in zip(layers, weights, originals, strict=True):
             weight.data.copy_(original)
             layer.merged_adapters.clear()
+
+
+def _adapted_layers(model: Any) -> list[Any]:
+    return [module for module in model.modules() if isinstance(module, BaseTunerLayer)]
 
 
 def _detach(wrapper: Any) -> None:
