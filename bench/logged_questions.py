@@ -21,7 +21,7 @@ LOGS = {
 STRONG = "strong"
 
 
-def write_inputs(benchmarks, mirror: Path, tables: Path, folder: Path) -> list[str]:
+def write_inputs(benchmarks, mirror: Path, tables: Path, folder: Path, training=True) -> list[str]:
     """Writes each benchmark's questions, and log.parquet. Returns the overrides for the tasks."""
     folder.mkdir(parents=True, exist_ok=True)
     wording = OmegaConf.load(CONF_DIR / "experiment" / "cpu_cot.yaml").task
@@ -33,7 +33,10 @@ def write_inputs(benchmarks, mirror: Path, tables: Path, folder: Path) -> list[s
         log = log[log["model"] == model]
         logs.append(log[["query_id", "question", "gold", "response", "answer", "correct"]])
         path = folder / f"{benchmark}.parquet"
-        questions(benchmark, mirror, log).to_parquet(path)
+        rows = questions(benchmark, mirror, log)
+        if not training:
+            rows = rows[rows["split"] != "train"]
+        rows.to_parquet(path)
         instruction = wording.get(benchmark, wording.arc).instruction
         task = f"+task.logged_{benchmark}"
         overrides += [f"{task}.file={path}", f"{task}.instruction='{instruction}'"]

@@ -32,7 +32,8 @@ SETTINGS = [
     f"+pool.members.strong={{recorded:log.parquet,model:{STRONG},cost:0.9}}",
     "pool.use=[g350m,strong]",
     "routers=[disrouter_sft,disrouter_rl,disrouter_calibrated,disrouter_mesh,disrouter_probe,"
-    "disrouter_early_exit,disrouter_logprob,best_per_benchmark,best_single,smallest,largest]",
+    "disrouter_peek,disrouter_early_exit,disrouter_logprob,"
+    "best_per_benchmark,best_single,smallest,largest]",
     "data.train_size=400",
     "data.calibration_size=200",
     "data.eval_size=300",
@@ -77,17 +78,16 @@ def print_agents(job):
         print_row(row["agent"], follows, f"{row['answer_rate']:.0%}", area, change)
 
 
-def print_routers(job):
+def print_routers(job, member, rivals):
     keys = ["router", "alpha", "scope"]
     rows = job.table("results").merge(job.table("details"), on=keys).query("scope == 'all'")
     leads = job.table("comparisons").query("scope == 'all'")
     leads = leads.set_index(["router", "alpha", "against"])
-    rivals = ["best_single", "best_per_benchmark"]
     print()
-    print_row("α", "Router", "Accuracy", "Cost", "Granite's share", "Utility", *rivals)
+    print_row("α", "Router", "Accuracy", "Cost", f"Share of {member}", "Utility", *rivals)
     for row in rows.to_dict("records"):
         cells = [f"{row['alpha']:g}", row["router"], number(row["accuracy"]), number(row["cost"])]
-        cells.append(f"{row['share.g350m']:.0%}")
+        cells.append(f"{row[f'share.{member}']:.0%}")
         cells.append("{utility:.3f} ({utility_low:.3f}, {utility_high:.3f})".format(**row))
         for rival in rivals:
             pair = row["router"], row["alpha"], rival
@@ -122,7 +122,7 @@ def main():
     overrides = [*tasks, *SETTINGS, *sys.argv[4:]]
     job = Job.open(disrouter.run(overrides).folder)
     print_agents(job)
-    print_routers(job)
+    print_routers(job, "g350m", ["best_single", "best_per_benchmark"])
     print_replies(job, compose(overrides))
 
 

@@ -40,6 +40,7 @@ PACKAGED_AGENTS = {
     "early_exit": {"_target_": "disrouter.agents.early_exit.EarlyExitAgent"},
     "logprob": {"_target_": "disrouter.agents.logprob.LogprobAgent"},
     "sft": {"_target_": "disrouter.agents.paper.SftAgent"},
+    "peek": {"_target_": "disrouter.agents.peek.PeekAgent"},
     "rl": {"_target_": "disrouter.agents.paper.RlAgent"},
     "self_check": {"_target_": "disrouter.agents.self_check.SelfCheckAgent"},
 }

@@ -20,6 +20,8 @@ CostBy = Literal["fixed", "compute", "dollars"]
 
 # The longest question, with its passage and options, that any entry point takes.
 MOST_CHARACTERS = 100_000
+# The most `candidates` that a request may have: one for each option's letter.
+MOST_CANDIDATES = 26
 # The scopes that average benchmarks.
 GROUPS = ("in_domain", "out_of_domain", "all")
 # The ways to lose utility against the oracle.
@@ -99,7 +101,11 @@ class Request:
     live reply's text so far, and ends it by returning True.
 
     `logprobs` and `hidden_state` ask for those fields of the `Reply`. `stop_after` pauses the reply
-    after that many tokens; with 0, the model only reads the prompt.
+    after that many tokens; with 0, the model only reads the prompt. `candidates` asks for the
+    probability that the reply starts with each of these texts' first token.
+
+    With `branch`, it is a side reply that opens with those words. It shares the prefill of the
+    reply to the same prompt, and changes nothing in that reply.
     """
 
     prompt: Prompt
@@ -116,16 +122,20 @@ class Request:
     hidden_state: bool = False
     stop_after: int | None = None
     session: Session | None = field(default=None, compare=False)
+    candidates: tuple[str, ...] = ()
+    branch: str = ""
 
     DIGESTED_IF_SET: ClassVar = (
         *("follow_up", "free", "watch"),
         *("logprobs", "hidden_state", "stop_after", "session"),
+        *("candidates", "branch"),
     )
 
     @property
     def looks_inside(self) -> bool:
         """Whether it asks for anything but a whole reply's text."""
-        return self.logprobs or self.hidden_state or self.stop_after is not None
+        is_partial = self.stop_after is not None
+        return self.logprobs or self.hidden_state or is_partial or bool(self.candidates)
 
     @property
     def most_tokens(self) -> int:
@@ -137,6 +147,13 @@ class Request:
     def plain(self) -> "Request":
         """The request for the text alone. Requests that agree in it write the same tokens."""
         return replace(self, follow_up=0, logprobs=False, hidden_state=False, stop_after=None)
+
+    @property
+    def trunk(self) -> "Request":
+        """The plain request that it branches from, or its own if it is no branch."""
+        if self.branch:
+            return replace(self.plain, branch="", candidates=())
+        return self.plain
 
 
 class Finish(StrEnum):
@@ -160,6 +177,7 @@ class Reply:
     `logprobs` has each written token's log-probability, before any temperature. `hidden_state` is
     layers × width: the residual stream at a few depths, as the mean of its values at the prompt's
     last token and at the last token read. The latter alone says little but which token that is.
+    A branch's opening words count among its `new_tokens`.
     """
 
     text: str
@@ -175,6 +193,8 @@ class Reply:
     resumable: bool = False
     # Its follow-up, where the engine has already written that from this reply's KV cache.
     continuation: "Reply | None" = None
+    # One for each of the request's `candidates`.
+    candidate_probabilities: tuple[float, ...] = ()
 
     @property
     def cut(self) -> bool:

@@ -18,6 +18,7 @@ from disrouter.tasks import prompts
 from disrouter.training.labels import Label
 from disrouter.training.linear_probe import Features, probe_confidence
 from disrouter.types import (
+    MOST_CANDIDATES,
     Adapter,
     Call,
     Prompt,
@@ -53,12 +54,26 @@ class Seat:
     grade: Grader = grade_all
     # For the same: the replies to the agent's `rollouts`.
     rollouts: Sequence[Reply] = ()
+    # Whether a server writes the member's answers.
+    is_served: bool = False
 
     @classmethod
-    def of(cls, settings: Settings, encoder_decoder: bool, grade: Grader = grade_all) -> "Seat":
-        style, generation = settings.prompt, settings.generation
-        limit, follow_up = generation.limit(style), generation.follow_up_limit(style)
-        return cls(style, limit, encoder_decoder, None, None, settings.seed, follow_up, grade)
+    def of(
+        cls,
+        settings: Settings,
+        encoder_decoder: bool,
+        grade: Grader = grade_all,
+        is_served: bool = False,
+    ) -> "Seat":
+        return cls(
+            style=settings.prompt,
+            max_new_tokens=settings.generation.limit(settings.prompt),
+            encoder_decoder=encoder_decoder,
+            seed=settings.seed,
+            follow_up=settings.generation.follow_up_limit(settings.prompt),
+            grade=grade,
+            is_served=is_served,
+        )
 
     def request(self, query: Query, prompt: Prompt | None = None) -> Request:
         """A greedy answer; by default, to the task's own prompt."""
@@ -94,6 +109,8 @@ class Agent(ABC):
     # Whether a served member with no weights learns this confidence from the questions' words.
     learns_from_words = False
     in_self_assessment = True
+    # The rows that its linear probe is fitted on. A probe of a few numbers can use "calibration".
+    probe_split = "train"
 
     # The kind whose adapter this one's training continues.
     starts_from: str | None = None
@@ -123,7 +140,7 @@ class Agent(ABC):
         return results[0].probability
 
     def features(self, query: Query, replies: Sequence[Any]) -> Features:
-        """In place of `confidence`: what a linear probe, fitted on the training rows, reads."""
+        """In place of `confidence`: what a linear probe, fitted on `probe_split`, reads."""
         raise NotImplementedError
 
     def request(self, seat: Seat, query: Query) -> Request:
@@ -228,6 +245,8 @@ class Agent(ABC):
         calls = list(self.calls(seat, _blinded(query), response))
         if not all(isinstance(call, Call) for call in calls):
             raise InputError(f"agent.{self.name}: `calls` must return Requests and Probes.")
+        if any(isinstance(c, Request) and len(c.candidates) > MOST_CANDIDATES for c in calls):
+            raise InputError(f"agent.{self.name}: give at most {MOST_CANDIDATES} `candidates`.")
         if self.charge == 0 and any(isinstance(c, Request) and c.stop_after != 0 for c in calls):
             raise InputError(
                 f"agent.{self.name} writes replies to find its confidence, and they are not free. "
@@ -242,6 +261,14 @@ class Agent(ABC):
         answer, adapter = self.answer(seat, query)
         ends_alike = call.stop_after is not None or call.follow_up == answer.follow_up
         return ends_alike and (call.plain, seat.adapter) == (answer.plain, adapter)
+
+    def branches_from_answer(self, seat: Seat, query: Query, calls: Sequence[Call]) -> bool:
+        """Whether its only call is a side reply that shares the prefill of the member's answer."""
+        call = calls[0] if len(calls) == 1 else None
+        if not isinstance(call, Request) or not call.branch:
+            return False
+        answer, adapter = self.answer(seat, query)
+        return call.stop_after is not None and (call.trunk, seat.adapter) == (answer.plain, adapter)
 
     def validated_features(self, query: Query, results: Sequence[Result]) -> Features:
         found = self.features(_blinded(query), results)

@@ -129,8 +129,11 @@ class CachedModel:
 
         if request.hidden_state and not self.engine.gives_hidden_states:
             return f"{self.name} ({self.engine.precision}) gives no hidden states"
+        if request.branch and self.member.server:
+            return f"{self.name}'s server cannot open a reply with given words"
+        needs_logprobs = request.logprobs or request.candidates
         try:
-            if request.logprobs and self.member.server and not self.executor.dry_run:
+            if needs_logprobs and self.member.server and not self.executor.dry_run:
                 # A success is kept, so that a sweep over stored replies needs no server.
                 self.store.arrays(digest(self.keys.current, "logprobs"), self.name, tried)
         except NoLogprobsError as error:
@@ -165,7 +168,7 @@ class CachedModel:
         limit = max((getattr(call, "most_tokens", 0) for call in calls), default=0)
         if any(isinstance(call, Request) and call.looks_inside for call in calls):
             # Requests for one reply write it once.
-            calls = list({call.plain if isinstance(call, Request) else call for call in calls})
+            calls = list({call.trunk if isinstance(call, Request) else call for call in calls})
         return Timing(
             kind=kind,
             device=self.engine.place,

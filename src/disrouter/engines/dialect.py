@@ -4,9 +4,11 @@ import json
 import math
 import re
 import threading
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import accumulate, zip_longest
+from typing import Any, NamedTuple
 
 from disrouter.grading import is_rejection
 from disrouter.grading.reply import answering_part, is_thinking
@@ -50,6 +52,8 @@ _FINISHES = {
     for reason in reasons.split()
 }
 _CHARACTERS_IN_A_TOKEN = 4
+_OLDER_COLUMNS = ("tokens", "token_logprobs", "top_logprobs")
+_AROUND_A_CANDIDATE = " \n()[]*."
 _ERROR_KEYS = ("error", "message", "detail", "msg", "loc", "code", "type", "param")
 
 
@@ -140,6 +144,14 @@ def is_cut(complaint: str) -> bool:
     return "could not finish the message" in complaint.lower()
 
 
+class Token(NamedTuple):
+    """A token that a server wrote, and the likeliest ones at its place with their probabilities."""
+
+    text: str
+    logprob: float
+    alternatives: tuple[tuple[str, float], ...]
+
+
 @dataclass(frozen=True)
 class Choice:
     """One completion from a server's response."""
@@ -147,13 +159,13 @@ class Choice:
     text: str
     finish: Finish
     thought: bool = False  # Whether the model reasoned first, in the text or in a separate field.
-    # The first token's alternatives, with their probabilities.
+    # The alternatives to the first token that it wrote, be that reasoning or text.
     first: tuple[tuple[str, float], ...] = ()
     prompt_tokens: int = 0
     new_tokens: int = 0
     shortened: bool = False
-    # Each token that it wrote, with its log-probability.
-    tokens: tuple[tuple[str, float], ...] = ()
+    # The tokens of `text`.
+    tokens: tuple[Token, ...] = ()
     # Whether it is from a `disrouter serve`, whose empty reply is what its model wrote.
     from_cascade: bool = False
 
@@ -182,12 +194,21 @@ def choices_in(response: Mapping[str, Any]) -> list[Choice]:
         finish = Finish.REFUSED if message.get("refusal") else _finish_of(choice)
         parts = message.get("content") if isinstance(message.get("content"), list) else []
         reasoning = message.get("reasoning_content") or message.get("reasoning")
-        thought = bool(reasoning) or "thinking" in str(parts) or is_thinking(text[:20])
         share = (len(text) + 1) / (sum(map(len, texts)) + len(texts))
-        logprobs = choice.get("logprobs") or {}
-        first, own = _alternatives(logprobs), round(written * share)
-        more: Fields = {"tokens": _tokens(logprobs), "from_cascade": "disrouter" in response}
-        found.append(Choice(text, finish, thought, first, read, own, **more))
+        tokens = _tokens(choice.get("logprobs") or {})
+        reasoned_apart = bool(reasoning) or "thinking" in str(parts)
+        found.append(
+            Choice(
+                text,
+                finish,
+                thought=reasoned_apart or is_thinking(text[:20]),
+                first=tokens[0].alternatives if tokens else (),
+                prompt_tokens=read,
+                new_tokens=round(written * share),
+                tokens=_after_reasoning(tokens, text) if reasoned_apart else tokens,
+                from_cascade="disrouter" in response,
+            )
+        )
     return found
 
 
@@ -228,20 +249,49 @@ def _text_of(content: Any) -> str:
     return content or ""
 
 
-def _tokens(logprobs: Mapping[str, Any]) -> tuple[tuple[str, float], ...]:
-    pairs = [(entry.get("token"), entry.get("logprob")) for entry in logprobs.get("content") or []]
-    # As the older completions API gives them.
-    older = zip(logprobs.get("tokens") or [], logprobs.get("token_logprobs") or [], strict=False)
-    return tuple((token or "", value) for token, value in pairs or older if value is not None)
+def _tokens(logprobs: Mapping[str, Any]) -> tuple[Token, ...]:
+    listed = []
+    for entry in logprobs.get("content") or []:
+        top = [(other["token"], other["logprob"]) for other in entry.get("top_logprobs") or []]
+        listed.append((entry.get("token"), entry.get("logprob"), top))
+    if not listed:  # As the older completions API gives them.
+        columns = (logprobs.get(name) or [] for name in _OLDER_COLUMNS)
+        for text, logprob, likeliest in zip_longest(*columns):
+            listed.append((text, logprob, list((likeliest or {}).items())))
+    tokens = []
+    for text, logprob, top in listed:
+        alternatives = [(other, math.exp(value)) for other, value in top if value is not None]
+        if logprob is not None or alternatives:
+            tokens.append(Token(text or "", logprob or 0.0, tuple(alternatives)))
+    return tuple(tokens)
 
 
-def _alternatives(logprobs: Mapping[str, Any]) -> tuple[tuple[str, float], ...]:
-    if logprobs.get("content"):
-        top = logprobs["content"][0].get("top_logprobs") or []
-        pairs = [(entry["token"], entry["logprob"]) for entry in top]
-    else:  # As the older completions API gives them.
-        pairs = list(((logprobs.get("top_logprobs") or [None])[0] or {}).items())
-    return tuple((token, math.exp(value)) for token, value in pairs if value is not None)
+def _after_reasoning(tokens: tuple[Token, ...], text: str) -> tuple[Token, ...]:
+    """The tokens from where the text starts. Some servers list those of the reasoning before it."""
+    spelled = "".join(token.text for token in tokens)
+    start = spelled.rfind(text)
+    if start < 0:  # A character that takes several tokens is spelled otherwise.
+        start = len(spelled) - len(text)
+    ends = accumulate(len(token.text) for token in tokens)
+    return tuple(token for token, end in zip(tokens, ends, strict=True) if end > start)
+
+
+def candidate_probabilities(candidates: Sequence[str], choice: Choice) -> tuple[float, ...]:
+    """Each candidate's, at the first token that spells one, with or without a bracket or bold.
+
+    Candidates that the server did not list there share what probability it left.
+    """
+    listed: dict[str, float] = {}
+    for token in choice.tokens:
+        if token.text.strip(_AROUND_A_CANDIDATE) in candidates:
+            listed = dict(token.alternatives) | {token.text: math.exp(token.logprob)}
+            break
+    found: dict[str, float] = defaultdict(float)
+    for text, chance in listed.items():
+        found[text.strip(_AROUND_A_CANDIDATE)] += chance
+    unlisted = [text for text in candidates if text not in found]
+    left = max(1 - sum(listed.values()), 0.0)
+    return tuple(found[text] if text in found else left / len(unlisted) for text in candidates)
 
 
 def probability(probe: Probe, choice: Choice, trained: bool) -> float | None:

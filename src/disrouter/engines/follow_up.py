@@ -50,8 +50,8 @@ def follow_up_of(request: Request, reply: Reply) -> Request | None:
 
 
 def follow_up_tokens(request: Request) -> int:
-    """The most that a follow-up may write. The start of a reply gets none."""
-    if request.stop_after is not None:
+    """The most that a follow-up may write. A branch, or the start of a reply, gets none."""
+    if request.branch or request.stop_after is not None:
         return 0
     return request.follow_up * _LONGER.get(request.kind or "", 1)
 

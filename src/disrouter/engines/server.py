@@ -16,7 +16,15 @@ from disrouter.engines.adapter_check import check_adapter
 from disrouter.engines.base import Engine, in_order
 from disrouter.engines.client import Client, reason
 from disrouter.engines.completion import Completion
-from disrouter.engines.dialect import LOGPROBS, NO_PENALTY, SAMPLING, Choice, Fields, probability
+from disrouter.engines.dialect import (
+    LOGPROBS,
+    NO_PENALTY,
+    SAMPLING,
+    Choice,
+    Fields,
+    candidate_probabilities,
+    probability,
+)
 from disrouter.engines.identity import ModelIdentity
 from disrouter.engines.stopping import stop_text
 from disrouter.errors import NoLogprobsError, ServerError, UnreadableVerdictError
@@ -86,7 +94,8 @@ class ServerEngine(Engine):
             while left := group[len(replies) :]:
                 first = requests[left[0]]
                 choices = self._write(model, first, len(left), abandoned)
-                if first.logprobs and any(choice.text and not choice.tokens for choice in choices):
+                lacks_logprobs = any(choice.text and not choice.tokens for choice in choices)
+                if lacks_logprobs and (first.logprobs or first.candidates):
                     raise self._no_logprobs()
                 replies |= {i: _reply(first, c) for i, c in zip(left, choices, strict=False)}
             return replies
@@ -158,6 +167,8 @@ class ServerEngine(Engine):
             "seed": derive_seed(request.prompt, request.seed) % 2**30 + request.sample,
             "n": samples if samples > 1 else None,
         }
+        if request.candidates:
+            fields |= LOGPROBS
         # A live caller's limit may be too high for any prompt, which is no fault of the server's.
         greeting_tokens = _VERDICT_TOKENS if request.watch else limit
         completion = self._completion(model, fields, abandoned, greeting_tokens)
@@ -241,13 +252,17 @@ def _is_cut_before_it_starts(choice: Choice) -> bool:
 
 def _reply(request: Request, choice: Choice) -> Reply:
     text, finish = stop_text(request, choice.text if request.most_tokens else "")
-    starts = accumulate((len(token) for token, _ in choice.tokens), initial=0)
+    starts = accumulate((len(token.text) for token in choice.tokens), initial=0)
     pairs = zip(starts, choice.tokens, strict=False)
-    kept = [value for start, (_, value) in pairs if not finish or start < len(text)]
+    kept = [token.logprob for start, token in pairs if not finish or start < len(text)]
     if not finish and choice.finish == Finish.LENGTH and request.most_tokens == request.stop_after:
         finish = Finish.PAUSED
-    counts = choice.prompt_tokens, choice.new_tokens
-    logprobs = tuple(kept[: request.stop_after]) if request.logprobs else None
     return Reply(
-        text.strip(), finish or choice.finish, *counts, choice.shortened, logprobs=logprobs
+        text.strip(),
+        finish or choice.finish,
+        prompt_tokens=choice.prompt_tokens,
+        new_tokens=choice.new_tokens,
+        shortened=choice.shortened,
+        logprobs=tuple(kept[: request.stop_after]) if request.logprobs else None,
+        candidate_probabilities=candidate_probabilities(request.candidates, choice),
     )

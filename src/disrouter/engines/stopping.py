@@ -47,7 +47,8 @@ class StopRule:
 
     def __init__(self, request: Request, text: Callable[[], str], opening: str = "") -> None:
         self.request, self.text, self.opening = request, text, opening
-        self._trail = self._line = ""
+        self._trail = ""
+        self._line = request.branch.lower()
 
     def after(self, token: int, piece: str) -> Finish | None:
         """Why the reply ends with this token, whose own text is `piece`; None if it goes on."""
@@ -63,7 +64,8 @@ class StopRule:
         if "\n" in piece:
             ended, _, self._line = self._line.rpartition("\n")
             kind, choices = self.request.kind, self.request.choices
-            if "answer" in ended and answer_line_end(self.opening + self.text(), kind, choices):
+            start = self.opening + self.request.branch
+            if "answer" in ended and answer_line_end(start + self.text(), kind, choices):
                 return Finish.ANSWER
         return Finish.LOOP if loops(self._trail) else None
 

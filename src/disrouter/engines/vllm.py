@@ -90,7 +90,9 @@ class VllmEngine(HfEngine):
                 "temperature": request.temperature,
                 "seed": seed if request.temperature else None,
             }
-            if request.looks_inside:
+            if request.candidates:
+                drawing["logprob_token_ids"] = codec.candidates(request)  # And the chosen token.
+            elif request.looks_inside:
                 drawing["logprobs"] = 0  # Those of the chosen tokens alone.
             # The sequence ends a reply, by the rule of every engine.
             return drawing | {"max_tokens": request.max_new_tokens, "ignore_eos": True}
@@ -101,6 +103,8 @@ class VllmEngine(HfEngine):
             steps = (
                 zip(output.logprobs[len(seq.tokens) :], tokens, strict=True) if seq.records else ()
             )
+            if tokens and seq.awaits_candidates:
+                seq.candidate_logprobs = [output.logprobs[0][t].logprob for t in seq.candidates]
             seq.extend(tokens, [step[token].logprob for step, token in steps])
             seq.resumable = False
             seq.finish = seq.finish or (Finish.LENGTH if output.finish_reason else None)

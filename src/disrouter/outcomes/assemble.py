@@ -11,6 +11,7 @@ from disrouter.outcomes import columns
 from disrouter.outcomes.evidence import Answers, Evidence
 from disrouter.outcomes.table import OutcomeTable
 from disrouter.routers import Outcomes, Signal
+from disrouter.routers.costs import ON_A_BRANCH
 
 
 @dataclass(frozen=True)
@@ -112,6 +113,10 @@ def _signal(table: OutcomeTable, name: str) -> Signal:
             # A blank means that nothing was used, unless the member's answers lack that count too.
             is_unknown = np.isnan(table.numbers(amount)) & ~np.isnan(values)
             amounts[amount] = np.where(np.isnan(used) & ~is_unknown, 0.0, used)
+    for part in ON_A_BRANCH.values():
+        column = columns.of_confidence(name, part)
+        if column in table:
+            amounts[part] = np.nan_to_num(table.numbers(column))
     charges = term("charge")
     return Signal(
         values,

@@ -7,7 +7,7 @@ columns start with its name, as in `sft/balance.confidence` and `sft/balance.cor
 import re
 from collections.abc import Iterable
 
-from disrouter.routers.costs import USAGE
+from disrouter.routers.costs import ON_A_BRANCH, USAGE
 from disrouter.tables import column_name
 
 OF_A_QUERY = ("query_id", "benchmark", "split", "question", "passage", "reference_member")
@@ -21,7 +21,8 @@ REMARKS = (
 OF_AN_ANSWER = (*TEXTS, "correct", *AMOUNTS, *REMARKS)
 # How reading a confidence is paid for: the fields of a `Signal` that all of a member's rows share.
 TERMS = ("charge", "shared", "prepays", "includes_answer")
-OF_A_CONFIDENCE = ("confidence", *(f"confidence_{name}" for name in (*AMOUNTS, *TERMS)))
+_ABOUT_A_CONFIDENCE = (*AMOUNTS, *ON_A_BRANCH.values(), *TERMS)
+OF_A_CONFIDENCE = ("confidence", *(f"confidence_{name}" for name in _ABOUT_A_CONFIDENCE))
 # A signal that comes with no name before it. It is the calibrated agent's.
 UNNAMED = "confidence"
 

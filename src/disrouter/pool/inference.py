@@ -5,6 +5,7 @@ An agent's own answer is written only where it would answer, and on a sample of 
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from enum import IntEnum
 from functools import cached_property, partial
 from itertools import cycle, islice, product, repeat
 from typing import Any
@@ -23,7 +24,7 @@ from disrouter.outcomes.evidence import SelfAssessment
 from disrouter.pool.member import PoolMember, TrainedAdapter
 from disrouter.progress import log
 from disrouter.routers import Signal
-from disrouter.routers.costs import usage_of
+from disrouter.routers.costs import branch_usage, usage_of
 from disrouter.routers.factory import Needs
 from disrouter.store.adapters import UNFORCED, read_table
 from disrouter.store.store import Arrays
@@ -42,6 +43,16 @@ from disrouter.types import (
 )
 
 Asking = Callable[[Query], tuple[Request, Adapter | None]]
+
+
+class Reuse(IntEnum):
+    """The part of the work for a confidence that the member's answer takes over."""
+
+    NOTHING = 0
+    ENCODER = 1  # A frozen encoder's pass over a probe's prompt.
+    PROMPT = 2  # The prefill, but not the branch that was written from it.
+    START = 3  # The prefill and the answer's first tokens.
+    ANSWER = 4
 
 
 @dataclass
@@ -168,11 +179,14 @@ class Inference:
         self._prefetched.add(split)
         queries, starts = self._rows(split), list[Any]()
         for agent in self.needs.agents:
-            needed = agent.fits_a_probe if split == "train" else split in self._splits_of(agent)
+            is_fitted_here = agent.fits_a_probe and agent.probe_split == split
+            needed = is_fitted_here or split in self._splits_of(agent)
             if needed and not (agent.trains or agent.starts_from or agent.reads_answer):
                 for seat, query in product(self._seats(agent, None).values(), queries):
                     calls = agent.validated_calls(seat, query, None)
-                    starts += calls if agent.starts_answer(seat, query, calls) else []
+                    is_start = agent.starts_answer(seat, query, calls)
+                    if is_start or agent.branches_from_answer(seat, query, calls):
+                        starts += calls
         if starts:
             answers = map(self.member.seat.request, queries)
             self.model.prefetch(f"answers on {split} rows", [*starts, *answers])
@@ -187,11 +201,12 @@ class Inference:
         return list(dict.fromkeys(["calibration", self.scored]))
 
     def _fit_linear_probe(self, agent: Agent, name: str, seat: Seat) -> Arrays:
-        """The linear probe, fitted to whether this agent's answer to each training row is right."""
+        """The linear probe, fitted to whether this agent's answer to each row is right."""
+        split = agent.probe_split
 
         def build() -> pd.DataFrame:
-            self._prefetch("train")
-            queries, stage = self._rows("train"), f"{agent.name} on train rows"
+            self._prefetch(split)
+            queries, stage = self._rows(split), f"{agent.name} on {split} rows"
             requests, adapters = zip(*(agent.answer(seat, query) for query in queries), strict=True)
             texts = [reply.text for reply in self.model.generate(stage, requests, adapters[0])]
             correct = np.array([right for _, right in self.model.grade(texts, queries)])
@@ -203,7 +218,7 @@ class Inference:
                 fitted = fit_probe(features, correct, list(map(topic, queries)))
             return pd.DataFrame({part: [array] for part, array in fitted.items()})
 
-        table = self._cached_table("train", ["probe", name, *_identity(agent, seat.adapter)], build)
+        table = self._cached_table(split, ["probe", name, *_identity(agent, seat.adapter)], build)
         return {part: np.asarray(table[part].iloc[0]) for part in table}
 
     def _ask(
@@ -314,40 +329,46 @@ class Inference:
             calls, results = self._ask(f"{agent.name} on {split} rows", agent, cases)
             rows = []
             for name, (seat, query, _), own, got in zip(cycle(seats), cases, calls, results):
-                started = agent.starts_answer(seat, query, own) and is_reused(own[0], got[0])
-                # With a frozen encoder, an answer reuses the pass of a probe with the same prompt.
-                encoded = frozen_encoder and len(own) == 1 and isinstance(own[0], Probe)
-                encoded = encoded and own[0].prompt.text == agent.answer(seat, query)[0].prompt.text
                 confidence = np.nan
                 if not any(map(is_placeholder, got)):
                     confidence = agent.validated_confidence(
                         query, got, self.found.linear_probes.get(name)
                     )
-                rows.append((confidence, *total_tokens(got), started, started or encoded))
-            columns = ["confidence", "in", "out", "started", "shared"]
-            return pd.DataFrame(rows, columns=columns, dtype=float)
+                reuse = _reuse(agent, seat, query, own, got, frozen_encoder)
+                rows.append((confidence, *total_tokens(got), reuse))
+            return pd.DataFrame(rows, columns=["confidence", "read", "written", "reuse"])
 
-        fitted = self.member.splits.fingerprints["train"] if agent.fits_a_probe else None
+        fitted = self.member.splits.fingerprints[agent.probe_split] if agent.fits_a_probe else None
         table = self._cached_table(
-            split, ["signals", list(seats), *_identity(agent, adapter), fitted], build
+            split, ["confidences", list(seats), *_identity(agent, adapter), fitted], build
         )
         for place, name in enumerate(seats):
-            values, read, written, started, shared = table[place :: len(seats)].to_numpy().T
-            usage = self._usage(read, written)
-            self.found.signals[split, name] = Signal(
-                values,
-                charge=self._charge(agent, name, split, written),
-                compute=usage.pop("compute"),
-                shared=bool(shared.all()),
-                includes_answer=agent.reads_answer,
-                usage=usage,
-                prepays=bool(started.all()),
-            )
+            rows = table[place :: len(seats)]
+            self.found.signals[split, name] = self._signal(agent, name, split, rows)
 
-    def _charge(self, agent: Agent, name: str, split: str, written: np.ndarray) -> float:
-        """The agent's charge. A measured one comes from the rows that its rule is fitted on."""
-        if agent.charge is not None:
-            return agent.charge
+    def _signal(self, agent: Agent, name: str, split: str, rows: pd.DataFrame) -> Signal:
+        written = rows["written"].to_numpy(float)
+        usage = self._usage(rows["read"].to_numpy(float), written)
+        reuse = set(rows["reuse"])
+        if reuse == {Reuse.PROMPT}:
+            usage |= branch_usage(written, self.model.engine.parameters, self.model.member.price)
+        charge = agent.charge
+        if charge is None and reuse == {Reuse.ANSWER}:
+            charge = 1.0
+        elif charge is None:
+            charge = self._measured_charge(agent, name, split, written)
+        return Signal(
+            rows["confidence"].to_numpy(float),
+            charge=charge,
+            compute=usage.pop("compute"),
+            shared=Reuse.NOTHING not in reuse,
+            includes_answer=agent.reads_answer,
+            usage=usage,
+            prepays=reuse <= {Reuse.START, Reuse.ANSWER},
+        )
+
+    def _measured_charge(self, agent: Agent, name: str, split: str, written: np.ndarray) -> float:
+        """Its share of an answer's tokens, on the rows that its rule is fitted on."""
         if name not in self._charges:
             share = written.sum() / self.found.answers[split, "base"]["tokens_out"].to_numpy().sum()
             if np.isnan(share) and self.model.member.server:
@@ -380,6 +401,26 @@ class Inference:
                 assessment, follows_format=float(unforced["follows_format"].mean())
             )
         self.found.assessments.append(assessment)
+
+
+def _reuse(
+    agent: Agent,
+    seat: Seat,
+    query: Query,
+    calls: Sequence[Any],
+    results: Sequence[Result],
+    frozen_encoder: bool,
+) -> Reuse:
+    """What the member's answer to this query takes over from the agent's calls."""
+    if agent.starts_answer(seat, query, calls) and is_reused(calls[0], results[0]):
+        return Reuse.ANSWER if calls[0].stop_after is None else Reuse.START
+    if agent.branches_from_answer(seat, query, calls) and is_reused(calls[0], results[0]):
+        return Reuse.PROMPT
+    if frozen_encoder and len(calls) == 1 and isinstance(calls[0], Probe):
+        answer, _ = agent.answer(seat, query)
+        if calls[0].prompt.text == answer.prompt.text:
+            return Reuse.ENCODER
+    return Reuse.NOTHING
 
 
 def _calls(agent: Agent, seat: Seat, query: Query, response: str | None) -> list[Call]:

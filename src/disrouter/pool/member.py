@@ -36,7 +36,12 @@ class PoolMember:
         self.name, self.model, self.splits, self.settings = model.name, model, splits, settings
         # The model that writes its labels: itself, or the same model on a server.
         self.labeller = model
-        self.seat = Seat.of(settings, model.identity.encoder_decoder, model.grade)
+        self.seat = Seat.of(
+            settings,
+            model.identity.encoder_decoder,
+            model.grade,
+            is_served=bool(model.member.server),
+        )
         # The adapter that its config names.
         self.given = self._open_given() if model.member.adapter else None
         self.labels: list[Label] = []

@@ -47,7 +47,10 @@ def priced(evidence: Evidence, cost_by: CostBy) -> Evidence:
             return signal
         if (amounts := seen.amounts(measure)) is None:
             return signal
-        return signal.priced(np.nan_to_num(shares @ amounts) / np.maximum(means, 1e-300))
+        answers = np.maximum(means, 1e-300)
+        fees = np.nan_to_num(shares @ amounts) / answers
+        branch_fees = np.nan_to_num(shares @ seen.on_a_branch(measure)) / answers
+        return signal.priced(fees, branch_fees)
 
     def scaled(rows: Outcomes, by: float) -> Outcomes:
         signals = {name: repriced(name, signal) for name, signal in rows.signals.items()}

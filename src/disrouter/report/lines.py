@@ -22,6 +22,7 @@ _COLOURS = {
     "disrouter_mesh": "#7b1fa2",
     "disrouter_relay": "#6d4c41",
     "disrouter_probe": "#ad1457",
+    "disrouter_peek": "#0097a7",
     "disrouter_early_exit": "#283593",
     "disrouter_logprob": "#827717",
     "disrouter_rl": "#ff7f0e",

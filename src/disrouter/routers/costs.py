@@ -16,6 +16,8 @@ from disrouter.config import Price
 # What a call uses, by its column's name, and the column that each `cost_by` but `fixed` goes by.
 USAGE = ("tokens_in", "tokens_out", "cost_usd")
 MEASURES = {"compute": "compute", "dollars": "cost_usd"}
+# For each measure, the name of the part that a confidence spends on a branch. No answer reuses it.
+ON_A_BRANCH = {measure: f"branch_{measure}" for measure in ("tokens_out", "cost_usd", "compute")}
 
 
 def usage_of(read: Any, written: Any, parameters: float, price: Price | None) -> dict[str, Any]:
@@ -28,13 +30,20 @@ def usage_of(read: Any, written: Any, parameters: float, price: Price | None) ->
     }
 
 
+def branch_usage(written: Any, parameters: float, price: Price | None) -> dict[str, Any]:
+    """`ON_A_BRANCH`, for the tokens that a model wrote on a branch."""
+    used = usage_of(0 * written, written, parameters, price)
+    return {name: used[measure] for measure, name in ON_A_BRANCH.items()}
+
+
 @dataclass(frozen=True)
 class Signal:
     """Each model's confidence on each query, and what asking for it takes.
 
     `charge`, `shared` and `prepays` are each one value for all models, or an array with one each.
     A verdict has a charge of 0. A started answer has a charge under 1, and `prepays`. A confidence
-    that is read from a whole answer has a charge of 1, which covers that answer.
+    that is read from a whole answer has a charge of 1, which covers that answer. A branch has a
+    charge under 1, which comes on top of the answer's.
     """
 
     values: np.ndarray
@@ -46,10 +55,10 @@ class Signal:
     shared: np.ndarray | bool = False
     # Whether `charge` pays for an answer that is written first.
     includes_answer: bool = True
-    # Like `compute`, for each of `USAGE`.
+    # Like `compute`, for each of `USAGE` and, if it writes a branch, of `ON_A_BRANCH`.
     usage: dict[str, np.ndarray] = field(default_factory=dict)
-    # Whether `charge` counts towards an answer that is only started.
-    prepays: np.ndarray | bool = False
+    # The share of `charge` that counts towards an answer that is only started; True for all of it.
+    prepays: np.ndarray | float = False
 
     @property
     def charges(self) -> np.ndarray:
@@ -59,7 +68,8 @@ class Signal:
     @property
     def prepaid(self) -> np.ndarray:
         """For each model, the share of an answer's cost that asking has already paid."""
-        return np.asarray(np.minimum(self.charges, 1.0) * (self.includes_answer | self.prepays))
+        counted = self.charges * np.maximum(self.includes_answer, self.prepays)
+        return np.asarray(np.minimum(counted, 1.0))
 
     @property
     def writes_answer(self) -> bool:
@@ -70,10 +80,17 @@ class Signal:
         """What asking uses of one of `USAGE`, or of `compute`; None if that was not recorded."""
         return self.compute if measure == "compute" else self.usage.get(measure)
 
-    def priced(self, fees: np.ndarray) -> Self:
+    def on_a_branch(self, measure: str) -> np.ndarray:
+        """The part of `amounts` that was spent on a branch."""
+        return self.usage.get(ON_A_BRANCH.get(measure, ""), np.zeros_like(self.values))
+
+    def priced(self, fees: np.ndarray, branch_fees: np.ndarray) -> Self:
         """With each model's charge set by what asking really takes, as a share of its answer."""
         written = self.writes_answer
-        return replace(self, charge=written + fees, includes_answer=written, prepays=self.shared)
+        prepays = self.shared
+        if branch_fees.any():
+            prepays = self.shared * (1 - branch_fees / np.maximum(fees, 1e-300))
+        return replace(self, charge=written + fees, includes_answer=written, prepays=prepays)
 
     def take(self, rows: np.ndarray) -> Self:
         return self._each(lambda matrix: matrix[rows])
@@ -100,7 +117,8 @@ class Signal:
         if (amounts := self.amounts(measure)) is None:
             return 0.0
         answers = model[:, None] == np.arange(read.shape[1])
-        return np.where(read & ~(answers & self.shared), amounts, 0).sum(1)
+        not_reused = np.where(answers & self.shared, self.on_a_branch(measure), amounts)
+        return np.where(read, not_reused, 0).sum(1)
 
     def _each(self, cut: Callable[[np.ndarray], np.ndarray]) -> Self:
         return replace(

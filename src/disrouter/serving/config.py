@@ -47,7 +47,7 @@ class StoredSignal(Section):
     values: list[list[float]]
     # These two are for all members, or for each.
     charge: float | list[float] = 0.0
-    prepays: bool | list[bool] = False
+    prepays: bool | list[bool] | list[float] = False
     includes_answer: bool = True
     # Of the agents' own answers, where they write them.
     correct: list[list[bool | float]] | None = None

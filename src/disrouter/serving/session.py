@@ -14,7 +14,7 @@ from disrouter.grading import extract_answer
 from disrouter.routers import Signal, Weights
 from disrouter.routers.agent_router import AgentRouter
 from disrouter.routers.chain import Step
-from disrouter.routers.costs import MEASURES, USAGE, usage_of
+from disrouter.routers.costs import MEASURES, ON_A_BRANCH, USAGE, branch_usage, usage_of
 from disrouter.serving.answer import Answer
 from disrouter.serving.config import CascadeConfig
 from disrouter.serving.member import Caller, LiveMember
@@ -45,6 +45,8 @@ class RouteSession:
         self.written: dict[str, Reply] = {}
         self.results: dict[str, list[Result]] = {}
         self.sessions: dict[str, Session] = {}
+        # The members whose confidence came from a branch.
+        self.branched: set[str] = set()
         # Whether the answer's prompt is the one that agents judge.
         self.is_plain_question = not (asked.turns or asked.chat)
 
@@ -82,11 +84,15 @@ class RouteSession:
         )
 
     def _seat(self, member: LiveMember) -> Seat:
-        config, seq2seq = self.config, member.model.identity.encoder_decoder
-        style, longest = config.prompt, config.max_new_tokens
-        scenario = self.agent.signals[self.signal_name]
         return Seat(
-            style, longest, seq2seq, member.adapter, scenario, config.seed, config.follow_up
+            style=self.config.prompt,
+            max_new_tokens=self.config.max_new_tokens,
+            encoder_decoder=member.model.identity.encoder_decoder,
+            adapter=member.adapter,
+            scenario=self.agent.signals[self.signal_name],
+            seed=self.config.seed,
+            follow_up=self.config.follow_up,
+            is_served=bool(member.model.member.server),
         )
 
     def _answering_seat(self, member: LiveMember) -> Seat:
@@ -109,6 +115,11 @@ class RouteSession:
         calls = agent.validated_calls(seat, query, response)
         if self.is_plain_question and not response and agent.starts_answer(seat, query, calls):
             results: list[Result] = [self._start_answer(name)]
+        elif self.is_plain_question and agent.branches_from_answer(seat, query, calls):
+            self.sessions[name] = Session()
+            branch = replace(cast(Request, calls[0]), session=self.sessions[name])
+            results = member.ask([branch], self.caller)
+            self.branched.add(name)
         else:
             results = member.ask(calls, self.caller)
         probe = member.linear_probes.get(self.signal_name)
@@ -210,13 +221,21 @@ class RouteSession:
             terms = self.router.signal(self.router.calibration, name)
         sharing = self._mask(self.config.shares_its_pass.get(agent.name, []))[0]
         usage = self._usage(self.results)
+        for part in ON_A_BRANCH.values():
+            usage[part] = np.zeros_like(nothing)
+        for member in self.branched:
+            model = self.members[member].model
+            _, written = total_tokens(self.results[member])
+            used = branch_usage(written, model.engine.parameters, model.member.price)
+            for part, amount in used.items():
+                usage[part][0, self.names.index(member)] = amount
         return replace(
             terms,
             values=nothing,
             compute=usage.pop("compute"),
             usage=usage,
             shared=sharing & self.is_plain_question,
-            prepays=terms.prepays & self.is_plain_question,
+            prepays=terms.prepays * self.is_plain_question,
         )
 
     def _usage(self, results: Mapping[str, Sequence[Result]]) -> dict[str, np.ndarray]:

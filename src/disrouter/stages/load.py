@@ -247,7 +247,8 @@ def _check_can_learn(member: PoolMember, needs: Needs) -> None:
     if member.splits.train:
         return
     for agent in agents:
-        if member.trains(agent) or member.learns_from_words(agent) or agent.fits_a_probe:
+        fits_a_probe = agent.fits_a_probe and agent.probe_split == "train"
+        if member.trains(agent) or member.learns_from_words(agent) or fits_a_probe:
             raise InputError(
                 f"There are 0 training rows, and {member.name} needs some for its {agent.name} "
                 "agent. Add an in-domain benchmark or more rows, or give it a trained one with "

@@ -30,6 +30,8 @@ def values_of(result: Result) -> Values:
         values["hidden_state"] = [b64encode(layer.tobytes()).decode() for layer in layers]
     if result.resumable:
         values["resumable"] = True
+    if result.candidate_probabilities:
+        values["candidate_probabilities"] = result.candidate_probabilities
     return values
 
 
@@ -38,8 +40,9 @@ def result_of(values: Values) -> Result:
     if "finish" not in values:
         return NoVerdict(**fields) if UNREAD in values else Verdict(**fields)
     fields["finish"] = Finish(values["finish"])
-    if "logprobs" in values:
-        fields["logprobs"] = tuple(values["logprobs"])
+    for name in ("logprobs", "candidate_probabilities"):
+        if name in values:
+            fields[name] = tuple(values[name])
     if "hidden_state" in values:
         layers = [np.frombuffer(b64decode(layer), "<f2") for layer in values["hidden_state"]]
         fields["hidden_state"] = np.stack(layers)

@@ -149,6 +149,24 @@ class Codec:
             )
         return yes, no
 
+    def candidates(self, request: Request) -> list[int]:
+        """The first token of each of the request's candidates, as it would follow the lead."""
+        lead = request.branch or request.prompt.lead
+        before = self.plain(lead) if request.candidates else ()
+        tokens = []
+        for text in request.candidates:
+            joined = self.plain(lead + text)
+            if len(joined) > len(before) and joined[: len(before)] == before:
+                tokens.append(joined[len(before)])
+            else:  # The tokenizer merges it into the lead.
+                tokens.append(self.plain(text)[0])
+        if len(set(tokens)) < len(tokens):
+            raise InputError(
+                f"This tokenizer starts two of {', '.join(request.candidates)} with the same "
+                "token, so it cannot tell them apart. Use another model."
+            )
+        return tokens
+
     def decode(self, tokens: list[int]) -> str:
         if tokens and tokens[-1] in self.turn_ends:  # It need not be marked as special.
             tokens = tokens[:-1]

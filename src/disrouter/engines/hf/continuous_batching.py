@@ -18,8 +18,9 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from disrouter.engines.hf.hidden_states import pooled, recorded_layers
 from disrouter.engines.hf.kv_cache import Attend, KVCache, cpu_attention, flash_attention
 from disrouter.engines.hf.prefix_tree import PrefixTree, Row
-from disrouter.engines.hf.sampling import check_finite, choose, log_probabilities
+from disrouter.engines.hf.sampling import check_finite, choose
 from disrouter.engines.hf.sequence import SequenceState, unfinished
+from disrouter.types import MOST_CANDIDATES
 
 Step = Callable[[], None]
 # Stands in for a layer's attention: its index, queries, keys and values by token, and the scale.
@@ -90,6 +91,9 @@ class ContinuousBatcher:
         # The logit of each row's latest token, by which the loop is checked.
         self.scores = zeros(config.most_rows)
         self._logprobs = zeros(config.sync_every, config.most_rows)
+        # For each row: its candidate tokens, and their log-probabilities at each step.
+        self._candidates = zeros(config.most_rows, MOST_CANDIDATES, dtype=torch.long)
+        self._candidate_logprobs = zeros(config.sync_every, config.most_rows, MOST_CANDIDATES)
         self._recorded = recorded_layers(model)
 
     @cached_property
@@ -200,7 +204,17 @@ class ContinuousBatcher:
     ) -> dict[int, SequenceState | None]:
         """Decodes a few steps. Returns the slots that finished, each with what resumes in it."""
         recording = any(seq.records for seq in active.values())
+        awaiting = {row: seq for row, seq in enumerate(active.values()) if seq.awaits_candidates}
+        if awaiting:
+            candidates = np.zeros(self._candidates.shape, dtype=np.int64)
+            for row, seq in awaiting.items():
+                candidates[row, : len(seq.candidates)] = seq.candidates
+            self._candidates.copy_(torch.from_numpy(candidates))
         written, ended = self._decode(cache, active, recording), {}
+        if awaiting:
+            first_step = self._candidate_logprobs[0].tolist()
+            for row, seq in awaiting.items():
+                seq.candidate_logprobs = first_step[row][: len(seq.candidates)]
         logprobs = self._logprobs[:, : len(active)].T.tolist() if recording else []
         for row, (start, seq) in enumerate(active.items()):
             recorded = (logprobs[row], self._hidden[:, row]) if seq.records else ()
@@ -287,8 +301,11 @@ class ContinuousBatcher:
         self.scores[:rows] = logits.gather(1, token[:, None])[:, 0]
         self._written[:, :rows].index_copy_(0, self._step_index, token[None])
         if recording:
-            logprobs = log_probabilities(logits, token)
-            self._logprobs[:, :rows].index_copy_(0, self._step_index, logprobs[None])
+            distributions = logits.log_softmax(-1, dtype=torch.float32)
+            chosen = distributions.gather(1, token[:, None])[:, 0]
+            self._logprobs[:, :rows].index_copy_(0, self._step_index, chosen[None])
+            candidates = distributions.gather(1, self._candidates[:rows])
+            self._candidate_logprobs[:, :rows].index_copy_(0, self._step_index, candidates[None])
             self._hidden[:, :rows].index_copy_(0, self._step_index, pooled(outputs)[None])
         position += 1
         self._step_index += 1

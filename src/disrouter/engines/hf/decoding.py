@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import torch
 
-from disrouter.engines.hf.sampling import check_finite, choose, log_probabilities
+from disrouter.engines.hf.sampling import check_finite, choose
 from disrouter.engines.hf.sequence import SequenceState
 
 
@@ -35,9 +35,14 @@ def advance(
         tokens = logits.argmax(-1)
     check_finite(chosen := logits.gather(1, tokens[:, None])[:, 0])
     scores = chosen.tolist()
-    logprobs = [] if hidden is None else log_probabilities(logits, tokens).tolist()
+    logprobs = []
+    if hidden is not None:
+        distributions = logits.log_softmax(-1, dtype=torch.float32)
+        logprobs = distributions.gather(1, tokens[:, None])[:, 0].tolist()
     for row, (seq, token) in enumerate(zip(seqs, tokens.tolist(), strict=True)):
         seq.score = scores[row]
+        if seq.awaits_candidates:
+            seq.candidate_logprobs = distributions[row, seq.candidates].tolist()
         seq.extend([token], logprobs[row : row + 1], hidden if hidden is None else hidden[row:])
     return tokens
 

@@ -73,8 +73,6 @@ class EncoderDecoder:
                 self._write(alike)
 
     def _write(self, seqs: Sequence[SequenceState]) -> None:
-        for seq in seqs:
-            seq.cached = len(seq.prompt.prompt) if seq.cached >= len(seq.prompt.prompt) else 0
         fresh = [seq.prompt.prompt for seq in seqs if not seq.cached]
         encoded_now = iter(self._encode(fresh) if fresh else [])
         each = [seq.kv_cache if seq.cached else next(encoded_now) for seq in seqs]

@@ -232,19 +232,23 @@ class LoadedModel:
 
 
 def _stages_of_replies(requests: Sequence[Request]) -> list[list[int]]:
-    """The requests' positions, in lists that each write one reply: its pauses, and then all of it.
+    """The requests' positions, in lists that each write one reply: its branches, pauses and end.
 
     Each stage resumes from the KV cache of the one before, so they share one prefill.
     """
     replies: list[list[int]] = []
     paused: dict[Request, list[int]] = {}
-    ends = [math.inf if r.stop_after is None else r.stop_after for r in requests]
-    for index in sorted(range(len(requests)), key=ends.__getitem__):
+
+    def turn(index: int) -> tuple[bool, float]:
+        request = requests[index]
+        return not request.branch, math.inf if request.stop_after is None else request.stop_after
+
+    for index in sorted(range(len(requests)), key=turn):
         request = requests[index]
         # Live queries that happen to be alike each need a KV cache of their own.
-        if request.session or not (stages := paused.pop(request.plain, None)):
+        if request.session or not (stages := paused.pop(request.trunk, None)):
             replies.append(stages := [])
         stages.append(index)
         if request.stop_after is not None and not request.session:
-            paused[request.plain] = stages
+            paused[request.trunk] = stages
     return replies

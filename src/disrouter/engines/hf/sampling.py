@@ -45,10 +45,5 @@ def choose(
     return torch.where(temperatures > 0, (block * _BLOCK + place)[:, 0], greedy)
 
 
-def log_probabilities(logits: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
-    """That of each row's token, under the model's own distribution."""
-    return logits.log_softmax(-1, dtype=torch.float32).gather(1, tokens[:, None])[:, 0]
-
-
 def _first_above(cumulative: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
     return (cumulative <= wanted.minimum(cumulative[:, -1:] * _BELOW_ONE)).sum(-1, keepdim=True)

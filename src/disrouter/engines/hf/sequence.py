@@ -1,5 +1,6 @@
 """A reply while it is being written."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -26,22 +27,29 @@ def positions_for(request: Request, prompt: Tokens) -> int:
 class SequenceState:
     """One request's prompt and tokens so far. A decode loop calls `extend` until `finish` is set.
 
-    Another sequence may then resume from its KV cache: `then`, which is more of the same reply, or
-    else its follow-up. `unfinished` gives that one.
+    Another sequence may then resume from its KV cache: `then`, which is more of the same reply or
+    the reply that it branched from, or else its follow-up. `unfinished` gives that one.
     """
 
     def __init__(
         self, request: Request, prompt: Tokens, codec: Codec, then: "SequenceState | None" = None
     ) -> None:
-        self.request, self.prompt, self.codec = request, prompt, codec
+        if request.branch:
+            prompt = replace(prompt, lead=codec.plain(request.branch))
+        self.request = request
+        self.prompt = prompt
+        self.codec = codec
         self.then = then
-        self.positions: int = then.positions if then else positions_for(request, prompt)
+        self.positions: int = max(positions_for(request, prompt), then.positions if then else 0)
         self.tokens: list[int] = []
         self.finish: Finish | None = None
         self.score = 0.0  # The latest token's logit, by which a loop is checked.
         # A paused sequence records both, since the one that resumes it may ask for either.
         self.records = request.looks_inside
         self.logprobs: list[float] = []
+        # Tokens whose log-probabilities the decode loop gives it, before its first token.
+        self.candidates = codec.candidates(request)
+        self.candidate_logprobs: Sequence[float] = ()
         # The hidden states that its first and its last token were chosen from.
         self.first_state: Any = None
         self.last_state: Any = None
@@ -66,6 +74,10 @@ class SequenceState:
     def row(self) -> tuple[int, ...]:
         """The prompt and the reply so far. The model has read all but the last token."""
         return self.prompt.followed_by(self.tokens)
+
+    @property
+    def awaits_candidates(self) -> bool:
+        return bool(self.candidates) and not self.tokens
 
     def uniforms(self, count: int) -> np.ndarray:
         """The next random numbers for sampling; zeros for a greedy request."""
@@ -124,8 +136,13 @@ class SequenceState:
             state = ((self.first_state.float() + self.last_state) / 2).half().numpy()
         if more := self._follow_up:
             continuation = replace(more.reply(), prompt_tokens=len(more.prompt) - more.cached)
+        reply = self.codec.reply(self.prompt, tokens, cast(Finish, self.finish))
+        if request.branch:
+            written = len(self.prompt.lead) + len(tokens)
+            reply = replace(reply, prompt_tokens=len(self.prompt.prompt), new_tokens=written)
         return replace(
-            self.codec.reply(self.prompt, tokens, cast(Finish, self.finish)),
+            reply,
+            candidate_probabilities=tuple(map(math.exp, self.candidate_logprobs)),
             logprobs=tuple(self.logprobs[: len(tokens)]) if request.logprobs else None,
             hidden_state=state,
             resumable=self.resumable and request.stop_after is not None,
@@ -147,9 +164,14 @@ class SequenceState:
         if (earlier.request.plain, earlier.prompt) == (self.request.plain, self.prompt):
             self.uniforms(len(earlier.tokens))
             self.first_state, self.last_state = earlier.first_state, earlier.last_state
+            self.candidate_logprobs = earlier.candidate_logprobs
             self.extend(earlier.tokens, earlier.logprobs)
-        # A follow-up encodes the reply's text, which need not give the tokens that were written.
-        self.cached = shared_length(earlier.row[:-1], self.row[:-1])
+        if self.codec.encoder_decoder:  # Only the encoder's output is kept.
+            is_same_prompt = earlier.prompt.prompt == self.prompt.prompt
+            self.cached = len(self.prompt.prompt) if is_same_prompt else 0
+        else:
+            # A follow-up encodes the reply's text, which need not give the tokens once written.
+            self.cached = shared_length(earlier.row[:-1], self.row[:-1])
         self.kv_cache = earlier.kv_cache
 
     def _ending(self, token: int) -> Finish | None:
