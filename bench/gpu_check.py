@@ -1,17 +1,17 @@
-"""Times the engine on Qwen2.5-shaped models with random weights, on the device at hand.
+"""Checks the engine on the device at hand against the CPU, times it, and makes a small whole run.
 
-It needs no network. Random weights say nothing about accuracy: this checks that the code runs, and
-how fast. It ends with one seed of method_check.py, whose models do know something.
+It needs no network: its models have Qwen2.5's shapes and random weights. So it shows that the code
+is right and how fast, and nothing of accuracy. Its sizes are chosen to take a card nine minutes.
 """
 
 import argparse
+import copy
 import gc
 import resource
 import sys
 import time
 from contextlib import contextmanager
 from functools import cached_property, partial
-from importlib.util import find_spec
 from pathlib import Path
 from random import Random
 from tempfile import TemporaryDirectory
@@ -22,9 +22,9 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "src"))
 import method_check
 import numpy as np
 import torch
+from peft import get_peft_model
 from plain import SAMPLES, TEMPERATURE, plain_samples, rendered
-from shapes import QWEN, build_qwen, build_tokenizer
-from transformers import AutoModelForCausalLM
+from shapes import build_qwen, build_tokenizer
 
 from disrouter import config
 from disrouter.agents import Seat
@@ -33,66 +33,93 @@ from disrouter.agents.paper import RlAgent, SftAgent
 from disrouter.cli.composition import compose
 from disrouter.engines import hardware, vllm
 from disrouter.engines.base import in_order
+from disrouter.engines.hf import lora
 from disrouter.engines.hf import model as loaded
 from disrouter.engines.hf.llama import Llama
-from disrouter.engines.hf.model import LoadedModel, load_pretrained
+from disrouter.engines.hf.model import LoadedModel
 from disrouter.engines.hf.sequence import SequenceState
 from disrouter.engines.identity import ModelIdentity
+from disrouter.engines.memory import needed_bytes, weight_bytes
 from disrouter.routers import Signal
 from disrouter.routers.chain import Chain, at_least
 from disrouter.tasks import prompts
 from disrouter.tasks.load import load_splits
 from disrouter.tasks.synthetic import generate
 from disrouter.training.fit import fit_adapter
+from disrouter.training.imitation import imitate
 from disrouter.training.labels import Label
 from disrouter.types import Adapter, Finish, Request
 
-# Tokens a second that the 0.5B shape should write on an H200, as "greedy replies" below.
-TARGET = 25_000
+# Tokens a second that the 0.5B shape should write on an H100, as "greedy replies" below.
+TARGET = 30_000
+LONGEST_REPLY = 512
+# By shape: the greedy replies that are timed, and the rows for the other stages.
+SIZES = {"tiny": (8, 8), "0.5b": (2000, 64), "7b": (600, 32), "14b": (300, 16)}
 
 
 def main():
+    started = time.monotonic()
     device = hardware.resolve_device("auto")
-    dtype = getattr(torch, hardware.resolve_dtype("auto", device))
+    dtype = hardware.resolve_dtype("auto", device)
     parser = argparse.ArgumentParser(description=__doc__)
-    default = ["0.5b", "7b"] if device == "cuda" else ["tiny"]
-    parser.add_argument("--shapes", nargs="+", choices=list(QWEN), default=default)
-    parser.add_argument("--rows", type=int, default=64 if device == "cuda" else 8)
+    default = ["0.5b", "7b", "14b"] if device == "cuda" else ["tiny"]
+    parser.add_argument("--shapes", nargs="+", choices=list(SIZES), default=default)
+    parser.add_argument("--replies", type=int, help="default: by the shape")
+    parser.add_argument("--rows", type=int, help="default: by the shape")
     parser.add_argument("--new-tokens", type=int, default=128 if device == "cuda" else 16)
-    parser.add_argument("--replies", type=int, default=1000 if device == "cuda" else 8)
     parser.add_argument("--mirror", help="take the replies' prompts from the ten benchmarks here")
-    parser.add_argument("--vllm", help="engine.vllm for the peer; a GPU runs it if installed")
+    parser.add_argument("--vllm", help="also time vLLM, with this engine.vllm, such as {}")
     options = parser.parse_args()
 
-    queries = long_queries(options.rows)
+    most = options.replies or max(SIZES[shape][0] for shape in options.shapes)
+    asked = [prompts.answering(query, "cot") for query in many_queries(most, options.mirror)]
     words = ["Yes", "No", "I don't know", "Reasoning:", "Answer:"] * 50
-    asked = [prompts.answering(q, "cot") for q in many_queries(options.replies, options.mirror)]
     # With a vocabulary this large, prompts are about as long as under a real tokenizer.
     tokenizer = build_tokenizer([prompt.text for prompt in asked] + words, size=32_000)
-    name = torch.cuda.get_device_name() if device == "cuda" else "CPU"
-    print(f"{name}, {dtype}, torch {torch.__version__}")
-    check_agreement(tokenizer, queries, device)
+    print(f"{hardware.device_name(device)}, {dtype}, torch {torch.__version__}")
+    check_against_the_cpu(tokenizer, device, dtype)
     for shape in options.shapes:
-        engine = LoadedModel(build_qwen(shape, tokenizer, device, dtype), tokenizer)
-        millions = engine.model.num_parameters() / 1e6
-        print(f"\n{shape}: {millions:,.1f}M parameters, {engine.batch_tokens} tokens in the cache")
-        measure_replies(engine, asked)
-        measure(engine, queries, options.new_tokens)
-        if not isinstance(engine.network, Llama):
-            sys.exit("The engine left its fast path; the warning above says why.")
+        time_shape(shape, tokenizer, asked, device, dtype, options)
+        gc.collect()
+        hardware.release_memory()
+        print(f"  {time.monotonic() - started:.0f} s so far")
+    if "0.5b" in options.shapes:
+        print(f"\nThe target for 0.5b's greedy replies is {TARGET:,} tokens/s on an H100.")
+    with TemporaryDirectory() as folder:
+        method_check.main(["--folder", folder, "--seeds", "0", "--brief"])
+    print(f"The check passed, in {time.monotonic() - started:.0f} s.")
+
+
+def time_shape(shape, tokenizer, asked, device, dtype, options):
+    parameters = build_qwen(shape, tokenizer, "meta").num_parameters()
+    needed = needed_bytes(weight_bytes(parameters, dtype), trained=True)
+    if device == "cuda" and needed > torch.cuda.mem_get_info()[0]:
+        print(f"\n{shape} is left out: it needs a card with {needed / 1e9:.0f} GB free.")
+        return
+    engine = LoadedModel(build_qwen(shape, tokenizer, device, getattr(torch, dtype)), tokenizer)
+    print(f"\n{shape}: {parameters / 1e6:,.1f}M parameters, a cache of {engine.cache_tokens():,}")
+    replies, rows = SIZES[shape]
+    asked = asked[: options.replies or replies]
+    measure_replies(engine, asked)
+    queries = long_queries(options.rows or rows)
+    if shape in ("tiny", "0.5b"):
+        measure_plain_generate(engine, queries, options.new_tokens)
+    measure(engine, queries, options.new_tokens)
+    require_fast_path(engine)
+    if options.vllm:
         with TemporaryDirectory() as folder:
-            if peer := (device == "cuda" and find_spec("vllm")) or options.vllm:
-                engine.model.save_pretrained(folder)
-                tokenizer.save_pretrained(folder)
+            engine.model.save_pretrained(folder)
+            tokenizer.save_pretrained(folder)
             del engine
             gc.collect()
             hardware.release_memory()
-            if peer:
-                measure_vllm(folder, asked, options.vllm or "{}")
-    if "0.5b" in options.shapes:
-        print(f"\nThe target for 0.5b's greedy replies is {TARGET:,} tokens/s on an H200.")
-    with TemporaryDirectory() as folder:
-        method_check.main(["--folder", folder, "--seeds", "0", *["--brief"] * (device == "cpu")])
+            measure_vllm(folder, asked, options.vllm)
+
+
+def require_fast_path(engine):
+    """A card with no bf16 runs in fp32, and has no fast path to leave."""
+    if not isinstance(engine.network, Llama) and not Llama.obstacle(engine.model):
+        sys.exit("The engine left its fast path; the warning above says why.")
 
 
 def many_queries(count, mirror):
@@ -114,27 +141,55 @@ def long_queries(count, most_paragraphs=8):
     ]
 
 
-def check_agreement(tokenizer, queries, device):
-    requests = [Request(prompts.answering(query, "cot"), 12) for query in queries[:16]]
+def check_against_the_cpu(tokenizer, device, dtype):
+    """Compares the path that a run takes, and a LoRA gradient, with plain fp32 on the CPU."""
+    requests = [Request(prompts.answering(q, "cot"), 20, logprobs=True) for q in long_queries(8, 2)]
+    with TemporaryDirectory() as folder:
+        reference = build_qwen("tiny", tokenizer, initializer_range=0.1)
+        reference.save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+        # From a folder, so that it is loaded as a pool's models are.
+        engine = LoadedModel.load(ModelIdentity(folder, "", {}, is_folder=True), device, dtype)
+    require_fast_path(engine)
+    gap = logprob_gap(in_order(engine.write(requests)), reference)
+    print(f"By {engine.network.path}, log-probabilities are {gap:.4f} from the CPU's, on average")
+    cosine = gradient_cosine(engine, reference, [request.prompt for request in requests])
+    print(f"A LoRA gradient has a cosine of {cosine:.4f} to the CPU's")
+    if not (gap < 0.05 and cosine > 0.99):
+        sys.exit("This device disagrees with the CPU. Do not trust a run on it.")
 
-    def texts(place, precision, size):
-        # Through a folder, so that it is loaded as a pool's models are: over every card.
-        with TemporaryDirectory() as folder:
-            build_qwen("tiny", tokenizer, initializer_range=0.2).save_pretrained(folder)
-            tokenizer.save_pretrained(folder)
-            identity = ModelIdentity(folder, "", {}, is_folder=True)
-            model, _ = load_pretrained(AutoModelForCausalLM, identity, place, precision)
-        engine = LoadedModel(model, tokenizer)
-        groups = [requests[start : start + size] for start in range(0, len(requests), size)]
-        return np.array([reply.text for g in groups for reply in in_order(engine.generate(g))])
 
-    reference = texts("cpu", "float32", 1)
-    exact = (texts(device, "float32", len(requests)) == reference).mean()
-    half = (texts(device, "bfloat16", len(requests)) == texts(device, "bfloat16", 1)).mean()
-    print(f"Greedy text, tiny model: batched in fp32 against the CPU one by one, {exact:.0%} equal")
-    print(f"Greedy text, tiny model: batched against one by one in bf16, {half:.0%} equal")
-    if exact < 0.9:
-        sys.exit("This device disagrees with the CPU in fp32.")
+@torch.no_grad()
+def logprob_gap(sequences, reference):
+    """Given the same tokens, so that one near tie does not make all the later ones differ."""
+    gaps = []
+    for sequence in sequences:
+        count = len(sequence.tokens)
+        logits = reference(torch.tensor([sequence.row[:-1]])).logits[0, -count:]
+        plain = logits.log_softmax(-1)[range(count), sequence.tokens]
+        gaps.append((plain - torch.tensor(sequence.logprobs)).abs())
+    return float(torch.cat(gaps).mean())
+
+
+def gradient_cosine(engine, reference, asked):
+    """Of one SFT step here, and of transformers' own loss on the CPU, at the same LoRA weights."""
+    shape = lora.new_config(engine.model, config.Lora(rank=8, layers="all"))
+    peer = get_peft_model(reference, copy.deepcopy(shape))
+    theirs = [weight for weight in peer.parameters() if weight.requires_grad]
+    with engine.adapted(shape):
+        ours = [weight for weight in engine.model.parameters() if weight.requires_grad]
+        for weight, twin in zip(ours, theirs, strict=True):
+            twin.data.normal_(0, 0.05)
+            weight.data.copy_(twin.data)
+        imitate(engine, [(prompt, "Answer: Paris") for prompt in asked]).step(0)
+        gradient = torch.cat([weight.grad.flatten().cpu() for weight in ours])
+    target = engine.codec.target("Answer: Paris")
+    for prompt in map(engine.codec.encode, asked):
+        ids = torch.tensor([prompt.followed_by(target)])
+        labels = torch.tensor([(-100,) * len(prompt) + target])
+        peer(input_ids=ids, labels=labels).loss.backward()
+    expected = torch.cat([weight.grad.flatten() for weight in theirs])
+    return float(torch.cosine_similarity(gradient, expected, dim=0))
 
 
 @contextmanager
@@ -167,13 +222,20 @@ class Planted(SequenceState):
 
 
 def measure_replies(engine, asked):
-    requests = [Request(prompt, 512) for prompt in asked]
-    for stage in ("warming up", "greedy replies"):
-        with (
-            patch.object(loaded, "SequenceState", Planted),
-            stopwatch(engine.model.device, stage) as counts,
-        ):
-            counts += [reply.new_tokens for reply in in_order(engine.generate(requests))]
+    """The time covers all that a run's stage does: tokenising, prefill and capturing graphs."""
+    requests = [Request(prompt, LONGEST_REPLY) for prompt in asked]
+    with (
+        patch.object(loaded, "SequenceState", Planted),
+        stopwatch(engine.model.device, "greedy replies") as counts,
+    ):
+        counts += [reply.new_tokens for reply in in_order(engine.generate(requests))]
+
+
+def measure_plain_generate(engine, queries, limit):
+    with stopwatch(engine.model.device, "plain generate") as counts:
+        tokenizer = engine.codec.tokenizer
+        texts = [rendered(tokenizer, query) for query in queries[:16]]
+        counts.append(plain_samples(engine.model, tokenizer, texts, limit, batch_size=16))
 
 
 def measure_vllm(folder, asked, arguments):
@@ -186,7 +248,7 @@ def measure_vllm(folder, asked, arguments):
             patch.object(vllm, "SequenceState", Planted),
             stopwatch(torch.device("cpu"), stage) as counts,
         ):
-            replies = engine.generate([Request(prompt, 512) for prompt in asked])
+            replies = engine.generate([Request(prompt, LONGEST_REPLY) for prompt in asked])
             counts += [reply.new_tokens for reply in in_order(replies)]
     engine.unload()
 
@@ -197,10 +259,6 @@ def measure(engine, queries, limit):
     with timed("labelling") as counts:
         requests = [Request(p, limit, TEMPERATURE, 0, n) for p in asked for n in range(SAMPLES)]
         counts += [reply.new_tokens for reply in in_order(engine.generate(requests))]
-    with timed("plain generate") as counts:
-        tokenizer = engine.codec.tokenizer
-        texts = [rendered(tokenizer, query) for query in queries]
-        counts.append(plain_samples(engine.model, tokenizer, texts, limit, batch_size=16))
 
     # Random weights are never right, so the labels are planted.
     target = prompts.target(queries[0].context, "Paris", "cot")

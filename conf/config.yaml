@@ -20,7 +20,7 @@ cost_by: fixed
 member_worth: true
 utility: paper
 prompt: cot
-routers: [disrouter_calibrated, disrouter_mesh, disrouter_probe, disrouter_rl, disrouter_sft, routellm,
+routers: [disrouter_calibrated, disrouter_mesh, disrouter_peek, disrouter_rl, disrouter_sft, routellm,
           frugalgpt, automix, forc, graphrouter, knn, oracle, best_single, best_per_benchmark, smallest,
           largest, random]
 objective: null  # the router whose utility a tuner such as Optuna gets
@@ -131,6 +131,3 @@ hydra:
     dir: outputs/${launch}
   sweep:
     dir: multirun/${launch}
-  callbacks:
-    preflight:
-      _target_: disrouter.cli.preflight.Preflight

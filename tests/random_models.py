@@ -36,7 +36,7 @@ OTHER_FAMILIES = {
 }
 
 
-def build(family):
+def build(family, device="cpu"):
     words = world.tokenizer(chat=family == "qwen2")
     torch.manual_seed(0)
     ids = {"vocab_size": len(words), "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 0}
@@ -80,7 +80,7 @@ def build(family):
             **ids,
         )
         model = transformers.BartForConditionalGeneration(config)
-    return LoadedModel(copy.deepcopy(model), words), model.eval()
+    return LoadedModel(copy.deepcopy(model).to(device), words), model.eval()
 
 
 def plain_inputs(engine, prompt):

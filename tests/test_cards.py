@@ -1,5 +1,6 @@
 """Ordinary graphics cards, simulated: little memory, no bf16, and quantised checkpoints."""
 
+import json
 import shutil
 import sys
 from importlib.machinery import ModuleSpec
@@ -20,14 +21,14 @@ from disrouter.engines import hardware
 from disrouter.engines.base import in_order
 from disrouter.engines.cached import CachedModel
 from disrouter.engines.hf.model import LoadedModel
-from disrouter.engines.identity import identify
+from disrouter.engines.identity import count_parameters, identify
 from disrouter.engines.memory import check_fits, weight_bytes
 from disrouter.engines.stats import RunStats
 from disrouter.errors import InputError, NotFiniteError
 from disrouter.hashing import digest
 from disrouter.store import Store
 from disrouter.store.results import values_of
-from disrouter.types import Finish, Prompt, Reply, Request
+from disrouter.types import Adapter, Finish, Prompt, Reply, Request, Verdict
 
 GIB = 1 << 30
 QWEN_7B = {"hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28}
@@ -215,3 +216,26 @@ def test_vllms_max_model_len_redoes_no_stored_work(models, tmp_path, vllm_starts
     request, reply = Request(Prompt("Why?"), 4), Reply("So.", Finish.END, 9, 2)
     limited.store.replies.put("m", {digest(former, None, request): values_of(reply)})
     assert (limited.generate("test", [request]), vllm_starts) == ([reply], [])
+
+
+@pytest.mark.parametrize("has_a_head", [True, False])
+def test_a_t5s_parameters_are_those_in_its_checkpoint(models, tmp_path, has_a_head):
+    folder = shutil.copytree(models["small"], tmp_path / "t5")
+    weights = load_file(folder / "model.safetensors")
+    if has_a_head:  # As Flan-T5 has.
+        weights["lm_head.weight"] = weights["shared.weight"] + 1
+        save_file(weights, folder / "model.safetensors", {"format": "pt"})
+        config = json.loads((folder / "config.json").read_text())
+        (folder / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": False}))
+    assert count_parameters(identify(str(folder))) == sum(w.numel() for w in weights.values())
+
+
+def test_a_verdict_with_lora_in_bf16_has_its_own_key_and_one_in_fp32_still_serves(models, tmp_path):
+    engine = compose("engine.dtype=bfloat16").engine
+    member = Member(model=str(models["middle"]), cost=0)
+    model = CachedModel("m", member, engine, Store(tmp_path), RunStats())
+    adapter, probe = Adapter(tmp_path, "abc"), asked_if_able(world.questions(1)[0])
+    in_fp32 = digest(model.keys.lasting, "abc", probe)  # As format 4 had it.
+    assert model.keys.of(probe, adapter) != in_fp32
+    model.store.replies.put("m", {in_fp32: values_of(Verdict(0.25, 9))})
+    assert model.verdicts("test", [probe], adapter) == [Verdict(0.25, 9)]

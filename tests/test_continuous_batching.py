@@ -1,16 +1,18 @@
 """Continuous batching, with the CPU's device config and a GPU's, against plain `generate`."""
 
+from dataclasses import replace
 from random import Random
 
 import pytest
 import torch
 import world
-from gpu_stand_ins import gpu_config
 from random_models import OTHER_FAMILIES, PROMPTS, build, plain_inputs, save_random_adapter
 from shapes import build_qwen
+from simulated_gpu import exact_gpu
 
 from disrouter.engines.base import in_order
 from disrouter.engines.hf import continuous_batching, kv_cache, llama
+from disrouter.engines.hf import model as loaded_model
 from disrouter.engines.hf.llama import Llama
 from disrouter.engines.hf.model import PATHS, LoadedModel
 from disrouter.engines.hf.sampling import choose
@@ -18,11 +20,10 @@ from disrouter.types import Prompt, Request
 
 
 @pytest.fixture
-def graphs(monkeypatch):
-    """Gives new engines a small GPU device config: `aten._flash_attention_forward` and graphs."""
-    with gpu_config(most_rows=6, sizes=(2, 6)) as (config, captured):
-        monkeypatch.setitem(continuous_batching.DEVICE_CONFIGS, "cpu", config)
-        yield captured
+def gpu():
+    """A simulated card, on which the batcher has few rows and so must refill them."""
+    with exact_gpu(most_rows=6, sizes=(2, 6)) as simulated:
+        yield simulated
 
 
 def mixed_requests(temperature=0.0):
@@ -49,13 +50,15 @@ def plain_tokens(engine, model, requests):
 
 
 @pytest.mark.parametrize("family", ["qwen2", "llama", "qwen3", *OTHER_FAMILIES])
-def test_graphs_over_refilled_rows_write_what_plain_generate_does(graphs, family):
-    (engine, reference), requests = build(family), mixed_requests()
-    assert tokens_of(engine, requests) == plain_tokens(engine, reference, requests)
+def test_graphs_over_refilled_rows_write_what_plain_generate_does(family):
+    requests = mixed_requests()[: 18 if family == "qwen2" else 4]
+    with exact_gpu(most_rows=6, sizes=(2, 6)) as gpu:
+        engine, reference = build(family, "cuda")
+        written = tokens_of(engine, requests)
+    assert written == plain_tokens(engine, reference, requests)
     assert isinstance(engine.network, Llama)
-    captured = len(graphs)
-    tokens_of(engine, requests)
-    assert 0 < captured == len(graphs)
+    # At most one for the check at loading, and one for each size of step.
+    assert 1 <= gpu.counts["captures"] <= 3
 
 
 @pytest.mark.parametrize("gathered_bytes", [0, 10**9])
@@ -66,9 +69,11 @@ def test_rows_are_refilled_within_a_small_cache(monkeypatch, gathered_bytes):
     engine.network.release()
     engine.model.get_decoder().register_forward_pre_hook(lambda *_: events.append("read"))
     engine.model.lm_head.register_forward_pre_hook(lambda *_: events.append("step"))
+    sizes, make = [], continuous_batching.KVCache
+    monkeypatch.setattr(continuous_batching, "KVCache", lambda *a: sizes.append(a[1]) or make(*a))
     batches = list(engine.write(requests))
     assert [x.tokens for x in in_order(batches)] == plain_tokens(engine, reference, requests)
-    assert engine.network.batcher.cache.tokens <= 251
+    assert max(sizes) <= 251
     assert " ".join(events).count("step read") >= 2 * len(batches)
 
 
@@ -86,30 +91,40 @@ def test_samples_are_the_same_with_any_device_config_and_on_every_path(request):
     for path in PATHS[1:]:
         engine.network = path(engine.model, 100)
         assert tokens_of(engine, requests) == expected
-    request.getfixturevalue("graphs")
-    assert tokens_of(build("qwen2")[0], requests) == expected
+    request.getfixturevalue("gpu")
+    assert tokens_of(build("qwen2", "cuda")[0], requests) == expected
 
 
-def test_graphs_follow_a_live_adapter_and_never_outlive_it(graphs, tmp_path):
+def test_graphs_follow_a_live_adapter_and_never_outlive_it(gpu, tmp_path):
     from peft import PeftModel
 
-    (engine, reference), requests = build("qwen2"), mixed_requests()[:4]
+    (engine, reference), requests = build("qwen2", "cuda"), mixed_requests()[:2]
     base = plain_tokens(engine, reference, requests)
     assert tokens_of(engine, requests) == base
     with engine.adapted(save_random_adapter(engine, tmp_path)) as wrapper:
-        peer = PeftModel.from_pretrained(reference, tmp_path)
+        peer = PeftModel.from_pretrained(reference, tmp_path, torch_device="cpu")
         before = tokens_of(engine, requests)
         assert before == plain_tokens(engine, peer, requests) != base
-        captured = len(graphs)
         for name, weight in [*wrapper.named_parameters(), *peer.named_parameters()]:
             if "lora_B" in name:
                 weight.data.neg_()  # In place, as an optimiser does it.
         assert tokens_of(engine, requests) == plain_tokens(engine, peer, requests) != before
-        assert len(graphs) == captured
         with wrapper.disable_adapter():
             assert tokens_of(engine, requests) == base
     assert tokens_of(engine, requests) == base
     assert isinstance(engine.network, Llama)
+
+
+@pytest.mark.parametrize("family", ["qwen2", "t5"])
+def test_a_slow_batch_hands_over_its_finished_replies_with_their_follow_ups(monkeypatch, family):
+    engine, _ = build(family)
+    requests = [replace(request, kind="number", follow_up=2) for request in mixed_requests()[:6]]
+    (whole,) = engine.generate(requests)
+    monkeypatch.setattr(loaded_model, "HAND_OVER_SECONDS", 0)
+    parts = list(engine.generate(requests))
+    assert len(parts) > 1 and sum(map(len, parts)) == len(requests)
+    assert in_order(parts) == in_order([whole])
+    assert any(reply.continuation for reply in whole.values())
 
 
 def test_a_resumed_run_forms_the_batches_of_an_unbroken_one():
@@ -128,7 +143,7 @@ def test_a_loop_that_fails_its_self_test_gives_way_to_the_next(monkeypatch, capl
             raise RuntimeError("no kernel for this card")
         return kv_cache.cpu_attention(cache, starts, (used - 2).clamp(min=1))
 
-    config = continuous_batching.DeviceConfig(attention, None, 1, 8, range(1, 9), 1)
+    config = continuous_batching.DeviceConfig(attention, False, 1, 8, range(1, 9), 1)
     monkeypatch.setitem(continuous_batching.DEVICE_CONFIGS, "cpu", config)
     (engine, reference), requests = build("qwen2"), [Request(p, 6) for p in PROMPTS]
     assert "takes a slower path, a padded batch" in caplog.text

@@ -157,15 +157,17 @@ def test_batches_respect_the_budget_and_hold_everything_once():
 def test_running_out_of_memory_shrinks_the_batch_and_loses_nothing(family):
     engine, _ = build(family)
     requests = [Request(prompt, 4) for prompt in PROMPTS]
-    expected, roomy = in_order(engine.generate(requests)), engine.batch_tokens
+    expected, rows = in_order(engine.generate(requests)), []
 
     def small_device(_, states):
         if len(states[0]) > 2:
             raise torch.OutOfMemoryError
 
-    engine.model.lm_head.register_forward_pre_hook(small_device)
+    with engine.model.lm_head.register_forward_pre_hook(small_device):
+        assert in_order(engine.generate(requests)) == expected
+    engine.model.lm_head.register_forward_pre_hook(lambda _, states: rows.append(len(states[0])))
     assert in_order(engine.generate(requests)) == expected
-    assert engine.batch_tokens < roomy
+    assert max(rows) == len(requests)
 
 
 DAMAGE = {

@@ -1,16 +1,16 @@
 """Log-probabilities, hidden states and the shared prefill on each path, against plain passes."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
-from gpu_stand_ins import gpu_config
 from random_models import OTHER_FAMILIES, PROMPTS, build, plain_inputs
+from simulated_gpu import exact_gpu
 
 from disrouter.engines.base import in_order
 from disrouter.engines.follow_up import follow_up_of
-from disrouter.engines.hf import continuous_batching
 from disrouter.engines.hf.decoder_only import Batched
 from disrouter.engines.hf.llama import Llama
 from disrouter.engines.hf.open_batch import LiveBatch
@@ -28,12 +28,10 @@ RESUMING = [
 
 
 @pytest.fixture
-def pair(request, monkeypatch):
+def pair(request):
     family, path = request.param
-    with gpu_config(most_rows=6, sizes=(2, 6)) as (config, _):
-        if path == "graphs":
-            monkeypatch.setitem(continuous_batching.DEVICE_CONFIGS, "cpu", config)
-        engine, reference = build(family)
+    with exact_gpu(most_rows=6, sizes=(2, 6)) if path == "graphs" else nullcontext():
+        engine, reference = build(family, "cuda" if path == "graphs" else "cpu")
         if path in PATHS and type(engine.network) is not PATHS[path]:
             assert path != "continuous"
             engine.network = PATHS[path](engine.model, 100)

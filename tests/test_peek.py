@@ -1,6 +1,7 @@
 """The peek: its branch in the engine, on a server, and what a query pays for it."""
 
 import math
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -10,6 +11,7 @@ import world
 from harness import Workspace, plan, work_of
 from random_models import build, plain_inputs
 from remote_model import saying
+from simulated_gpu import exact_gpu
 from transformers import AutoTokenizer
 
 from disrouter import Cascade
@@ -45,14 +47,16 @@ def peeks(seat=SEAT):
     return [PeekAgent().calls(seat, query, None)[0] for query in QUERIES]
 
 
-@pytest.mark.parametrize("family", ["llama", "granite", "gpt2", "t5", "generate"])
+@pytest.mark.parametrize("family", ["llama", "granite", "gpt2", "t5", "generate", "graphs"])
 def test_a_peek_gives_the_letters_probabilities_and_leaves_the_reasoning_as_it_was(family):
-    engine, reference = build("gpt2" if family == "generate" else family)
-    if family == "generate":
-        engine.network = Batched(engine.model, 512)
-    answers = list(map(SEAT.request, QUERIES))
-    alone = in_order(engine.generate(answers))
-    together = in_order(engine.generate([*answers, *peeks()]))
+    with exact_gpu() if family == "graphs" else nullcontext():
+        architecture = {"generate": "gpt2", "graphs": "qwen2"}.get(family, family)
+        engine, reference = build(architecture, "cuda" if family == "graphs" else "cpu")
+        if family == "generate":
+            engine.network = Batched(engine.model, 512)
+        answers = list(map(SEAT.request, QUERIES))
+        alone = in_order(engine.generate(answers))
+        together = in_order(engine.generate([*answers, *peeks()]))
     assert together[:3] == alone
     for answer, peek, query in zip(answers, together[3:], QUERIES[:2], strict=False):
         inputs = plain_inputs(engine, replace(answer.prompt, lead="Answer: ("))
@@ -202,6 +206,7 @@ def test_every_token_is_counted_once_in_a_run_a_replay_and_an_export(ran, cost_b
             assert answer.cost == pytest.approx(by_hand(row) / live.config.cost_unit)
     (replayed,) = ran.jobs(
         *("replay", f"table={job.folder / 'outcomes.parquet'}", f"cost_by={cost_by}"),
+        "costs={small:0.05,middle:0.15,large:1}",  # In a replay, these stand for the sizes.
         *("routers=[disrouter_peek]", "alpha=0.2", "safeguard=false", "fit_repeats=0"),
     )
     ours = decisions.query("router == 'disrouter_peek'")
@@ -213,14 +218,16 @@ def test_every_token_is_counted_once_in_a_run_a_replay_and_an_export(ran, cost_b
 def test_a_live_answer_goes_on_from_the_prefill_of_its_peek(ran):
     ran.command("export", "to=handed", f"run={ran.job.run_id}")
     cascade, read = Cascade.from_folder(ran.root / "handed", router="local"), []
-    rows = ran.job.rows("decisions").query("router == 'local' and model == 'middle'")
-    row = next(rows.itertuples())
+    rows = outcomes_of(ran.job).sort_index().loc["test", "middle"]
+    rows = rows[rows["question"].map(world.topic_of) == "animal"]
+    row = rows.loc[rows["peek.confidence"].idxmax()]
     cascade.load()
     embeddings = cascade.members["middle"].model.engine.loaded().model.get_input_embeddings()
     embeddings.register_forward_pre_hook(lambda _, ids: read.append(ids[0].numel()))
-    answer = cascade.ask(row.question, kind="number")
-    assert (answer.text, answer.cost) == (row.response, pytest.approx(row.cost))
-    assert "middle" in answer.confidences and sum(read) < 1.5 * answer.prompt_tokens
+    answer = cascade.ask(row.question, alpha=0.8, kind="number")
+    assert (answer.model, answer.text) == ("middle", row.response)
+    assert answer.confidences["middle"] == pytest.approx(row["peek.confidence"], abs=1e-3)
+    assert sum(read) < 1.5 * answer.prompt_tokens
 
 
 @pytest.mark.long

@@ -43,11 +43,12 @@ def test_a_plan_counts_what_the_run_then_does(workspace, capsys):
     # Two agents, in three scenarios, write no answer to a calibration row that they reject.
     first = follow(routers, unwritten=2 * 3 * 8)
     assert first["adapters"] == 6
-    assert all(first[key] > 0 for key in ("tokens", "memory_gb", "disk_gb", "seconds"))
+    assert all(first[key] > 0 for key in ("tokens", "memory_gb", "disk_gb"))
+    assert first["seconds"] is None and "data.train_size=8" in capsys.readouterr().out
     assert not any(stage["timed"] for stage in first["stages"])
     more = follow("data.eval_size=12", "routers=[disrouter_rl,disrouter_sft]", unwritten=2 * 3 * 8)
     assert more["adapters"] == 0 < more["model_calls"]
-    assert all(stage["timed"] for stage in more["stages"])
+    assert all(stage["timed"] for stage in more["stages"]) and more["seconds"] > 0
     assert follow("routers=[automix]")["model_calls"] == 2 * (8 + 8)
     capsys.readouterr()
     done = plan(workspace, *BRIEF, *SIZES, routers)
@@ -120,13 +121,21 @@ def test_the_papers_run_can_be_planned_with_no_gpu_and_no_weights(workspace):
     assert planned["disk_gb"] > 2 * (0.494 + 1.54 + 3.09 + 7.62 + 14.77)
 
 
-def test_time_comes_from_the_nearest_model_that_this_device_has_run():
-    def timing(model, parameters, device="here", **more):
-        fields = {"kind": "replies", "read": 1000, "written": 500} | more
-        return Timing(device=device, model=model, parameters=parameters, **fields)
+def test_time_comes_only_from_that_work_by_that_model_on_this_device():
+    def timing(read, written, **more):
+        fields = {"kind": "replies", "device": "here", "model": "a", "parameters": 1e8} | more
+        return Timing(read=read, written=written, **fields)
 
-    seen = [timing("a", 1e8, seconds=10), timing("b", 4e9, seconds=80)]
-    rates = Rates([*seen, timing("a", 1e8, "elsewhere", seconds=1)], "cpu")
-    assert rates.seconds(timing("a", 1e8, read=3000, written=1500)) == (pytest.approx(30), True)
-    assert rates.seconds(timing("c", 8e9)) == (pytest.approx(160, rel=0.01), True)
-    assert not rates.seconds(timing("a", 1e8, kind="sft"))[1]
+    # A millisecond for a token that is read, and ten for one that is written.
+    seen = [timing(1000, 100, seconds=2), timing(1000, 900, seconds=10)]
+    rates = Rates([*seen, timing(1000, 100, device="elsewhere", seconds=99)])
+    assert rates.seconds(timing(50_000, 2000)) == pytest.approx(70)
+    for other in {"model": "b"}, {"kind": "sft"}, {"device": "new"}:
+        assert rates.seconds(timing(1000, 100, **other)) is None
+
+
+def test_the_memory_counts_the_kv_cache_that_is_asked_for(workspace):
+    few = *SIZES, "routers=[largest]", "pool.use=[large]"
+    small, large = (plan(workspace, *few, f"engine.batch_tokens={n}") for n in (1000, 10_001_000))
+    # Keys and values in fp32: 2 layers, and 2 heads of width 16.
+    assert large["memory_gb"] - small["memory_gb"] == pytest.approx(2 * 4 * 64 / 100, abs=0.01)

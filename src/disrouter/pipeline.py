@@ -5,6 +5,7 @@ What a job returns is the metric for a Hydra sweeper.
 
 import json
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from disrouter.agents.factory import build_agent
@@ -18,11 +19,11 @@ from disrouter.pool.member import PoolMember
 from disrouter.pool.plan import summarise
 from disrouter.pool.training import train_agents
 from disrouter.progress import log
-from disrouter.report import terminal
+from disrouter.report.plan import show_plan
 from disrouter.report.trainings import TrainingJob
 from disrouter.routers.factory import Needs
 from disrouter.serving.config import write_cascade_config
-from disrouter.stages.context import JobContext
+from disrouter.stages.context import JobContext, MemberWork
 from disrouter.stages.load import (
     Pool,
     check_pool_fits,
@@ -70,6 +71,23 @@ def run(job: JobContext) -> float:
             results = score(job, analysis, folder)
         log_results(job, results, mlflow_run)
     return results.objective(job.settings.objective)
+
+
+def members_with_weights(job: JobContext) -> list[str]:
+    """The members whose work needs a device. It refuses bad input as `run` does, with no model."""
+    trial = JobContext(job.settings, job.folder, job.invocation)
+    pool = load_pool(trial, DryRun())
+    return [member.name for member in pool.members if member.model.engine.can_train]
+
+
+def run_member(job: JobContext, name: str) -> MemberWork:
+    """One member's part of `run`, for a cluster's worker. Its results go to the store."""
+    pool = prepare(job)
+    member = next(member for member in pool.members if member.name == name)
+    label_train_infer(job, member, pool.needs_of(member), job.executor)
+    job.count_judge_calls()
+    engine = member.model.engine
+    return MemberWork(replace(job.stats, used_calls=[]), engine.dtype, engine.precision)
 
 
 def prepare(job: JobContext, dry_run: DryRun | None = None) -> Pool:
@@ -130,7 +148,7 @@ def plan(job: JobContext) -> None:
     device = pool.members[0].model.engine.place if pool.members else "no device"
     planned = summarise(dry_run, job.store, device, job.settings)
     (path := job.folder / "plan.json").write_text(json.dumps(planned, indent=2))
-    terminal.show_plan(planned, job.settings.pool.label)
+    show_plan(planned, job.settings.pool.label, job.invocation.overrides)
     try:
         if planned["model_calls"] and job.settings.engine.device != "cuda":
             check_pool_fits(job, pool.needs.trains)

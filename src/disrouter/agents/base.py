@@ -120,8 +120,6 @@ class Agent(ABC):
     version: int | None = None
     # An older version whose stored adapters are still accepted.
     former_version: int | None = None
-    # For `plan`: the time of a trained token, in tokens read, on each device.
-    effort: Mapping[str, float] = {"cpu": 2.5, "cuda": 10}
 
     def configure(
         self, name: str, options: Mapping[str, Any], build: Callable[[str], "Agent | None"]

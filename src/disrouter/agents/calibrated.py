@@ -1,6 +1,6 @@
 """The calibrated agent, which is not in the paper, and its untrained control."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
@@ -42,7 +42,6 @@ class CalibratedAgent(Agent):
     version = 2
     # Version 1 had its readout in the output head.
     former_version = 1
-    effort: Mapping[str, float] = {"cpu": 2.0, "cuda": 10}
 
     def calls(self, seat: Seat, query: Query, response: str | None) -> list[Probe]:
         return [confidence_probe(query, seat.style, seat.encoder_decoder and bool(seat.adapter))]

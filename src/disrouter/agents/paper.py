@@ -124,7 +124,6 @@ class RlAgent(SftAgent):
     version = 3
     # Version 2 wrote each step's answers as it went.
     former_version = 2
-    effort: Mapping[str, float] = {"cpu": 5.0, "cuda": 16}  # It writes too, and reads twice.
 
     def rollouts(self, seat: Seat, labels: Sequence[Label], settings: Settings) -> list[Request]:
         drawn = self._cases(seat, labels, settings)

@@ -1,12 +1,18 @@
 """From Hydra's config to validated settings, and from Hydra's errors to short ones."""
 
 import re
+from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, cast
 
 import hydra
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.utils import create_config_search_path
+from hydra.core.config_loader import ConfigLoader
+from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.utils import setup_globals
 from hydra.errors import ConfigCompositionException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 
@@ -20,6 +26,18 @@ _LINK = re.compile(r"(?:[^$]*\$\{(?!hydra\.)[\w.-]+\})+[^$]*")
 def compose_config(overrides: Sequence[str] = (), name: str = "config") -> DictConfig:
     with hydra.initialize_config_dir(str(CONF_DIR), version_base="1.3"):
         return hydra.compose(name, list(overrides))
+
+
+def config_loader(arguments: Namespace) -> ConfigLoader:
+    """The loader that Hydra makes for these arguments. Its public API cannot compose a sweep."""
+    setup_globals()
+    search_path = create_config_search_path(arguments.config_path or str(CONF_DIR))
+    if arguments.config_dir:
+        folder = Path(arguments.config_dir).resolve()
+        if not folder.is_dir():
+            raise InputError(f"There is no folder {folder}. Check --config-dir.")
+        search_path.prepend("command-line", f"file://{folder}", SearchPathQuery(provider="schema"))
+    return ConfigLoaderImpl(search_path)
 
 
 def compose(overrides: Sequence[str] = (), name: str = "config") -> Settings:

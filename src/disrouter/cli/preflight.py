@@ -1,123 +1,137 @@
-"""The check before a command's first job, and what a sweep then tells its jobs."""
+"""The check of every job's settings, before a command runs or writes anything."""
 
 import math
+import os
+import time
+from argparse import Namespace
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
-import hydra
+from hydra.core.config_loader import ConfigLoader
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import IntervalSweep, Override
-from hydra.experimental.callback import Callback
-from omegaconf import DictConfig, OmegaConf, read_write
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
 
-from disrouter.cli.composition import resolved
-from disrouter.cli.overrides import quoted
+from disrouter.cli.composition import config_loader, resolved
 from disrouter.config import Settings, validate
 from disrouter.credentials import refuse_secrets, refuse_shared_key
 from disrouter.errors import InputError
 from disrouter.invocation import key_of
 
-# Hydra hands these variables to each job, on any launcher.
-SWEPT, JOBS, TUNES = "DISROUTER_SWEPT", "DISROUTER_JOBS", "DISROUTER_TUNES"
-
-
-class Refusal(BaseException):
-    """Carries an error out of a callback, where Hydra would turn an `Exception` into a warning."""
+# What a tuner is told, unless the command line says otherwise. Optuna would minimise the utility,
+# and would stop at the first trial that fails.
+_TUNER_SETTINGS = {"direction": "maximize", "max_failure_rate": 1.0}
 
 
 @dataclass(frozen=True)
 class Launch:
-    """A command that has passed the check."""
+    """A command that has passed the check. Each of its jobs is given this, on any launcher."""
 
+    verb: str
     name: str
     folder: Path
-    is_sweep: bool
     tracking_uri: str | None
+    # When the command was given, in nanoseconds.
+    started: int
+    # $CUDA_VISIBLE_DEVICES where it was given.
+    visible_cards: str | None
+    is_sweep: bool = False
+    # The keys that a sweep varies, and how many jobs it has; 0 if a tuner decides that.
+    swept: Sequence[str] = ()
+    jobs: int = 0
+    # Overrides that Hydra needs beside the command's.
+    more_overrides: Sequence[str] = ()
+
+    @property
+    def is_tuned(self) -> bool:
+        return self.is_sweep and not self.jobs
 
 
-class Preflight(Callback):
-    """A Hydra callback that checks every job's settings before anything is run or written."""
-
-    # These two pass between `launch` and the callback, which Hydra builds.
-    verb: ClassVar[str] = "run"
-    passed: ClassVar[Launch | None] = None
-
-    def on_run_start(self, config: DictConfig, **kwargs: Any) -> None:
-        self._check(config, is_sweep=False)
-
-    def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
-        self._check(config, is_sweep=True)
-
-    def _check(self, config: DictConfig, is_sweep: bool) -> None:
-        try:
-            refuse_secrets(OmegaConf.to_container(config))  # Hydra saves its own section too.
-            settings = _check_sweep(config, self.verb) if is_sweep else validate(resolved(config))
-        except Exception as error:
-            raise Refusal(error) from None
-        folder = Path(config.hydra.sweep.dir if is_sweep else config.hydra.run.dir).resolve()
-        Preflight.passed = Launch(config.launch, folder, is_sweep, settings.tracking.uri)
+def preflight(verb: str, config_name: str, arguments: Namespace) -> Launch:
+    """Composes the command's config as Hydra will, from its parsed `arguments`, and checks it."""
+    loader = config_loader(arguments)
+    config = loader.load_configuration(config_name, arguments.overrides, RunMode.MULTIRUN)
+    is_sweep = arguments.multirun or config.hydra.mode == RunMode.MULTIRUN
+    if not is_sweep:
+        config = loader.load_configuration(config_name, arguments.overrides, RunMode.RUN)
+    refuse_secrets(OmegaConf.to_container(config))  # Hydra saves its own section too.
+    launch = Launch(
+        verb=verb,
+        name=config.launch,
+        folder=Path(config.hydra.sweep.dir if is_sweep else config.hydra.run.dir).resolve(),
+        tracking_uri=None,
+        started=time.time_ns(),
+        visible_cards=os.environ.get("CUDA_VISIBLE_DEVICES"),
+    )
+    if is_sweep:
+        return _checked_sweep(launch, config, loader)
+    return replace(launch, tracking_uri=validate(resolved(config)).tracking.uri)
 
 
-def _check_sweep(config: DictConfig, verb: str) -> Settings:
-    """Tries each swept value once, with every other key at its first value."""
+def _checked_sweep(launch: Launch, config: DictConfig, loader: ConfigLoader) -> Launch:
     sweeper = config.hydra.sweeper
-    written = [f"{key}={value}" for key, value in (sweeper.get("params") or {}).items()]
-    given = [*written, *OmegaConf.to_container(config.hydra.overrides.task)]  # type: ignore[misc]
-    parsed = OverridesParser.create().parse_overrides(given)
-    # As in Hydra's sweepers, the command line wins over `params`.
-    overrides = list({override.get_key_element(): override for override in parsed}.values())
-    swept = [own.key_or_group for own in overrides if own.is_sweep_override()]
+    overrides = _sweep_overrides(config, loader)
+    swept = [override.key_or_group for override in overrides if override.is_sweep_override()]
     swept += list(sweeper.get("search_space") or {})
-    choices = list(map(_values_to_try, overrides))
-    first = [values[0] for values in choices]
-    trials = {
-        (*first[:place], value, *first[place + 1 :])
-        for place, values in enumerate(choices)
-        for value in values
-    }
-    checked = [_trial_settings(config, trial) for trial in sorted(trials)]
-    refuse_shared_key(*(settings.servers for settings in checked))
-    if len({settings.tracking.uri for settings in checked}) > 1:
+    values = [_values_to_try(override) for override in overrides]
+    trials = [_trial_settings(config, trial, loader) for trial in _each_value_once(values)]
+    refuse_shared_key(*(settings.servers for settings in trials))
+    if len({settings.tracking.uri for settings in trials}) > 1:
         raise InputError("A sweep logs to one tracking.uri. Run one for each address.")
-    if verb not in ("plan", "mirror"):
+    launch = replace(launch, is_sweep=True, swept=swept, tracking_uri=trials[0].tracking.uri)
+    if launch.verb not in ("plan", "mirror"):
         from disrouter.tracking.connection import Connection
 
         # A wrong address fails here, and quickly, so that jobs can wait out an outage.
-        with Connection(checked[0].tracking.uri).client() as client:
+        with Connection(launch.tracking_uri).client() as client:
             client.get_experiment_by_name("Default")
-    told: dict[str, object] = {SWEPT: " ".join(swept)}
     if sweeper._target_.endswith(".BasicSweeper"):
-        told[JOBS] = math.prod(map(len, choices))
-    else:
-        _maximise(config)
-        if verb != "train":
-            for settings in checked:
-                objective_of(settings, swept)
-            told[TUNES] = True
-    # Each job's config is composed again from these.
-    with read_write(passed_on := config.hydra.overrides.hydra):
-        passed_on.extend([f"++hydra.job.env_set.{n}={quoted(str(v))}" for n, v in told.items()])
-    return checked[0]
+        return replace(launch, jobs=math.prod(map(len, values)))
+    if launch.verb != "train":
+        for settings in trials:
+            objective_of(settings, swept)
+    return replace(launch, more_overrides=_tuner_overrides(config))
+
+
+def _sweep_overrides(config: DictConfig, loader: ConfigLoader) -> list[Override]:
+    """The sweeper's `params` and then the command line's, which win as they do in Hydra."""
+    params = config.hydra.sweeper.get("params") or {}
+    given = [f"{key}={value}" for key, value in params.items()]
+    given += _as_written(config.hydra.overrides.task)
+    parsed = OverridesParser.create(loader).parse_overrides(given)
+    return list({override.get_key_element(): override for override in parsed}.values())
 
 
 def _values_to_try(override: Override) -> list[str]:
-    key, value = override.get_key_element(), override.value()
+    key = override.get_key_element()
+    value = override.value()
     if isinstance(value, IntervalSweep):
         return [f"{key}={value.start}", f"{key}={value.end}"]
-    if override.is_discrete_sweep():
-        return [f"{key}={own}" for own in override.sweep_string_iterator()]
-    return [str(override.input_line)]
+    if not override.is_discrete_sweep():
+        return [str(override.input_line)]
+    values = [f"{key}={text}" for text in override.sweep_string_iterator()]
+    if not values:
+        raise InputError(f"{override.input_line} gives no value to sweep over. Check it.")
+    return values
 
 
-def _trial_settings(config: DictConfig, overrides: Sequence[str]) -> Settings:
-    of_hydra = OmegaConf.to_container(config.hydra.overrides.hydra)
-    trial = hydra.compose(
-        config.hydra.job.config_name,
-        [*of_hydra, *overrides],  # type: ignore[misc]
-        return_hydra_config=True,
-    )
+def _each_value_once(values: Sequence[Sequence[str]]) -> list[tuple[str, ...]]:
+    """Lists of overrides that try each key's values, with every other key at its first."""
+    firsts = [choices[0] for choices in values]
+    trials = set()
+    for place, choices in enumerate(values):
+        for choice in choices:
+            trial = list(firsts)
+            trial[place] = choice
+            trials.add(tuple(trial))
+    return sorted(trials)
+
+
+def _trial_settings(config: DictConfig, overrides: Sequence[str], loader: ConfigLoader) -> Settings:
+    trial = loader.load_sweep_config(config, list(overrides))
     refuse_secrets(OmegaConf.to_container(trial))
     for part in ("sweeper", "launcher"):
         if OmegaConf.to_container(trial.hydra[part]) != OmegaConf.to_container(config.hydra[part]):
@@ -128,12 +142,19 @@ def _trial_settings(config: DictConfig, overrides: Sequence[str]) -> Settings:
     return validate(resolved(trial))
 
 
-def _maximise(config: DictConfig) -> None:
-    """Optuna minimises by default, but more utility or AUROC is better."""
-    asked = map(key_of, config.hydra.overrides.hydra)
-    if "direction" in config.hydra.sweeper and "hydra.sweeper.direction" not in asked:
-        with read_write(config.hydra.sweeper):
-            config.hydra.sweeper.direction = "maximize"
+def _tuner_overrides(config: DictConfig) -> list[str]:
+    given = set(map(key_of, _as_written(config.hydra.overrides.hydra)))
+    overrides = []
+    for name, value in _TUNER_SETTINGS.items():
+        key = f"hydra.sweeper.{name}"
+        if name in config.hydra.sweeper and key not in given:
+            overrides.append(f"{key}={value}")
+    return overrides
+
+
+def _as_written(overrides: Any) -> list[str]:
+    """A list in the config, with no `${...}` in it resolved."""
+    return list(map(str, OmegaConf.to_container(overrides) or []))
 
 
 def objective_of(settings: Settings, swept: Sequence[str]) -> str:

@@ -52,11 +52,13 @@ class Engine(ABC):
     key_parts: tuple[Any, ...]
     # Those under which an earlier release stored the same replies.
     former_key_parts: tuple[tuple[Any, ...], ...] = ()
+    # Whether an adapter that is not merged, as for a verdict, computes in bf16 and not in fp32.
+    lora_in_bf16 = False
     # What its adapters depend on too, where its replies come from elsewhere.
     weights_key: tuple[Any, ...] = ()
     # The arguments of the chat template that have an effect.
     template: dict[str, Any]
-    # "cpu" or "cuda", for `plan`'s reference rates.
+    # "cpu" or "cuda".
     device: str
     dtype: str
 

@@ -1,6 +1,7 @@
 """The device at hand: its number format, its memory and the batch that fits."""
 
 import ctypes
+import os
 import platform
 from typing import Any
 
@@ -9,8 +10,12 @@ import psutil
 
 from disrouter.errors import InputError
 
+CUDA_CARDS = "CUDA_VISIBLE_DEVICES"
 CPU_BATCH_BYTES = 1 << 30
-_GPU_BATCH_SHARE = 0.4
+# Of the free memory. transformers' own KV cache is copied as it grows.
+_PADDED_BATCH_SHARE = 0.4
+# A logit, with the fp32 copies that sampling and log-probabilities make.
+_BYTES_PER_LOGIT = 12
 _MOST_GPU_TOKENS = 1_400_000
 _ACTIVATION_SHARE = 0.7
 # Weights may take this share of a card and still leave room to work.
@@ -46,6 +51,14 @@ def resolve_dtype(dtype: str, device: str, backend: str = "transformers") -> str
     return "float16" if needs_half else "float32"
 
 
+def visible_cards() -> list[str]:
+    """This machine's GPUs, each as $CUDA_VISIBLE_DEVICES would name it."""
+    count = _cuda().device_count()
+    if CUDA_CARDS in os.environ:
+        return os.environ[CUDA_CARDS].split(",")[:count]
+    return [str(number) for number in range(count)]
+
+
 def memory_bytes(device: str) -> int:
     if device == "cpu":
         return int(psutil.virtual_memory().total)
@@ -53,19 +66,39 @@ def memory_bytes(device: str) -> int:
     return int(sum(_cuda().get_device_properties(card).total_memory for card in cards))
 
 
-def batch_tokens(model: Any) -> int:
-    """How many tokens, prompts and replies together, may be in the cache at once."""
-    config = model.config.get_text_config()
+def cache_bytes(config: Any, itemsize: int) -> int:
+    """What one token takes in the KV cache of a model with this config."""
+    config = config.get_text_config()
     # A model with no attention is sized as if it had one head.
     heads = getattr(config, "num_attention_heads", None) or 1
     head_width = getattr(config, "head_dim", None) or getattr(config, "hidden_size", 4096) // heads
     cached_heads = getattr(config, "num_key_value_heads", None) or heads
     layers = getattr(config, "num_hidden_layers", 32)
-    per_token = 2 * layers * np.max(cached_heads) * head_width * model.dtype.itemsize
+    return int(2 * layers * np.max(cached_heads) * head_width * itemsize)
+
+
+def batch_tokens(model: Any) -> int:
+    """How many tokens, prompts and replies together, a padded batch or a CPU's cache may hold."""
+    per_token = cache_bytes(model.config, model.dtype.itemsize)
     if model.device.type == "cpu":
-        # Fixed, so that a resumed run forms the same batches.
-        return int(min(CPU_BATCH_BYTES // per_token, 32_768))
-    return int(min(_GPU_BATCH_SHARE * free_bytes(model) // per_token, _MOST_GPU_TOKENS))
+        # Fixed, so that every run forms the same batches.
+        return min(CPU_BATCH_BYTES // per_token, 32_768)
+    return int(min(_PADDED_BATCH_SHARE * free_bytes(model) // per_token, _MOST_GPU_TOKENS))
+
+
+def tokens_that_fill_the_card(model: Any, most_rows: int) -> int:
+    """The size of a KV cache that leaves free only what a prefill and a decode step need."""
+    config = model.config
+    itemsize = model.dtype.itemsize
+    # One layer's activations, with the copies that attention and the cache take.
+    widths = 3 * config.intermediate_size + 6 * config.hidden_size
+    prefill = pass_tokens("cuda") * widths * itemsize
+    step = most_rows * config.vocab_size * _BYTES_PER_LOGIT
+    _cuda().empty_cache()
+    free = free_bytes(model)
+    # On a card that is nearly full, a prefill that does not fit is halved.
+    cache = max(free - prefill - step, free / 2)
+    return int(min(cache // cache_bytes(config, itemsize), _MOST_GPU_TOKENS))
 
 
 def activation_bytes(model: Any) -> int:
@@ -81,10 +114,14 @@ def activation_tokens(model: Any) -> int:
     return int(_ACTIVATION_SHARE * free_bytes(model) // activation_bytes(model))
 
 
+def free_host_bytes() -> int:
+    return int(psutil.virtual_memory().available)
+
+
 def free_bytes(model: Any) -> int:
     """The memory that is free where the model is."""
     if model.device.type == "cpu":
-        return int(psutil.virtual_memory().available)
+        return free_host_bytes()
     cards = {parameter.device for parameter in model.parameters() if parameter.is_cuda}
     return int(min(_cuda().mem_get_info(card)[0] for card in cards) * len(cards))
 

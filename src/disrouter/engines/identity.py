@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatch
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from disrouter.errors import InputError, first_line
 from disrouter.hashing import digest_files
@@ -164,16 +164,29 @@ def is_downloaded(identity: ModelIdentity) -> bool:
 
 
 def count_parameters(identity: ModelIdentity) -> int:
-    return _count(identity.name, identity.revision, identity.load_arguments["revision"])[0]
+    return _counts(identity).total
 
 
 def count_embedding_parameters(identity: ModelIdentity) -> int:
     """Those of the input embeddings and the output head, which quantisation leaves alone."""
-    return _count(identity.name, identity.revision, identity.load_arguments["revision"])[1]
+    return _counts(identity).embeddings
+
+
+class _Counts(NamedTuple):
+    total: int
+    embeddings: int
+
+
+def _counts(identity: ModelIdentity) -> _Counts:
+    # A T5 that is built from its config ties its head, even if its checkpoint has one, as Flan-T5's
+    # does. transformers 5 saves that fact under the second name.
+    names = ("tie_word_embeddings", "scale_decoder_outputs")
+    has_a_head = any(identity.config.get(name) is False for name in names)
+    return _count(identity.name, identity.revision, identity.load_arguments["revision"], has_a_head)
 
 
 @cache
-def _count(name: str, contents: str, revision: str | None) -> tuple[int, int]:
+def _count(name: str, contents: str, revision: str | None, has_a_head: bool) -> _Counts:
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
@@ -187,5 +200,10 @@ def _count(name: str, contents: str, revision: str | None) -> tuple[int, int]:
             f"transformers cannot run {name} as a text generator without remote code "
             f"({first_line(error)}). Choose another model, or reach it through `server`."
         ) from error
-    ends = {model.get_input_embeddings().weight, model.get_output_embeddings().weight}
-    return int(model.num_parameters()), sum(weight.numel() for weight in ends)
+    embeddings = model.get_input_embeddings().weight
+    head = model.get_output_embeddings().weight
+    total = int(model.num_parameters())
+    if head is not embeddings:
+        return _Counts(total, embeddings.numel() + head.numel())
+    uncounted = head.numel() if has_a_head else 0
+    return _Counts(total + uncounted, embeddings.numel() + uncounted)

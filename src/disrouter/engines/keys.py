@@ -9,7 +9,7 @@ from disrouter.engines.stopping import STOP_RULE, ends_alike_today, stop_text
 from disrouter.hashing import digest
 from disrouter.store.replies import Replies
 from disrouter.store.results import Values
-from disrouter.types import Adapter, Call, Request
+from disrouter.types import Adapter, Call, Probe, Request
 
 # What a request's key held under the first stop rule.
 _FIRST_FIELDS = ("prompt", "max_new_tokens", "temperature", "seed", "sample")
@@ -26,12 +26,15 @@ class ModelKeys:
         )
         self._served = served
         self._verdicts = digest(self.lasting) if served else self.lasting
+        self._lora_in_bf16 = engine.lora_in_bf16
 
     def of(self, call: Call, adapter: Adapter | None) -> str:
         """The key under which this call's result is stored."""
         own = adapter and adapter.digest
         if isinstance(call, Request):
             return digest(self.current, own, without_follow_up(call))
+        if adapter and self._lora_in_bf16:
+            return digest(self._verdicts, own, call, "LoRA in bf16")
         return digest(self._verdicts, own, call)
 
     def look_up(
@@ -39,6 +42,14 @@ class ModelKeys:
     ) -> dict[str, Values]:
         """The stored results of calls, which are given by key."""
         found, own = replies.get(list(calls)), adapter and adapter.digest
+        if adapter and self._lora_in_bf16:
+            # Formats 1 to 4 computed an adapter's verdicts in fp32, which serves as well.
+            in_fp32 = {
+                digest(self._verdicts, own, call): key
+                for key, call in calls.items()
+                if key not in found and isinstance(call, Probe)
+            }
+            found |= {in_fp32[old]: values for old, values in replies.get(list(in_fp32)).items()}
         if self._served:
             # Format 1 stored one half for a served verdict that it could not read.
             former = {digest(self.lasting, own, c): k for k, c in calls.items() if k not in found}

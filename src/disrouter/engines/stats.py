@@ -23,6 +23,15 @@ class RunStats:
     def stored_calls(self) -> int:
         return max(len(set(self.used_calls)) - self.model_calls, 0)
 
+    def add(self, other: "RunStats") -> None:
+        """Counts the work that another process did for this job."""
+        self.model_calls += other.model_calls
+        self.adapters_trained += other.adapters_trained
+        self.models_loaded += other.models_loaded
+        self.judge_calls += other.judge_calls
+        for name, seconds in other.seconds.items():
+            self.seconds[name] = self.seconds.get(name, 0.0) + seconds
+
     def count_load(self) -> None:
         self.models_loaded += 1
 

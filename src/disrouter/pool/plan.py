@@ -1,11 +1,10 @@
 """Sums a dry run's missing work into calls, tokens, memory, disk and time."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, cast
 
-import pandas as pd
-
+from disrouter.agents import Agent
 from disrouter.config import Settings
 from disrouter.engines import Engine, hardware
 from disrouter.engines.identity import is_downloaded
@@ -24,68 +23,130 @@ _STATE_BYTES_PER_DIMENSION = 4 * 2 * 4 / 3
 _USUAL_WIDTH = 2048
 # A rank-1 LoRA on every layer has about this many weights for each parameter^(2/3).
 _LORA_WEIGHTS = 0.8
-_COLUMNS = ["member", "kind", "calls", "adapters", "tokens", "bytes", "seconds", "timed"]
+
+
+@dataclass
+class Estimate:
+    """The size of one member's missing work of one kind. Untimed work has no `seconds`."""
+
+    member: str
+    kind: str
+    calls: int = 0
+    adapters: int = 0
+    tokens: float = 0.0
+    disk_bytes: float = 0.0
+    seconds: float | None = 0.0
+
+    def add(self, other: "Estimate") -> None:
+        self.calls += other.calls
+        self.adapters += other.adapters
+        self.tokens += other.tokens
+        self.disk_bytes += other.disk_bytes
+        if self.seconds is None or other.seconds is None:
+            self.seconds = None
+        else:
+            self.seconds += other.seconds
 
 
 def summarise(dry_run: DryRun, store: Store, device: str, settings: Settings) -> dict[str, Any]:
     """The fields of plan.json. `stages` has a row for each member and kind of work."""
-    seen = store.timings.read()
-    rows = [_estimate(missing, seen, settings) for missing in dry_run.missing]
-    table = pd.DataFrame(rows, columns=_COLUMNS).groupby(["member", "kind"], sort=False)
-    stages = table.agg(dict.fromkeys(_COLUMNS[2:-1], "sum") | {"timed": "all"}).reset_index()
-    busy = [missing.model.engine for missing in dry_run.missing]
-    local = {engine.identity.key: engine for engine in busy if engine.in_process}.values()
+    rates = Rates(store.timings.read())
+    total = Estimate("", "")
+    stages: dict[tuple[str, str], Estimate] = {}
+    for missing in dry_run.missing:
+        estimator = _training if missing.agent else _calls
+        estimate = estimator(missing, rates, settings)
+        key = estimate.member, estimate.kind
+        stages.setdefault(key, Estimate(*key)).add(estimate)
+        total.add(estimate)
+    engines = [missing.model.engine for missing in dry_run.missing]
+    local = {engine.identity.key: engine for engine in engines if engine.in_process}.values()
     judged = sum(missing.size.calls for missing in dry_run.missing if missing.model.name == JUDGE)
+    memory = max((_memory_bytes(engine, settings) for engine in local), default=0)
     downloads = sum(map(_download_bytes, local))
     return {
-        "format": 1,
-        "model_calls": int(stages["calls"].sum()) - judged,
+        "format": 2,
+        "model_calls": total.calls - judged,
         "judge_calls": judged,
         "model_calls_is_bound": dry_run.is_upper_bound,
-        "adapters": int(stages["adapters"].sum()),
-        "tokens": round(stages["tokens"].sum()),
-        "memory_gb": round(max(map(_memory_bytes, local), default=0) / 1e9, 2),
-        "disk_gb": round((stages["bytes"].sum() + downloads) / 1e9, 4),
-        "seconds": round(float(stages["seconds"].sum()), 1),
+        "adapters": total.adapters,
+        "tokens": round(total.tokens),
+        "memory_gb": round(memory / 1e9, 2),
+        "disk_gb": round((total.disk_bytes + downloads) / 1e9, 4),
+        "seconds": total.seconds and round(total.seconds, 1),
         "device": device,
-        "stages": stages.drop(columns="bytes").round(1).to_dict("records"),
+        "stages": [_as_row(stage) for stage in stages.values()],
     }
 
 
-def _estimate(missing: MissingWork, seen: Sequence[Timing], settings: Settings) -> list[Any]:
-    model, engine, work, agent = missing.model, missing.model.engine, missing.size, missing.agent
-    rates = Rates(seen, engine.device)
-    read, reply = rates.prompt_tokens(work), rates.reply_tokens(work.model, work.limit)
-    read = min(read, work.prompts * (settings.engine.max_prompt_tokens or math.inf))
-    calls, written, effort = work.calls, 0.0, 1.0
-    if agent:
-        read = agent.training_tokens(settings, work.calls, read / work.prompts, reply)
-        calls, effort = 0, agent.effort[engine.device]
-        # In fp32, in the store and again in the registry.
-        size = 2 * 4 * settings.lora.rank * _LORA_WEIGHTS * engine.parameters ** (2 / 3)
-    else:
-        written = calls * reply if work.kind == "replies" else 0.0
-        calls += missing.shared_calls
-        size = calls * _BYTES_PER_CALL + written * _BYTES_PER_WRITTEN_TOKEN
-        config = engine.identity.config
-        width = config.get("hidden_size") or config.get("d_model") or _USUAL_WIDTH
-        size += missing.hidden_states * width * _STATE_BYTES_PER_DIMENSION
-        # A frozen encoder's output is kept once for each prompt, whichever agent reads it.
-        if (
-            written
-            and model.keep_states
-            and engine.identity.encoder_decoder
-            and not missing.adapted
-        ):
-            size += read * width * BYTES_PER_PARAMETER[engine.dtype]
-    seconds, timed = rates.seconds(work.model_copy(update={"read": read, "written": written}))
-    seconds *= 1 if timed else effort
-    return [model.name, work.kind, calls, int(not calls), read + written, size, seconds, timed]
+def _as_row(stage: Estimate) -> dict[str, Any]:
+    return {
+        "member": stage.member,
+        "kind": stage.kind,
+        "calls": stage.calls,
+        "adapters": stage.adapters,
+        "tokens": round(stage.tokens),
+        "seconds": stage.seconds and round(stage.seconds, 1),
+        "timed": stage.seconds is not None,
+    }
 
 
-def _memory_bytes(engine: Engine) -> float:
-    """Weights and working space. A GPU's cache takes what is free, so it is not a need."""
+def _prompt_tokens(work: Timing, rates: Rates, settings: Settings) -> float:
+    most = work.prompts * (settings.engine.max_prompt_tokens or math.inf)
+    return min(rates.prompt_tokens(work), most)
+
+
+def _training(missing: MissingWork, rates: Rates, settings: Settings) -> Estimate:
+    work = missing.size
+    prompt = _prompt_tokens(work, rates, settings) / work.prompts
+    reply = rates.reply_tokens(work.model, work.limit)
+    tokens = cast(Agent, missing.agent).training_tokens(settings, work.calls, prompt, reply)
+    weights = settings.lora.rank * _LORA_WEIGHTS * missing.model.engine.parameters ** (2 / 3)
+    return Estimate(
+        missing.model.name,
+        work.kind,
+        adapters=1,
+        tokens=tokens,
+        disk_bytes=2 * 4 * weights,  # In fp32, in the store and again in the registry.
+        seconds=rates.seconds(work.model_copy(update={"read": tokens})),
+    )
+
+
+def _calls(missing: MissingWork, rates: Rates, settings: Settings) -> Estimate:
+    work = missing.size
+    engine = missing.model.engine
+    read = _prompt_tokens(work, rates, settings)
+    written = 0.0
+    if work.kind == "replies":
+        written = work.calls * rates.reply_tokens(work.model, work.limit)
+    calls = work.calls + missing.shared_calls
+    config = engine.identity.config
+    width = config.get("hidden_size") or config.get("d_model") or _USUAL_WIDTH
+    disk_bytes = calls * _BYTES_PER_CALL + written * _BYTES_PER_WRITTEN_TOKEN
+    disk_bytes += missing.hidden_states * width * _STATE_BYTES_PER_DIMENSION
+    # A frozen encoder's output is kept once for each prompt, whichever agent reads it.
+    keeps_states = missing.model.keep_states and engine.identity.encoder_decoder
+    if written and keeps_states and not missing.adapted:
+        disk_bytes += read * width * BYTES_PER_PARAMETER[engine.dtype]
+    return Estimate(
+        missing.model.name,
+        work.kind,
+        calls=calls,
+        tokens=read + written,
+        disk_bytes=disk_bytes,
+        seconds=rates.seconds(work.model_copy(update={"read": read, "written": written})),
+    )
+
+
+def _memory_bytes(engine: Engine, settings: Settings) -> float:
+    """Weights, working space and the KV cache. Unless it is set, a GPU's takes what is free."""
     cache = hardware.CPU_BATCH_BYTES if engine.device == "cpu" else 0
+    if settings.engine.batch_tokens and engine.identity.config:
+        from transformers import AutoConfig
+
+        config = AutoConfig.from_pretrained(engine.identity.name, **engine.identity.load_arguments)
+        per_token = hardware.cache_bytes(config, BYTES_PER_PARAMETER[engine.dtype])
+        cache = settings.engine.batch_tokens * per_token
     return needed_bytes(weight_bytes(engine.parameters, engine.dtype, engine.identity)) + cache
 
 

@@ -17,7 +17,7 @@ from disrouter.config import Price
 USAGE = ("tokens_in", "tokens_out", "cost_usd")
 MEASURES = {"compute": "compute", "dollars": "cost_usd"}
 # For each measure, the name of the part that a confidence spends on a branch. No answer reuses it.
-ON_A_BRANCH = {measure: f"branch_{measure}" for measure in ("tokens_out", "cost_usd", "compute")}
+ON_A_BRANCH = {measure: f"branch_{measure}" for measure in (*USAGE, "compute")}
 
 
 def usage_of(read: Any, written: Any, parameters: float, price: Price | None) -> dict[str, Any]:
@@ -82,7 +82,7 @@ class Signal:
 
     def on_a_branch(self, measure: str) -> np.ndarray:
         """The part of `amounts` that was spent on a branch."""
-        return self.usage.get(ON_A_BRANCH.get(measure, ""), np.zeros_like(self.values))
+        return self.usage.get(ON_A_BRANCH[measure], np.zeros_like(self.values))
 
     def priced(self, fees: np.ndarray, branch_fees: np.ndarray) -> Self:
         """With each model's charge set by what asking really takes, as a share of its answer."""

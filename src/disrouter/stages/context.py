@@ -1,7 +1,6 @@
 """What every stage of a job works with."""
 
 import json
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -23,6 +22,15 @@ from disrouter.tracking.registry import Registry
 from disrouter.tracking.tracker import Tracker
 
 
+@dataclass(frozen=True)
+class MemberWork:
+    """What a cluster's worker did for one member, and in which precision."""
+
+    stats: RunStats
+    dtype: str
+    precision: str
+
+
 @dataclass
 class JobContext:
     """One job's settings and output folder, with the store and tracking, each opened on use."""
@@ -33,6 +41,10 @@ class JobContext:
     stats: RunStats = field(default_factory=RunStats)
     # For open-ended tasks. It stays in memory from member to member.
     judge: Judge | None = None
+    # Whether other jobs of its sweep run at once on this machine, and share its GPUs.
+    takes_turns: bool = False
+    # By member: the work that a cluster has done for this job.
+    done_elsewhere: dict[str, MemberWork] = field(default_factory=dict)
 
     @cached_property
     def store(self) -> Store:
@@ -57,19 +69,26 @@ class JobContext:
 
     @contextmanager
     def using(self, member: PoolMember) -> Iterator[None]:
-        """Lets a member's model load, and unloads it afterwards.
-
-        `cluster=local` starts every job at once on one machine, so they take turns on its GPU.
-        """
-        shared = os.environ.get("SUBMITIT_EXECUTOR") == "local"
+        """Lets a member's model load, and unloads it afterwards."""
         on_gpu = member.model.engine.can_train and member.model.engine.device == "cuda"
-        with self.store.lock("gpu", member.name) if shared and on_gpu else nullcontext():
+        with self.store.lock("gpu", member.name) if self.takes_turns and on_gpu else nullcontext():
             try:
                 yield
             finally:
                 member.model.engine.unload()
-                if shared and self.judge:
+                if self.takes_turns and self.judge:
                     self.judge.model.engine.unload()
+
+    def take_over(self, work: dict[str, MemberWork]) -> None:
+        """Counts a cluster's work as this job's, and has the job look it up in the same dtype."""
+        self.done_elsewhere = work
+        for done in work.values():
+            self.stats.add(done.stats)
+        engine = self.settings.engine
+        # This machine may have no GPU, and so choose another dtype.
+        device = "cpu" if engine.device == "cpu" else "auto"
+        engine = engine.model_copy(update={"dtype": done.dtype, "device": device})
+        self.settings = self.settings.model_copy(update={"engine": engine})
 
     @contextmanager
     def new_outputs(self) -> Iterator[Path]:
@@ -80,6 +99,11 @@ class JobContext:
             for path in Path(scratch).iterdir():
                 path.replace(self.folder / path.name)
 
+    def count_judge_calls(self) -> None:
+        if self.judge:
+            self.stats.judge_calls += self.judge.model.stats.model_calls
+            self.judge.model.stats.model_calls = 0
+
     def write_stats(self) -> None:
-        self.stats.judge_calls = self.judge.model.stats.model_calls if self.judge else 0
+        self.count_judge_calls()
         (self.folder / "work.json").write_text(json.dumps(self.stats.as_dict(), indent=2))

@@ -108,7 +108,8 @@ def describe(job: JobContext, pool: Pool) -> dict[str, Any]:
     }
     for member in pool.members:
         engine = member.model.engine
-        facts[f"model.{member.name}"] = f"{engine.identity.key} ({engine.precision})"
+        precision = job.done_elsewhere.get(member.name, engine).precision
+        facts[f"model.{member.name}"] = f"{engine.identity.key} ({precision})"
         if member.given:
             facts[f"adapter.{member.name}"] = member.given.adapter.digest
     for name, logged in pool.recorded.items():

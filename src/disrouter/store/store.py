@@ -1,9 +1,10 @@
 """The store's folder layout."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from copy import copy
+from itertools import cycle
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,7 @@ from disrouter.store.timings import Timings
 
 REPLIES = "replies.sqlite"
 FITS_VERSION = 1
+_WAIT_SECONDS = 0.5
 Arrays = dict[str, np.ndarray]
 
 
@@ -98,6 +100,19 @@ class Store:
         except Timeout:
             return True
         return False
+
+    @contextmanager
+    def lock_any(self, keys: Sequence[str]) -> Iterator[int]:
+        """Holds whichever of these keys' locks is free first, and yields that key's position."""
+        locks = [FileLock(self.root / "locks" / f"{digest(key)}.lock") for key in keys]
+        for lock in cycle(locks):
+            with suppress(Timeout):
+                lock.acquire(timeout=_WAIT_SECONDS)
+                break
+        try:
+            yield locks.index(lock)
+        finally:
+            lock.release()
 
     @contextmanager
     def lock(self, key: str, work: str) -> Iterator[None]:

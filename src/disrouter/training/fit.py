@@ -11,7 +11,6 @@ from disrouter.config import Settings
 from disrouter.engines import hardware
 from disrouter.engines.hf import lora
 from disrouter.engines.hf.codec import Codec
-from disrouter.engines.hf.loading import is_quantised
 from disrouter.engines.hf.model import LoadedModel
 from disrouter.engines.hf.training_passes import TrainingPasses
 from disrouter.errors import InputError
@@ -51,8 +50,6 @@ def fit_adapter(
         loaded.training_passes = TrainingPasses(model, settings.training.gradient_checkpointing)
         weights = [weight for weight in model.parameters() if weight.requires_grad]
         lora.enable_dropout(model)
-        if model.dtype == torch.bfloat16 and not is_quantised(model):
-            lora.compute_in_bf16(model)
 
         def step(index: int) -> Metrics:
             torch.manual_seed(derive_seed("dropout", settings.seed, index))

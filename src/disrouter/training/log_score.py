@@ -42,13 +42,17 @@ def predict(
     rng, everyone = Random(seed), range(len(probes))
     order = [index for _ in range(epochs) for index in rng.sample(everyone, len(probes))]
     readout = lora.last_writer(model.model)
+    is_solved = False
 
     def step(index: int) -> Metrics:
+        nonlocal is_solved
         batch = order[index * batch_size : (index + 1) * batch_size]
         lengths = [len(inputs[example]) for example in batch]
         tokens, total = sum(lengths), 0.0
         if index == 0 and readout:
-            _solve(model, readout, inputs, probes, p)
+            if not is_solved:  # A step that runs out of memory is taken again.
+                _solve(model, readout, inputs, probes, p)
+            is_solved = True
             tokens += sum(map(len, inputs))
         for positions in micro_batches(model, lengths):
             rows = [batch[position] for position in positions]
@@ -91,9 +95,9 @@ def _solve(
             features[rows], untuned[rows] = _linearised(model, down, *asked)
             advance(len(rows))
     with torch.no_grad():
-        features = features.to(down.weight.device)
         groups = [probe.prompt.passage or probe.prompt.body for probe in probes]
-        down.weight[0] = fit_readout(features, np.array(p), groups, untuned.numpy())
+        direction = fit_readout(features, np.array(p), groups, untuned.numpy())
+        down.weight[0] = direction.to(down.weight)
 
 
 def _linearised(

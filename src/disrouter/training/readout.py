@@ -12,6 +12,8 @@ from disrouter.metrics.resampling import folds
 _INVERSE_PENALTIES = (3e-4, 1e-3, 3e-3, 1e-2, 1e-1, 1.0)
 _FOLDS = 5
 _MOST_ITERATIONS = 300
+# An eigenvalue under this share of the largest is rounding.
+_ROUNDING = 1e-14
 
 
 def fit_readout(
@@ -22,22 +24,22 @@ def fit_readout(
 ) -> torch.Tensor:
     """The vector whose product with a state, added to `start`, is the log-odds of p.
 
-    LoRA has no bias. The states' large common mean does that job.
+    LoRA has no bias. The states' large common mean does that job. It is solved on the host, since
+    a 7B model's states take gigabytes that its card may lack.
     """
-    states = torch.as_tensor(states).double()
+    states = torch.as_tensor(states).cpu().double()
     p = torch.as_tensor(p).to(states)
     spread = states.std(0, correction=0) + 1e-3 * states.abs().mean() + 1e-30
     scaled = states / spread
     # Along the principal axes the curvature is nearly diagonal, so a change of scale evens it out.
-    _, sizes, axes = torch.linalg.svd(scaled, full_matrices=False)
-    variances, axes = sizes**2, axes.T
+    variances, axes = _principal_axes(scaled)
     rotated = scaled @ axes
     penalties = 1 / p.new_tensor(_INVERSE_PENALTIES)
-    scale = (variances.clamp(min=0)[:, None, None] / 4 + penalties).rsqrt()
+    scale = (variances[:, None, None] / 4 + penalties).rsqrt()
     # One fit for each penalty and fold, and for one more fold that holds nothing out.
-    fold_of = torch.as_tensor(folds(groups, _FOLDS), device=p.device)
-    held = (fold_of[:, None] == torch.arange(_FOLDS + 1, device=p.device))[:, :, None]
-    free = p.new_zeros(len(sizes), _FOLDS + 1, len(penalties), requires_grad=True)
+    fold_of = torch.as_tensor(folds(groups, _FOLDS))
+    held = (fold_of[:, None] == torch.arange(_FOLDS + 1))[:, :, None]
+    free = p.new_zeros(len(variances), _FOLDS + 1, len(penalties), requires_grad=True)
 
     def losses() -> torch.Tensor:
         margins = torch.tensordot(rotated, free * scale, dims=1)
@@ -66,3 +68,18 @@ def fit_readout(
             weights = weights - rotated.T @ p.new_tensor(start) / (variances + 1)
         direction: torch.Tensor = axes @ weights / spread
     return direction
+
+
+def _principal_axes(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The sum of squares along each axis that the rows span, and those axes as columns.
+
+    They come from the smaller Gram matrix, which takes a fraction of an SVD's memory.
+    """
+    is_wide = rows.shape[1] > rows.shape[0]
+    variances, vectors = torch.linalg.eigh(rows @ rows.T if is_wide else rows.T @ rows)
+    spanned = variances > _ROUNDING * variances.max()
+    variances = variances[spanned]
+    vectors = vectors[:, spanned]
+    if is_wide:
+        return variances, rows.T @ (vectors / variances.sqrt())
+    return variances, vectors

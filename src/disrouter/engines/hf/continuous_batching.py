@@ -1,15 +1,16 @@
 """Continuous batching: when a sequence finishes, its slot in the KV cache goes to the next.
 
 On a GPU the cost of a decode step is launching its kernels. So a step reads and writes only fixed
-buffers, which lets it be one CUDA graph, and the host syncs only every few steps.
+buffers, which lets it be one CUDA graph. Steps are launched a few at a time, as a burst, and the
+host checks one burst's tokens while the card writes the next.
 """
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -28,7 +29,7 @@ AttentionFn = Callable[[int, torch.Tensor, torch.Tensor, torch.Tensor, float], t
 # Prefill in batches: wait until this share of the KV slots is free.
 _REFILL_SHARE = 0.1
 _LEAST_LONGEST = 4096
-# Threads that serve different members would otherwise capture on one stream at once.
+# torch allows one capture at a time, and threads serve different members.
 _CAPTURING = threading.Lock()
 
 
@@ -37,34 +38,51 @@ class DeviceConfig:
     """The batcher's settings for one kind of device. None changes a reply, beyond rounding."""
 
     attention: Callable[[KVCache, torch.Tensor, torch.Tensor], Attend]
-    # Turns a step into a CUDA graph.
-    capture: Callable[[Step, Any], Step] | None
-    # The decode steps between two looks at the tokens from the host.
+    # Whether a step is captured as a CUDA graph.
+    captures: bool
+    # The decode steps in a burst: those between two looks at the tokens from the host.
     sync_every: int
     most_rows: int
     # A step's rows are rounded up to one of these, so that few graphs are needed.
     sizes: Sequence[int]
-    # A batch holds this many times what the cache does, and is stored when it ends.
+    # A batch holds this many times what the cache does.
     refills: int
+    # Whether a burst is launched before the last one's tokens are checked. A row that ended in the
+    # last one then runs on for nothing.
+    launches_ahead: bool = False
+
+
+DEVICE_CONFIGS = {
+    "cpu": DeviceConfig(
+        cpu_attention, captures=False, sync_every=1, most_rows=192, sizes=range(1, 193), refills=3
+    ),
+    "cuda": DeviceConfig(
+        flash_attention,
+        captures=True,
+        sync_every=8,
+        most_rows=1024,
+        sizes=(16, *range(64, 1025, 64)),
+        refills=8,
+        launches_ahead=True,
+    ),
+}
+
+
+class Written(NamedTuple):
+    """What a burst wrote for one sequence, on the host. All but the first two may be empty."""
+
+    tokens: list[int]
+    # The last token's logit.
+    score: float
+    logprobs: Sequence[float]
+    candidate_logprobs: Sequence[float]
+    hidden_states: torch.Tensor | None
 
 
 def head(model: Any, hidden: torch.Tensor) -> torch.Tensor:
     """The logits for the final norm's output. Granite scales them down."""
     logits: torch.Tensor = model.get_output_embeddings()(hidden)
     return logits / scale if (scale := getattr(model.config, "logits_scaling", None)) else logits
-
-
-def _cuda_graph(step: Step, pool: Any) -> Step:
-    graph = torch.cuda.CUDAGraph()
-    with _CAPTURING, torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
-        step()
-    return graph.replay
-
-
-DEVICE_CONFIGS = {
-    "cpu": DeviceConfig(cpu_attention, None, 1, 192, range(1, 193), 3),
-    "cuda": DeviceConfig(flash_attention, _cuda_graph, 8, 1024, (16, *range(64, 1025, 64)), 8),
-}
 
 
 class ContinuousBatcher:
@@ -76,10 +94,15 @@ class ContinuousBatcher:
     def __init__(
         self, model: Any, config: DeviceConfig, read: Callable[[PrefixTree, AttentionFn], Any]
     ) -> None:
-        self.model, self.config, self.read = model, config, read
+        self.model = model
+        self.config = config
+        self._read_prompts = read
         self.cache: KVCache | None = None
         self._graphs: dict[tuple[int, bool, bool, bool], Step] = {}
         self._pool: Any = None
+        # cuBLAS keeps a workspace for each stream, in the memory of the first graph that uses it.
+        # On a shared stream, another member's graphs would lose it when these are dropped.
+        self._stream = torch.cuda.Stream() if config.captures else None
         self._adapter = next((m for m in model.modules() if isinstance(m, BaseTunerLayer)), None)
         zeros = partial(torch.zeros, device=model.device)
         # For each row: its latest token, that token's position, and the start of its slot.
@@ -89,7 +112,7 @@ class ContinuousBatcher:
         self._written = zeros(config.sync_every, config.most_rows, dtype=torch.long)
         self._step_index = zeros(1, dtype=torch.long)
         # The logit of each row's latest token, by which the loop is checked.
-        self.scores = zeros(config.most_rows)
+        self._scores = zeros(config.most_rows)
         self._logprobs = zeros(config.sync_every, config.most_rows)
         # For each row: its candidate tokens, and their log-probabilities at each step.
         self._candidates = zeros(config.most_rows, MOST_CANDIDATES, dtype=torch.long)
@@ -102,47 +125,74 @@ class ContinuousBatcher:
         shape = *self._written.shape, len(self._recorded), self.model.config.hidden_size
         return self._written.new_zeros(shape, dtype=torch.float16)
 
-    def write(self, seqs: Sequence[SequenceState], cache_tokens: int, pass_tokens: int) -> None:
-        if not (seqs := unfinished(seqs)):
-            return
+    def write(
+        self, seqs: Sequence[SequenceState], cache_tokens: int, pass_tokens: int
+    ) -> Iterator[None]:
+        """Finishes the sequences, and yields after each burst."""
         # Taken from the end, longest first, so that any freed slot fits whatever comes next.
-        waiting = sorted(seqs, key=lambda seq: (self.slot_length(seq), seq.prompt.followed_by()))
-        lengths = [self.slot_length(seq) for seq in reversed(waiting[-self.config.most_rows :])]
-        edges = [
-            edge for edge in accumulate(lengths, initial=0) if edge <= max(cache_tokens, lengths[0])
-        ]
-        cache = self.cache_for(edges[-1], lengths[0], cache_tokens)
-        free = edges[-2::-1]
+        waiting = unfinished(seqs)
+        waiting.sort(key=lambda seq: (self.slot_length(seq), seq.prompt.followed_by()))
+        if not waiting:
+            return
+        cache, free = self._slots_for(waiting, cache_tokens)
         active: dict[int, SequenceState] = {}
         # These keep the slot of the sequence that they go on from, and wait for the next prefill.
         resumed: dict[int, SequenceState] = {}
+        # The rows of a burst that was launched ahead, and is still to be read.
+        launched: list[SequenceState] = []
         while waiting or active or resumed:
-            if (idle := len(free) + len(resumed)) >= _REFILL_SHARE * (idle + len(active)):
+            idle = len(free) + len(resumed)
+            if idle >= _REFILL_SHARE * (idle + len(active)):
                 self.catch_up(cache, resumed)
-                active, resumed = active | resumed, {}
+                active |= resumed
+                resumed = {}
                 while waiting and free:
                     active |= self.prefill(cache, waiting, free, pass_tokens)
-            for start, rest in self.advance(cache, active).items():
+            if self.config.launches_ahead:
+                written = self._read(launched)
+                launched = self._launch(cache, active, unchecked=written)
+                ended = self._check(cache, active, written)
+            else:
+                ended = self.advance(cache, active)
+            for start, rest in ended.items():
                 del active[start]
                 if rest is None:
                     free.append(start)
+                elif rest.tokens:
+                    active[start] = rest
                 else:
-                    (active if rest.tokens else resumed)[start] = rest
+                    resumed[start] = rest
+            yield
+
+    def _slots_for(
+        self, waiting: Sequence[SequenceState], cache_tokens: int
+    ) -> tuple[KVCache, list[int]]:
+        """A cache with slots for as many of the longest sequences as fit, and their starts."""
+        lengths = [self.slot_length(seq) for seq in reversed(waiting[-self.config.most_rows :])]
+        most = max(cache_tokens, lengths[0])
+        edges = [edge for edge in accumulate(lengths, initial=0) if edge <= most]
+        return self.cache_for(edges[-1], lengths[0], cache_tokens), edges[-2::-1]
 
     def slot_length(self, seq: SequenceState) -> int:
-        return seq.positions + self.config.sync_every
+        """Its positions, and room for the steps that run on after its end."""
+        bursts = 2 if self.config.launches_ahead else 1
+        return seq.positions + bursts * self.config.sync_every
 
     def cache_for(self, tokens: int, longest: int, most: int) -> KVCache:
         # Idle rows write to the last few places.
         spare = self.config.sync_every
         if not self.cache or self.cache.tokens < tokens + spare or self.cache.longest < longest:
-            self.cache, self._graphs = None, {}
-            self._pool = torch.cuda.graph_pool_handle() if self._step_index.is_cuda else None
-            # Growing loses the graphs, so leave slot_length for a larger batch.
+            self.free_cache()
+            self._pool = torch.cuda.graph_pool_handle() if self.config.captures else None
+            # Growing loses the graphs, so leave room for a larger batch.
             size = max(tokens, min(2 * tokens, most)) + spare
             by_head = self.config.attention is cpu_attention
             self.cache = KVCache(self.model, size, max(longest, _LEAST_LONGEST), by_head)
         return self.cache
+
+    def free_cache(self) -> None:
+        self.cache = None
+        self._graphs = {}
 
     def prefill(
         self, cache: KVCache, waiting: list[SequenceState], free: list[int], pass_tokens: int
@@ -176,7 +226,7 @@ class ContinuousBatcher:
             cache.put(layer, places, k[nodes], v[nodes])
             return tree.attend(q, k, v, scale)
 
-        self.read(tree, mix)
+        self._read_prompts(tree, mix)
         return admitted
 
     def _restored(self, cache: KVCache, start: int, seq: SequenceState) -> SequenceState:
@@ -202,63 +252,108 @@ class ContinuousBatcher:
     def advance(
         self, cache: KVCache, active: dict[int, SequenceState]
     ) -> dict[int, SequenceState | None]:
-        """Decodes a few steps. Returns the slots that finished, each with what resumes in it."""
-        recording = any(seq.records for seq in active.values())
-        awaiting = {row: seq for row, seq in enumerate(active.values()) if seq.awaits_candidates}
-        if awaiting:
+        """Decodes one burst. Returns the slots that finished, each with what resumes in it."""
+        launched = self._launch(cache, active, unchecked={})
+        return self._check(cache, active, self._read(launched))
+
+    def _launch(
+        self,
+        cache: KVCache,
+        active: dict[int, SequenceState],
+        unchecked: dict[SequenceState, Written],
+    ) -> list[SequenceState]:
+        """Starts a burst, and returns its rows. Each goes on after its `unchecked` tokens."""
+        seqs = list(active.values())
+        steps = self.config.sync_every
+        temperatures = [seq.request.temperature for seq in seqs]
+        rows = next(size for size in self.config.sizes if size >= len(seqs))
+        step = self._stepper(cache, rows, any(temperatures), any(seq.records for seq in seqs))
+        state = np.zeros(self._state.shape, dtype=np.int64)
+        state[2] = cache.tokens - steps
+        for row, (start, seq) in enumerate(active.items()):
+            ahead = unchecked[seq].tokens if seq in unchecked else []
+            latest = (ahead or seq.tokens or seq.prompt.lead or seq.prompt.prompt)[-1]
+            position = len(seq.prompt) + len(seq.tokens) + len(ahead) - 1
+            state[:, row] = latest, position, start
+        self._state.copy_(torch.from_numpy(state))
+        if any(temperatures):
+            draws = np.array([seq.uniforms(steps) for seq in seqs]).T
+            sampling = torch.from_numpy(np.vstack([temperatures, draws]))
+            self._sampling[:, : len(seqs)] = sampling.float()
+        if any(seq.awaits_candidates for seq in seqs):
             candidates = np.zeros(self._candidates.shape, dtype=np.int64)
-            for row, seq in awaiting.items():
+            for row, seq in enumerate(seqs):
                 candidates[row, : len(seq.candidates)] = seq.candidates
             self._candidates.copy_(torch.from_numpy(candidates))
-        written, ended = self._decode(cache, active, recording), {}
-        if awaiting:
-            first_step = self._candidate_logprobs[0].tolist()
-            for row, seq in awaiting.items():
-                seq.candidate_logprobs = first_step[row][: len(seq.candidates)]
-        logprobs = self._logprobs[:, : len(active)].T.tolist() if recording else []
-        for row, (start, seq) in enumerate(active.items()):
-            recorded = (logprobs[row], self._hidden[:, row]) if seq.records else ()
-            seq.extend(written[row], *recorded)
+        self._step_index.zero_()
+        for _ in range(steps):
+            step()
+        return seqs
+
+    def _read(self, seqs: Sequence[SequenceState]) -> dict[SequenceState, Written]:
+        """Waits for the burst that has these rows, and copies what it wrote to the host."""
+        count = len(seqs)
+        if not count:
+            return {}
+        scores = self._scores[:count].cpu()
+        check_finite(scores)
+        tokens = self._written[:, :count].T.tolist()
+        logprobs = candidate_logprobs = [[]] * count  # type: ignore[var-annotated]
+        if any(seq.records for seq in seqs):
+            logprobs = self._logprobs[:, :count].T.tolist()
+        if any(seq.awaits_candidates for seq in seqs):
+            candidate_logprobs = self._candidate_logprobs[0, :count].tolist()
+        states = {}
+        keeping = [row for row, seq in enumerate(seqs) if seq.keeps_states and not seq.finish]
+        if keeping:
+            states = dict(zip(keeping, self._hidden[:, keeping].cpu().unbind(1), strict=True))
+        written = {}
+        for row, (seq, score) in enumerate(zip(seqs, scores.tolist(), strict=True)):
+            written[seq] = Written(
+                tokens[row], score, logprobs[row], candidate_logprobs[row], states.get(row)
+            )
+        return written
+
+    def _check(
+        self,
+        cache: KVCache,
+        active: dict[int, SequenceState],
+        written: dict[SequenceState, Written],
+    ) -> dict[int, SequenceState | None]:
+        """Gives the active sequences their new tokens, and so to their stop rules."""
+        ended = {}
+        for start, seq in active.items():
+            if seq not in written:
+                continue
+            new = written[seq]
+            seq.score = new.score
+            if seq.awaits_candidates:
+                seq.candidate_logprobs = new.candidate_logprobs[: len(seq.candidates)]
+            seq.extend(new.tokens, new.logprobs, new.hidden_states)
             if seq.finish:
                 if seq.outlives_its_batch:
                     seq.kv_cache = cache.copy(start, len(seq.row) - 1)
                 ended[start] = seq.unfinished()
         return ended
 
-    def _decode(
-        self, cache: KVCache, active: dict[int, SequenceState], recording: bool
-    ) -> list[list[int]]:
-        """Runs `sync_every` decode steps, and returns each row's new tokens."""
-        count, steps, seqs = len(active), self.config.sync_every, active.values()
-        temperatures = [seq.request.temperature for seq in seqs]
-        rows = next(n for n in self.config.sizes if n >= count)
-        step = self._stepper(cache, rows, any(temperatures), recording)
-        state = np.zeros(self._state.shape, dtype=np.int64)
-        state[0, :count] = [(d.tokens or d.prompt.lead or d.prompt.prompt)[-1] for d in seqs]
-        state[1, :count] = [len(seq.prompt) + len(seq.tokens) - 1 for seq in seqs]
-        state[2] = cache.tokens - steps
-        state[2, :count] = list(active)
-        self._state.copy_(torch.from_numpy(state))
-        if any(temperatures):
-            chance = np.vstack([temperatures, np.array([seq.uniforms(steps) for seq in seqs]).T])
-            self._sampling[:, :count] = torch.from_numpy(chance).float()
-        self._step_index.zero_()
-        for _ in range(steps):
-            step()
-        check_finite(self.scores[:count])
-        return self._written[:, :count].T.tolist()
-
     def _stepper(self, cache: KVCache, rows: int, sampling: bool, recording: bool) -> Step:
         step = partial(self._step, cache, rows, sampling, recording)
-        if self.config.capture is None:
+        if not self.config.captures:
             return step
         key = rows, sampling, recording, bool(self._adapter and self._adapter.disable_adapters)
         if key not in self._graphs:
             # Libraries set up on their first call, which a graph cannot hold. All rows are idle.
-            self._state[:2], self._state[2] = 0, cache.tokens - self.config.sync_every
+            self._state[:2] = 0
+            self._state[2] = cache.tokens - self.config.sync_every
             self._step_index.zero_()
             step()
-            self._graphs[key] = self.config.capture(step, self._pool)
+            graph = torch.cuda.CUDAGraph()
+            capture = torch.cuda.graph(
+                graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"
+            )
+            with _CAPTURING, capture:
+                step()
+            self._graphs[key] = graph.replay
         return self._graphs[key]
 
     def _forward(self, cache: KVCache, state: torch.Tensor) -> list[torch.Tensor]:
@@ -298,7 +393,7 @@ class ContinuousBatcher:
             token.copy_(choose(logits, self._sampling[0, :rows], uniforms))
         else:
             token.copy_(logits.argmax(-1))
-        self.scores[:rows] = logits.gather(1, token[:, None])[:, 0]
+        self._scores[:rows] = logits.gather(1, token[:, None])[:, 0]
         self._written[:, :rows].index_copy_(0, self._step_index, token[None])
         if recording:
             distributions = logits.log_softmax(-1, dtype=torch.float32)

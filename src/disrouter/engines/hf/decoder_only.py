@@ -60,20 +60,18 @@ class DecoderOnly:
         forward = partial(self.model, input_ids=ids, attention_mask=mask, use_cache=False)
         return self.head.inputs(forward, wanted)
 
-    def write(self, seqs: Sequence[SequenceState], cache_tokens: int) -> None:
-        """Finishes the sequences, and those that go on from them."""
+    def write(self, seqs: Sequence[SequenceState], cache_tokens: int) -> Iterator[None]:
+        """Finishes the sequences, and those that go on from them. It yields now and then."""
         while seqs := unfinished(seqs):
             with recording(self.model, any(seq.records for seq in seqs)) as recorder:
-                self._write(seqs, recorder)
+                yield from self._write(seqs, recorder)
 
-    def _write(self, seqs: Sequence[SequenceState], recorder: HiddenStateRecorder) -> None:
+    def _write(
+        self, seqs: Sequence[SequenceState], recorder: HiddenStateRecorder
+    ) -> Iterator[None]:
         for seq in seqs:
             self._generate([seq], recorder)
-
-    def trial(self, seqs: Sequence[SequenceState]) -> list[float]:
-        """Writes sequences, given longest first, and returns the logit of each one's last token."""
-        self.write(seqs, 1024)
-        return [seq.score for seq in seqs]
+            yield
 
     def _generate(self, seqs: Sequence[SequenceState], recorder: HiddenStateRecorder) -> None:
         """`generate` runs the model, while the sequences choose the tokens and when to stop."""
@@ -111,5 +109,8 @@ class Batched(DecoderOnly):
 
     path = "`generate`"
 
-    def _write(self, seqs: Sequence[SequenceState], recorder: HiddenStateRecorder) -> None:
+    def _write(
+        self, seqs: Sequence[SequenceState], recorder: HiddenStateRecorder
+    ) -> Iterator[None]:
         self._generate(seqs, recorder)
+        yield

@@ -1,6 +1,6 @@
 """Static batching: the decode loop of a padded batch, which rows leave as they finish."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from inspect import signature
 from typing import Any, Protocol
 
@@ -47,7 +47,8 @@ def advance(
     return tokens
 
 
-def decode(decoding: Decoding, seqs: Sequence[SequenceState]) -> None:
+def decode(decoding: Decoding, seqs: Sequence[SequenceState]) -> Iterator[None]:
+    """Finishes the sequences, and yields after each step."""
     active = list(seqs)
     while True:
         tokens = advance(decoding.logits, decoding.hidden, active)
@@ -60,6 +61,7 @@ def decode(decoding: Decoding, seqs: Sequence[SequenceState]) -> None:
             decoding.keep(torch.tensor(staying))
             active, tokens = [active[row] for row in staying], tokens[staying]
         decoding.step(tokens)
+        yield
 
 
 def cache_argument(model: torch.nn.Module) -> str:

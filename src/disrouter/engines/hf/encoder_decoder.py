@@ -62,7 +62,7 @@ class EncoderDecoder:
         wanted = filled.bool().cpu() & (torch.arange(ids.shape[1]) >= leads[:, None])
         return self.head.inputs(lambda: self.forward(ids, *_padded(each), None), wanted)
 
-    def write(self, seqs: Sequence[SequenceState], cache_tokens: int) -> None:
+    def write(self, seqs: Sequence[SequenceState], cache_tokens: int) -> Iterator[None]:
         """Finishes the sequences, and those that resume them, with one encoder pass each."""
         while seqs := unfinished(seqs):
             # Rows step together, so they must start from the same place in the decoder.
@@ -70,15 +70,15 @@ class EncoderDecoder:
             for seq in seqs:
                 by_start[len(seq.prompt.lead) + len(seq.tokens)].append(seq)
             for alike in by_start.values():
-                self._write(alike)
+                yield from self._write(alike)
 
-    def _write(self, seqs: Sequence[SequenceState]) -> None:
+    def _write(self, seqs: Sequence[SequenceState]) -> Iterator[None]:
         fresh = [seq.prompt.prompt for seq in seqs if not seq.cached]
         encoded_now = iter(self._encode(fresh) if fresh else [])
         each = [seq.kv_cache if seq.cached else next(encoded_now) for seq in seqs]
         ids, _ = pad([(self._start, *d.prompt.lead, *d.tokens) for d in seqs], self.model.device)
         with recording(self.model, any(seq.records for seq in seqs)) as recorder:
-            decode(_Decoding(self, recorder, ids, each), seqs)
+            yield from decode(_Decoding(self, recorder, ids, each), seqs)
 
     def release(self) -> bool:
         self.encoder_adapted = is_adapted(self.model.get_encoder())

@@ -48,6 +48,7 @@ class HfEngine(Engine):
         else:
             self.device = hardware.resolve_device(settings.device)
             self.dtype = hardware.resolve_dtype(settings.dtype, self.device, settings.backend)
+        self.lora_in_bf16 = (self.dtype, settings.backend) == ("bfloat16", "transformers")
         try:
             self.identity = identify(member.model, member.revision)
         except InputError as error:

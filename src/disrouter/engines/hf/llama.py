@@ -17,6 +17,7 @@ from disrouter.engines.hf.prefix_tree import PrefixTree, by_prefix
 from disrouter.engines.hf.sequence import SequenceState
 
 _FAMILIES = ("llama", "qwen2", "qwen3", "olmo2", "smollm3", "granite", "granitemoehybrid")
+FLASH_DTYPES = (torch.bfloat16, torch.float16)
 _ATTENTION = "disrouter"
 _LARGE_WEIGHT, _FEW_ROWS = 200_000, 192
 
@@ -62,7 +63,7 @@ class Llama(DecoderOnly):
             return f"its architecture, {model.config.model_type}, is not Llama or its plain kin"
         if len({weight.device for weight in model.parameters()}) > 1:
             return "it is spread over several devices"
-        if model.device.type == "cuda" and model.dtype == torch.float32:
+        if model.device.type == "cuda" and model.dtype not in FLASH_DTYPES:
             return "flash attention needs a 16-bit engine.dtype"
         return None
 
@@ -74,14 +75,10 @@ class Llama(DecoderOnly):
 
     def release(self) -> bool:
         self._batcher = None
-        return self.config.capture is not None  # A graph with an adapter's layers is another graph.
+        return self.config.captures  # A graph with an adapter's layers is another graph.
 
-    def write(self, seqs: Sequence[SequenceState], cache_tokens: int) -> None:
-        self.batcher.write(seqs, cache_tokens, self.pass_tokens)
-
-    def trial(self, seqs: Sequence[SequenceState]) -> list[float]:
-        super().trial(seqs)
-        return self.batcher.scores.tolist()
+    def write(self, seqs: Sequence[SequenceState], cache_tokens: int) -> Iterator[None]:
+        return self.batcher.write(seqs, cache_tokens, self.pass_tokens)
 
     def passes(self, prompts: Sequence[Tokens]) -> list[list[int]]:
         return list(by_prefix([p.followed_by() for p in prompts], self.pass_tokens))

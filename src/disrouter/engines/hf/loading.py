@@ -34,6 +34,8 @@ def load_pretrained(kind: Any, identity: ModelIdentity, device: str, dtype: str)
     """A model and its tokenizer, from safetensors only; on one card if it fits, else on all."""
     name, arguments = identity.name, identity.load_arguments
     check_loadable(identity)
+    # cuDNN's attention plans anew for each length, and every pass has a new one.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     with _loading(name):
         check_no_adapter(identity)
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, **arguments)

@@ -117,6 +117,8 @@ def attach(model: Any, source: Adapter | LoraConfig) -> Any:
     except BaseException:
         _detach(wrapper)
         raise
+    if model.dtype == torch.bfloat16 and not is_quantised(model):
+        _compute_in_bf16(model)
     return wrapper.eval()
 
 
@@ -145,10 +147,11 @@ def enable_dropout(model: Any) -> None:
             dropout.register_forward_pre_hook(partial(switch, factors(layer)[0].weight))
 
 
-def compute_in_bf16(model: Any) -> None:
+def _compute_in_bf16(model: Any) -> None:
     """Has the attached adapter of a bf16 model compute in bf16 too. Its weights stay in fp32.
 
     PEFT would turn every layer's input and output into fp32, which takes a third of a step.
+    An fp16 model is left so, since fp16 would round a small update to 0.
     """
 
     def forward(factor: torch.nn.Linear, given: torch.Tensor) -> torch.Tensor:
@@ -203,8 +206,8 @@ def merged(wrapper: Any) -> Iterator[None]:
     layers = _adapted_layers(model)
     plain = not is_quantised(model) and model.get_output_embeddings() not in layers
     weights = [layer.get_base_layer().weight for layer in layers] if plain else []
-    size = sum(weight.nbytes * (2 if weight.is_cpu else 1) for weight in weights)
-    if not weights or any(w.is_meta for w in weights) or size > hardware.memory_bytes("cpu") / 2:
+    copy_fits = sum(weight.nbytes for weight in weights) < hardware.free_host_bytes() / 2
+    if not weights or not copy_fits or any(weight.is_meta for weight in weights):
         yield
         return
     originals = [weight.data.to("cpu", copy=True) for weight in weights]

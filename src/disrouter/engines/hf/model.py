@@ -1,6 +1,7 @@
 """A transformers model in memory."""
 
 import math
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -25,11 +26,17 @@ from disrouter.engines.hf.training_passes import TrainingPasses
 from disrouter.engines.identity import ModelIdentity
 from disrouter.errors import InputError
 from disrouter.progress import log
-from disrouter.types import Adapter, Probe, Reply, Request, Verdict
+from disrouter.types import Adapter, Probe, Prompt, Reply, Request, Verdict
 
 # Fastest first. A decoder-only model takes the first that suits it and passes its check.
 PATHS = (Llama, Padded, Batched, DecoderOnly)
 Result = TypeVar("Result")
+# By the position of each one's request.
+Sequences = dict[int, SequenceState]
+# Runs a batch of items within so many tokens of cache. It yields finished items' results, by item.
+Run = Callable[[list[int], int], Iterator[dict[int, dict[int, Result]]]]
+# A batch can take half an hour, so its finished replies go to the store this often.
+HAND_OVER_SECONDS = 30
 # Caps the logits of one step, which outweigh the cache when prompts are short.
 _MOST_ROWS = {"cpu": 192, "cuda": 2048}
 
@@ -52,11 +59,10 @@ class LoadedModel:
         self.model = model.eval().requires_grad_(False)
         self.codec = Codec(tokenizer, model, max_prompt_tokens, template)
         self.batch_tokens = batch_tokens or hardware.batch_tokens(model)
+        self._fills_the_card = batch_tokens is None and model.device.type == "cuda"
         self._held: Any = None
         self._checked = True
         self.training_passes = TrainingPasses(model, recompute=False)
-        # cuDNN's attention plans anew for each length, and every step has a new one.
-        torch.backends.cuda.enable_cudnn_sdp(False)
         pass_tokens = hardware.pass_tokens(model.device.type)
         self.network: EncoderDecoder | DecoderOnly
         if model.config.is_encoder_decoder:
@@ -81,57 +87,83 @@ class LoadedModel:
     def write(self, requests: Sequence[Request]) -> Iterator[dict[int, SequenceState]]:
         """`generate` as finished sequences, under whatever adapter is attached."""
         self.recheck()
-        askers: dict[Any, list[list[int]]] = defaultdict(list)
+        # An item of work is one prompt, with each of its replies as a list of stages.
+        replies_to: dict[tuple[Prompt, int], list[list[int]]] = defaultdict(list)
         for stages in _stages_of_replies(requests):
-            askers[requests[stages[0]].prompt, requests[stages[0]].max_new_tokens].append(stages)
-        groups = list(askers.values())
-        prompts = [self.codec.encode(prompt, limit) for prompt, limit in askers]
-        lengths = [
-            max(positions_for(requests[stages[-1]], prompt) for stages in group)
-            for prompt, group in zip(prompts, groups, strict=True)
-        ]
+            first = requests[stages[0]]
+            replies_to[first.prompt, first.max_new_tokens].append(stages)
+        replies = list(replies_to.values())
+        prompts = [self.codec.encode(prompt, limit) for prompt, limit in replies_to]
+        lengths = []
+        for item, prompt in enumerate(prompts):
+            lengths.append(max(positions_for(requests[r[-1]], prompt) for r in replies[item]))
 
-        def run(batch: list[int]) -> dict[int, SequenceState]:
-            seqs, firsts = {}, []
+        @torch.no_grad()
+        def run(batch: list[int], cache_tokens: int) -> Iterator[dict[int, Sequences]]:
+            pending: dict[int, Sequences] = {item: {} for item in batch}
+            firsts = []
             for item in batch:
-                for stages in groups[item]:
+                for stages in replies[item]:
                     then = None
                     for index in reversed(stages):
                         then = SequenceState(requests[index], prompts[item], self.codec, then)
-                        seqs[index] = then
-                    firsts.append(seqs[stages[0]])
-            self.network.write(firsts, self.batch_tokens)
-            return seqs
+                        pending[item][index] = then
+                    firsts.append(pending[item][stages[0]])
+            handed_over = time.monotonic()
+            for _ in self.network.write(firsts, cache_tokens):
+                if time.monotonic() - handed_over >= HAND_OVER_SECONDS:
+                    handed_over = time.monotonic()
+                    yield {item: pending.pop(item) for item in _complete(pending)}
+            yield pending
 
-        items, rows = list(range(len(groups))), list(map(len, groups))
-        yield from self._in_batches(items, lengths, rows, run, self.network.refills)
+        rows = list(map(len, replies))
+        try:
+            yield from self._in_batches(
+                lengths, rows, run, self.cache_tokens(), self.network.refills
+            )
+        finally:
+            # The KV cache may fill the card, and a judge or a training may come next.
+            if isinstance(self.network, Llama):
+                self.network.batcher.free_cache()
+
+    def cache_tokens(self) -> int:
+        """The tokens that the KV cache may hold, given the memory that is free now."""
+        if self._fills_the_card and isinstance(self.network, Llama):
+            most_rows = self.network.config.most_rows
+            return hardware.tokens_that_fill_the_card(self.model, most_rows)
+        return self.batch_tokens
 
     def recheck(self) -> None:
         """Tests the network again after an adapter is attached, and falls back if that broke it."""
-        if not self._checked and isinstance(self.network, DecoderOnly):
-            self._checked = True
-            if problem := mismatch(self.network, self.codec):
-                later, size = PATHS[PATHS.index(type(self.network)) + 1 :], self.network.pass_tokens
-                self.network = self._first_that_works(later, size, {self.network.path: problem})
+        if self._checked or not isinstance(self.network, DecoderOnly):
+            return
+        problem = mismatch(self.network, self.codec)
+        if problem:
+            slower = PATHS[PATHS.index(type(self.network)) + 1 :]
+            problems = {self.network.path: problem}
+            self.network = self._first_that_works(slower, self.network.pass_tokens, problems)
+        self._checked = True
 
     def verdicts(
         self, probes: Sequence[Probe], adapter: Adapter | None = None
     ) -> Iterator[dict[int, Verdict]]:
         prompts = [self.codec.encode(probe.prompt) for probe in probes]
 
-        def run(batch: list[int]) -> dict[int, Verdict]:
+        @torch.no_grad()
+        def run(batch: list[int], _: int) -> Iterator[dict[int, dict[int, Verdict]]]:
             verdicts = {}
             for part in self.network.passes([prompts[index] for index in batch]):
                 rows = [batch[position] for position in part]
                 margins = self.margins([prompts[i] for i in rows], [probes[i] for i in rows])
                 check_finite(margins)
                 for index, p in zip(rows, margins.sigmoid().tolist(), strict=True):
-                    verdicts[index] = Verdict(p, len(prompts[index]), prompts[index].shortened)
-            return verdicts
+                    prompt = prompts[index]
+                    verdicts[index] = {index: Verdict(p, len(prompt), prompt.shortened)}
+            yield verdicts
 
         lengths = [len(prompt) for prompt in prompts]
         with self.under(adapter):
-            yield from self._in_batches(list(range(len(probes))), lengths, [1] * len(probes), run)
+            yield from self._in_batches(lengths, [1] * len(probes), run, self.batch_tokens)
 
     def margins(self, prompts: Sequence[Tokens], probes: Sequence[Probe]) -> torch.Tensor:
         """Each probe's log-odds of yes against no, from one forward pass."""
@@ -194,41 +226,52 @@ class LoadedModel:
 
     def _in_batches(
         self,
-        items: list[int],
         lengths: Sequence[int],
         rows: Sequence[int],
-        run: Callable[[list[int]], Result],
+        run: Run[Result],
+        cache_tokens: int,
         refills: int = 1,
-    ) -> Iterator[Result]:
-        """Runs the items, and halves the budget whenever the device runs out of memory.
+    ) -> Iterator[dict[int, Result]]:
+        """Runs items of work in batches of like length. Item i has `rows[i]` rows."""
+        floor = cache_tokens // _MOST_ROWS[self.model.device.type]
+        widths = [max(length, floor) for length in lengths]
+        for batch in by_length(widths, cache_tokens * refills, rows):
+            yield from self._within_memory(batch, run, cache_tokens)
 
-        A batch is stored whole, so a resumed run forms the batches that an unbroken one would.
-        """
-        while items:
-            floor = self.batch_tokens // _MOST_ROWS[self.model.device.type]
-            widths = [max(lengths[item], floor) for item in items]
-            plan = by_length(widths, self.batch_tokens * refills, [rows[item] for item in items])
-            batches = [[items[position] for position in batch] for batch in plan]
-            items = []
-            for done, batch in enumerate(batches):
-                try:
-                    with torch.no_grad():
-                        result = run(batch)
-                except torch.OutOfMemoryError:
-                    if len(batch) == 1:
-                        raise InputError(
-                            "One prompt does not fit in the device's memory. Lower "
-                            "engine.max_prompt_tokens or labels.samples, or use a smaller pool."
-                        ) from None
-                    items = [item for later in batches[done:] for item in later]
-                    break
-                yield result
-            if items:
-                self.batch_tokens //= 2
-                self.network.pass_tokens = min(self.network.pass_tokens, self.batch_tokens)
-                self.network.release()
-                torch.cuda.empty_cache()
-                log.warning("Out of memory; going on with %d tokens a batch", self.batch_tokens)
+    def _within_memory(
+        self, batch: list[int], run: Run[Result], cache_tokens: int
+    ) -> Iterator[dict[int, Result]]:
+        """Runs a batch. Out of memory, it runs the rest in halves, with half the cache and pass."""
+        left = list(batch)
+        try:
+            for finished in run(batch, cache_tokens):
+                left = [item for item in left if item not in finished]
+                if finished:
+                    yield {i: result for found in finished.values() for i, result in found.items()}
+            return
+        except torch.OutOfMemoryError:
+            if len(batch) == 1:
+                raise InputError(
+                    "One prompt does not fit in the device's memory. Lower "
+                    "engine.max_prompt_tokens or labels.samples, or use a smaller pool."
+                ) from None
+        # Outside the handler, whose traceback holds the failed pass's tensors.
+        self.network.release()
+        torch.cuda.empty_cache()
+        log.warning("Out of memory; this batch goes on in halves.")
+        usual_pass_tokens = self.network.pass_tokens
+        self.network.pass_tokens //= 2
+        middle = len(left) // 2
+        try:
+            for half in filter(None, (left[:middle], left[middle:])):
+                yield from self._within_memory(half, run, cache_tokens // 2)
+        finally:
+            self.network.pass_tokens = usual_pass_tokens
+
+
+def _complete(pending: Mapping[int, Sequences]) -> list[int]:
+    """The items whose sequences are all complete."""
+    return [item for item, seqs in pending.items() if all(s.is_complete for s in seqs.values())]
 
 
 def _stages_of_replies(requests: Sequence[Request]) -> list[list[int]]:

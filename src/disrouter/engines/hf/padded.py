@@ -25,7 +25,9 @@ class Padded(DecoderOnly):
         others = kinds - {"full_attention", "sliding_attention"}
         return f"it has {min(others)} layers" if others else None
 
-    def _write(self, seqs: Sequence[SequenceState], recorder: HiddenStateRecorder) -> None:
+    def _write(
+        self, seqs: Sequence[SequenceState], recorder: HiddenStateRecorder
+    ) -> Iterator[None]:
         device, rows = self.model.device, [seq.row for seq in seqs]
         passes, logits, places = [], [], dict[tuple[int, ...], int]()
         for batch, cache in self._prefills(list(dict(zip(rows, seqs, strict=True)).values())):
@@ -38,7 +40,7 @@ class Padded(DecoderOnly):
         decoding = _Decoding(self, recorder, _merge(passes, source, mask.shape[1]), mask)
         decoding.logits = torch.cat(logits)[source]
         decoding.hidden = hidden if hidden is None else hidden[source]
-        decode(decoding, seqs)
+        yield from decode(decoding, seqs)
 
     def _prefills(
         self, seqs: Sequence[SequenceState]

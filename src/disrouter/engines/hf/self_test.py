@@ -9,17 +9,28 @@ import torch
 from disrouter.engines.hf.codec import Codec, Tokens
 from disrouter.engines.hf.decoder_only import DecoderOnly
 from disrouter.engines.hf.sequence import SequenceState
-from disrouter.errors import NotFiniteError, first_line
+from disrouter.errors import InputError, NotFiniteError, first_line
 from disrouter.types import Finish, Prompt, Request
 
 _PROMPT_TOKENS = (20, 11, 6, 3)
+_CACHE_TOKENS = 1024
 # The mean error in a logit that rounding explains, in standard deviations of the logits.
 _TOLERANCES = {torch.float32: 0.01, torch.bfloat16: 0.15}
 
 
-@torch.no_grad()
 def mismatch(network: DecoderOnly, codec: Codec) -> str | None:
     """Writes a few tokens, and says how they differ from a plain pass's, if they do."""
+    try:
+        return _mismatch(network, codec)
+    except torch.OutOfMemoryError:
+        raise InputError(
+            f"The device has no memory left to run {network.model.name_or_path}. Free some, then "
+            "run the same command; finished work is kept."
+        ) from None
+
+
+@torch.no_grad()
+def _mismatch(network: DecoderOnly, codec: Codec) -> str | None:
     model, rng, steps = network.model, Random(0), network.trial_steps
     vocabulary = range(min(len(codec.tokenizer), model.config.get_text_config().vocab_size))
     seqs = [
@@ -27,24 +38,24 @@ def mismatch(network: DecoderOnly, codec: Codec) -> str | None:
         for n in _PROMPT_TOKENS
     ]
     try:
-        scores = network.trial(seqs)
+        for _ in network.write(seqs, _CACHE_TOKENS):
+            pass
+    except torch.OutOfMemoryError:
+        raise  # That says nothing about this path.
     except NotFiniteError:
-        if (
-            not model(input_ids=torch.tensor([seqs[0].row]).to(model.device))
-            .logits.isfinite()
-            .all()
-        ):
-            raise  # The model is at mismatch, and not this path.
+        ids = torch.tensor([seqs[0].row], device=model.device)
+        if not model(input_ids=ids).logits.isfinite().all():
+            raise  # The model is at fault, and not this path.
         return "its logits are not finite"
     except Exception as error:  # Whatever a kernel, an architecture or a newer transformers raises.
         return f"it failed ({type(error).__name__}: {first_line(error)})"
     errors = []
-    for seq, score in zip(seqs, scores, strict=False):
+    for seq in seqs:
         ids = torch.tensor([seq.prompt.followed_by(seq.tokens[:-1])], device=model.device)
         plain = model(input_ids=ids, use_cache=False).logits[0, -steps:].float()
         chosen = plain[range(steps), seq.tokens]
         missed = (plain.amax(-1) - chosen).mean()
-        errors.append(float((missed + (chosen[-1] - score).abs()) / plain.std()))
+        errors.append(float((missed + (chosen[-1] - seq.score).abs()) / plain.std()))
     error_share = sum(errors) / len(errors)
     if error_share <= _TOLERANCES.get(model.dtype, _TOLERANCES[torch.bfloat16]):
         return None

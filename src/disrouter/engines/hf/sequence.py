@@ -46,6 +46,7 @@ class SequenceState:
         self.score = 0.0  # The latest token's logit, by which a loop is checked.
         # A paused sequence records both, since the one that resumes it may ask for either.
         self.records = request.looks_inside
+        self.keeps_states = request.hidden_state or request.stop_after is not None
         self.logprobs: list[float] = []
         # Tokens whose log-probabilities the decode loop gives it, before its first token.
         self.candidates = codec.candidates(request)
@@ -96,7 +97,7 @@ class SequenceState:
             if self.records:
                 self.logprobs.append(logprobs[step])
             self.finish = self._ending(token)
-            if self.records and states is not None and (len(self.tokens) == 1 or self.finish):
+            if self.keeps_states and states is not None and (len(self.tokens) == 1 or self.finish):
                 self.last_state = states[step].cpu().clone()
                 if len(self.tokens) == 1:
                     self.first_state = self.last_state
@@ -116,6 +117,11 @@ class SequenceState:
     def is_continued(self) -> bool:
         """Once it has finished: whether anything may resume from its KV cache."""
         return self.outlives_its_batch or self._next is not None
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether it has finished, and so has all that goes on from it."""
+        return bool(self.finish) and (self._next is None or self._next.is_complete)
 
     def unfinished(self) -> "SequenceState | None":
         """Itself or, once it has finished, the sequence that goes on from it, if there is one."""
