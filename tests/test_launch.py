@@ -103,8 +103,7 @@ def test_a_worker_gets_a_card_and_a_failure_or_a_kill_loses_nothing(cluster, mon
         (cluster.root / "fault").write_text("raise")
         with pytest.raises(SystemExit, match=r"small: AssertionError.*a planted fault"):
             cluster.run(*few)
-    (seen,) = cluster.root.glob("cards-*")
-    assert set(seen.read_text().split()) == {"7"}
+    assert [set(seen.read_text().split()) for seen in cluster.root.glob("cards-*")] == [{"7"}] * 2
     (cluster.root / "fault").write_text("kill")
     with pytest.raises(SystemExit, match="A worker ended with no result"):
         cluster.run(*few)

@@ -14,7 +14,9 @@ from harness import Workspace, compose, program_serving, work_of
 from huggingface_hub import hf_hub_download
 
 from disrouter import Cascade
+from disrouter.agents import Seat
 from disrouter.agents.calibrated import asked_if_able
+from disrouter.agents.peek import PeekAgent
 from disrouter.config import Member
 from disrouter.engines.cached import CachedModel
 from disrouter.engines.stats import RunStats
@@ -68,6 +70,15 @@ def texts(model, requests, adapter=None):
 
 def odds(model, probes, adapter=None):
     return [verdict.probability for verdict in model.verdicts("test", probes, adapter)]
+
+
+def assert_it_peeks_as_transformers_does(far, near):
+    seat = Seat("cot", 24, False)
+    peeks = [PeekAgent().calls(seat, q, None)[0] for q in generate("synthetic_options")[1][:3]]
+    for ours, theirs in zip(near.generate("test", peeks), far.generate("test", peeks), strict=True):
+        assert theirs.logprobs[0] == pytest.approx(ours.logprobs[0], abs=1e-3)
+        expected = pytest.approx(ours.candidate_probabilities, abs=1e-3)
+        assert theirs.candidate_probabilities == expected
 
 
 def assert_it_serves_as_transformers_does(far, near):
@@ -129,6 +140,7 @@ def test_vllm_gives_log_probabilities_and_says_that_it_has_no_hidden_states(weig
     ours = CachedModel("member", Member(model=NAME, cost=0.5), engine, Store(tmp_path), RunStats())
     asked = [replace(GREEDY[0], logprobs=True, stop_after=k, follow_up=4) for k in (3, None)]
     replies = ours.generate("test", asked)
+    assert_it_peeks_as_transformers_does(ours, member(tmp_path))
     ours.engine.unload()
     for reply, plain in zip(replies, member(tmp_path).generate("test", asked), strict=True):
         assert (reply.text, reply.resumable) == (plain.text, False)

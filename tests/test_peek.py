@@ -238,3 +238,29 @@ def test_under_a_direct_prompt_the_peek_is_the_answer(ran):
     assert outcomes["peek.confidence_tokens_out"].equals(outcomes["tokens_out"])
     for row in job.rows("decisions").itertuples():
         assert row.cost == pytest.approx(sum(map(world.COSTS.get, row.path)))
+
+
+@pytest.mark.long
+def test_a_served_member_peeks_by_a_second_prompt_that_is_counted(workspace, mock):
+    def reply(body, asked):
+        digit = next(d for t in world.TOPICS.values() for w, d in t.items() if f" {w}?" in asked)
+        knows = world.topic_of(asked) == "colour"
+        tokens = [(digit if knows else "0", 0.9 if knows else 0.2, {})]
+        if "step by step" in asked:
+            tokens = [("So.\nAnswer: ", 1, {}), *tokens]
+        usage = {"prompt_tokens": 30, "completion_tokens": 20 if "step by step" in asked else 1}
+        return written(*tokens) | {"usage": usage}
+
+    mock.reply = lambda body, asked: reply(body, asked.replace("Is water wet?", " red?"))
+    far = f"+pool.members.far={{model:far,cost:0.1,parameters:1e6,server:'{mock.url}'}}"
+    job = workspace.run(*COMMON, far, "pool.use=[far,large]", "routers=[local]", "alpha=0.5")
+    workspace.command("export", "to=handed", f"run={job.run_id}")
+    cascade = Cascade.from_folder(workspace.root / "handed")
+    for row in job.rows("decisions")[:12].itertuples():
+        knows = world.topic_of(row.question) == "colour"
+        assert row.cost == pytest.approx(0.1 / 20 + (0.1 if knows else 0.9))
+        assert cascade.ask(row.question, kind="number").cost == pytest.approx(row.cost)
+    rows = outcomes_of(job).query("model == 'far'")
+    assert (
+        set(rows["peek.confidence_tokens_in"]) == {30} and not rows["peek.confidence_shared"].any()
+    )

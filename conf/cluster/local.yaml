@@ -1,5 +1,5 @@
 # @package _global_
-# Every job at once on this machine, through submitit: a trial before Slurm. They take turns on its GPU.
+# Jobs on this machine, through submitit. A run's members get a card each; a sweep's jobs take turns.
 defaults:
   - override /hydra/launcher: submitit_local
 
