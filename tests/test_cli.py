@@ -8,6 +8,7 @@ import sys
 import pytest
 from harness import compose, dead_port
 
+from disrouter.cli import main
 from disrouter.config import CONF_DIR
 from disrouter.engines import hardware
 
@@ -36,6 +37,22 @@ def test_every_preset_composes_into_a_pool_in_order_of_cost(path):
     ]
     assert len(costs) > 1
     assert costs == sorted(set(costs))
+
+
+@pytest.mark.parametrize(
+    ("words", "question", "context"),
+    [
+        (["alpha=2 and beta=3. What is their sum?"], "alpha=2 and beta=3. What is their sum?", ""),
+        (["model=x, so what is x?", "context=It is 3."], "model=x, so what is x?", "It is 3."),
+        (["--context", "run=5", "budget=5 and I spend 2"], "budget=5 and I spend 2", "run=5"),
+        (["--", "context=a b"], "context=a b", ""),
+    ],
+)
+def test_a_question_that_starts_like_an_option_is_a_question(monkeypatch, words, question, context):
+    asked = []
+    monkeypatch.setattr("disrouter.cli.live.ask", asked.append)
+    main(["ask", "alpha=0.2", *words])
+    assert (asked[0].question, asked[0].context, asked[0].alpha) == (question, context, 0.2)
 
 
 def test_the_defaults_are_the_papers():

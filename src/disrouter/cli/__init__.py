@@ -5,6 +5,7 @@ import errno
 import logging
 import os
 import sys
+from collections import defaultdict
 from collections.abc import Sequence
 from importlib import import_module
 from typing import get_args
@@ -21,6 +22,10 @@ _HYDRA_VERBS = {
     "plan": "what `run` with these overrides still has to do, and for how long; loads no model",
     "mirror": "download all that a run needs offline: dir=FOLDER, and the run's overrides",
 }
+_ASK_USAGE = """disrouter ask QUESTION [key=value ...]
+       disrouter ask [key=value ...] -- QUESTION   (for a question that looks like an option)"""
+# The options of `ask` whose values hold no space. With one, the word is the question.
+_ONE_WORD_KEYS = {"run", "router", "alpha", "budget", "keep", "kind"}
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -62,7 +67,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     verbs = parser.add_subparsers(dest="verb", required=True, metavar="VERB")
     for name, purpose in _HYDRA_VERBS.items():
         verbs.add_parser(name, help=purpose)
-    ask = verbs.add_parser("ask", help="put one question to a run's cascade")
+    ask = verbs.add_parser("ask", help="put one question to a run's cascade", usage=_ASK_USAGE)
     serve = verbs.add_parser("serve", help="offer a run's cascade as an OpenAI-compatible endpoint")
     report = verbs.add_parser(
         "report", help="write one HTML page and the paper-style table for a sweep"
@@ -70,13 +75,13 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     export = verbs.add_parser("export", help="write a run's cascade as one folder, to hand over")
     ui = verbs.add_parser("ui", help="open MLflow on the tracking store")
     store = verbs.add_parser("store", help="list, prune or repair stored work")
-    keys = set()
+    keys: dict[argparse.ArgumentParser, set[str]] = defaultdict(set)
 
     def option(
         owners: Sequence[argparse.ArgumentParser], key: str, purpose: str, **more: object
     ) -> None:
-        keys.add(key)
         for owner in owners:
+            keys[owner].add(key)
             owner.add_argument(f"--{key}", dest=key.replace(".", "_"), help=purpose, **more)  # type: ignore[arg-type]
 
     ask.add_argument("question")
@@ -107,7 +112,8 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     option([serve], "log", "a JSON Lines file that gets each request's text and route")
     traces = "whether each request's text and route go to MLflow (default: false)"
     option([serve], "trace", traces, default="false", choices=["true", "false"])
-    option([serve], "queue", "the most requests under way (default: 64)", type=int, default=64)
+    queue = "the most requests at one member (default: 64)"
+    option([serve], "queue", queue, type=int, default=64)
     option([serve, ui], "host", "the address to bind (default: 127.0.0.1)", default="127.0.0.1")
     option([serve], "port", "default: 8000", type=int, default=8000)
     option([ui], "port", "default: 5000", type=int, default=5000)
@@ -127,5 +133,23 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     )
     option([store], "model", "prune all of this model's work or, with what=failed, only that")
     option([store], "adapter", "prune only this adapter, as `disrouter store` lists it")
-    prefixes = tuple(f"{key}=" for key in keys)  # key=value is accepted for --key=value.
-    return parser.parse_args([f"--{w}" if w.startswith(prefixes) else w for w in arguments])
+    verb = verbs.choices.get(arguments[0]) if arguments else None
+    if verb is None:
+        return parser.parse_args(arguments)
+    one_word_keys = _ONE_WORD_KEYS if verb is ask else set()
+    return parser.parse_args(_with_dashes(arguments, keys[verb], one_word_keys))
+
+
+def _with_dashes(words: list[str], keys: set[str], one_word_keys: set[str]) -> list[str]:
+    """The words as argparse takes them, with each key=value as --key=value."""
+    dashed = [words[0]]
+    for place, word in enumerate(words[1:], 1):
+        if word == "--":
+            return dashed + words[place:]
+        key, equals, value = word.partition("=")
+        is_a_value = words[place - 1] in {f"--{name}" for name in keys}
+        is_a_sentence = key in one_word_keys and len(value.split()) > 1
+        if equals and key in keys and not is_a_value and not is_a_sentence:
+            word = f"--{word}"
+        dashed.append(word)
+    return dashed
