@@ -14,7 +14,7 @@ from live_cascade import QUESTIONS, chat, load
 
 from disrouter.errors import AbandonedError, InputError, ServerError
 from disrouter.serving.app import create_app
-from disrouter.serving.member import Caller
+from disrouter.serving.request import Caller
 from disrouter.serving.successor import Successor
 from disrouter.types import Prompt, Request
 
@@ -95,7 +95,7 @@ def test_a_request_joins_a_batch_under_way_and_an_abandoned_one_leaves_it(talker
 
     with ThreadPoolExecutor() as threads:
         endless = Request(Prompt("Go on."), 10_000, free=True)
-        first = threads.submit(member.reply, endless, None, Caller(slowly, gone=left.is_set))
+        first = threads.submit(member.reply, endless, None, Caller(slowly, gone=left))
         started.wait(20)
         with pytest.raises(InputError, match="positions"):
             member.reply(Request(Prompt("x y " * 5000), 5), None, Caller())

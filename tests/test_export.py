@@ -12,6 +12,7 @@ from urllib.request import Request, urlopen
 import pytest
 from harness import program_serving
 from live_cascade import QUESTIONS, load
+from mlflow import MlflowClient
 
 from disrouter import Cascade
 
@@ -43,7 +44,27 @@ def test_it_holds_no_rows_pickles_or_paths_and_is_never_overwritten(finished, fo
     assert not [path for path in files if b"which digit is" in path.read_bytes()]
     assert str(finished.models["large"]) not in (folder / "cascade.json").read_text()
     with pytest.raises(SystemExit, match="is not empty"):
-        finished.command("export", f"to={folder}")
+        finished.command("export", f"to={folder}", f"run={finished.first.run_id}", "alpha=0.31")
+
+
+def test_an_interrupted_export_is_finished_by_the_same_command(finished, folder, monkeypatch):
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    def versions():
+        return len(finished.mlflow.search_model_versions("name = 'cascade-small-middle-large'"))
+
+    command = "export", "to=interrupted", f"run={finished.first.run_id}", "alpha=0.32"
+    before = versions()
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(MlflowClient, "create_model_version", interrupt)
+        finished.command(*command)
+    for _ in range(2):
+        finished.command(*command)
+        assert versions() == before + 1
+    next(finished.root.glob("interrupted/adapters/*/*/*.safetensors")).write_text("damaged")
+    with pytest.raises(SystemExit, match="is not empty"):
+        finished.command(*command)
 
 
 def test_a_damaged_folder_is_refused_by_name(finished, folder, tmp_path):

@@ -209,7 +209,7 @@ def test_relays_decide_as_their_run_did_and_take_in_a_member_from_another_run(fi
         assert len(set(rows["model"])) == len(places)
 
 
-def test_a_relay_goes_by_the_last_number_that_it_heard(finished, monkeypatch):
+def test_a_relay_goes_on_answering_while_its_successor_is_down(finished, monkeypatch):
     (job,) = finished.sweep("routers=[disrouter_relay]", "alpha=0.5", "member_worth=false")
     monkeypatch.setattr(successor, "_FRESH_SECONDS", 0)
     with ExitStack() as servers:
@@ -217,8 +217,9 @@ def test_a_relay_goes_by_the_last_number_that_it_heard(finished, monkeypatch):
         first = load(finished, run_id=job.run_id, member="small", successor=address)
         assert first.ask(QUESTIONS[0], 0.5, kind="number").model == "small"
     assert first.ask(QUESTIONS[0], 0.5, kind="number").model == "small"
+    assert first.ask(QUESTIONS[0], 0.3, kind="number").model == "small"
     with pytest.raises(ServerError, match="successor at"):
-        first.ask(QUESTIONS[0], 0.3, kind="number")
+        first.ask(QUESTIONS[2], 0.3, kind="number")
 
 
 @pytest.mark.long

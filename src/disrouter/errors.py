@@ -29,6 +29,23 @@ class UnreadableVerdictError(ServerError):
     """A served model does not reply in a way that gives a verdict."""
 
 
+class MemberError(ServerError):
+    """A served member failed a live call. The message is for the operator, and has its address."""
+
+    def __init__(self, message: str, member: str, was_worked_on: bool = False) -> None:
+        super().__init__(message)
+        self.member = member
+        self.was_worked_on = was_worked_on
+
+
+class BusyError(ServerError):
+    """A live request met a full queue, a rate limit or a spent budget. It may succeed later."""
+
+    def __init__(self, message: str, retry_after: str | None = None) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
+
 class AbandonedError(Exception):
     """No one is waiting for the answer any more."""
 

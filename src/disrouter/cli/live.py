@@ -17,6 +17,7 @@ from disrouter.cli.listening import listen, url
 from disrouter.errors import InputError
 from disrouter.progress import log
 from disrouter.serving.cascade import Cascade
+from disrouter.serving.export import export_cascade
 from disrouter.serving.records import Recorder, RequestLog, traced
 from disrouter.serving.settings import Aim, RouterSettings, fit_live_router, one_aim
 from disrouter.serving.source import Source
@@ -94,9 +95,9 @@ def export(options: Namespace) -> None:
         fitted = fit_live_router(source.config, router, 0, Store(Path(unused)))
         if warning := RouterSettings(source.config, fitted).warning(aim):
             log.warning("%s", warning)
-    address = source.export(
-        folder, router, options.copy_models == "true", Path(options.store_dir).expanduser()
-    )
+    copy_models = options.copy_models == "true"
+    store_dir = Path(options.store_dir).expanduser()
+    address = export_cascade(source, folder, router, copy_models, store_dir)
     print(
         f"Wrote {folder}, for {aim.name}={aim.value:g}, and registered it as {address}. To use it:"
     )

@@ -5,7 +5,7 @@ import random
 import re
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import openai
 
@@ -18,6 +18,8 @@ from disrouter.types import Prompt
 
 # If the server does to this what it did to a query, the fault is not the query's.
 GREETING = Prompt("Say hello.")
+# What a call raises if the server cannot be reached, or sends something that is no reply.
+MALFORMED = (openai.APIError, ValueError, TypeError, KeyError, AttributeError)
 _LONGEST_WAIT_SECONDS = 60.0
 # So that the usual five retries take two minutes, and outlast a limit per minute.
 _RATE_LIMIT_PATIENCE = 8
@@ -46,6 +48,33 @@ def reason(error: Exception, client: openai.OpenAI) -> str:
     return first_line(Exception(text))
 
 
+def is_transient(error: openai.APIStatusError) -> bool:
+    """Whether another attempt may do better. No 5xx says anything about the query."""
+    return error.status_code >= 500 or error.status_code in _RETRIED_STATUSES
+
+
+def blamed_field(error: openai.APIStatusError, known: Dialect, sent: Fields) -> str | None:
+    """The optional field that an error is about, if there is one."""
+    status = error.status_code
+    complaint = dialect.complaint_in(error.response.text)
+    # llama.cpp gives 500 for more choices than it has slots. No other 500 is about us.
+    if status == 500 and known.blamed(sent, "") == "n":
+        return "n"
+    if status not in (400, 403, 422):
+        return None
+    if dialect.is_too_long(complaint) or dialect.is_filtered(complaint):
+        return None
+    return known.blamed(sent, complaint, guesses=status != 403)
+
+
+class Response(NamedTuple):
+    """A request's body as it was sent, the server's JSON, and the choices in that."""
+
+    sent: Fields
+    received: Fields
+    choices: list[Choice]
+
+
 class FilteredError(Exception):
     """The server's refusal of a prompt for what it says."""
 
@@ -61,9 +90,16 @@ class Client:
     retried too, and every wait must end when another call fails.
     """
 
+    # Whether a reply that is empty or refused is checked against a greeting's.
+    sends_greetings = True
+
     def __init__(self, name: str, model: str, server: Server, first_wait: float) -> None:
-        self.name, self.model, self.server, self.first_wait = name, model, server, first_wait
-        self.api, self.dialect = connect(server), Dialect(server.extra)
+        self.name = name
+        self.model = model
+        self.server = server
+        self.first_wait = first_wait
+        self.api = connect(server)
+        self.dialect = Dialect(server.extra)
         # Given the model that the server reports, returns the one that it reported first.
         self.first_reported: Callable[[str], str] = lambda reported: reported
         self.has_written = False
@@ -73,27 +109,34 @@ class Client:
         self, body: Fields, abandoned: threading.Event, retries_blank: bool = True
     ) -> list[Choice]:
         """The server's choices, which are blank only if every attempt's were."""
-        attempt, responses = 0, self._responses
+        attempt = 0
+        responses = self._responses
         while True:
-            sent, blank, failure = self.dialect.translated(body), None, None
+            sent = self.dialect.translated(body)
+            blank = None
+            failure = None
             try:
-                choices = self._post(sent)
+                choices = self._post(sent).choices
+                self.dialect.accepted.update(sent)
                 if not (retries_blank and all(choice.is_blank for choice in choices)):
                     return choices
-                blank, problem = choices, "an empty reply"
+                blank = choices
+                problem = "an empty reply"
             except openai.APIStatusError as error:
                 if dialect.is_cut(dialect.complaint_in(error.response.text)):
                     return [dialect.cut_choice(sent)]
                 if self._adapts(error, body, sent, abandoned):
                     continue
                 self._raise_if_final(error)
-                failure, problem = error, reason(error, self.api)
-            except (openai.APIError, ValueError, TypeError, KeyError, AttributeError) as error:
+                failure = error
+                problem = reason(error, self.api)
+            except MALFORMED as error:
                 problem = reason(error, self.api)
             is_limited = failure is not None and failure.status_code == 429
             if is_limited and self._responses > responses:
                 # Other calls are getting through the limit, so this one's turn will come.
-                attempt, responses = 0, self._responses
+                attempt = 0
+                responses = self._responses
             if attempt == self.server.retries and blank:
                 return blank
             if attempt == self.server.retries or abandoned.wait(self._wait(attempt, failure)):
@@ -107,19 +150,19 @@ class Client:
             "then run the same command; finished work is kept."
         )
 
-    def _post(self, sent: Fields) -> list[Choice]:
+    def _post(self, sent: Fields) -> Response:
         response: Any = self.api.post("/chat/completions", body=sent, cast_to=object)
         choices = dialect.choices_in(response)
         # For an adapter, a server reports the adapter's name.
-        if sent["model"] == self.model and (reported := response.get("model")):
-            self._refuse_another_model(str(reported))
-        self.dialect.accepted.update(sent)
+        if sent["model"] == self.model and response.get("model"):
+            self._refuse_another_model(str(response["model"]))
         self.has_written |= any(choice.text.strip() for choice in choices)
         self._responses += 1
-        return choices
+        return Response(sent, response, choices)
 
     def _refuse_another_model(self, reported: str) -> None:
-        if (first := self.first_reported(reported)) != reported:
+        first = self.first_reported(reported)
+        if first != reported:
             raise ServerError(
                 f"{self.name}'s server at {self.server.url} now reports the model {reported!r}, "
                 f"but its stored replies are from {first!r}. Have it serve that one again. Or, to "
@@ -130,15 +173,7 @@ class Client:
         self, error: openai.APIStatusError, body: Fields, sent: Fields, abandoned: threading.Event
     ) -> bool:
         """Whether the error is about a field that requests will do without from now on."""
-        said, status = dialect.complaint_in(error.response.text), error.status_code
-        field = None
-        if status == 500:
-            # llama.cpp gives 500 for more choices than it has slots. No other 500 is about us.
-            field = "n" if self.dialect.blamed(sent, "") == "n" else None
-        elif status in (400, 403, 422) and not (
-            dialect.is_too_long(said) or dialect.is_filtered(said)
-        ):
-            field = self.dialect.blamed(sent, said, guesses=status != 403)
+        field = blamed_field(error, self.dialect, sent)
         if field == "temperature" and sent[field] != _MIDDLING_TEMPERATURE:
             # Going without is right only for a model that has no temperature to set.
             trial = {"messages": GREETING.messages, field: _MIDDLING_TEMPERATURE, "n": None}
@@ -151,10 +186,12 @@ class Client:
         return field is not None
 
     def _raise_if_final(self, error: openai.APIStatusError) -> None:
-        """Raises unless another attempt may do better. No 5xx says anything about the query."""
-        if (status := error.status_code) >= 500 or status in _RETRIED_STATUSES:
+        """Raises unless another attempt may do better."""
+        if is_transient(error):
             return
-        said, problem = dialect.complaint_in(error.response.text), reason(error, self.api)
+        status = error.status_code
+        said = dialect.complaint_in(error.response.text)
+        problem = reason(error, self.api)
         if dialect.is_rate_limit(said):
             raise self.failure(problem, "Check your rate limit and quota there") from None
         if status == 413 or (status in (400, 422) and dialect.is_too_long(said)):

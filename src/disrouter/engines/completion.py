@@ -8,7 +8,8 @@ from disrouter.engines.client import GREETING, Client, FilteredError, TooLongErr
 from disrouter.engines.dialect import Choice, Fields
 from disrouter.types import Finish, Prompt
 
-_KEPT_SHARE, _SHORTEST_PASSAGE = 0.75, 64
+_KEPT_SHARE = 0.75
+_SHORTEST_PASSAGE = 64
 _REFUSED = Choice("", Finish.REFUSED)
 
 
@@ -33,7 +34,8 @@ class Completion:
         server answered, since an outage may start or end at any call.
         """
         for is_first in (True, False):
-            if _is_answered(choices := self._fitted(prompt, retries_blank=is_first)):
+            choices = self._fitted(prompt, retries_blank=is_first)
+            if _is_answered(choices) or not self.client.sends_greetings:
                 break
             self._greet()
         return choices
@@ -79,7 +81,8 @@ class Completion:
         return choices
 
     def _body(self, prompt: Prompt) -> Fields:
-        messages, more = prompt.messages, {}
+        messages = prompt.messages
+        more = {}
         if prompt.earlier:
             # Most servers cannot continue a reply, so the follow-up is the next turn.
             asking = f'Now write only "{prompt.lead}" and your final answer.'

@@ -6,7 +6,7 @@ import re
 import threading
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, zip_longest
 from typing import Any, NamedTuple
 
@@ -57,6 +57,10 @@ _AROUND_A_CANDIDATE = " \n()[]*."
 _ERROR_KEYS = ("error", "message", "detail", "msg", "loc", "code", "type", "param")
 
 
+class BrokeOffError(ValueError):
+    """A reply that the server started and did not finish."""
+
+
 class Dialect:
     """The request fields that one server accepts, learned from its errors. Thread-safe."""
 
@@ -66,13 +70,20 @@ class Dialect:
         # Those of the requests that it has answered.
         self.accepted: set[str] = set()
 
+    def copy(self) -> "Dialect":
+        copy = Dialect(self._extra)
+        with self._lock:
+            copy.refused = set(self.refused)
+        copy.accepted = set(self.accepted)
+        return copy
+
     def translated(self, fields: Fields) -> Fields:
         """The request body: `fields` without those that the server refused, plus the extras."""
         with self._lock:
             refused = set(self.refused)
         body = {name: value for name, value in fields.items() if name not in refused}
         if "max_tokens" in refused or self._extra.get("max_tokens", 0) is None:
-            body["max_completion_tokens"] = fields["max_tokens"]
+            body["max_completion_tokens"] = fields.get("max_tokens")
         if "top_logprobs" in refused and "logprobs" in body:
             body["top_logprobs"] = _FEWER_LOGPROBS
         if "repetition_penalty" in refused and "generation_config" not in refused:
@@ -178,6 +189,14 @@ class Choice:
     def is_declined(self) -> bool:
         return self.is_blank or self.finish == Finish.REFUSED
 
+    @property
+    def has_counts(self) -> bool:
+        """Whether the server reported both the tokens that it read and those that it wrote."""
+        return bool(self.prompt_tokens and (self.new_tokens or not self.text))
+
+    def without_counts(self) -> "Choice":
+        return replace(self, prompt_tokens=0, new_tokens=0)
+
 
 def choices_in(response: Mapping[str, Any]) -> list[Choice]:
     """The response's completions. The tokens written are shared among them by length.
@@ -214,9 +233,9 @@ def choices_in(response: Mapping[str, Any]) -> list[Choice]:
 
 def cut_choice(sent: Fields) -> Choice:
     """The reply that an `is_cut` error stands for. It comes with no counts, so one is estimated."""
-    characters = sum(len(message["content"]) for message in sent["messages"])
+    characters = sum(len(_text_of(message.get("content"))) for message in sent["messages"])
     read = math.ceil(characters / _CHARACTERS_IN_A_TOKEN)
-    written = sent.get("max_completion_tokens") or sent["max_tokens"]
+    written = sent.get("max_completion_tokens") or sent.get("max_tokens", 0)
     return Choice("", Finish.LENGTH, thought=True, prompt_tokens=read, new_tokens=written)
 
 
@@ -226,7 +245,7 @@ def _finish_of(choice: Mapping[str, Any]) -> Finish:
     if is_filtered(why):
         return Finish.REFUSED
     if choice.get("error") or why not in _FINISHES:
-        raise ValueError(f"a reply that broke off: {choice.get('error') or why}")
+        raise BrokeOffError(f"a reply that broke off: {choice.get('error') or why}")
     return _FINISHES[why]
 
 

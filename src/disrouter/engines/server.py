@@ -3,18 +3,19 @@
 import math
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import openai
 
 from disrouter.config import Member
 from disrouter.engines.adapter_check import check_adapter
 from disrouter.engines.base import Engine, in_order
-from disrouter.engines.client import Client, reason
+from disrouter.engines.client import Client, Response, reason
 from disrouter.engines.completion import Completion
 from disrouter.engines.dialect import (
     LOGPROBS,
@@ -26,6 +27,7 @@ from disrouter.engines.dialect import (
     probability,
 )
 from disrouter.engines.identity import ModelIdentity
+from disrouter.engines.live_client import LiveClient
 from disrouter.engines.stopping import stop_text
 from disrouter.errors import NoLogprobsError, ServerError, UnreadableVerdictError
 from disrouter.hashing import derive_seed, digest
@@ -50,14 +52,19 @@ _EMPTY = {
 class ServerEngine(Engine):
     """An engine that asks an OpenAI-compatible server, several calls at a time."""
 
-    device, dtype = "cuda", "served"
+    device = "cuda"
+    dtype = "served"
 
     def __init__(self, name: str, member: Member) -> None:
         if member.server is None:
             raise ValueError(f"{name} has no server")
-        self.name, self.model, self.server = name, member.model, member.server
-        self.identity, self.member = ModelIdentity(member.model, member.revision or "", {}), member
-        url, extra = member.server.url.rstrip("/"), member.server.extra
+        self.name = name
+        self.member = member
+        self.model = member.model
+        self.server = member.server
+        self.identity = ModelIdentity(member.model, member.revision or "", {})
+        url = member.server.url.rstrip("/")
+        extra = member.server.extra
         self.key_parts = (url, extra) if extra else (url,)
         self.template = {k: v for k, v in member.chat_template_kwargs.items() if v is not None}
         self.client = Client(name, member.model, member.server, FIRST_WAIT_SECONDS)
@@ -81,26 +88,9 @@ class ServerEngine(Engine):
     def generate(
         self, requests: Sequence[Request], adapter: Adapter | None = None
     ) -> Iterator[dict[int, Reply]]:
-        model, empty = self._serving(adapter), Counter[Finish]()
-        # A query's samples go in one request, where the server takes that.
-        alike: dict[Any, list[int]] = {}
-        for index, request in enumerate(requests):
-            alike.setdefault(
-                replace(request, sample=0) if request.temperature else index, []
-            ).append(index)
-
-        def call(group: list[int], abandoned: threading.Event) -> dict[int, Reply]:
-            replies: dict[int, Reply] = {}
-            while left := group[len(replies) :]:
-                first = requests[left[0]]
-                choices = self._write(model, first, len(left), abandoned)
-                lacks_logprobs = any(choice.text and not choice.tokens for choice in choices)
-                if lacks_logprobs and (first.logprobs or first.candidates):
-                    raise self._no_logprobs()
-                replies |= {i: _reply(first, c) for i, c in zip(left, choices, strict=False)}
-            return replies
-
-        for batch in self._concurrently(call, list(alike.values())):
+        call = partial(self._replies, self._serving(adapter), requests)
+        empty = Counter[Finish]()
+        for batch in self._concurrently(call, _groups(requests)):
             empty.update(r.finish for r in batch.values() if not r.text and r.finish in _EMPTY)
             yield batch
         for finish, count in empty.items():
@@ -111,25 +101,69 @@ class ServerEngine(Engine):
     ) -> Iterator[dict[int, Verdict]]:
         model = self._serving(adapter)
 
-        def read(probe: Probe, abandoned: threading.Event) -> tuple[Choice, float | None]:
-            fields = LOGPROBS | {"max_tokens": _VERDICT_TOKENS, "temperature": 0}
-            choice = self._completion(model, fields, abandoned, _VERDICT_TOKENS).of(probe.prompt)[0]
-            if choice.finish == Finish.REFUSED:  # Its text, if any, is the filter's.
-                return choice, None
-            return choice, probability(probe, choice, trained=adapter is not None)
-
         def call(index: int, abandoned: threading.Event) -> dict[int, Verdict]:
-            choice, value = read(probe := probes[index], abandoned)
-            if value is not None:
-                return {index: Verdict(value, choice.prompt_tokens, choice.shortened)}
-            # The server has been shown to work if it declined this one query.
-            if not choice.is_declined and (
-                probe.must_be_read or choice.thought or read(_EASY, abandoned)[1] is None
-            ):
-                raise self._unreadable(probe, choice)
-            return {index: NoVerdict(0.0, choice.prompt_tokens)}
+            return {index: self._verdict(model, probes[index], abandoned)}
 
         yield from self._concurrently(call, range(len(probes)))
+
+    def go_live(self, least_tokens: int) -> None:
+        """From now on, its calls are made for callers who are waiting."""
+        self.client = LiveClient(self.client, least_tokens)
+
+    def forward(self, body: Mapping[str, Any], abandoned: threading.Event) -> Response:
+        """After `go_live`: the response to a request that a caller wrote."""
+        fields = {"model": self.model, "chat_template_kwargs": self.template or None}
+        return cast(LiveClient, self.client).forward(dict(body) | fields, abandoned)
+
+    def live_results(
+        self, calls: Sequence[Any], adapter: Adapter | None, abandoned: threading.Event
+    ) -> Iterator[Mapping[int, Reply | Verdict]]:
+        """Makes one caller's requests, or probes, in turn. Yields each result as its call ends."""
+        model = self._serving(adapter)
+        if isinstance(calls[0], Probe):
+            for index, probe in enumerate(calls):
+                yield {index: self._verdict(model, probe, abandoned)}
+        else:
+            for group in _groups(calls):
+                yield self._replies(model, calls, group, abandoned)
+
+    def _replies(
+        self, model: str, requests: Sequence[Request], group: list[int], abandoned: threading.Event
+    ) -> dict[int, Reply]:
+        """The replies to one of `_groups`, by their requests' positions."""
+        replies: dict[int, Reply] = {}
+        while len(replies) < len(group):
+            left = group[len(replies) :]
+            first = requests[left[0]]
+            choices = self._write(model, first, len(left), abandoned)
+            lacks_logprobs = any(choice.text and not choice.tokens for choice in choices)
+            if lacks_logprobs and (first.logprobs or first.candidates):
+                raise self._no_logprobs()
+            for index, choice in zip(left, choices, strict=False):
+                replies[index] = _reply(first, choice)
+        return replies
+
+    def _verdict(self, model: str, probe: Probe, abandoned: threading.Event) -> Verdict:
+        choice, value = self._read(model, probe, abandoned)
+        if value is not None:
+            return Verdict(value, choice.prompt_tokens, choice.shortened)
+        # The server has been shown to work if it declined this one query.
+        if not choice.is_declined:
+            if probe.must_be_read or choice.thought:
+                raise self._unreadable(probe, choice)
+            if self.client.sends_greetings and self._read(model, _EASY, abandoned)[1] is None:
+                raise self._unreadable(probe, choice)
+        return NoVerdict(0.0, choice.prompt_tokens)
+
+    def _read(
+        self, model: str, probe: Probe, abandoned: threading.Event
+    ) -> tuple[Choice, float | None]:
+        """The server's reply to a probe, and the probability of its `yes` if that can be read."""
+        fields = LOGPROBS | {"max_tokens": _VERDICT_TOKENS, "temperature": 0}
+        choice = self._completion(model, fields, abandoned, _VERDICT_TOKENS).of(probe.prompt)[0]
+        if choice.finish == Finish.REFUSED:  # Its text, if any, is the filter's.
+            return choice, None
+        return choice, probability(probe, choice, trained=model != self.model)
 
     def try_logprobs(self) -> None:
         trial = Request(_EASY.prompt, _VERDICT_TOKENS, logprobs=True, stop_after=_VERDICT_TOKENS)
@@ -169,11 +203,10 @@ class ServerEngine(Engine):
         }
         if request.candidates:
             fields |= LOGPROBS
-        # A live caller's limit may be too high for any prompt, which is no fault of the server's.
-        greeting_tokens = _VERDICT_TOKENS if request.watch else limit
-        completion = self._completion(model, fields, abandoned, greeting_tokens)
+        completion = self._completion(model, fields, abandoned, limit)
         choices = completion.of(request.prompt)
-        if _is_a_whole_answer(request) and all(map(_is_cut_before_it_starts, choices)):
+        must_write = self.client.sends_greetings and _is_a_whole_answer(request)
+        if must_write and all(map(_is_cut_before_it_starts, choices)):
             ran_out = all(choice.thought or choice.new_tokens >= limit for choice in choices)
             if not (ran_out and self.client.has_written):
                 completion.must_write()
@@ -218,7 +251,8 @@ class ServerEngine(Engine):
         """The name to ask for. vLLM caches adapters by name, so the name holds the digest."""
         if adapter is None:
             return self.model
-        name, api = f"disrouter-{adapter.digest}", self.client.api
+        name = f"disrouter-{adapter.digest}"
+        api = self.client.api
         if name in self._loaded:
             return name
         try:
@@ -240,10 +274,18 @@ class ServerEngine(Engine):
         return name
 
 
+def _groups(requests: Sequence[Request]) -> list[list[int]]:
+    """The requests' positions, with a query's samples together: they can go in one call."""
+    alike: dict[Request | int, list[int]] = {}
+    for index, request in enumerate(requests):
+        key = replace(request, sample=0) if request.temperature else index
+        alike.setdefault(key, []).append(index)
+    return list(alike.values())
+
+
 def _is_a_whole_answer(request: Request) -> bool:
-    """Whether it is for a reply to grade: not a live one, a follow-up, or only a reply's start."""
-    is_live = request.free or request.watch
-    return not (is_live or request.prompt.earlier) and request.stop_after is None
+    """Whether it is for a reply to grade: not a chat's, a follow-up, or only a reply's start."""
+    return not (request.free or request.prompt.earlier) and request.stop_after is None
 
 
 def _is_cut_before_it_starts(choice: Choice) -> bool:

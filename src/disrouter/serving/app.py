@@ -1,9 +1,8 @@
-"""A cascade behind OpenAI's chat API."""
+"""A cascade behind OpenAI's chat API. `_Server.complete` is where a chat request starts."""
 
 import logging
 import secrets
 import time
-import uuid
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import PurePath
@@ -17,31 +16,30 @@ from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from disrouter.errors import AbandonedError, InputError, ServerError, first_line
+from disrouter.errors import BusyError, DisrouterError, MemberError, first_line
 from disrouter.metrics.utility import Weights
 from disrouter.progress import log
-from disrouter.serving.answer import Answer
+from disrouter.serving.bill import Bill
 from disrouter.serving.cascade import Cascade
-from disrouter.serving.chat import Chat, Enquiry, FieldError
-from disrouter.serving.exchange import (
-    Exchange,
-    completion,
-    error_response,
-    events,
-    status_and_message,
-)
-from disrouter.serving.member import Caller
+from disrouter.serving.chat import Chat, FieldError, FromPredecessor
+from disrouter.serving.exchange import Exchange, completion, error_response, status_and_message
 from disrouter.serving.metrics import Metrics
 from disrouter.serving.records import Record, Recorder
-from disrouter.serving.request import wiring_problem
+from disrouter.serving.request import Answer
+from disrouter.serving.successor import wiring_problem
 
 Body = TypeVar("Body", bound=BaseModel)
 MOST_BYTES = 1 << 20
-# The previous process gets an empty chunk this often, so that it can notice its caller leaving.
-_KEEPALIVE_SECONDS = 0.2
-_CHAT, _ROUTE = "/v1/chat/completions", "/v1/route"
+_CHAT = "/v1/chat/completions"
+_ROUTE = "/v1/route"
 # A line for each request, with none of its text.
 access_log = logging.getLogger("disrouter.requests")
+
+
+class _Cancellation(BaseModel):
+    """The previous process's word that a request's caller has left."""
+
+    id: str
 
 
 class _Server:
@@ -50,9 +48,61 @@ class _Server:
     def __init__(
         self, cascade: Cascade, api_key: str | None, queue: int, recorders: Sequence[Recorder]
     ) -> None:
-        self.cascade, self.api_key, self.queue, self.recorders = cascade, api_key, queue, recorders
-        self.threads, self.under_way = ThreadPoolExecutor(queue), set[Exchange]()
-        self.started, self.counters = int(time.time()), Metrics(cascade.config.members)
+        self.cascade = cascade
+        self.api_key = api_key
+        self.recorders = recorders
+        self.started = int(time.time())
+        self.counters = Metrics(cascade.config.members)
+        self.under_way: dict[str, Exchange] = {}
+        cascade.queues.limit = queue
+        # Each request has a thread. Some are left when the members' and the successor's queues
+        # are all full.
+        self.most_under_way = queue * (len(cascade.config.members) + 2)
+        self.threads = ThreadPoolExecutor(self.most_under_way)
+
+    async def complete(self, request: Request) -> Response:
+        exchange = await self._start(request, _CHAT)
+        # Wait for the first text, so that a failure before it still gets its status code.
+        first_text = await exchange.next_text("")
+        answer = None
+        if first_text is None:
+            error = exchange.answer.exception()
+            if error:
+                return error_response(error, exchange.bill)
+            answer = exchange.answer.result()
+        head: dict[str, Any] = {
+            "id": exchange.id,
+            "created": int(time.time()),
+            "model": "disrouter",
+            "system_fingerprint": self.cascade.fingerprint,
+        }
+        ignored = exchange.chat.ignored_fields(answer, self.cascade.config)
+        if ignored:
+            head["ignored"] = ignored
+        if answer and not exchange.chat.stream:
+            return JSONResponse(head | {"object": "chat.completion"} | completion(answer))
+        return StreamingResponse(exchange.events(head, first_text), media_type="text/event-stream")
+
+    async def route(self, request: Request) -> Response:
+        """The member that should answer, and what the query would cost with its answer."""
+        exchange = await self._start(request, _ROUTE)
+        try:
+            answer = await exchange.answer
+        except Exception as error:
+            return error_response(error, exchange.bill)
+        choice: dict[str, Any] = {
+            "model": answer.model,
+            "path": answer.path,
+            "confidences": answer.confidences,
+            "cost": answer.cost,
+            "alpha": answer.alpha,
+        }
+        config = self.cascade.config
+        if answer.model in config.members:  # A relay's choice may be from another run.
+            model = config.members[answer.model].model
+            choice["model_id"] = PurePath(model).name if PurePath(model).is_absolute() else model
+            choice["cost"] += config.usual_cost(answer.model)
+        return JSONResponse(choice)
 
     async def health(self) -> dict[str, str]:
         return {"status": "ok"}
@@ -63,90 +113,97 @@ class _Server:
 
     async def models(self, request: Request) -> dict[str, Any]:
         self._authorise(request)
-        card: dict[str, Any] = {"id": "disrouter", "object": "model", "owned_by": "disrouter"}
-        card |= {"created": self.started, "cascade": self.cascade.fingerprint}
-        return {"object": "list", "data": [card | {"members": list(self.cascade.members)}]}
+        card = {
+            "id": "disrouter",
+            "object": "model",
+            "owned_by": "disrouter",
+            "created": self.started,
+            "cascade": self.cascade.fingerprint,
+            "members": list(self.cascade.members),
+        }
+        return {"object": "list", "data": [card]}
 
-    async def promise(self, request: Request) -> dict[str, float]:
+    async def expected_utility(self, request: Request) -> dict[str, float]:
+        """For the previous process of a relay."""
         self._authorise(request)
-        self._must_match(asked := await _read(request, Enquiry))
-        weights = Weights(*asked.weights)
-        return {"utility": await run_in_threadpool(self.cascade.promise, weights, asked.count)}
+        body = await _read(request, FromPredecessor)
+        self._check_fingerprint(body)
+        weights = Weights(*body.weights)
+        utility = await run_in_threadpool(self.cascade.expected_utility, weights, body.count)
+        return {"utility": utility}
 
-    async def route(self, request: Request) -> dict[str, Any]:
-        answer = await (await self._start(request, _ROUTE))[1].answer
-        names = ("model", "path", "confidences", "cost", "alpha")
-        found = {name: vars(answer)[name] for name in names}
-        if member := self.cascade.config.members.get(answer.model):
-            path = PurePath(member.model)
-            found["model_id"] = path.name if path.is_absolute() else member.model
-        return found
+    async def cancel(self, request: Request) -> dict[str, str]:
+        """For the previous process. The request's stream then ends with what it has cost."""
+        self._authorise(request)
+        body = await _read(request, _Cancellation)
+        if body.id in self.under_way:
+            self.under_way[body.id].caller.gone.set()
+        return {"status": "ok"}
 
-    async def complete(self, request: Request) -> Response:
-        chat, exchange, name = await self._start(request, _CHAT)
-        head: dict[str, Any] = {
-            "id": name,
-            "created": int(time.time()),
-            "model": "disrouter",
-            "system_fingerprint": self.cascade.fingerprint,
-        } | ({"ignored": chat.ignored} if chat.ignored else {})
-        # Wait for the first text, so that a failure before it still gets its status code.
-        keepalive = _KEEPALIVE_SECONDS if chat.hop and chat.stream else None
-        if (first := await exchange.next_text("", keepalive)) is None:
-            await exchange.answer
-        if chat.stream:
-            stream = events(head, first, exchange, keepalive, chat.stream_options or {})
-            return StreamingResponse(stream, media_type="text/event-stream")
-        whole = {"object": "chat.completion"} | completion(exchange.answer.result())
-        return JSONResponse(head | whole)
-
-    async def _start(self, request: Request, endpoint: str) -> tuple[Chat, Exchange, str]:
-        """Checks a request, and gives it a worker thread and an id."""
-        started, name = time.time_ns(), f"chatcmpl-{uuid.uuid4().hex}"
+    async def _start(self, request: Request, endpoint: str) -> Exchange:
+        """Checks a request, and gives it to a worker thread."""
+        started = time.time_ns()
         try:
-            self._authorise(request)
-            chat = await _read(request, Chat)
-            self._must_match(chat.hop)
-            meant = chat.hop.member if chat.hop else None
-            if problem := wiring_problem(meant, list(self.cascade.members)):
-                raise HTTPException(409, problem)
-            if sum(not other.gone.is_set() for other in self.under_way) >= self.queue:
-                raise HTTPException(
-                    429, f"{self.queue} requests are already waiting. Try again shortly."
-                )
+            chat = await self._checked_chat(request)
         except Exception as error:
-            self._count(endpoint, started, status_and_message(error)[0], None)
+            status, _ = status_and_message(error)
+            self._count(endpoint, started, status, None, Bill())
             raise
-        exchange = Exchange(request)
-        on_text = exchange.on_text if chat.stream else None
-        caller = Caller(on_text, chat.stop, exchange.gone.is_set)
-        exchange.start(self.threads, lambda: self._work(chat, caller, endpoint, name, started))
-        self.under_way.add(exchange)
-        exchange.answer.add_done_callback(lambda _: self.under_way.discard(exchange))
-        return chat, exchange, name
+        exchange = Exchange(request, chat, endpoint, started)
+        exchange.start(self.threads, self._work)
+        self.under_way[exchange.id] = exchange
+        exchange.answer.add_done_callback(lambda _: self.under_way.pop(exchange.id))
+        return exchange
 
-    def _work(self, chat: Chat, caller: Caller, endpoint: str, name: str, started: int) -> Answer:
-        asked, answer, status, problem = None, None, 200, None
+    async def _checked_chat(self, request: Request) -> Chat:
+        self._authorise(request)
+        chat = await _read(request, Chat)
+        if chat.hop:
+            self._check_fingerprint(chat.hop)
+            problem = wiring_problem(chat.hop.member, list(self.cascade.members))
+            if problem:
+                raise HTTPException(409, problem)
+        if len(self.under_way) >= self.most_under_way:
+            raise BusyError("The server is full. Try again shortly.")
+        return chat
+
+    def _work(self, exchange: Exchange) -> Answer:
+        """Answers a request on its worker thread, and counts and records it however it ends."""
+        request = None
+        answer = None
+        status = 200
+        problem = None
         try:
-            asked = chat.route_request(self.cascade, route_only=endpoint == _ROUTE)
-            answer = self.cascade.run(asked, caller)
-            # Queries that were passed on are unlike the calibration rows as a whole.
-            expected = {} if asked.hops else self.cascade.settings.expected_shares(asked.weights)
-            self.counters.answer(answer, expected)
+            request = exchange.chat.route_request(self.cascade, exchange.endpoint == _ROUTE)
+            answer = self.cascade.run(request, exchange.caller, exchange.bill)
+            if not request.route_only:
+                self.counters.count_answer(answer, self.cascade.expected_shares(request))
             return answer
         except Exception as error:
             status, problem = status_and_message(error)
+            if isinstance(error, MemberError):
+                log.warning("%s", error)
+            elif status == 500:
+                log.exception("Request %s failed.", exchange.id)
             raise
         finally:
-            self._count(endpoint, started, status, answer)
-            if asked:
-                self._record(Record(name, started, time.time_ns(), asked, answer, problem))
+            self._count(exchange.endpoint, exchange.started, status, answer, exchange.bill)
+            if request:
+                times = (exchange.started, time.time_ns())
+                cost = exchange.bill.cost
+                self._record(Record(exchange.id, times, request, answer, problem, cost))
 
-    def _count(self, endpoint: str, started: int, status: int, answer: Answer | None) -> None:
+    def _count(
+        self, endpoint: str, started: int, status: int, answer: Answer | None, bill: Bill
+    ) -> None:
         seconds = (time.time_ns() - started) / 1e9
-        self.counters.request(endpoint, status, seconds)
-        route = f" {' > '.join(answer.path)}, cost {answer.cost:.3g}" if answer else ""
-        access_log.info("%s %d %.0f ms%s", endpoint, status, 1000 * seconds, route)
+        self.counters.count_request(endpoint, status, seconds, bill)
+        line = f"{endpoint} {status} {1000 * seconds:.0f} ms"
+        if answer:
+            line += f" {' > '.join(answer.path)}"
+        if answer or bill.cost:
+            line += f", cost {bill.cost:.3g}"
+        access_log.info("%s", line)
 
     def _record(self, record: Record) -> None:
         for recorder in self.recorders:
@@ -160,8 +217,8 @@ class _Server:
         if self.api_key and not secrets.compare_digest(given, f"Bearer {self.api_key}".encode()):
             raise HTTPException(401, "The API key is missing or wrong. Send it as a bearer token.")
 
-    def _must_match(self, asked: Enquiry | None) -> None:
-        if asked and asked.cascade != self.cascade.fingerprint:
+    def _check_fingerprint(self, body: FromPredecessor) -> None:
+        if body.cascade != self.cascade.fingerprint:
             raise HTTPException(409, "It serves another run or router")
 
 
@@ -171,16 +228,18 @@ def create_app(
     queue: int = 64,
     recorders: Sequence[Recorder] = (),
 ) -> FastAPI:
-    app, server = FastAPI(openapi_url=None), _Server(cascade, api_key, queue, recorders)
-    gone = AbandonedError, ClientDisconnect
-    for failure in (HTTPException, InputError, ServerError, *gone, Exception):
+    """`queue` is the most requests that may be at one member, waiting or being answered."""
+    server = _Server(cascade, api_key, queue, recorders)
+    app = FastAPI(openapi_url=None)
+    for failure in (HTTPException, DisrouterError, ClientDisconnect, Exception):
         app.add_exception_handler(failure, lambda _, error: error_response(error))
+    app.post(_CHAT)(server.complete)
+    app.post(_ROUTE)(server.route)
     app.get("/health")(server.health)
     app.get("/metrics")(server.metrics)
     app.get("/v1/models")(server.models)
-    app.post("/v1/promise")(server.promise)
-    app.post(_ROUTE)(server.route)
-    app.post(_CHAT)(server.complete)
+    app.post("/v1/promise")(server.expected_utility)
+    app.post("/v1/cancel")(server.cancel)
     return app
 
 

@@ -1,4 +1,4 @@
-"""The live cascade."""
+"""The live cascade: a run's members and router, ready for new questions."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -6,9 +6,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Literal, cast
 
+from disrouter.config import Member
 from disrouter.credentials import refuse_shared_key
 from disrouter.engines.cached import CachedModel
 from disrouter.engines.memory import check_fits
+from disrouter.engines.server import ServerEngine
 from disrouter.engines.stats import RunStats
 from disrouter.errors import InputError
 from disrouter.hashing import digest, digest_source
@@ -16,12 +18,11 @@ from disrouter.metrics.utility import Weights
 from disrouter.routers.agent_router import AgentRouter
 from disrouter.routers.chain import Chain, Step
 from disrouter.routers.relay import Relay
-from disrouter.serving.answer import Answer
+from disrouter.serving.bill import Bill, Pacer
 from disrouter.serving.config import CascadeConfig, unpacked
-from disrouter.serving.member import Caller, LiveMember
-from disrouter.serving.pacing import Pacer
-from disrouter.serving.passthrough import pass_through
-from disrouter.serving.request import RouteRequest
+from disrouter.serving.member import LiveMember, Queues
+from disrouter.serving.passthrough import PassThrough
+from disrouter.serving.request import Answer, Caller, RouteRequest, Turn
 from disrouter.serving.session import RouteSession
 from disrouter.serving.settings import (
     Aim,
@@ -31,6 +32,7 @@ from disrouter.serving.settings import (
     one_aim,
 )
 from disrouter.serving.source import Source
+from disrouter.serving.successor import Successor
 from disrouter.serving.wording import with_options_apart, with_passage_apart, worded
 from disrouter.store import Store
 from disrouter.types import Kind, Query
@@ -43,6 +45,7 @@ class Cascade:
     """A run's agents and router. Build one with `from_run` or `from_folder`. Threads may share it.
 
     `alpha`, or else `budget` or `keep` where one is set, serves a question that gives none.
+    `members` are those in this process: all of the run's, or one that has a successor.
     """
 
     def __init__(
@@ -53,31 +56,41 @@ class Cascade:
         store: Store,
         successor: str | None,
     ) -> None:
-        self.config, self.router, self.members = config, router, members
-        built, names = build_live_router(config, router), list(config.members)
-        # A target is for the whole cascade, so only the process where queries enter has it.
-        self.budget, self.keep = (
-            (config.budget, config.keep) if names[0] in members else (None, None)
-        )
-        self.alpha = config.alpha
-        first = names.index(next(iter(members))) if built.forward_only or not successor else 0
-        self.settings = RouterSettings(config, fit_live_router(config, router, first, store))
-        self._router = cast(AgentRouter, self.settings.fitted.router)
-        self._is_relay = isinstance(built, Relay)
-        # Relays need only agree on what a cost is, so their members may come from different runs.
-        scale = digest("relay", config.cost_by, config.cost_unit)[:12]
-        self.fingerprint = scale if self._is_relay else config.fingerprint(router)
-        self._pacers: dict[float, Pacer] = {}
-        self._successor = None
-        servers = {name: member.server for name, member in config.members.items()}
-        if successor:
-            from disrouter.serving.successor import Successor
+        self.config = config
+        self.router = router
+        self.members = members
+        self.queues = Queues()
+        names = list(config.members)
+        first = names.index(next(iter(members)))
 
-            after = names[(names.index(next(iter(members))) + 1) % len(names)]
-            expected = None if self._is_relay else after
-            self._successor = Successor(successor, self.fingerprint, expected)
+        self.alpha = config.alpha
+        self.budget = None
+        self.keep = None
+        if first == 0:  # A target is for the whole cascade, so it is held where queries enter.
+            self.budget = config.budget
+            self.keep = config.keep
+        self._pacers: dict[float, Pacer] = {}
+
+        # A chain needs only the members from here on. A mesh's ring of processes needs them all.
+        is_a_ring = successor and not build_live_router(config, router).forward_only
+        fitted = fit_live_router(config, router, 0 if is_a_ring else first, store)
+        self.settings = RouterSettings(config, fitted)
+        self._router = cast(AgentRouter, fitted.router)
+
+        self.fingerprint = config.fingerprint(router)
+        next_member: str | None = names[(first + 1) % len(names)]
+        if isinstance(self._router, Relay):
+            # Relays need only agree on what a cost is, so their members may be from other runs.
+            self.fingerprint = digest("relay", config.cost_by, config.cost_unit)[:12]
+            next_member = None
+
+        servers = {name: member.server for name, member in config.members.items()}
+        self._successor = None
+        if successor:
+            self._successor = Successor(successor, self.fingerprint, next_member)
             servers["the successor"] = self._successor.server
         refuse_shared_key(servers)
+        self._pass_through = PassThrough(config, _live_servers(config, members), self.queues)
 
     @classmethod
     def from_run(
@@ -127,40 +140,18 @@ class Cascade:
             with TemporaryDirectory() as unused:
                 return cls.from_source(source, Path(unused), router, member, successor)
         store = Store(store_dir)
-        config, names = source.config, list(source.config.members)
+        config = source.config
         config.check_can_answer()
         router = source.router(router)
-        built = build_live_router(config, router)
-        _check_code(config, router, built)
-        if member is not None and member not in names:
-            raise InputError(f"The run has no member {member!r}. Choose from {', '.join(names)}.")
-        closes_a_ring = member == names[-1] and not built.forward_only
-        if bool(successor) != (member in names[:-1]) and not closes_a_ring:
-            raise InputError(
-                f"Give a successor exactly when member is one of: {', '.join(names[:-1])}."
-            )
-        pinned = {
-            name: own.model_copy(update={"revision": config.revisions[name] or None})
-            for name, own in config.members.items()
-            if member in (None, name)
-        }
+        unfitted = build_live_router(config, router)
+        _check_code(config, router, unfitted)
+        _check_placement(list(config.members), member, successor, unfitted)
+        names = [member] if member else list(config.members)
+        pinned = {name: _pinned(config, name) for name in names}
         check_fits(pinned, config.engine, together=True)
-        members = {}
-        for name, own in pinned.items():
-            model = CachedModel(name, own, config.engine, store, RunStats())
-            if not model.identity.has_revision(config.revisions[name]):
-                raise InputError(
-                    f"{own.model} has changed since the run. Restore it, or run again."
-                )
-            adapter = source.open_adapter(name, built.method, store)
-            # A member has an assessor if its training was skipped, or if it has no weights here.
-            agent = built.agent
-            takes_one = (
-                agent.needs_varied_labels if model.engine.can_train else agent.learns_from_words
-            )
-            assessor = config.assessors.get(name) if takes_one and not adapter else None
-            probes = {signal: unpacked(p) for signal, p in config.probes.get(name, {}).items()}
-            members[name] = LiveMember(model, adapter, unpacked(assessor), probes)
+        members = {
+            name: _live_member(source, name, pinned[name], unfitted, store) for name in names
+        }
         return cls(config, router, members, store, successor)
 
     def load(self) -> None:
@@ -195,23 +186,24 @@ class Cascade:
         """
         if isinstance(choices, str):
             raise InputError("Give choices as a list of options.")
-        options = tuple(str(choice).strip() for choice in ([] if choices is None else choices))
-        request = self.request(
-            Query("", "", question.strip(), "span", (), options, context.strip()),
-            kind,
-            task,
-            tuple((turn["role"], turn["content"]) for turn in history),
-            {"alpha": alpha, "budget": budget, "keep": keep},
-        )
-        caller = Caller(on_text, [stop] if isinstance(stop, str) else stop)
-        return self.run(replace(request, max_new_tokens=max_new_tokens), caller)
+        if choices is None:
+            choices = ()
+        if isinstance(stop, str):
+            stop = [stop]
+        options = tuple(str(choice).strip() for choice in choices)
+        query = Query("", "", question.strip(), "span", (), options, context.strip())
+        turns = tuple((turn["role"], turn["content"]) for turn in history)
+        aims = {"alpha": alpha, "budget": budget, "keep": keep}
+        request = self.request(query, kind, task, turns, aims)
+        request = replace(request, max_new_tokens=max_new_tokens)
+        return self.run(request, Caller(on_text, stop), Bill())
 
     def request(
         self,
         query: Query,
         kind: Kind | Literal["chat"] | None,
         task: str | None,
-        turns: tuple[tuple[str, str], ...],
+        turns: tuple[Turn, ...],
         aims: Mapping[str, float | None],
         is_raw: bool = True,
     ) -> RouteRequest:
@@ -219,89 +211,178 @@ class Cascade:
 
         A raw question is as its caller typed it, and may hold its passage and options.
         """
-        chat = kind == "chat" or bool(turns and not (kind or task or query.choices))
-        if is_raw and not chat and kind in (None, "choice"):
-            query = with_options_apart(self.config, query)
-        query = worded(self.config, query, "span" if kind == "chat" or chat else kind, task)
-        if is_raw and not chat:  # In a chat, the member that answers gets the message as it is.
-            query = with_passage_apart(self.config, query, task)
+        is_marked_as_a_question = kind or task or query.choices
+        is_chat = kind == "chat" or bool(turns and not is_marked_as_a_question)
+        if is_chat:  # The member that answers gets the message as it is.
+            query = worded(self.config, query, "span", task)
+        else:
+            if is_raw and kind in (None, "choice"):
+                query = with_options_apart(self.config, query)
+            query = worded(self.config, query, cast(Kind | None, kind), task)
+            if is_raw:
+                query = with_passage_apart(self.config, query, task)
         aim = self.aim(aims)
-        # Formats 1 to 3 go on deciding as they did.
-        budget = aim.value if aim.name == "budget" and not self.config.is_former else None
-        setting = self.settings.weights(aim, query.question)
-        return RouteRequest(query, *setting, task, turns=turns, chat=chat, budget=budget)
+        alpha, weights = self.settings.weights(aim, query.question)
+        budget = None
+        if aim.name == "budget" and not self.config.is_former:  # Formats 1 to 3 are not paced.
+            budget = aim.value
+        return RouteRequest(
+            query, alpha, weights, task, turns=turns, is_chat=is_chat, budget=budget
+        )
 
     def aim(self, aims: Mapping[str, float | None]) -> Aim:
-        """The one that is given, or else the cascade's own."""
-        own = {"budget": self.budget, "keep": self.keep}
-        return one_aim(aims) or one_aim(own) or Aim("alpha", self.alpha)
+        """The one that is given, or else the cascade's default."""
+        defaults = {"budget": self.budget, "keep": self.keep}
+        return one_aim(aims) or one_aim(defaults) or Aim("alpha", self.alpha)
 
-    def run(self, request: RouteRequest, caller: Caller) -> Answer:
-        """Routes and answers a request. One with a budget is paced on that budget's bill."""
+    def run(self, request: RouteRequest, caller: Caller, bill: Bill) -> Answer:
+        """Routes and answers a request. Its calls go on `bill`, even if this raises."""
+        # A query that was passed on is paced by the process where it entered.
         if request.budget is None or request.hops:
-            return self._served(request, caller)
-        if request.budget not in self._pacers and len(self._pacers) >= _MOST_BUDGETS:
+            return self._answer(request, caller, bill, None)
+        pacer = self._pacer(request.budget)
+        pressure = pacer.pressure()
+        aim = Aim("budget", request.budget)
+        alpha, weights = self.settings.weights(aim, request.query.question, pressure)
+        request = replace(request, alpha=alpha, weights=weights, is_rationed=pressure >= 1)
+        with pacer.paying(bill):
+            answer = self._answer(request, caller, bill, pacer)
+            bill.is_answered = not request.route_only
+        return answer
+
+    def expected_shares(self, request: RouteRequest) -> dict[str, float]:
+        """The share of the calibration rows that each member answers, at the request's weights."""
+        if request.hops:  # Queries that were passed on are unlike those rows as a whole.
+            return {}
+        return self.settings.expected_shares(request.weights)
+
+    def expected_utility(self, weights: Weights, hops: int = 0) -> float:
+        """A relay's one number: the mean utility that the chain earns from this process on."""
+        _, utility = self._relay_chain(weights, hops)
+        return utility
+
+    def _pacer(self, budget: float) -> Pacer:
+        if budget not in self._pacers and len(self._pacers) >= _MOST_BUDGETS:
             raise InputError(
                 f"This cascade already paces {_MOST_BUDGETS} budgets. Use one of those."
             )
-        dearest = self._router.calibration.costs.max()
-        pacer = self._pacers.setdefault(request.budget, Pacer(request.budget, dearest))
-        with pacer.query() as pressure:
-            aim, question = Aim("budget", request.budget), request.query.question
-            alpha, weights = self.settings.weights(aim, question, pressure)
-            paced = replace(request, alpha=alpha, weights=weights, is_rationed=pressure >= 1)
-            answer = self._served(paced, caller)
-            pacer.pay(answer.cost)
-        return answer
+        return self._pacers.setdefault(budget, Pacer(budget))
 
-    def _served(self, request: RouteRequest, caller: Caller) -> Answer:
+    def _answer(
+        self, request: RouteRequest, caller: Caller, bill: Bill, pacer: Pacer | None
+    ) -> Answer:
         if request.passed_through is None:
-            return self._routed(request, caller)
-        routed = self._routed(replace(request, route_only=True), Caller(gone=caller.gone))
-        rows = self._router.calibration
-        unspent = dict(zip(rows.models, rows.costs, strict=True)).get(routed.model, 0.0)
-        routed = replace(routed, cost=max(routed.cost - unspent, 0.0))
-        return pass_through(self.config, routed, request.passed_through)
+            return self._route(request, caller, bill)
+        routed = self._route(replace(request, route_only=True), caller.quiet(), bill)
+        return self._pass_through.ask(routed, request.passed_through, caller, bill, pacer)
 
-    def _routed(self, request: RouteRequest, caller: Caller) -> Answer:
+    def _route(self, request: RouteRequest, caller: Caller, bill: Bill) -> Answer:
         """Routes a request here and, if it leaves this process, passes it to the successor."""
-        session = RouteSession(self.config, self._router, self.members, request, caller)
-        # A chain visits a process once. A mesh goes round a ring, but not for ever.
-        if self._router.forward_only:
-            misrouted = any(name in request.confidences for name in self.members)
-        else:
-            cut_off = request.hops and len(self._router.calibration.models) < len(
-                self.config.members
-            )
-            misrouted = bool(cut_off) or request.hops > len(self.config.members) ** 2
-        if misrouted:
+        if self._is_misrouted(request):
             raise InputError(
                 "The members' successors are out of order. Give each the next member and, for a "
                 "mesh, give the last the first."
             )
-        if answer := session.run(self._step):
+        session = RouteSession(
+            self.config, self._router, self.members, self.queues, request, caller, bill
+        )
+        answer = session.run(self._next_step)
+        if answer:
             return answer
         if self._successor is None:
             raise RuntimeError("the query left this process, which has no successor")
         onward = replace(request, confidences=session.confidences, hops=request.hops + 1)
-        return session.prepend_to(self._successor.ask(onward, caller))
+        with self.queues.place_at("the successor"):
+            answer = self._successor.ask(onward, caller, bill)
+        return replace(
+            answer,
+            path=session.path + answer.path,
+            confidences=session.confidences | answer.confidences,
+            cost=bill.cost,
+            cost_usd=bill.cost_usd,
+        )
 
-    def promise(self, weights: Weights, hops: int = 0) -> float:
-        """A relay's one number: the mean utility that the chain promises from this process on."""
-        return self._relay(weights, hops)[1]
+    def _is_misrouted(self, request: RouteRequest) -> bool:
+        """A chain visits a process once. A mesh goes round a whole ring, but not for ever."""
+        if self._router.forward_only:
+            return any(name in request.confidences for name in self.members)
+        pool_size = len(self.config.members)
+        is_ring_open = len(self._router.calibration.models) < pool_size
+        return (is_ring_open and request.hops > 0) or request.hops > pool_size**2
 
-    def _relay(self, weights: Weights, hops: int = 0) -> tuple[Chain, float]:
+    def _next_step(self, question: str, confidences: Mapping[int, float], weights: Weights) -> Step:
+        if self._successor and isinstance(self._router, Relay):
+            chain, _ = self._relay_chain(weights)
+            return chain.step(confidences)
+        return self._router.step(question, confidences, weights)
+
+    def _relay_chain(self, weights: Weights, hops: int = 0) -> tuple[Chain, float]:
+        """The relay's rule here, and its expected utility.
+
+        With no word from a successor, it goes by the later members of its own run.
+        """
         if not isinstance(self._router, Relay):
             raise InputError(f"{self.router} is not a relay. Serve router=disrouter_relay.")
         if hops > _MOST_RELAYS:
             raise InputError("The members' successors form a loop. Give the last member none.")
-        heard = self._successor.promise(weights, hops + 1) if self._successor else None
-        return self._router.promise(weights, heard)
+        later_utility = None
+        if self._successor:
+            later_utility = self._successor.expected_utility(weights, hops + 1)
+        return self._router.promise(weights, later_utility)
 
-    def _step(self, question: str, confidences: Mapping[int, float], weights: Weights) -> Step:
-        if self._successor and self._is_relay:
-            return self._relay(weights)[0].step(confidences)
-        return self._router.step(question, confidences, weights)
+
+def _pinned(config: CascadeConfig, name: str) -> Member:
+    """The member at the revision that the run had."""
+    return config.members[name].model_copy(update={"revision": config.revisions[name] or None})
+
+
+def _live_member(
+    source: Source, name: str, member: Member, router: AgentRouter, store: Store
+) -> LiveMember:
+    config = source.config
+    model = CachedModel(name, member, config.engine, store, RunStats())
+    if not model.identity.has_revision(config.revisions[name]):
+        raise InputError(f"{member.model} has changed since the run. Restore it, or run again.")
+    adapter = source.open_adapter(name, router.method, store)
+    # A member has an assessor if its training was skipped, or if it has no weights here.
+    if model.engine.can_train:
+        takes_an_assessor = router.agent.needs_varied_labels
+    else:
+        takes_an_assessor = router.agent.learns_from_words
+    assessor = {}
+    if takes_an_assessor and not adapter:
+        assessor = unpacked(config.assessors.get(name))
+    probes = {signal: unpacked(probe) for signal, probe in config.probes.get(name, {}).items()}
+    return LiveMember(model, adapter, assessor, probes)
+
+
+def _live_servers(
+    config: CascadeConfig, members: Mapping[str, LiveMember]
+) -> dict[str, ServerEngine]:
+    """The served members' engines. Those in other processes take only what is passed through."""
+    servers = {}
+    for name, member in config.members.items():
+        if not member.server:
+            continue
+        if name in members:
+            servers[name] = cast(ServerEngine, members[name].engine)
+        else:
+            servers[name] = ServerEngine(name, member)
+        servers[name].go_live(least_tokens=config.max_new_tokens)
+    return servers
+
+
+def _check_placement(
+    names: list[str], member: str | None, successor: str | None, router: AgentRouter
+) -> None:
+    if member is not None and member not in names:
+        raise InputError(f"The run has no member {member!r}. Choose from {', '.join(names)}.")
+    may_close_a_ring = member == names[-1] and not router.forward_only
+    needs_a_successor = member in names[:-1]
+    if bool(successor) != needs_a_successor and not may_close_a_ring:
+        raise InputError(
+            f"Give a successor exactly when member is one of: {', '.join(names[:-1])}."
+        )
 
 
 def _check_code(config: CascadeConfig, name: str, router: AgentRouter) -> None:
@@ -310,7 +391,8 @@ def _check_code(config: CascadeConfig, name: str, router: AgentRouter) -> None:
     digests[f"router.{name}"] = digest_source(type(router))
     for key, now in digests.items():
         if config.sources.get(key, now) != now:
+            setting = key if "." in key else f"agent.{key}"
             raise InputError(
-                f"The code of {key if '.' in key else f'agent.{key}'} has changed since the run. "
+                f"The code of {setting} has changed since the run. "
                 f"Restore it from code/{config.sources[key][:12]} in the run's store, or run again."
             )

@@ -155,6 +155,12 @@ class CascadeConfig(Section):
     def label(self) -> str:
         return f"{self.pool}:{'+'.join(self.members)}".removeprefix(":")
 
+    def usual_cost(self, name: str) -> float:
+        """What one of a member's answers costs: its fixed cost, or its mean in the run."""
+        if self.costs:
+            return self.costs[list(self.members).index(name)]
+        return self.members[name].cost
+
     def only(self, names: Sequence[str]) -> "CascadeConfig":
         """As a smaller pool: its last member has no agent."""
         if unknown := [name for name in names if name not in self.members]:

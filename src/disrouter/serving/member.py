@@ -1,67 +1,75 @@
-"""A pool member that stays in memory."""
+"""A pool member that stays ready for live calls, and the queue of requests at each member."""
 
+import math
 import threading
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, cast
 
 from disrouter.engines.base import in_order
 from disrouter.engines.cached import CachedModel
 from disrouter.engines.follow_up import with_follow_ups
-from disrouter.errors import AbandonedError
+from disrouter.engines.server import ServerEngine
+from disrouter.errors import BusyError, MemberError, NoLogprobsError, ServerError
+from disrouter.serving.request import Caller
 from disrouter.serving.scheduler import Scheduler
 from disrouter.store.store import Arrays
-from disrouter.types import Adapter, Call, Finish, OnText, Probe, Reply, Request, Result
+from disrouter.types import Adapter, Call, Finish, Probe, Reply, Request, Result
+
+# Stands for a call that a server worked on and did not finish. Its token counts are unknown.
+_UNFINISHED = Reply("", Finish.END, prompt_tokens=0, new_tokens=0)
 
 
-@dataclass(frozen=True)
-class Caller:
-    """The client of one request: where its text is streamed, its stop strings, and if it left."""
+class Queues:
+    """The number of requests at each member. Each has its own limit, so none can block another."""
 
-    on_text: OnText | None = None
-    stop: Sequence[str] = ()
-    gone: Callable[[], bool] = field(default=lambda: False)
+    def __init__(self) -> None:
+        self.limit = math.inf
+        self._lock = threading.Lock()
+        self._lengths = Counter[str]()
 
-    def cut(self, text: str) -> str:
-        return text[: min((text.find(end) for end in self.stop if end in text), default=None)]
-
-    def stopped(self, reply: Reply) -> Reply:
-        """The reply up to the caller's first stop string."""
-        kept = self.cut(reply.text)
-        return reply if kept == reply.text else replace(reply, text=kept, finish=Finish.END)
-
-    def watch(self, text: str) -> bool:
-        """Streams the reply so far, and says whether to stop writing it."""
-        stopped = (kept := self.cut(text)) != text
-        if self.on_text and not stopped:
-            # What may be the start of a stop string is held back.
-            starts = (n for end in self.stop for n in range(len(end)) if kept.endswith(end[:n]))
-            self.on_text(kept[: len(kept) - max(starts, default=0)].strip())
-        return stopped or self.gone()
-
-    def raise_if_gone(self) -> None:
-        if self.gone():
-            raise AbandonedError
+    @contextmanager
+    def place_at(self, name: str) -> Iterator[None]:
+        with self._lock:
+            if self._lengths[name] >= self.limit:
+                raise BusyError(
+                    f"{self.limit} requests are already waiting for {name}. Try again shortly."
+                )
+            self._lengths[name] += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._lengths[name] -= 1
 
 
 class LiveMember:
-    """A member's model and adapter, kept in memory behind a scheduler."""
+    """A member's model and its agent's adapter, assessor or linear probes.
+
+    Calls to weights in this process go through a `Scheduler`, and calls to a server through a
+    `LiveClient`. Either way, the caller is told of each result as its call ends.
+    """
 
     def __init__(
         self,
         model: CachedModel,
         adapter: Adapter | None,
         assessor: Arrays,
-        probes: Mapping[str, Arrays],
+        linear_probes: Mapping[str, Arrays],
     ) -> None:
-        self.model, self.engine = model, model.engine
-        self.adapter, self.assessor, self.linear_probes = adapter, assessor, probes
+        self.model = model
+        self.engine = model.engine
+        self.adapter = adapter
+        self.assessor = assessor
+        self.linear_probes = linear_probes
         self._loading = threading.Lock()
         self._scheduler: Scheduler | None = None
 
     def load(self) -> None:
         with self._loading:
-            if self._scheduler is None and self._is_here(self.adapter):
+            if self._scheduler is None and self._runs_here(self.adapter):
                 self.engine.hold(self.adapter)
                 self._scheduler = Scheduler(self.engine)
 
@@ -69,36 +77,65 @@ class LiveMember:
         """The results of an agent's calls, made with its adapter on."""
         requests = [call for call in calls if isinstance(call, Request)]
         probes = [call for call in calls if isinstance(call, Probe)]
-        replies = iter(self._replies(requests, self.adapter, Caller(gone=caller.gone)))
-        verdicts = iter(self._run(probes, self.adapter, caller))
+        replies = iter(self._replies(requests, self.adapter, caller.quiet()))
+        verdicts = iter(self._results(probes, self.adapter, caller))
         return [next(replies) if isinstance(call, Request) else next(verdicts) for call in calls]
 
     def reply(self, request: Request, adapter: Adapter | None, caller: Caller) -> Reply:
-        return caller.stopped(self._replies([request], adapter, caller)[0])
+        """The member's answer, up to the caller's first stop string."""
+        (reply,) = self._replies([request], adapter, caller)
+        return caller.stopped(reply)
 
     def _replies(
         self, requests: Sequence[Request], adapter: Adapter | None, caller: Caller
     ) -> list[Reply]:
+        """The replies, each with its follow-up if it needs one. A follow-up is not streamed."""
+
         def write(asked: Sequence[Request], reader: Caller) -> list[Reply]:
             watched = [replace(request, watch=reader.watch) for request in asked]
-            return cast(list[Reply], self._run(watched, adapter, caller))
+            return cast(list[Reply], self._results(watched, adapter, reader))
 
-        quiet = Caller(gone=caller.gone)
-        return with_follow_ups(requests, write(requests, caller), lambda r: write(r, quiet))
+        replies = write(requests, caller)
+        return with_follow_ups(requests, replies, lambda more: write(more, caller.quiet()))
 
-    def _run(self, calls: Sequence[Any], adapter: Adapter | None, caller: Caller) -> list[Result]:
+    def _results(
+        self, calls: Sequence[Any], adapter: Adapter | None, caller: Caller
+    ) -> list[Result]:
+        """The calls are all requests, or all probes."""
         caller.raise_if_gone()
         if not calls:
             return []
-        if self._is_here(adapter):
+        if self._runs_here(adapter):
             self.load()
             results = cast(Scheduler, self._scheduler).run(calls, adapter, caller.gone)
+            caller.on_results(results)
         else:
-            run: Any = self.engine.verdicts if isinstance(calls[0], Probe) else self.engine.generate
-            results = in_order(run(calls, adapter))
+            results = self._served_results(calls, adapter, caller)
         caller.raise_if_gone()
         return results
 
-    def _is_here(self, adapter: Adapter | None) -> bool:
+    def _served_results(
+        self, calls: Sequence[Any], adapter: Adapter | None, caller: Caller
+    ) -> list[Result]:
+        engine = cast(ServerEngine, self.engine)
+        batches = []
+        try:
+            for batch in engine.live_results(calls, adapter, caller.gone):
+                caller.on_results(list(batch.values()))
+                batches.append(batch)
+        except BusyError:
+            raise
+        except MemberError as error:
+            if error.was_worked_on:
+                caller.on_results([_UNFINISHED])
+            raise
+        except NoLogprobsError as error:
+            caller.on_results([_UNFINISHED])
+            raise MemberError(str(error), self.model.name) from None
+        except ServerError as error:
+            raise MemberError(str(error), self.model.name) from None
+        return in_order(batches)
+
+    def _runs_here(self, adapter: Adapter | None) -> bool:
         """A served member's own weights are used only with its adapter."""
         return self.engine.in_process or (self.engine.can_train and adapter is not None)

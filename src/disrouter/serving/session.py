@@ -1,6 +1,6 @@
-"""Routes one live request among the members of this process, and counts its cost."""
+"""Routes one live request among the members of this process, and bills the calls that they make."""
 
-import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import cast
@@ -15,73 +15,175 @@ from disrouter.routers import Signal, Weights
 from disrouter.routers.agent_router import AgentRouter
 from disrouter.routers.chain import Step
 from disrouter.routers.costs import MEASURES, ON_A_BRANCH, USAGE, branch_usage, usage_of
-from disrouter.serving.answer import Answer
+from disrouter.serving.bill import Bill
 from disrouter.serving.config import CascadeConfig
-from disrouter.serving.member import Caller, LiveMember
-from disrouter.serving.request import RouteRequest
+from disrouter.serving.member import LiveMember, Queues
+from disrouter.serving.request import Answer, Caller, RouteRequest
 from disrouter.tasks.prompts import routed_text
 from disrouter.types import Finish, Reply, Request, Result, Session, total_tokens
 
+# A router's `step`: the next move, given the question, the confidences so far and the weights.
+NextStep = Callable[[str, Mapping[int, float], Weights], Step]
+# In place of a member's index, where none answers here.
+_NO_MEMBER = -1
+_NO_REPLY = Reply("", Finish.END, prompt_tokens=0, new_tokens=0)
+
 
 class RouteSession:
-    """The state of one request: its path, the confidences so far, and any replies started."""
+    """The state of one request in this process: its path, its confidences and its calls."""
 
     def __init__(
         self,
         config: CascadeConfig,
         router: AgentRouter,
         members: Mapping[str, LiveMember],
-        asked: RouteRequest,
+        queues: Queues,
+        request: RouteRequest,
         caller: Caller,
+        bill: Bill,
     ) -> None:
-        self.config, self.router, self.members = config, router, members
-        self.asked, self.caller, self.agent = asked, caller, router.agent
+        self.config = config
+        self.router = router
+        self.agent = router.agent
+        self.members = members
+        self.queues = queues
+        self.request = request
+        self.caller = caller
+        self.bill = bill
         self.names = router.calibration.models
-        self.signal_name = self.agent.signal_at(asked.weights.cost)
-        self.confidences = dict(asked.confidences)
-        self._limit = config.max_new_tokens
+        self.signal_name = self.agent.signal_at(request.weights.cost)
         self.path: list[str] = []
-        # By member: its answer, the results that gave its confidence, and its paused reply.
-        self.written: dict[str, Reply] = {}
-        self.results: dict[str, list[Result]] = {}
-        self.sessions: dict[str, Session] = {}
+        self.confidences = dict(request.confidences)
+        # By member: its answer, and the KV cache of one that it has only started.
+        self._replies: dict[str, Reply] = {}
+        self._started: dict[str, Session] = {}
+        # By member: the results of the calls that have ended, for its confidence and its answer.
+        self._confidence_results: dict[str, list[Result]] = defaultdict(list)
+        self._answer_results: dict[str, list[Result]] = defaultdict(list)
         # The members whose confidence came from a branch.
-        self.branched: set[str] = set()
-        # Whether the answer's prompt is the one that agents judge.
-        self.is_plain_question = not (asked.turns or asked.chat)
+        self._branched: set[str] = set()
+        # The member whose answer is billed as one, and not as a part of its confidence.
+        self._answerer: str | None = None
 
-    def run(self, step: Callable[[str, Mapping[int, float], Weights], Step]) -> Answer | None:
-        """Asks members as `step` says, until one answers. None if the next is elsewhere."""
-        asked, text = self.asked, routed_text(self.asked.query_for_confidence)
+    def run(self, next_step: NextStep) -> Answer | None:
+        """The answer; None if the next member is in another process.
+
+        The calls that were made are added to the bill, even if one fails or the caller leaves.
+        """
+        reply = _NO_REPLY
+        try:
+            name = self._route(next_step)
+            if name in self.members and not self.request.route_only:
+                reply = self._final_reply(name)
+        finally:
+            self._add_to_bill()
+        if name in self.members:
+            return self._answer(name, reply)
+        if not self.request.route_only:
+            self.bill.pending = self.config.usual_cost(name)
+        return None
+
+    def _route(self, next_step: NextStep) -> str:
+        """Asks members for their confidences, until one should answer or is in another process."""
+        text = routed_text(self.request.query_for_confidence)
         while True:
-            confidences = {
-                i: self.confidences[name]
-                for i, name in enumerate(self.names)
-                if name in self.confidences
-            }
-            if asked.is_rationed and not asked.hops:
-                index, answers = self.names.index(next(iter(self.members))), True
+            if self.request.is_rationed:
+                cheapest = next(iter(self.members))
+                step = Step(self.names.index(cheapest), answers=True)
             else:
-                index, answers = step(text, confidences, asked.weights)
-            if (name := self.names[index]) not in self.members:
-                return None
+                step = next_step(text, self._confidences_by_index(), self.request.weights)
+            name = self.names[step.member]
+            if name not in self.members:
+                return name
             if self.path[-1:] != [name]:
                 self.path.append(name)
-            if answers:
-                return self._choice(name) if asked.route_only else self._answer(name)
-            self._ask_confidence(name)
+            if step.answers:
+                return name
+            self.confidences[name] = self._confidence_of(name)
+            self._answerer = None
 
-    def prepend_to(self, rest: Answer) -> Answer:
-        """The successor's answer, with this process's path and cost put before its own."""
-        cost, dollars = self._costs(None)
-        total = None if dollars is None or rest.cost_usd is None else dollars + rest.cost_usd
-        return replace(
-            rest,
-            path=[*self.path, *rest.path],
-            cost=cost + rest.cost,
-            confidences=self.confidences | rest.confidences,
-            cost_usd=total,
-        )
+    def _confidences_by_index(self) -> dict[int, float]:
+        return {
+            index: self.confidences[name]
+            for index, name in enumerate(self.names)
+            if name in self.confidences
+        }
+
+    def _confidence_of(self, name: str) -> float:
+        member = self.members[name]
+        query = self.request.query_for_confidence
+        if member.assessor:
+            return float(assessor_confidence(member.assessor, [query])[0])
+        with self.queues.place_at(name):
+            results = self._make_agents_calls(name)
+        self._confidence_results[name] = results  # Now each is joined to its follow-up.
+        probe = member.linear_probes.get(self.signal_name)
+        return self.agent.validated_confidence(query, results, probe)
+
+    def _make_agents_calls(self, name: str) -> list[Result]:
+        member = self.members[name]
+        query = self.request.query_for_confidence
+        response = None
+        if self.agent.reads_answer:
+            response = self._write(name, replace(self.caller, on_text=None)).text
+        seat = self._seat(member)
+        calls = self.agent.validated_calls(seat, query, response)
+        caller = replace(self.caller, on_results=self._confidence_results[name].extend)
+        if self.request.is_plain_question:
+            if not response and self.agent.starts_answer(seat, query, calls):
+                return [self._start_answer(name, caller)]
+            if self.agent.branches_from_answer(seat, query, calls):
+                self._started[name] = Session()
+                self._branched.add(name)
+                calls = [replace(cast(Request, calls[0]), session=self._started[name])]
+        return member.ask(calls, caller)
+
+    def _start_answer(self, name: str, caller: Caller) -> Reply:
+        """Makes the agent's one call, so that the answer can take over its work."""
+        member = self.members[name]
+        (call,) = self.agent.validated_calls(self._answering_seat(member), self.request.query, None)
+        started = Session()
+        call = self._fitting(member, replace(cast(Request, call), session=started))
+        reply = cast(Reply, member.ask([call], caller)[0])
+        if call.stop_after is None:
+            self._replies[name] = caller.stopped(reply)
+            self._answer_results[name] = [reply]
+        else:
+            self._started[name] = started
+        return reply
+
+    def _final_reply(self, name: str) -> Reply:
+        if name not in self._replies:
+            with self.queues.place_at(name):
+                self.bill.pending = self.config.usual_cost(name)
+                self._write(name, self.caller)
+        self._answerer = name
+        if self._replies[name].finish == Finish.REFUSED:
+            raise InputError(
+                f"{name}'s server refused this query: it was filtered, or is too long. Reword it."
+            )
+        return self._replies[name]
+
+    def _write(self, name: str, caller: Caller) -> Reply:
+        """Has a member write its answer."""
+        member = self.members[name]
+        seat = self._answering_seat(member)
+        adapter = None
+        if self.request.is_chat:
+            call = self.request.conversation(seat.max_new_tokens)
+        else:
+            if name == self.names[-1]:  # The last member has no agent.
+                call = seat.request(self.request.query)
+            else:
+                call, adapter = self.agent.answer(seat, self.request.query)
+            call = replace(self.request.after_turns(call), session=self._started.get(name))
+        self._answerer = name
+        caller = replace(caller, on_results=self._answer_results[name].extend)
+        reply = member.reply(self._fitting(member, call), adapter, caller)
+        was_turned_away = reply.finish == Finish.REFUSED and not reply.prompt_tokens
+        self._answer_results[name] = [] if was_turned_away else [reply]
+        self._replies[name] = reply
+        return reply
 
     def _seat(self, member: LiveMember) -> Seat:
         return Seat(
@@ -97,156 +199,98 @@ class RouteSession:
 
     def _answering_seat(self, member: LiveMember) -> Seat:
         seat = self._seat(member)
-        limit = self.asked.max_new_tokens or seat.max_new_tokens
+        limit = self.request.max_new_tokens or seat.max_new_tokens
         # A follow-up would overrun a caller's own limit or stop.
         if limit != seat.max_new_tokens or self.caller.stop:
             return replace(seat, max_new_tokens=limit, follow_up=0)
         return seat
 
-    def _ask_confidence(self, name: str) -> None:
-        member, agent, query = self.members[name], self.agent, self.asked.query_for_confidence
-        if member.assessor:
-            self.confidences[name] = float(assessor_confidence(member.assessor, [query])[0])
-            return
-        response = None
-        if agent.reads_answer:
-            response = self._write(name, replace(self.caller, on_text=None)).text
-        seat = self._seat(member)
-        calls = agent.validated_calls(seat, query, response)
-        if self.is_plain_question and not response and agent.starts_answer(seat, query, calls):
-            results: list[Result] = [self._start_answer(name)]
-        elif self.is_plain_question and agent.branches_from_answer(seat, query, calls):
-            self.sessions[name] = Session()
-            branch = replace(cast(Request, calls[0]), session=self.sessions[name])
-            results = member.ask([branch], self.caller)
-            self.branched.add(name)
-        else:
-            results = member.ask(calls, self.caller)
-        probe = member.linear_probes.get(self.signal_name)
-        self.confidences[name] = agent.validated_confidence(query, results, probe)
-        self.results[name] = results
-
-    def _start_answer(self, name: str) -> Reply:
-        """Makes the agent's one call, so that the answer can take over its work."""
-        member, session = self.members[name], Session()
-        calls = self.agent.validated_calls(self._answering_seat(member), self.asked.query, None)
-        request = self._fitting(member, replace(cast(Request, calls[0]), session=session))
-        reply = cast(Reply, member.ask([request], self.caller)[0])
-        if request.stop_after is None:
-            self.written[name] = self.caller.stopped(reply)
-        else:
-            self.sessions[name] = session
-        return reply
-
-    def _write(self, name: str, caller: Caller) -> Reply:
-        member, asked = self.members[name], self.asked
-        seat = self._answering_seat(member)
-        request, adapter = seat.request(asked.query), None
-        if name != self.names[-1]:
-            request, adapter = self.agent.answer(seat, asked.query)
-        if asked.chat:
-            request, adapter = asked.conversation(seat.max_new_tokens), None
-        else:
-            request = replace(asked.after_turns(request), session=self.sessions.get(name))
-        self.written[name] = member.reply(self._fitting(member, request), adapter, caller)
-        is_spoilt = self.written[name].shortened or self.written[name].finish == Finish.REFUSED
-        if is_spoilt and member.model.member.server and request.max_new_tokens > self._limit:
-            # A server does not say how much room there is, so the run's limit is tried.
-            self.written[name] = member.reply(
-                replace(request, max_new_tokens=self._limit), adapter, caller
-            )
-        return self.written[name]
-
-    def _fitting(self, member: LiveMember, request: Request) -> Request:
-        """The request with a large limit lowered, so that it takes no room from the passage."""
-        if request.max_new_tokens <= self._limit or not member.engine.in_process:
-            return request
+    def _fitting(self, member: LiveMember, call: Request) -> Request:
+        """The call with a large limit lowered, so that it takes no room from the passage."""
+        runs_limit = self.config.max_new_tokens
+        if call.max_new_tokens <= runs_limit or not member.engine.in_process:
+            return call
         member.load()
-        least = 1 if request.free else self._limit
-        room = member.engine.loaded().codec.room(request.prompt, least) or request.max_new_tokens
-        return replace(request, max_new_tokens=min(request.max_new_tokens, max(room, least)))
+        least = 1 if call.free else runs_limit
+        room = member.engine.loaded().codec.room(call.prompt, least) or call.max_new_tokens
+        return replace(call, max_new_tokens=min(call.max_new_tokens, max(room, least)))
 
-    def _choice(self, name: str) -> Answer:
-        """The member that should answer, with its usual cost added to that of the confidences."""
-        cost, dollars = self._costs(None)
-        cost += float(self.router.calibration.costs[self.names.index(name)])
-        found = self.path, cost, self.confidences, self.asked.alpha
-        return Answer("", None, name, *found, 0, 0, False, dollars)
-
-    def _answer(self, name: str) -> Answer:
-        reply, query = self.written.get(name) or self._write(name, self.caller), self.asked.query
-        if reply.finish == Finish.REFUSED:
-            raise InputError(
-                f"{name}'s server refused this query: it was filtered, or is too long. Reword it."
-            )
-        cost, dollars = self._costs(name)
+    def _answer(self, name: str, reply: Reply) -> Answer:
+        query = self.request.query
         return Answer(
             text=reply.text,
             answer=extract_answer(reply.text, query.kind, query.choices),
             model=name,
             path=self.path,
-            cost=cost,
+            cost=self.bill.cost,
             confidences=self.confidences,
-            alpha=self.asked.alpha,
+            alpha=self.request.alpha,
             prompt_tokens=reply.prompt_tokens,
             new_tokens=reply.new_tokens,
             cut=reply.cut,
-            cost_usd=dollars,
+            cost_usd=self.bill.cost_usd,
             shortened=reply.shortened,
         )
 
-    def _costs(self, answering: str | None) -> tuple[float, float | None]:
-        """This process's part of the query's cost, and of its dollars, by the run's own cost model.
+    def _add_to_bill(self) -> None:
+        """Bills the calls that have ended here, by the cost model that scored the run."""
+        answerer = _NO_MEMBER
+        if self._answerer and self._answer_results[self._answerer]:
+            answerer = self.names.index(self._answerer)
+        called = [name for name, results in self._confidence_results.items() if results]
+        asked = self._mask([*self.confidences, *called])
+        signal = self._signal()
+        routes = signal.routes(np.array([answerer]), asked, "base")
+        answers = self._usage(self._answer_results)
 
-        With no member `answering`, the answer comes later. Earlier processes have billed the
-        confidences that the request arrived with.
-        """
-        signal, index = self._signal(), self.names.index(answering) if answering else -1
-        routes = signal.routes(np.array([index]), self._mask(self.confidences), "base")
-        answers = self._usage({name: [reply] for name, reply in self.written.items()})
-        if measure := MEASURES.get(self.config.cost_by):
-            cost = routes.used(measure, answers[measure])
-        else:
-            earlier = signal.routes(np.array([-1]), self._mask(self.asked.confidences), "base")
-            costs = self.router.calibration.costs
-            cost = routes.cost(costs) - earlier.cost(costs)
-        dollars = float(routes.used("cost_usd", answers["cost_usd"])[0])
-        return float(cost[0]) / self.config.cost_unit, None if math.isnan(dollars) else dollars
+        # Earlier processes have billed the confidences that the request arrived with.
+        arrived = self._mask(self.request.confidences)
+        billed = signal.routes(np.array([_NO_MEMBER]), arrived, "base")
+        usual_costs = self.router.calibration.costs
+        usual = routes.cost(usual_costs)[0] - billed.cost(usual_costs)[0]
+
+        measures = MEASURES.values()
+        used = {measure: routes.used(measure, answers[measure])[0] for measure in measures}
+        self.bill.add_usage(self.config, used, usual)
 
     def _signal(self) -> Signal:
         """The run's terms for a confidence, with what this query's really used."""
-        agent, name, nothing = self.agent, self.signal_name, np.zeros((1, len(self.names)))
-        terms = Signal(nothing, agent.charge or 0.0, includes_answer=agent.reads_answer)
-        if name in self.config.signals:
-            terms = self.router.signal(self.router.calibration, name)
-        sharing = self._mask(self.config.shares_its_pass.get(agent.name, []))[0]
-        usage = self._usage(self.results)
+        nothing = np.zeros((1, len(self.names)))
+        if self.signal_name in self.config.signals:
+            terms = self.router.signal(self.router.calibration, self.signal_name)
+        else:
+            charge = self.agent.charge or 0.0
+            terms = Signal(nothing, charge, includes_answer=self.agent.reads_answer)
+        usage = self._usage(self._confidence_results)
         for part in ON_A_BRANCH.values():
             usage[part] = np.zeros_like(nothing)
-        for member in self.branched:
-            model = self.members[member].model
-            _, written = total_tokens(self.results[member])
+        for name in self._branched:
+            model = self.members[name].model
+            _, written = total_tokens(self._confidence_results[name])
             used = branch_usage(written, model.engine.parameters, model.member.price)
             for part, amount in used.items():
-                usage[part][0, self.names.index(member)] = amount
+                usage[part][0, self.names.index(name)] = amount
+        sharing = self._mask(self.config.shares_its_pass.get(self.agent.name, []))[0]
         return replace(
             terms,
             values=nothing,
             compute=usage.pop("compute"),
             usage=usage,
-            shared=sharing & self.is_plain_question,
-            prepays=terms.prepays * self.is_plain_question,
+            shared=sharing & self.request.is_plain_question,
+            prepays=terms.prepays * self.request.is_plain_question,
         )
 
     def _usage(self, results: Mapping[str, Sequence[Result]]) -> dict[str, np.ndarray]:
         """What these members' results used, by measure, as one row across the pool."""
         rows = {measure: np.zeros((1, len(self.names))) for measure in (*USAGE, "compute")}
-        for name, own in results.items():
-            model, (read, written) = self.members[name].model, total_tokens(own)
+        for name in filter(results.get, results):
+            model = self.members[name].model
+            read, written = total_tokens(results[name])
             used = usage_of(read, written, model.engine.parameters, model.member.price)
             for measure, amount in used.items():
                 rows[measure][0, self.names.index(name)] = amount
         return rows
 
     def _mask(self, names: Iterable[str]) -> np.ndarray:
+        """Whether each member is among `names`, as one row across the pool."""
         return np.isin([self.names], list(names))
