@@ -12,7 +12,7 @@ from remote_model import saying, settings
 
 from disrouter import Cascade
 from disrouter.config import PACKAGED_AGENTS
-from disrouter.serving.config import CascadeConfig
+from disrouter.serving.cascade_file import CascadeConfig
 
 COSTS = {"a": 0.1, "b": 0.9}
 USAGE = {"usage": {"prompt_tokens": 30, "completion_tokens": 10}}

@@ -67,7 +67,7 @@ def cost_of_calls(provider):
 
 
 def hang_up_on_a_call(provider, url, text, **fields):
-    """Leaves while b is writing, and lets it finish once the server has noticed."""
+    """Leaves while b is writing, and then lets it finish."""
     provider.stalled = {"b"}
     with request_under_way(url, text, **fields):
         wait_until(provider.called)

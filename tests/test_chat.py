@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 import torch
 from harness import dead_port, serving
+from hosted_pool import metric, wait_until
 from live_cascade import QUESTIONS, chat, load
 
 from disrouter.errors import AbandonedError, InputError, ServerError
@@ -143,6 +144,8 @@ def test_a_client_that_hangs_up_is_dropped_quietly_through_a_successor_too(
         ):
             next(chunks)
         assert ended.wait(20)
+        wait_until(lambda: metric(address, "requests_total"))
+        assert metric(address, "cost_total") == pytest.approx(0.9)
     assert 0 < len(steps) < 120
     assert not [record for record in caplog.records if record.levelname == "ERROR"]
 

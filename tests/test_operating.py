@@ -107,7 +107,7 @@ def test_a_budget_holds_when_the_traffic_gets_harder(hosted, callers):
     # The debt is bounded, whatever the number of queries: 3,000 would be over by under 0.3%.
     assert -8 < sum(costs) - 150 * 0.35 < 0.003 * 3000 * 0.35
     unpaced = [
-        cascade.settings.weights(cascade.aim({"budget": 0.35}), str(n))[1] for n in range(99)
+        cascade.live_router.weights(cascade.aim({"budget": 0.35}), str(n))[1] for n in range(99)
     ]
     assert sum(weights.cost < 1 for weights in unpaced) > 33
 

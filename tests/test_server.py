@@ -16,10 +16,10 @@ from remote_model import saying, served
 from disrouter import Cascade, types
 from disrouter.agents.calibrated import asked_if_able
 from disrouter.config import Member
-from disrouter.engines import server
 from disrouter.engines.adapter_check import write_check
 from disrouter.engines.base import in_order
 from disrouter.engines.cached import CachedModel
+from disrouter.engines.remote import engine as remote_engine
 from disrouter.engines.stats import RunStats
 from disrouter.errors import ServerError
 from disrouter.store import Store
@@ -100,7 +100,7 @@ class Upstream:
 
 @pytest.fixture
 def upstream(monkeypatch):
-    monkeypatch.setattr(server, "FIRST_WAIT_SECONDS", 0.001)
+    monkeypatch.setattr(remote_engine, "FIRST_WAIT_SECONDS", 0.001)
     upstream = Upstream()
     with serving(upstream.app) as upstream.url:
         yield upstream

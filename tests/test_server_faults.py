@@ -14,8 +14,8 @@ import world
 from remote_model import refusal, saying, settings
 
 from disrouter.cli import main
-from disrouter.engines.client import Client
 from disrouter.engines.judge import Judge
+from disrouter.engines.remote.client import Client
 from disrouter.errors import ServerError
 from disrouter.store import Store
 from disrouter.training.labels import sample_labels

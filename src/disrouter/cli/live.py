@@ -10,7 +10,6 @@ from argparse import Namespace
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 from disrouter.cli.commands import listed
 from disrouter.cli.listening import listen, url
@@ -18,8 +17,8 @@ from disrouter.errors import InputError
 from disrouter.progress import log
 from disrouter.serving.cascade import Cascade
 from disrouter.serving.export import export_cascade
+from disrouter.serving.live_router import Aim, LiveRouter, one_aim
 from disrouter.serving.records import Recorder, RequestLog, traced
-from disrouter.serving.settings import Aim, RouterSettings, fit_live_router, one_aim
 from disrouter.serving.source import Source
 from disrouter.store import Store
 from disrouter.tracking.connection import USUAL_EXPERIMENT, Connection
@@ -37,12 +36,14 @@ def ask(options: Namespace) -> None:
         kind=options.kind,
         task=options.task,
     )
-    for stop, name in enumerate(answer.path, 1):
-        said = f" (confidence {answer.confidences[name]:.2f})" if name in answer.confidences else ""
-        print(f"{name} {'answers' if stop == len(answer.path) else 'passes'}{said}")
-    dollars = "" if answer.cost_usd is None else f" (${answer.cost_usd:.3g})"
+    for place, name in enumerate(answer.path, 1):
+        line = f"{name} answers" if place == len(answer.path) else f"{name} passes"
+        if name in answer.confidences:
+            line += f" (confidence {answer.confidences[name]:.2f})"
+        print(line)
     if answer.shortened:
         log.warning("The passage was too long for %s, which did not read its end.", answer.model)
+    dollars = "" if answer.cost_usd is None else f" (${answer.cost_usd:.3g})"
     print(f"cost {answer.cost:g}{dollars} at α = {answer.alpha:g}\n")
     print("".join(char for char in answer.text if char.isprintable() or char in "\n\t"))
 
@@ -52,7 +53,8 @@ def serve(options: Namespace) -> None:
         raise InputError("Serving needs the `serve` extra: pip install '.[serve]' in a clone.")
     if options.queue < 1:
         raise InputError("queue must be at least 1.")
-    if not (key := os.environ.get(_KEY)) and not _is_loopback(options.host):
+    key = os.environ.get(_KEY)
+    if not key and not _is_loopback(options.host):
         raise InputError(
             f"Anyone who can reach {options.host!r} could use this server. Set ${_KEY} to a "
             "secret, which clients then send as their API key, or leave host= out."
@@ -61,7 +63,9 @@ def serve(options: Namespace) -> None:
     address = f"{url(options.host, listener.getsockname()[1])}/v1"
     if (options.successor or "").rstrip("/").replace("localhost", "127.0.0.1") == address:
         raise InputError("The successor is this very server. Give the next member's address.")
-    recorders: list[Recorder] = [RequestLog(Path(options.log).expanduser())] if options.log else []
+    recorders: list[Recorder] = []
+    if options.log:
+        recorders.append(RequestLog(Path(options.log).expanduser()))
     import uvicorn
 
     from disrouter.serving.app import access_log, create_app
@@ -69,10 +73,7 @@ def serve(options: Namespace) -> None:
     cascade = _cascade(options, member=options.member, successor=options.successor)
     tracer = None
     if options.trace == "true":
-        tags = {"run": cascade.config.run_id, "router": cascade.router}
-        connection = Connection(options.tracking_uri)
-        experiment = connection.chosen_experiment(options.tracking_experiment)
-        tracer = Tracer(connection, experiment or USUAL_EXPERIMENT, tags)
+        tracer = _tracer(options, cascade)
         recorders.append(traced(tracer))
     cascade.load()
     print(f"Serving {', '.join(cascade.members)} at {address}", flush=True)
@@ -85,16 +86,15 @@ def serve(options: Namespace) -> None:
 
 
 def export(options: Namespace) -> None:
-    aim, folder = _aim(options), Path(options.to).expanduser()
+    aim = _aim(options)
     source = Source.of_run(options.run, options.tracking_uri, options.tracking_experiment)
-    source = source.narrowed(listed(options.pool_use), dict([aim] if aim else []))
+    source = source.narrowed(listed(options.pool_use), aim)
     router = source.router(options.router)
     print(source.describe(router), file=sys.stderr)
     aim = aim or Aim("alpha", source.config.alpha)
     with TemporaryDirectory() as unused:
-        fitted = fit_live_router(source.config, router, 0, Store(Path(unused)))
-        if warning := RouterSettings(source.config, fitted).warning(aim):
-            log.warning("%s", warning)
+        _warn_if_unmet(LiveRouter(source.config, router, 0, Store(Path(unused))), aim)
+    folder = Path(options.to).expanduser()
     copy_models = options.copy_models == "true"
     store_dir = Path(options.store_dir).expanduser()
     address = export_cascade(source, folder, router, copy_models, store_dir)
@@ -108,21 +108,35 @@ def _aim(options: Namespace) -> Aim | None:
     return one_aim({name: getattr(options, name) for name in ("alpha", "budget", "keep")})
 
 
-def _cascade(options: Namespace, **placement: Any) -> Cascade:
+def _cascade(
+    options: Namespace, member: str | None = None, successor: str | None = None
+) -> Cascade:
     if options.folder and options.run:
         raise InputError("Give run or folder, not both.")
     aim = _aim(options)
+    store_dir = None
     if options.folder:
-        source, store = Source.of_folder(Path(options.folder).expanduser()), None
+        source = Source.of_folder(Path(options.folder).expanduser())
     else:
         source = Source.of_run(options.run, options.tracking_uri, options.tracking_experiment)
-        store = Path(options.store_dir)
+        store_dir = Path(options.store_dir)
     print(source.describe(source.router(options.router)), file=sys.stderr)
-    source = source.narrowed(None, dict([aim] if aim else []))
-    cascade = Cascade.from_source(source, store, options.router, **placement)
-    if warning := cascade.settings.warning(cascade.aim({})):
-        log.warning("%s", warning)
+    source = source.narrowed(None, aim)
+    cascade = Cascade.from_source(source, store_dir, options.router, member, successor)
+    _warn_if_unmet(cascade.live_router, cascade.aim({}))
     return cascade
+
+
+def _warn_if_unmet(router: LiveRouter, aim: Aim) -> None:
+    warning = router.warning(aim)
+    if warning:
+        log.warning("%s", warning)
+
+
+def _tracer(options: Namespace, cascade: Cascade) -> Tracer:
+    connection = Connection(options.tracking_uri)
+    experiment = connection.chosen_experiment(options.tracking_experiment) or USUAL_EXPERIMENT
+    return Tracer(connection, experiment, {"run": cascade.config.run_id, "router": cascade.router})
 
 
 def _is_loopback(host: str) -> bool:

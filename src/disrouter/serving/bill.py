@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from disrouter.routers.costs import MEASURES
-from disrouter.serving.config import CascadeConfig
+from disrouter.serving.cascade_file import CascadeConfig
 
 # In multiples of the budget: the debt at which only the cheapest member answers, and the most
 # that quiet times can save up.

@@ -10,7 +10,7 @@ from disrouter.config import Member
 from disrouter.credentials import refuse_shared_key
 from disrouter.engines.cached import CachedModel
 from disrouter.engines.memory import check_fits
-from disrouter.engines.server import ServerEngine
+from disrouter.engines.remote.engine import ServerEngine
 from disrouter.engines.stats import RunStats
 from disrouter.errors import InputError
 from disrouter.hashing import digest, digest_source
@@ -19,18 +19,12 @@ from disrouter.routers.agent_router import AgentRouter
 from disrouter.routers.chain import Chain, Step
 from disrouter.routers.relay import Relay
 from disrouter.serving.bill import Bill, Pacer
-from disrouter.serving.config import CascadeConfig, unpacked
+from disrouter.serving.cascade_file import CascadeConfig, unpacked
+from disrouter.serving.live_router import Aim, LiveRouter, build_live_router, one_aim
 from disrouter.serving.member import LiveMember, Queues
 from disrouter.serving.passthrough import PassThrough
 from disrouter.serving.request import Answer, Caller, RouteRequest, Turn
 from disrouter.serving.session import RouteSession
-from disrouter.serving.settings import (
-    Aim,
-    RouterSettings,
-    build_live_router,
-    fit_live_router,
-    one_aim,
-)
 from disrouter.serving.source import Source
 from disrouter.serving.successor import Successor
 from disrouter.serving.wording import with_options_apart, with_passage_apart, worded
@@ -73,9 +67,8 @@ class Cascade:
 
         # A chain needs only the members from here on. A mesh's ring of processes needs them all.
         is_a_ring = successor and not build_live_router(config, router).forward_only
-        fitted = fit_live_router(config, router, 0 if is_a_ring else first, store)
-        self.settings = RouterSettings(config, fitted)
-        self._router = cast(AgentRouter, fitted.router)
+        self.live_router = LiveRouter(config, router, 0 if is_a_ring else first, store)
+        self._router = cast(AgentRouter, self.live_router.fitted.router)
 
         self.fingerprint = config.fingerprint(router)
         next_member: str | None = names[(first + 1) % len(names)]
@@ -222,7 +215,7 @@ class Cascade:
             if is_raw:
                 query = with_passage_apart(self.config, query, task)
         aim = self.aim(aims)
-        alpha, weights = self.settings.weights(aim, query.question)
+        alpha, weights = self.live_router.weights(aim, query.question)
         budget = None
         if aim.name == "budget" and not self.config.is_former:  # Formats 1 to 3 are not paced.
             budget = aim.value
@@ -243,7 +236,7 @@ class Cascade:
         pacer = self._pacer(request.budget)
         pressure = pacer.pressure()
         aim = Aim("budget", request.budget)
-        alpha, weights = self.settings.weights(aim, request.query.question, pressure)
+        alpha, weights = self.live_router.weights(aim, request.query.question, pressure)
         request = replace(request, alpha=alpha, weights=weights, is_rationed=pressure >= 1)
         with pacer.paying(bill):
             answer = self._answer(request, caller, bill, pacer)
@@ -254,7 +247,7 @@ class Cascade:
         """The share of the calibration rows that each member answers, at the request's weights."""
         if request.hops:  # Queries that were passed on are unlike those rows as a whole.
             return {}
-        return self.settings.expected_shares(request.weights)
+        return self.live_router.expected_shares(request.weights)
 
     def expected_utility(self, weights: Weights, hops: int = 0) -> float:
         """A relay's one number: the mean utility that the chain earns from this process on."""

@@ -17,7 +17,7 @@ from disrouter.config import Alpha, Count, Positive, Share
 from disrouter.errors import InputError
 from disrouter.metrics.utility import Weights
 from disrouter.serving.cascade import Cascade
-from disrouter.serving.config import CascadeConfig, TaskWording
+from disrouter.serving.cascade_file import CascadeConfig, TaskWording
 from disrouter.serving.passthrough import ForwardedAnswer
 from disrouter.serving.request import Answer, RouteRequest, Turn
 from disrouter.tasks.prompts import unwrapped
@@ -130,6 +130,7 @@ class _Hop(FromPredecessor):
     """What a query carries from one member's process to the next."""
 
     alpha: float
+    # Those gathered so far, under the name that they have between processes.
     confidences: dict[str, Annotated[float, Field(ge=0, le=1)]] = Field(alias="heard")
     # The member that it is meant for.
     member: str | None = None

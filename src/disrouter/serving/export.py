@@ -11,7 +11,7 @@ from disrouter.engines.identity import identify, model_files
 from disrouter.errors import InputError
 from disrouter.files import atomic
 from disrouter.hashing import digest
-from disrouter.serving.config import FILE, CascadeConfig
+from disrouter.serving.cascade_file import FILE, CascadeConfig
 from disrouter.serving.source import MODELS, Source, relocated
 from disrouter.store import Store
 from disrouter.store.adapters import FILES

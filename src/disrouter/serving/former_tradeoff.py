@@ -13,25 +13,34 @@ class FormerTradeoff:
     """The Pareto frontier on the rows that the router was fitted on, with no margin."""
 
     def __init__(self, fitted: FittedRouter, unscored: Sequence[str]) -> None:
-        self.rows = rows = fitted.calibration
+        rows = fitted.calibration
+        self.rows = rows
         shares = scored_weights(rows.benchmarks, unscored)
+        # The prices that give each point, which is a cost and an accuracy.
         alike: dict[tuple[float, float], list[float]] = {}
         for price in prices_of(fitted):
             correct, cost = rows.measure(fitted.route(rows, at_price(fitted, price)))
             point = round(float(shares @ cost), 12), round(float(shares @ correct), 12)
             alike.setdefault(point, []).append(price)
-        self._price = {point: own[len(own) // 2] for point, own in alike.items()}
+        self._price = {point: prices[len(prices) // 2] for point, prices in alike.items()}
         cheapest = min(alike, key=lambda point: (point[0], -point[1]))
         self._hull = frontier(list(alike), cheapest, max(alike)[0] + 1)[:-1]
-        self._best_member = float((shares @ rows.correct).max())
+        self._best_accuracy = float((shares @ rows.correct).max())
 
     def mix(self, target: str, value: float) -> Mix:
         """For a target out of reach, the setting that comes nearest."""
-        axis, wanted = (0, value) if target == "budget" else (1, value * self._best_member)
-        shortfall = self._hull[0][0] - wanted if target == "budget" else wanted - self._hull[-1][1]
+        if target == "budget":
+            axis = 0
+            wanted = value
+            shortfall = self._hull[0][axis] - wanted
+        else:
+            axis = 1
+            wanted = value * self._best_accuracy
+            shortfall = wanted - self._hull[-1][axis]
+        holds = shortfall <= 1e-9
         for low, high in pairwise(self._hull):
             if wanted < high[axis]:
                 share = max((wanted - low[axis]) / (high[axis] - low[axis]), 0.0)
-                return Mix(self._price[low], self._price[high], share, shortfall <= 1e-9)
+                return Mix(self._price[low], self._price[high], share, holds)
         price = self._price[self._hull[-1]]
-        return Mix(price, price, 0.0, shortfall <= 1e-9)
+        return Mix(price, price, 0.0, holds)

@@ -11,7 +11,7 @@ from typing import Any, cast
 from disrouter.engines.base import in_order
 from disrouter.engines.cached import CachedModel
 from disrouter.engines.follow_up import with_follow_ups
-from disrouter.engines.server import ServerEngine
+from disrouter.engines.remote.engine import ServerEngine
 from disrouter.errors import BusyError, MemberError, NoLogprobsError, ServerError
 from disrouter.serving.request import Caller
 from disrouter.serving.scheduler import Scheduler

@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from disrouter.engines.client import Response
-from disrouter.engines.live_client import RefusedError
-from disrouter.engines.server import ServerEngine
+from disrouter.engines.remote.client import Response
+from disrouter.engines.remote.engine import ServerEngine
+from disrouter.engines.remote.live_client import RefusedError
 from disrouter.errors import BusyError, InputError, MemberError
 from disrouter.routers.costs import usage_of
 from disrouter.serving.bill import Bill, Pacer
-from disrouter.serving.config import CascadeConfig
+from disrouter.serving.cascade_file import CascadeConfig
 from disrouter.serving.member import Queues
 from disrouter.serving.request import Answer, Caller
 from disrouter.types import Finish

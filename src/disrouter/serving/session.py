@@ -1,36 +1,31 @@
-"""Routes one live request among the members of this process, and bills the calls that they make."""
+"""Routes one live request among the members of this process."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import cast
-
-import numpy as np
 
 from disrouter.agents import Seat
 from disrouter.agents.assessor import assessor_confidence
 from disrouter.errors import InputError
 from disrouter.grading import extract_answer
-from disrouter.routers import Signal, Weights
+from disrouter.routers import Weights
 from disrouter.routers.agent_router import AgentRouter
 from disrouter.routers.chain import Step
-from disrouter.routers.costs import MEASURES, ON_A_BRANCH, USAGE, branch_usage, usage_of
 from disrouter.serving.bill import Bill
-from disrouter.serving.config import CascadeConfig
+from disrouter.serving.cascade_file import CascadeConfig
 from disrouter.serving.member import LiveMember, Queues
+from disrouter.serving.meter import Meter
 from disrouter.serving.request import Answer, Caller, RouteRequest
 from disrouter.tasks.prompts import routed_text
-from disrouter.types import Finish, Reply, Request, Result, Session, total_tokens
+from disrouter.types import Finish, Reply, Request, Result, Session
 
 # A router's `step`: the next move, given the question, the confidences so far and the weights.
 NextStep = Callable[[str, Mapping[int, float], Weights], Step]
-# In place of a member's index, where none answers here.
-_NO_MEMBER = -1
 _NO_REPLY = Reply("", Finish.END, prompt_tokens=0, new_tokens=0)
 
 
 class RouteSession:
-    """The state of one request in this process: its path, its confidences and its calls."""
+    """The state of one request in this process: its path, its confidences and any replies."""
 
     def __init__(
         self,
@@ -50,6 +45,7 @@ class RouteSession:
         self.request = request
         self.caller = caller
         self.bill = bill
+        self.meter = Meter(config, router, members, request)
         self.names = router.calibration.models
         self.signal_name = self.agent.signal_at(request.weights.cost)
         self.path: list[str] = []
@@ -57,13 +53,6 @@ class RouteSession:
         # By member: its answer, and the KV cache of one that it has only started.
         self._replies: dict[str, Reply] = {}
         self._started: dict[str, Session] = {}
-        # By member: the results of the calls that have ended, for its confidence and its answer.
-        self._confidence_results: dict[str, list[Result]] = defaultdict(list)
-        self._answer_results: dict[str, list[Result]] = defaultdict(list)
-        # The members whose confidence came from a branch.
-        self._branched: set[str] = set()
-        # The member whose answer is billed as one, and not as a part of its confidence.
-        self._answerer: str | None = None
 
     def run(self, next_step: NextStep) -> Answer | None:
         """The answer; None if the next member is in another process.
@@ -76,7 +65,7 @@ class RouteSession:
             if name in self.members and not self.request.route_only:
                 reply = self._final_reply(name)
         finally:
-            self._add_to_bill()
+            self.meter.add_to(self.bill, self.confidences)
         if name in self.members:
             return self._answer(name, reply)
         if not self.request.route_only:
@@ -100,7 +89,6 @@ class RouteSession:
             if step.answers:
                 return name
             self.confidences[name] = self._confidence_of(name)
-            self._answerer = None
 
     def _confidences_by_index(self) -> dict[int, float]:
         return {
@@ -116,7 +104,8 @@ class RouteSession:
             return float(assessor_confidence(member.assessor, [query])[0])
         with self.queues.place_at(name):
             results = self._make_agents_calls(name)
-        self._confidence_results[name] = results  # Now each is joined to its follow-up.
+        self.meter.confidence_results[name] = results  # Now each is joined to its follow-up.
+        self.meter.answerer = None  # The confidence's charge covers any answer that it read.
         probe = member.linear_probes.get(self.signal_name)
         return self.agent.validated_confidence(query, results, probe)
 
@@ -128,13 +117,13 @@ class RouteSession:
             response = self._write(name, replace(self.caller, on_text=None)).text
         seat = self._seat(member)
         calls = self.agent.validated_calls(seat, query, response)
-        caller = replace(self.caller, on_results=self._confidence_results[name].extend)
+        caller = replace(self.caller, on_results=self.meter.confidence_results[name].extend)
         if self.request.is_plain_question:
             if not response and self.agent.starts_answer(seat, query, calls):
                 return [self._start_answer(name, caller)]
             if self.agent.branches_from_answer(seat, query, calls):
                 self._started[name] = Session()
-                self._branched.add(name)
+                self.meter.branched.add(name)
                 calls = [replace(cast(Request, calls[0]), session=self._started[name])]
         return member.ask(calls, caller)
 
@@ -147,7 +136,7 @@ class RouteSession:
         reply = cast(Reply, member.ask([call], caller)[0])
         if call.stop_after is None:
             self._replies[name] = caller.stopped(reply)
-            self._answer_results[name] = [reply]
+            self.meter.answer_results[name] = [reply]
         else:
             self._started[name] = started
         return reply
@@ -157,7 +146,7 @@ class RouteSession:
             with self.queues.place_at(name):
                 self.bill.pending = self.config.usual_cost(name)
                 self._write(name, self.caller)
-        self._answerer = name
+        self.meter.answerer = name
         if self._replies[name].finish == Finish.REFUSED:
             raise InputError(
                 f"{name}'s server refused this query: it was filtered, or is too long. Reword it."
@@ -177,11 +166,11 @@ class RouteSession:
             else:
                 call, adapter = self.agent.answer(seat, self.request.query)
             call = replace(self.request.after_turns(call), session=self._started.get(name))
-        self._answerer = name
-        caller = replace(caller, on_results=self._answer_results[name].extend)
+        self.meter.answerer = name
+        caller = replace(caller, on_results=self.meter.answer_results[name].extend)
         reply = member.reply(self._fitting(member, call), adapter, caller)
         was_turned_away = reply.finish == Finish.REFUSED and not reply.prompt_tokens
-        self._answer_results[name] = [] if was_turned_away else [reply]
+        self.meter.answer_results[name] = [] if was_turned_away else [reply]
         self._replies[name] = reply
         return reply
 
@@ -231,66 +220,3 @@ class RouteSession:
             cost_usd=self.bill.cost_usd,
             shortened=reply.shortened,
         )
-
-    def _add_to_bill(self) -> None:
-        """Bills the calls that have ended here, by the cost model that scored the run."""
-        answerer = _NO_MEMBER
-        if self._answerer and self._answer_results[self._answerer]:
-            answerer = self.names.index(self._answerer)
-        called = [name for name, results in self._confidence_results.items() if results]
-        asked = self._mask([*self.confidences, *called])
-        signal = self._signal()
-        routes = signal.routes(np.array([answerer]), asked, "base")
-        answers = self._usage(self._answer_results)
-
-        # Earlier processes have billed the confidences that the request arrived with.
-        arrived = self._mask(self.request.confidences)
-        billed = signal.routes(np.array([_NO_MEMBER]), arrived, "base")
-        usual_costs = self.router.calibration.costs
-        usual = routes.cost(usual_costs)[0] - billed.cost(usual_costs)[0]
-
-        measures = MEASURES.values()
-        used = {measure: routes.used(measure, answers[measure])[0] for measure in measures}
-        self.bill.add_usage(self.config, used, usual)
-
-    def _signal(self) -> Signal:
-        """The run's terms for a confidence, with what this query's really used."""
-        nothing = np.zeros((1, len(self.names)))
-        if self.signal_name in self.config.signals:
-            terms = self.router.signal(self.router.calibration, self.signal_name)
-        else:
-            charge = self.agent.charge or 0.0
-            terms = Signal(nothing, charge, includes_answer=self.agent.reads_answer)
-        usage = self._usage(self._confidence_results)
-        for part in ON_A_BRANCH.values():
-            usage[part] = np.zeros_like(nothing)
-        for name in self._branched:
-            model = self.members[name].model
-            _, written = total_tokens(self._confidence_results[name])
-            used = branch_usage(written, model.engine.parameters, model.member.price)
-            for part, amount in used.items():
-                usage[part][0, self.names.index(name)] = amount
-        sharing = self._mask(self.config.shares_its_pass.get(self.agent.name, []))[0]
-        return replace(
-            terms,
-            values=nothing,
-            compute=usage.pop("compute"),
-            usage=usage,
-            shared=sharing & self.request.is_plain_question,
-            prepays=terms.prepays * self.request.is_plain_question,
-        )
-
-    def _usage(self, results: Mapping[str, Sequence[Result]]) -> dict[str, np.ndarray]:
-        """What these members' results used, by measure, as one row across the pool."""
-        rows = {measure: np.zeros((1, len(self.names))) for measure in (*USAGE, "compute")}
-        for name in filter(results.get, results):
-            model = self.members[name].model
-            read, written = total_tokens(results[name])
-            used = usage_of(read, written, model.engine.parameters, model.member.price)
-            for measure, amount in used.items():
-                rows[measure][0, self.names.index(name)] = amount
-        return rows
-
-    def _mask(self, names: Iterable[str]) -> np.ndarray:
-        """Whether each member is among `names`, as one row across the pool."""
-        return np.isin([self.names], list(names))

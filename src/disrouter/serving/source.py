@@ -1,12 +1,13 @@
 """Where a cascade is loaded from: a run in MLflow, or a folder that `export` wrote."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from disrouter.config import Member
 from disrouter.errors import InputError
-from disrouter.serving.config import FILE, CascadeConfig
+from disrouter.serving.cascade_file import FILE, CascadeConfig
+from disrouter.serving.live_router import Aim
 from disrouter.store import Store
 from disrouter.store.adapters import open_adapter
 from disrouter.tracking.connection import Connection
@@ -85,13 +86,13 @@ class Source:
         taken = f"Using {run}: pool {self.config.label}, router {router}."
         return "\n".join([taken, *self.remarks])
 
-    def narrowed(self, members: Sequence[str] | None, aims: Mapping[str, float]) -> "Source":
-        """With only some `members`, and with one of alpha, budget and keep as its default."""
+    def narrowed(self, members: Sequence[str] | None, aim: Aim | None) -> "Source":
+        """With only some `members`, and with `aim` as its default."""
         config = self.config
         if members:
             config = config.only(members)
-        if aims:
-            config = config.model_copy(update={"budget": None, "keep": None} | dict(aims))
+        if aim:
+            config = config.model_copy(update={"budget": None, "keep": None, aim.name: aim.value})
         return replace(self, config=config)
 
     def open_adapter(self, member: str, kind: str, store: Store) -> Adapter | None:

@@ -9,7 +9,7 @@ import openai
 from pydantic import BaseModel, FiniteFloat, ValidationError
 
 from disrouter.config import Server, describe_problems
-from disrouter.engines.client import connect, reason
+from disrouter.engines.remote.client import connect, reason
 from disrouter.errors import AbandonedError, BusyError, DisrouterError, InputError, ServerError
 from disrouter.metrics.utility import Weights
 from disrouter.progress import log

@@ -14,7 +14,8 @@ class Tracer:
     def __init__(self, connection: Connection, experiment: str, tags: Mapping[str, str]) -> None:
         import mlflow
 
-        self.experiment, self.tags = connection.experiment(experiment + SERVING_SUFFIX), dict(tags)
+        self.experiment = connection.experiment(experiment + SERVING_SUFFIX)
+        self.tags = dict(tags)
         mlflow.set_tracking_uri(connection.uri)  # Its exporter takes no address of its own.
 
     def send(

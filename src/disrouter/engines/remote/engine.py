@@ -15,9 +15,10 @@ import openai
 from disrouter.config import Member
 from disrouter.engines.adapter_check import check_adapter
 from disrouter.engines.base import Engine, in_order
-from disrouter.engines.client import Client, Response, reason
-from disrouter.engines.completion import Completion
-from disrouter.engines.dialect import (
+from disrouter.engines.identity import ModelIdentity
+from disrouter.engines.remote.client import Client, Response, reason
+from disrouter.engines.remote.completion import Completion
+from disrouter.engines.remote.dialect import (
     LOGPROBS,
     NO_PENALTY,
     SAMPLING,
@@ -26,8 +27,7 @@ from disrouter.engines.dialect import (
     candidate_probabilities,
     probability,
 )
-from disrouter.engines.identity import ModelIdentity
-from disrouter.engines.live_client import LiveClient
+from disrouter.engines.remote.live_client import LiveClient
 from disrouter.engines.stopping import stop_text
 from disrouter.errors import NoLogprobsError, ServerError, UnreadableVerdictError
 from disrouter.hashing import derive_seed, digest
@@ -238,10 +238,10 @@ class ServerEngine(Engine):
             futures = [threads.submit(guarded, item) for item in items]
             try:
                 for future in as_completed(futures):
-                    if error := future.exception():
-                        failure = failure or error
-                    elif results := future.result():
-                        yield results
+                    if future.exception():
+                        failure = failure or future.exception()
+                    elif future.result():
+                        yield future.result()
             finally:
                 abandoned.set()
         if failure:

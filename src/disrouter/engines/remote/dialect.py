@@ -28,8 +28,14 @@ _FEWER_LOGPROBS = 5
 # Unless it is told, vLLM applies a checkpoint's own penalty, which no member does in process.
 NO_PENALTY = {"repetition_penalty": 1.0}
 _OPTIONAL_FIELDS = (
-    *(*NO_PENALTY, *SAMPLING, "top_logprobs", "logprobs"),
-    *("seed", "temperature", "n", "max_tokens"),
+    *NO_PENALTY,
+    *SAMPLING,
+    "top_logprobs",
+    "logprobs",
+    "seed",
+    "temperature",
+    "n",
+    "max_tokens",
 )
 _TOO_LONG = re.compile(
     r"context[ _](?:length|size|window)|maximum model length|(?:prompt|input)[^.]{0,30}too long"
@@ -65,7 +71,8 @@ class Dialect:
     """The request fields that one server accepts, learned from its errors. Thread-safe."""
 
     def __init__(self, extra: Mapping[str, Any]) -> None:
-        self._extra, self._lock = extra, threading.Lock()
+        self._extra = extra
+        self._lock = threading.Lock()
         self.refused: set[str] = set()
         # Those of the requests that it has answered.
         self.accepted: set[str] = set()
@@ -203,7 +210,8 @@ def choices_in(response: Mapping[str, Any]) -> list[Choice]:
 
     Raises a ValueError if it has none, or if one broke off.
     """
-    if response.get("error") or not (listed := response.get("choices")):
+    listed = response.get("choices")
+    if response.get("error") or not listed:
         raise ValueError(response.get("error") or "a reply with no choices")
     read, written = _counts(response.get("usage") or {})
     messages = [choice.get("message") or {"content": choice.get("text")} for choice in listed]
@@ -327,13 +335,15 @@ def probability(probe: Probe, choice: Choice, trained: bool) -> float | None:
         return sum(p for token, p in spelled if token and side.lower().startswith(token))
 
     if probe.yes and (trained or not choice.thought):
-        yes, no = mass(probe.yes), mass(probe.no)
+        yes = mass(probe.yes)
+        no = mass(probe.no)
         if yes + no > (0.1 if probe.must_be_read else 0):
             # A side that is not among the alternatives is less likely than any of them.
             least = min(p for _, p in choice.first)
             unseen = least / 2 if len(choice.first) >= _FEWER_LOGPROBS else 0.0
             return (yes or unseen) / ((yes or unseen) + (no or unseen))
-    if not (text := answering_part(choice.text).strip(" \n*\"'").lower()):
+    text = answering_part(choice.text).strip(" \n*\"'").lower()
+    if not text:
         return None
     if is_rejection(text) or re.match(rf"{re.escape(probe.no.lower())}\b", text):
         return 0.0

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import openai
 
 from disrouter.config import Server
-from disrouter.engines import dialect
-from disrouter.engines.dialect import Choice, Dialect, Fields
+from disrouter.engines.remote import dialect
+from disrouter.engines.remote.dialect import Choice, Dialect, Fields
 from disrouter.errors import ServerError, first_line
 from disrouter.progress import log
 from disrouter.types import Prompt

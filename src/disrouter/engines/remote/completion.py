@@ -4,8 +4,8 @@ import threading
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from disrouter.engines.client import GREETING, Client, FilteredError, TooLongError
-from disrouter.engines.dialect import Choice, Fields
+from disrouter.engines.remote.client import GREETING, Client, FilteredError, TooLongError
+from disrouter.engines.remote.dialect import Choice, Fields
 from disrouter.types import Finish, Prompt
 
 _KEPT_SHARE = 0.75

@@ -8,8 +8,8 @@ from urllib.parse import urlsplit
 
 import openai
 
-from disrouter.engines import dialect
-from disrouter.engines.client import (
+from disrouter.engines.remote import dialect
+from disrouter.engines.remote.client import (
     MALFORMED,
     Client,
     FilteredError,
@@ -19,7 +19,7 @@ from disrouter.engines.client import (
     is_transient,
     reason,
 )
-from disrouter.engines.dialect import BrokeOffError, Choice, Dialect, Fields
+from disrouter.engines.remote.dialect import BrokeOffError, Choice, Dialect, Fields
 from disrouter.errors import AbandonedError, BusyError, DisrouterError, InputError, MemberError
 from disrouter.progress import log
 

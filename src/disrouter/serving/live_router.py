@@ -1,6 +1,5 @@
-"""Turns a question's α, budget or keep into the weights that its router decides by."""
+"""A stored router, fitted again, and the weights that it decides by for an α, budget or keep."""
 
-import math
 from collections.abc import Mapping
 from functools import cached_property, lru_cache, partial
 from typing import NamedTuple, cast
@@ -13,7 +12,7 @@ from disrouter.routers.factory import build_router
 from disrouter.routers.fitted import FittedRouter
 from disrouter.routers.mesh import Mesh
 from disrouter.routers.tradeoff import Mix, Tradeoff, at_price
-from disrouter.serving.config import SINGLE, CascadeConfig, unpacked
+from disrouter.serving.cascade_file import SINGLE, CascadeConfig, unpacked
 from disrouter.serving.former_tradeoff import FormerTradeoff
 from disrouter.serving.single import SingleModel
 from disrouter.store import Store
@@ -30,23 +29,28 @@ class Aim(NamedTuple):
 
 
 def one_aim(aims: Mapping[str, float | None]) -> Aim | None:
+    """The aim that has a value, if one has. Two are refused."""
     given = [Aim(name, value) for name, value in aims.items() if value is not None]
     if len(given) > 1:
         raise InputError(f"Give {given[0].name} or {given[1].name}, not both.")
     return given[0] if given else None
 
 
-class RouterSettings:
-    """The settings of one fitted router."""
+class LiveRouter:
+    """A cascade's router, fitted on its calibration rows for the members from `first` on."""
 
-    def __init__(self, config: CascadeConfig, fitted: FittedRouter) -> None:
-        self.config, self.fitted = config, fitted
+    def __init__(self, config: CascadeConfig, name: str, first: int, store: Store) -> None:
+        self.config = config
+        rows = config.calibration(first)
+        build = partial(build_live_router, config, name)
+        self.fitted = FittedRouter(name, build, rows, rows, Context(store), config.safeguard)
         self._mix = lru_cache(_MOST_REMEMBERED)(self._mix_for)
         self.expected_shares = lru_cache(_MOST_REMEMBERED)(self._shares_at)
 
     def weights(self, aim: Aim, question: str = "", pressure: float = 0.0) -> tuple[float, Weights]:
-        """The α and the weights. A hash of the question picks its side of a target's mix.
+        """The α and the weights that meet the aim.
 
+        A budget or keep is met by a mix of two values of α, and a hash of the question picks one.
         `pressure` moves a budget's mix that share of the way to the cheapest setting.
         """
         if aim.name == "alpha":
@@ -60,21 +64,23 @@ class RouterSettings:
     def warning(self, aim: Aim) -> str | None:
         """Checks the aim, and says so if no setting is shown to meet it."""
         self.weights(aim)
-        return (
-            None if aim.name == "alpha" else self._mix(aim).warning(*aim, len(self._tradeoff.rows))
-        )
+        if aim.name == "alpha":
+            return None
+        return self._mix(aim).warning(aim.name, aim.value, len(self._tradeoff.rows))
 
     def _mix_for(self, aim: Aim) -> Mix:
-        if not 0 < aim.value <= (1 if aim.name == "keep" else math.inf):
-            most = " and up to 1" if aim.name == "keep" else ""
-            raise InputError(f"{aim.name} is {aim.value}. Give a number above 0{most}.")
+        if aim.name == "keep" and not 0 < aim.value <= 1:
+            raise InputError(f"keep is {aim.value}. Give a number above 0 and up to 1.")
+        if not aim.value > 0:
+            raise InputError(f"budget is {aim.value}. Give a number above 0.")
         rows = self.fitted.calibration
-        if aim.name == "budget" and aim.value < (least := rows.costs.min()) - 1e-9:
+        cheapest = rows.costs.argmin()
+        if aim.name == "budget" and aim.value < rows.costs[cheapest] - 1e-9:
             raise InputError(
-                f"budget is {aim.value:g}, and the cheapest member, "
-                f"{rows.models[rows.costs.argmin()]}, costs {least:.4g}. Give at least that."
+                f"budget is {aim.value:g}, and the cheapest member, {rows.models[cheapest]}, "
+                f"costs {rows.costs[cheapest]:.4g}. Give at least that."
             )
-        return self._tradeoff.mix(*aim)
+        return self._tradeoff.mix(aim.name, aim.value)
 
     def _shares_at(self, weights: Weights) -> dict[str, float]:
         """The share of the calibration rows that each member answers; empty if that is unknown."""
@@ -100,11 +106,13 @@ class RouterSettings:
             )
         if config.is_former:
             return FormerTradeoff(self.fitted, config.unscored)
-        terms = config.target_confidence, config.evaluation_rows, config.unscored
-        return Tradeoff(self.fitted, *terms)
+        return Tradeoff(
+            self.fitted, config.target_confidence, config.evaluation_rows, config.unscored
+        )
 
 
 def build_live_router(config: CascadeConfig, name: str) -> AgentRouter:
+    """The stored router, not yet fitted."""
     if name == SINGLE:
         return SingleModel()
     router = build_router(name, config.routers[name], config.agents, stored=True)
@@ -114,9 +122,3 @@ def build_live_router(config: CascadeConfig, name: str) -> AgentRouter:
     if isinstance(router, Mesh) and config.is_former:
         router.shortlist = len(config.members)
     return router
-
-
-def fit_live_router(config: CascadeConfig, name: str, first: int, store: Store) -> FittedRouter:
-    """The router, fitted for the members from `first` on."""
-    rows, build = config.calibration(first), partial(build_live_router, config, name)
-    return FittedRouter(name, build, rows, rows, Context(store), config.safeguard)

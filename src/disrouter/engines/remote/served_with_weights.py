@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from disrouter.config import Member
 from disrouter.engines.hf.engine import HfEngine
 from disrouter.engines.identity import ModelIdentity
-from disrouter.engines.server import ServerEngine
+from disrouter.engines.remote.engine import ServerEngine
 from disrouter.types import Adapter, Probe, Reply, Request, Verdict
 
 if TYPE_CHECKING:
@@ -20,8 +20,10 @@ class ServedWithWeights(ServerEngine):
 
     def __init__(self, name: str, member: Member, local: HfEngine) -> None:
         super().__init__(name, member)
-        self.local, self._served = local, self.identity
-        self.identity, self.dtype = local.identity, local.dtype
+        self.local = local
+        self._served = self.identity
+        self.identity = local.identity
+        self.dtype = local.dtype
         self.weights_key = (local.identity.key, *local.key_parts, local.template)
 
     @property

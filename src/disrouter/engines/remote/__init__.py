@@ -1,0 +1,1 @@
+"""Members on an OpenAI-compatible server: their engine, its clients, and servers' dialects."""
