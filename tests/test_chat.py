@@ -10,11 +10,12 @@ import pandas as pd
 import pytest
 import torch
 from harness import dead_port, serving
+from hosted_pool import metric, wait_until
 from live_cascade import QUESTIONS, chat, load
 
 from disrouter.errors import AbandonedError, InputError, ServerError
 from disrouter.serving.app import create_app
-from disrouter.serving.member import Caller
+from disrouter.serving.request import Caller
 from disrouter.serving.successor import Successor
 from disrouter.types import Prompt, Request
 
@@ -95,7 +96,7 @@ def test_a_request_joins_a_batch_under_way_and_an_abandoned_one_leaves_it(talker
 
     with ThreadPoolExecutor() as threads:
         endless = Request(Prompt("Go on."), 10_000, free=True)
-        first = threads.submit(member.reply, endless, None, Caller(slowly, gone=left.is_set))
+        first = threads.submit(member.reply, endless, None, Caller(slowly, gone=left))
         started.wait(20)
         with pytest.raises(InputError, match="positions"):
             member.reply(Request(Prompt("x y " * 5000), 5), None, Caller())
@@ -143,6 +144,8 @@ def test_a_client_that_hangs_up_is_dropped_quietly_through_a_successor_too(
         ):
             next(chunks)
         assert ended.wait(20)
+        wait_until(lambda: metric(address, "requests_total"))
+        assert metric(address, "cost_total") == pytest.approx(0.9)
     assert 0 < len(steps) < 120
     assert not [record for record in caplog.records if record.levelname == "ERROR"]
 

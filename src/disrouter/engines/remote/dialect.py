@@ -6,7 +6,7 @@ import re
 import threading
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, zip_longest
 from typing import Any, NamedTuple
 
@@ -28,8 +28,14 @@ _FEWER_LOGPROBS = 5
 # Unless it is told, vLLM applies a checkpoint's own penalty, which no member does in process.
 NO_PENALTY = {"repetition_penalty": 1.0}
 _OPTIONAL_FIELDS = (
-    *(*NO_PENALTY, *SAMPLING, "top_logprobs", "logprobs"),
-    *("seed", "temperature", "n", "max_tokens"),
+    *NO_PENALTY,
+    *SAMPLING,
+    "top_logprobs",
+    "logprobs",
+    "seed",
+    "temperature",
+    "n",
+    "max_tokens",
 )
 _TOO_LONG = re.compile(
     r"context[ _](?:length|size|window)|maximum model length|(?:prompt|input)[^.]{0,30}too long"
@@ -57,14 +63,26 @@ _AROUND_A_CANDIDATE = " \n()[]*."
 _ERROR_KEYS = ("error", "message", "detail", "msg", "loc", "code", "type", "param")
 
 
+class BrokeOffError(ValueError):
+    """A reply that the server started and did not finish."""
+
+
 class Dialect:
     """The request fields that one server accepts, learned from its errors. Thread-safe."""
 
     def __init__(self, extra: Mapping[str, Any]) -> None:
-        self._extra, self._lock = extra, threading.Lock()
+        self._extra = extra
+        self._lock = threading.Lock()
         self.refused: set[str] = set()
         # Those of the requests that it has answered.
         self.accepted: set[str] = set()
+
+    def copy(self) -> "Dialect":
+        copy = Dialect(self._extra)
+        with self._lock:
+            copy.refused = set(self.refused)
+        copy.accepted = set(self.accepted)
+        return copy
 
     def translated(self, fields: Fields) -> Fields:
         """The request body: `fields` without those that the server refused, plus the extras."""
@@ -72,7 +90,7 @@ class Dialect:
             refused = set(self.refused)
         body = {name: value for name, value in fields.items() if name not in refused}
         if "max_tokens" in refused or self._extra.get("max_tokens", 0) is None:
-            body["max_completion_tokens"] = fields["max_tokens"]
+            body["max_completion_tokens"] = fields.get("max_tokens")
         if "top_logprobs" in refused and "logprobs" in body:
             body["top_logprobs"] = _FEWER_LOGPROBS
         if "repetition_penalty" in refused and "generation_config" not in refused:
@@ -178,13 +196,22 @@ class Choice:
     def is_declined(self) -> bool:
         return self.is_blank or self.finish == Finish.REFUSED
 
+    @property
+    def has_counts(self) -> bool:
+        """Whether the server reported both the tokens that it read and those that it wrote."""
+        return bool(self.prompt_tokens and (self.new_tokens or not self.text))
+
+    def without_counts(self) -> "Choice":
+        return replace(self, prompt_tokens=0, new_tokens=0)
+
 
 def choices_in(response: Mapping[str, Any]) -> list[Choice]:
     """The response's completions. The tokens written are shared among them by length.
 
     Raises a ValueError if it has none, or if one broke off.
     """
-    if response.get("error") or not (listed := response.get("choices")):
+    listed = response.get("choices")
+    if response.get("error") or not listed:
         raise ValueError(response.get("error") or "a reply with no choices")
     read, written = _counts(response.get("usage") or {})
     messages = [choice.get("message") or {"content": choice.get("text")} for choice in listed]
@@ -214,9 +241,9 @@ def choices_in(response: Mapping[str, Any]) -> list[Choice]:
 
 def cut_choice(sent: Fields) -> Choice:
     """The reply that an `is_cut` error stands for. It comes with no counts, so one is estimated."""
-    characters = sum(len(message["content"]) for message in sent["messages"])
+    characters = sum(len(_text_of(message.get("content"))) for message in sent["messages"])
     read = math.ceil(characters / _CHARACTERS_IN_A_TOKEN)
-    written = sent.get("max_completion_tokens") or sent["max_tokens"]
+    written = sent.get("max_completion_tokens") or sent.get("max_tokens", 0)
     return Choice("", Finish.LENGTH, thought=True, prompt_tokens=read, new_tokens=written)
 
 
@@ -226,7 +253,7 @@ def _finish_of(choice: Mapping[str, Any]) -> Finish:
     if is_filtered(why):
         return Finish.REFUSED
     if choice.get("error") or why not in _FINISHES:
-        raise ValueError(f"a reply that broke off: {choice.get('error') or why}")
+        raise BrokeOffError(f"a reply that broke off: {choice.get('error') or why}")
     return _FINISHES[why]
 
 
@@ -308,13 +335,15 @@ def probability(probe: Probe, choice: Choice, trained: bool) -> float | None:
         return sum(p for token, p in spelled if token and side.lower().startswith(token))
 
     if probe.yes and (trained or not choice.thought):
-        yes, no = mass(probe.yes), mass(probe.no)
+        yes = mass(probe.yes)
+        no = mass(probe.no)
         if yes + no > (0.1 if probe.must_be_read else 0):
             # A side that is not among the alternatives is less likely than any of them.
             least = min(p for _, p in choice.first)
             unseen = least / 2 if len(choice.first) >= _FEWER_LOGPROBS else 0.0
             return (yes or unseen) / ((yes or unseen) + (no or unseen))
-    if not (text := answering_part(choice.text).strip(" \n*\"'").lower()):
+    text = answering_part(choice.text).strip(" \n*\"'").lower()
+    if not text:
         return None
     if is_rejection(text) or re.match(rf"{re.escape(probe.no.lower())}\b", text):
         return 0.0
