@@ -18,7 +18,7 @@ from harness import Workspace
 from mlflow.store.db import utils as mlflow_database
 from remote_model import scripted, served
 
-from disrouter.engines import server
+from disrouter.engines.remote import engine as remote_engine
 from disrouter.routers import Context
 from disrouter.store import Store
 
@@ -99,7 +99,7 @@ def mock():
 @pytest.fixture
 def member(mock, tmp_path, monkeypatch):
     """Makes a member whose server replies as it is told to, with no real waits between tries."""
-    monkeypatch.setattr(server, "FIRST_WAIT_SECONDS", 0.0001)
+    monkeypatch.setattr(remote_engine, "FIRST_WAIT_SECONDS", 0.0001)
 
     def replying(reply, **options):
         mock.reply, mock.bodies = reply, []

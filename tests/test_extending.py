@@ -23,7 +23,7 @@ from disrouter.routers.chain import Chain
 from disrouter.routers.factory import build_router
 from disrouter.routers.self_routing import SelfRouter
 from disrouter.serving.app import create_app
-from disrouter.serving.config import CascadeConfig
+from disrouter.serving.cascade_file import CascadeConfig
 from disrouter.store import Store
 from disrouter.tasks import prompts
 

@@ -12,9 +12,9 @@ from harness import plan, serving, work_of
 from random_models import build
 
 from disrouter import Cascade, types
-from disrouter.engines import server
 from disrouter.engines.base import in_order
 from disrouter.engines.follow_up import with_follow_ups
+from disrouter.engines.remote import engine as remote_engine
 from disrouter.grading.open_ended import judging
 
 
@@ -51,7 +51,7 @@ class Script:
 
 @pytest.fixture
 def script(monkeypatch):
-    monkeypatch.setattr(server, "FIRST_WAIT_SECONDS", 0.001)
+    monkeypatch.setattr(remote_engine, "FIRST_WAIT_SECONDS", 0.001)
     script = Script()
     with serving(script.app) as script.url:
         yield script

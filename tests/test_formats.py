@@ -16,7 +16,7 @@ from harness import work_of
 from simulation import simulated
 
 from disrouter import Cascade
-from disrouter.serving.config import CascadeConfig
+from disrouter.serving.cascade_file import CascadeConfig
 from disrouter.serving.source import Source
 from disrouter.store.adapters import open_adapter
 
@@ -106,7 +106,7 @@ def test_an_old_cascade_meets_a_target_as_its_release_did(kept):
         kept, benchmarks=["a"] * 150, correct=rows.correct.tolist(), signals=signals, kept={}
     )
     found = [
-        Counter(cascade.settings.weights(cascade.aim(aim), str(n))[0] for n in range(100))
+        Counter(cascade.live_router.weights(cascade.aim(aim), str(n))[0] for n in range(100))
         for router in ("disrouter_calibrated", "disrouter_mesh")
         for cascade in [Cascade.from_folder(kept.root, router=router)]
         for aim in ({"budget": 0.3}, {"keep": 0.9})

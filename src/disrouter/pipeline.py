@@ -22,7 +22,7 @@ from disrouter.progress import log
 from disrouter.report.plan import show_plan
 from disrouter.report.trainings import TrainingJob
 from disrouter.routers.factory import Needs
-from disrouter.serving.config import write_cascade_config
+from disrouter.serving.cascade_writer import write_cascade_config
 from disrouter.stages.context import JobContext, MemberWork
 from disrouter.stages.load import (
     Pool,

@@ -63,7 +63,8 @@ class CachedModel:
         member, weights = self.member, self.member.weights_here
         if not member.server:
             return self._local_engine(member, settings)
-        from disrouter.engines.served_with_weights import ServedWithWeights, ServerEngine
+        from disrouter.engines.remote.engine import ServerEngine
+        from disrouter.engines.remote.served_with_weights import ServedWithWeights
 
         if weights is None:
             return ServerEngine(self.name, member)

@@ -24,6 +24,7 @@ class ServedWithWeights(ServerEngine):
         self._served = self.identity
         self.identity = local.identity
         self.dtype = local.dtype
+        self.lora_in_bf16 = local.lora_in_bf16
         self.weights_key = (local.identity.key, *local.key_parts, local.template)
 
     @property
