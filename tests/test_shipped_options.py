@@ -1,6 +1,7 @@
 """Multiple-choice questions in the layouts that data sets ship."""
 
 from collections import Counter
+from itertools import permutations
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -124,6 +125,32 @@ def test_an_answer_follows_own_letters_that_are_out_of_order(tmp_path):
 def test_what_only_looks_like_a_letter_stays(tmp_path, options):
     (query,) = read_all(saved(tmp_path, [{"question": "?", "options": options, "answer": "(B)"}]))
     assert query.choices == tuple(options)
+
+
+GERMS = ["A. baumannii", "B. cereus", "C. difficile"]
+
+
+@pytest.mark.parametrize("by_letter", [False, True])
+def test_initials_stay_where_other_rows_show_that_options_are_not_lettered(tmp_path, by_letter):
+    offered = [GERMS, GERMS[::-1], ["C. difficile", "E. coli"], METALS]
+    rows = [
+        {"question": f"Which, {n}?", "options": options, "answer": "A" if by_letter else options[0]}
+        for n, options in enumerate(offered)
+    ]
+    queries = sorted(read_all(saved(tmp_path, rows)), key=lambda query: query.question)
+    assert [(list(query.choices), query.golds) for query in queries] == [
+        (options, ("A",)) for options in offered
+    ]
+
+
+def test_initials_in_any_order_stay_and_a_letter_that_could_mean_either_is_refused(tmp_path):
+    orders = list(map(list, permutations(GERMS)))
+    rows = [{"question": f"Germ {n}?", "options": order} for n, order in enumerate(orders)]
+    queries = read_all(saved(tmp_path, [row | {"answer": "C. difficile"} for row in rows]))
+    assert sorted(list(query.choices) for query in queries) == orders
+    assert {right_texts(query)[0] for query in queries} == {"C. difficile"}
+    with pytest.raises(InputError, match=r"row 2: the answer C may be .* 'C\. difficile'"):
+        read_all(saved(tmp_path, [row | {"answer": "C"} for row in rows]))
 
 
 def doubling(layout, rows=80):

@@ -19,7 +19,7 @@ from disrouter.outcomes.readers.layouts import read_log
 from disrouter.outcomes.table import OutcomeTable
 from disrouter.routers.costs import usage_of
 from disrouter.tables import as_text
-from disrouter.tasks.options import in_cell
+from disrouter.tasks.options import Options, are_lettered, in_cell
 from disrouter.tasks.splits import Splits
 from disrouter.types import Finish, Query, Reply
 
@@ -108,15 +108,17 @@ class RecordedMember:
             ) from None
 
     def _options(self) -> list[tuple[str, ...]]:
-        options: list[tuple[str, ...]] = [()] * len(self.table.ids)
+        options = [Options()] * len(self.table.ids)
         for row, text in enumerate(self._texts("choices")):
             try:
                 if text:
                     cell = self.table.rows["choices"].iloc[self.table.at[row, 0]]
-                    options[row] = in_cell(cell, "choices").texts
+                    options[row] = in_cell(cell, "choices")
             except ValueError as error:
                 raise InputError(f"{self._place(row)}: {error}") from None
-        return options
+        if are_lettered(options):
+            return [row.texts for row in options]
+        return [row.with_initials().texts for row in options]
 
     def _stated(self, query: Query) -> str:
         match = self._matches[query.id]

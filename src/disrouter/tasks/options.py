@@ -22,6 +22,9 @@ _OWN_LETTER = re.compile(
     r"|([A-Z]) [-\u2013] )\s*+(?!(?:and|or) \(?[A-Za-z]\b\)|only$)(.+)",
     re.DOTALL,
 )
+_INITIAL = re.compile(r"[A-Z]\.")
+# A few rows of a data set may be lettered in another way.
+_NEARLY_ALL = 0.9
 _OWN_NUMBER = re.compile(r"\(?(\d{1,2})[).]\s+(.+)", re.DOTALL)
 _LISTED = re.compile(r"\(?([A-Z])[).] +(.+)")
 _LIST_HEADING = re.compile(r"\n(?:options|choices):$", re.IGNORECASE)
@@ -37,6 +40,33 @@ class Options:
     labels: tuple[str, ...] = ()  # The row's own names for them.
     right: tuple[str, ...] = ()  # The letters of those that the cells mark as right.
     written: tuple[str, ...] = ()  # The texts with their own letters, if they had any.
+
+    @property
+    def initials(self) -> tuple[str, ...]:
+        """The letters that were taken off the texts, if they may be initials: "C. difficile"."""
+        if all(map(_INITIAL.match, self.written)):
+            return tuple(text[0] for text in self.written)
+        return ()
+
+    def with_initials(self) -> "Options":
+        """The options with those letters back in their texts."""
+        if not self.initials:
+            return self
+        labels = () if self.labels == self.initials else self.labels
+        return Options(self.written, labels, self.right)
+
+
+def are_lettered(rows: Sequence[Options], in_order: bool = True) -> bool:
+    """Whether nearly all of a data set's rows have "A.", "B." and so on before their options.
+
+    One row cannot tell such letters from initials, but initials do not run so on every row.
+    """
+    lettered = [row.initials for row in rows if row.initials]
+    if in_order:
+        lettered = [letters for letters in lettered if LETTERS.startswith("".join(letters))]
+    # Rows with letters of another form say nothing either way.
+    plain = [row for row in rows if row.texts and (row.initials or not row.written)]
+    return len(lettered) >= _NEARLY_ALL * len(plain)
 
 
 def in_cell(cell: Any, column: str) -> Options:

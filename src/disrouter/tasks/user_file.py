@@ -10,15 +10,17 @@ from pathlib import Path
 
 from disrouter.config import Data
 from disrouter.errors import InputError
+from disrouter.grading import LETTERS
 from disrouter.grading.markup import typed
 from disrouter.grading.maths import is_latex
 from disrouter.grading.spans import has_sign
 from disrouter.progress import log
 from disrouter.tables import read_columns, without_empty_rows
 from disrouter.tasks import columns
-from disrouter.tasks.answer_keys import MEANINGS, Key, possible_readings
+from disrouter.tasks.answer_keys import MEANINGS, Key, bare_letter, possible_readings
 from disrouter.tasks.hub_splits import MOST_BYTES
 from disrouter.tasks.messages import with_earlier_turns
+from disrouter.tasks.options import are_lettered
 from disrouter.tasks.positions import fixed_place, shuffled
 from disrouter.tasks.rows import NoAnswerColumn, Row, RowReader
 from disrouter.tasks.scoring_checks import check_benchmark
@@ -41,6 +43,8 @@ class FileTask(Task):
         unused: list[str] = []
         for split, path, shown in self._sources(data):
             own, unused = self._read_file(path, shown, split, len(rows))
+            for benchmark in _grouped(own, lambda row: row.query.benchmark):
+                _keep_initials(benchmark)
             if self.golds:
                 self._warn_of_lists(own)
                 self._golds_to_letters(own)
@@ -179,6 +183,27 @@ class FileTask(Task):
             log.warning(
                 "%s: ids such as %r recur, so #2 and so on are added.", self.name, repeated[0]
             )
+
+
+def _keep_initials(rows: Sequence[Row]) -> None:
+    """Gives options such as "C. difficile" their letters back, unless those letter the options."""
+    offered = [row.options for row in rows]
+    if are_lettered(offered):
+        return
+    may_be_shuffled = are_lettered(offered, in_order=False)
+    for row in rows:
+        for letter in map(bare_letter, row.query.golds):
+            initials = row.options.initials
+            is_moved = letter in initials and initials.index(letter) != LETTERS.index(letter)
+            if may_be_shuffled and is_moved and not row.options.right:
+                raise InputError(
+                    f"{row.where}: the answer {letter} may be the option in that place, or "
+                    f"{row.options.written[initials.index(letter)][:60]!r}. Give the option's "
+                    "text as the answer, or letter the options as A), B) and so on."
+                )
+        if row.options.initials:
+            row.options = row.options.with_initials()
+            row.query = replace(row.query, choices=row.options.texts)
 
 
 def _grouped(rows: Iterable[Row], key: Callable[[Row], Hashable]) -> list[list[Row]]:
