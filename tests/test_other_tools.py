@@ -84,7 +84,7 @@ def test_routerbenchs_table_reads_alike_in_every_format(tmp_path):
         assert read.models == tuple(WIDE_MODELS)
         assert list(read.ids) == [f"{name}/{n}" for name in "ab" for n in range(4)]
         assert read.correct.tolist() == [[0, 1], [0.25, 1], [0.5, 1], [0.75, 1]] * 2
-        assert read.questions[5] == "Be brief.\nWhy 5?"
+        assert read.questions[5] == "Why 5?"
         found = read.evidence(0, {"responses"}, "dollars").evaluation
         numbers = found.responses["Org/Wren-7B"].str.removeprefix("It's ").astype(int)
         assert found.paid[:, 1] == pytest.approx(0.01 * (numbers + 1))
@@ -92,13 +92,40 @@ def test_routerbenchs_table_reads_alike_in_every_format(tmp_path):
 
 def test_a_fault_in_a_wide_table_names_its_model_and_spares_other_pools(tmp_path):
     table, path = wide(), tmp_path / "t.csv"
-    table.loc[2, "Org/Wren-7B"] = None
+    table.loc[2, "Org/Wren-7B"] = 7
     table.to_csv(path, index=False)
-    with pytest.raises(InputError, match="model 'Org/Wren-7B', row 4: correct is ''"):
+    with pytest.raises(InputError, match="model 'Org/Wren-7B', row 4: correct is '7"):
         ReplayTable(path, None).evidence(0, set())
     assert ReplayTable(path, None, ["Owl (v2), large"]).correct.all()
     table.drop(columns="Org/Wren-7B").to_csv(path, index=False)
     with pytest.raises(InputError, match="has no 'org/wren-7b' column"):
+        ReplayTable(path, None)
+
+
+def test_routerbenchs_subjects_are_one_benchmark(tmp_path):
+    names = ["mmlu-anatomy"] * 3 + ["mmlu-law", "mtbench", "mtbench-math", "arc-challenge", "mbpp"]
+    wide().assign(eval_name=names, sample_id=[0, 1, 2, 0, 0, 0, 0, 0]).to_csv(tmp_path / "t.csv")
+    read = ReplayTable(tmp_path / "t.csv", None)
+    assert list(read.benchmarks) == ["mmlu"] * 4 + ["mtbench"] * 2 + names[-2:]
+    assert list(read.ids[2:4]) == ["mmlu-anatomy/2", "mmlu-law/0"]
+
+
+@pytest.mark.parametrize("blank", [None, "nan"])
+def test_an_id_on_two_half_empty_rows_is_one_query(tmp_path, blank):
+    table, path = wide().assign(sample_id=range(8)).astype(str), tmp_path / "t.parquet"
+    wrens, owls = ([name for name in table if name.startswith(model)] for model in WIDE_MODELS)
+    other_half = table[2:4].assign(**dict.fromkeys([*owls, "prompt", "eval_name"], blank))
+    halved = table.copy()
+    halved.loc[[2, 3, 7], wrens] = blank
+    pd.concat([halved, other_half]).to_parquet(path)
+    read = ReplayTable(path, None)
+    by_id = read.ids.argsort()
+    assert read.correct[by_id].tolist() == [[n % 4 / 4, 1] for n in range(7)]
+    assert list(read.questions[by_id]) == [f"Why {n}?" for n in range(7)]
+    assert read.numbers("cost_usd")[by_id, 0] == pytest.approx([n / 1000 for n in range(1, 8)])
+    assert "1 of 8 queries, which have no outcome for Org/Wren-7B" in read.notes[0]
+    pd.concat([table, other_half]).to_parquet(path)
+    with pytest.raises(InputError, match="query '2' has two rows for model 'Org/Wren-7B'"):
         ReplayTable(path, None)
 
 

@@ -168,7 +168,8 @@ def test_a_table_with_nothing_to_fit_on_is_split_and_says_so(tmp_path, caplog):
     [
         (lambda t: t.drop(index=7), "seed=0", "query '0003' has no row for model 'big-1.5'"),
         (lambda t: pd.concat([t, t[4:5]]), "seed=0", "query '0002' has two rows for model 'weak'"),
-        (lambda t: t[::2], "seed=0", "no rows for 'big-1.5'"),
+        (lambda t: t[::2], "seed=0", "only one model, 'weak', so there is nothing to route"),
+        (lambda t: t.replace("big-1.5", "big"), "seed=0", "no rows for 'big-1.5'"),
         (lambda t: t, "pool.use=[weak,other]", "pool.use names 'other'"),
         (lambda t: t.assign(correct=t["correct"] * 2), "seed=0", "row 2: correct is '2'"),
         (lambda t: t.assign(logprob=0.7), "seed=0", "row 2: logprob is '0.7'"),

@@ -46,8 +46,8 @@ def assemble(
         given = _given_on(signals, rows)
         own_correct = {name: _own_correct(table, name)[rows] for name in writers if name in given}
         questions = None
-        if "question" in table:
-            questions = table.text("question", 0, rows).fillna("")
+        if table.questions is not None:
+            questions = table.questions.iloc[rows].reset_index(drop=True)
         labels = None
         if "soft_label" in table:
             labels = table.numbers("soft_label", 0, 1)[rows]

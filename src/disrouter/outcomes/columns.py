@@ -10,7 +10,10 @@ from collections.abc import Iterable
 from disrouter.routers.costs import ON_A_BRANCH, USAGE
 from disrouter.tables import column_name
 
-OF_A_QUERY = ("query_id", "benchmark", "split", "question", "passage", "reference_member")
+OF_A_QUERY = (
+    *("query_id", "benchmark", "split"),
+    *("question", "choices", "passage", "reference_member"),
+)
 TEXTS = ("response", "answer", "gold")
 AMOUNTS = (*USAGE, "compute")
 # What a run's grader notes of an answer, from 0 to 1.

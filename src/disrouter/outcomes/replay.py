@@ -1,5 +1,6 @@
 """What `replay` adds to a table of outcomes: checks of a user's columns, and a split."""
 
+import re
 import shlex
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
@@ -15,6 +16,7 @@ from disrouter.metrics.scopes import scored_weights
 from disrouter.outcomes import columns
 from disrouter.outcomes.assemble import Division, assemble, read_signals
 from disrouter.outcomes.evidence import Evidence, SelfAssessment
+from disrouter.outcomes.questions import without_shared_start
 from disrouter.outcomes.readers.layouts import read_recording
 from disrouter.outcomes.split import (
     TEST,
@@ -57,15 +59,21 @@ class ReplayTable(OutcomeTable):
         use: list[str] | None = None,
         filters: Sequence[str] = (),
     ) -> None:
-        super().__init__(path, read_recording(path, filters), costs, use)
+        recording = read_recording(path, filters)
+        _refuse_one_model(path, recording.table["model"])
+        super().__init__(path, recording, costs, use)
         self.has_costs = bool(costs)
-        self.questions = None
-        if "question" in self:
-            self.questions = self.text("question", 0).fillna("")
+        self._subjects = self.benchmarks
+        if "subject" in self:
+            self._subjects = self.text("subject", 0)
+        if self.questions is not None:
             too_long = self.questions.str.len().to_numpy() > MOST_CHARACTERS
             self.refuse(
                 too_long, self.at[:, 0], "question", f"at most {MOST_CHARACTERS:,} characters"
             )
+            # A run's own table, which has its grader's remarks, holds what its routers read.
+            if "unreadable" not in self:
+                self.questions = without_shared_start(self.questions, self._subjects)
 
     def supported(self, routers: Mapping[str, Router], strict: bool) -> dict[str, Router]:
         """A router that the table cannot serve is refused or, unless `strict`, left out."""
@@ -203,7 +211,18 @@ class ReplayTable(OutcomeTable):
 
     @cached_property
     def groups(self) -> np.ndarray:
-        return group_ids(self.ids, self.questions, self._passages)
+        return group_ids(self.ids, self._subjects, self._whole_questions(), self._passages)
+
+    def _whole_questions(self) -> pd.Series | None:
+        """Each query's text, after whatever else tells it from another with that text."""
+        if self.questions is None:
+            return None
+        if "variant" in self:
+            return self.text("variant", 0) + self.questions
+        if "choices" in self:
+            options = self.text("choices", 0).fillna("").map(_in_any_order)
+            return options + self.questions
+        return self.questions
 
     def _cluster_names(self, rows: np.ndarray) -> pd.Series:
         """Each query's passage or, where a question is repeated, the least of its ids."""
@@ -238,6 +257,20 @@ class ReplayTable(OutcomeTable):
         train = train if len(train) else calibration
         calibration = calibration if len(calibration) else train
         return Division(train, calibration, test, self.groups, self._cluster_names(test)), how
+
+
+def _refuse_one_model(path: Path, models: pd.Series) -> None:
+    names = set(as_text(models.drop_duplicates()))
+    if len(names) == 1 and all(names):
+        raise InputError(
+            f"{path} has outcomes of only one model, {names.pop()!r}, so there is nothing to "
+            "route. Give a table or folder with two or more models on the same queries."
+        )
+
+
+def _in_any_order(options: str) -> str:
+    """A text that is the same however a cell's options are shuffled."""
+    return " ".join(sorted(re.findall(r"\w+|\S", options.lower())))
 
 
 def _assessments(rows: Outcomes) -> list[SelfAssessment]:

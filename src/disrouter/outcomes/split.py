@@ -15,7 +15,7 @@ UNUSED, TRAIN, CALIBRATION, TEST = range(-1, 3)
 
 
 def group_ids(
-    ids: pd.Series, questions: pd.Series | None, passages: pd.Series | None
+    ids: pd.Series, subjects: pd.Series, questions: pd.Series | None, passages: pd.Series | None
 ) -> np.ndarray:
     """A number for each query, which it shares with those of its passage or else its question."""
     groups = np.arange(len(ids))
@@ -23,9 +23,12 @@ def group_ids(
         codes, texts = pd.factorize(questions)
         words = texts.str.normalize("NFKC").str.lower().str.replace(r"\s+", " ", regex=True)
         same, distinct = pd.factorize(words.str.strip().str.rstrip(" ?.!"))
-        # One text on every row is a placeholder, and nothing can be remembered by it.
-        if len(distinct) > 1:
-            groups = np.where((distinct != "")[same[codes]], len(ids) + same[codes], groups)
+        question = same[codes]
+        # One text on all of a subject's rows is an instruction, and no row can be remembered by it.
+        by_subject = pd.Series(question).groupby(subjects.to_numpy())
+        is_instruction = (by_subject.transform("nunique") == 1) & (by_subject.transform("size") > 1)
+        stands_alone = is_instruction | (distinct == "")[question]
+        groups = np.where(stands_alone, groups, len(ids) + question)
     if passages is not None:
         shared = 2 * len(ids) + pd.factorize(passages)[0]
         groups = np.where(passages != ids, shared, groups)

@@ -59,6 +59,13 @@ class OutcomeTable:
     def columns(self) -> list[str]:
         return list(self.rows.columns)
 
+    @cached_property
+    def questions(self) -> pd.Series | None:
+        """Each query's text, as routers read it."""
+        if "question" not in self:
+            return None
+        return self.text("question", 0).fillna("")
+
     def _align(self) -> np.ndarray:
         model, names = self._factorised("model")
         if absent := [name for name in self.models if name not in names]:
@@ -114,8 +121,10 @@ class OutcomeTable:
                 f"{listed([*self.models])}. Name models that ran the same benchmarks, in "
                 "costs or pool.use."
             )
-        benchmarks = self.rows["benchmark"].iloc[at.max(1)]
-        gone = sorted(set(benchmarks) - set(benchmarks[whole]))
+        gone = []
+        if "benchmark" in self.rows:
+            benchmarks = as_text(self.rows["benchmark"].iloc[at.max(1)])
+            gone = sorted(set(benchmarks) - set(benchmarks[whole]))
         self.notes.append(
             f"Left out for every member: {(~whole).sum():,} of {len(at):,} queries, which have no "
             f"outcome for {lacking}." + (f" That is all of {listed(gone)}." if gone else "")

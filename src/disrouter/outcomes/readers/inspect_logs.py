@@ -148,10 +148,18 @@ def _texts(sample: Row, scorer: str) -> Row:
         "question": "\n".join([asked, *(sample.get("choices") or [])]),
         # Without the options, which may be shuffled.
         "identity": asked,
+        "variant": _contents(sample["input"]),
         "response": resolved(_completion(sample["output"])),
         "answer": sample["scores"][scorer].get("answer"),
         "gold": target if isinstance(target, str) else ", ".join(target),
     }
+
+
+def _contents(messages: str | list[Row]) -> list[Any]:
+    """What a chat holds beside its question: earlier turns, a system prompt and pictures."""
+    if isinstance(messages, str):
+        return []
+    return [message["content"] for message in messages]
 
 
 def _completion(output: Row) -> str:

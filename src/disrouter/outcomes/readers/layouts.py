@@ -9,7 +9,7 @@ from disrouter.outcomes import columns
 from disrouter.outcomes.readers import inspect_logs, llmrouterbench, lm_eval, routerbench
 from disrouter.outcomes.readers.recording import MOST_BYTES, Recording
 from disrouter.outcomes.readers.runs import Run, combine, parsing, read_json
-from disrouter.tables import Wanted, read_columns, read_table
+from disrouter.tables import read_columns, read_table
 
 _REQUIRED = ["query_id", "model", "correct"]
 _IN_A_HEADER = {*_REQUIRED, "sample_id", "eval_name"}
@@ -17,17 +17,12 @@ _PICKLES = {".pkl", ".pickle"}
 
 
 def read_log(path: Path, filters: Sequence[str] = ()) -> Recording:
-    """A recorded member's log, which need have no ids or grades, and may list its options."""
-    return read_recording(
-        path, filters, ["model"], lambda name: name == "choices" or columns.is_known(name)
-    )
+    """A recorded member's log, which need have no ids or grades."""
+    return read_recording(path, filters, ["model"])
 
 
 def read_recording(
-    path: Path,
-    filters: Sequence[str] = (),
-    required: Sequence[str] = _REQUIRED,
-    is_known: Wanted = columns.is_known,
+    path: Path, filters: Sequence[str] = (), required: Sequence[str] = _REQUIRED
 ) -> Recording:
     """Reads a table, one file that an evaluation tool wrote, or a folder of such files.
 
@@ -44,7 +39,7 @@ def read_recording(
             f"{str(path)!r}).astype(str).to_parquet({str(path.with_suffix('.parquet'))!r})"
         )
     try:
-        return Recording(read_table(path, required, is_known, MOST_BYTES), [path])
+        return Recording(read_table(path, required, columns.is_known, MOST_BYTES), [path])
     except InputError:
         _, header = read_columns(path, _IN_A_HEADER.__contains__, MOST_BYTES)
         if {"doc_id", "filtered_resps"} <= set(header):

@@ -37,6 +37,7 @@ def _row(number: int, record: Row) -> Row:
         "query_id": record["index"],
         "question": question,
         "identity": question,
+        "variant": record.get("prompt"),
         "correct": 0 if record["score"] is None else record["score"],
         "response": record.get("raw_output"),
         "answer": record.get("prediction"),

@@ -23,6 +23,8 @@ from disrouter.outcomes.readers.runs import (
 )
 
 _FILE = re.compile(r"samples_(?P<task>.+)_(?P<time>\d{4}-\d\d-\d\dT[\d.-]*\d).*\.(?i:jsonl)")
+# A shorter field may be a label, which an example has too. Bytes measure all scripts about alike.
+_MOST_LABEL_BYTES = 12
 
 
 def recognises(path: Path) -> bool:
@@ -47,6 +49,7 @@ def read(path: Path, filters: Sequence[str]) -> Run:
         "lm-evaluation-harness",
         model=results.get("model_name") or path.absolute().parent.name,
         benchmark=task,
+        group=_group(results, task),
         rows=outcome_rows(_row(number, own, metric) for number, own in scored.items()),
         scored_by=metric
         if first.get("filter", "none") == "none"
@@ -55,6 +58,26 @@ def read(path: Path, filters: Sequence[str]) -> Run:
         unusable="" if metric else "samples with no metric from 0 to 1",
         remarks={UNSCORED: len(samples) - len(scored) if metric else 0},
     )
+
+
+def _group(results: dict[str, Any], task: str) -> str:
+    """The largest group with this task that the harness scores as one, as MMLU's subjects are.
+
+    A suite whose tasks have different metrics is no one benchmark.
+    """
+    children = results.get("group_subtasks") or {}
+    metrics = results.get("higher_is_better") or {}
+
+    def tasks_of(name: str) -> list[str]:
+        return [leaf for child in children.get(name, []) for leaf in tasks_of(child)] or [name]
+
+    groups = []
+    for group in results.get("groups") or {}:
+        tasks = tasks_of(group)
+        if task in tasks and all(metrics.get(other) == metrics.get(task) for other in tasks):
+            groups.append(group)
+    nested = {child for group in groups for child in children.get(group, [])}
+    return next((group for group in groups if group not in nested), "")
 
 
 def _by_filter(path: Path) -> dict[str, dict[int, Row]]:
@@ -126,20 +149,22 @@ def _row(number: int, sample: Row, metric: str) -> Row:
     # A request for text has its settings second. One for a likelihood has an option there.
     if isinstance(sample["arguments"]["gen_args_0"].get("arg_1"), dict):
         row |= {"response": sample["resps"][0][0], "answer": sample["filtered_resps"][0]}
+    else:
+        row["variant"] = sorted(str(call.get("arg_1")) for call in sample["arguments"].values())
     return row
 
 
 def _question(sample: Row) -> str:
     """The prompt, from the line where the document's own text starts, so without examples.
 
-    The document itself would show routers the answer.
+    The harness draws other examples for each document, so they are no shared start. The document
+    itself would show routers the answer.
     """
     prompt = sample["arguments"]["gen_args_0"]["arg_0"]
     if isinstance(prompt, list):  # A chat API's messages, as JSON.
         prompt = last_user_text(json.loads(prompt[0]) if isinstance(prompt[0], str) else prompt)
-    texts = [own.strip() for own in sample["doc"].values() if isinstance(own, str)]
-    sentences = [
-        own for own in texts if own.count(" ") > 1 and own != str(sample["target"]).strip()
-    ]
-    start = min((prompt.rfind(own) for own in sentences if own in prompt), default=0)
+    fields = {value.strip() for value in sample["doc"].values() if isinstance(value, str)}
+    fields.discard(str(sample["target"]).strip())
+    asked = [text for text in fields if text in prompt and len(text.encode()) > _MOST_LABEL_BYTES]
+    start = min(map(prompt.rfind, asked), default=0)
     return str(prompt[prompt.rfind("\n", 0, start) + 1 :])

@@ -12,8 +12,9 @@ MOST_BYTES = 8 << 30
 class Recording:
     """A table with a row for each query and model, and the files that it was read from.
 
-    The index is the row's number in its file. A converter's `source` column says which file or
-    model that is, for errors.
+    The index is the row's number in its file. A converter may add three columns. `source` says
+    which file or model that is, for errors. `subject` is the part of a benchmark that was asked
+    with one set of examples. `variant` is a digest of what the prompt held beside its `question`.
     """
 
     table: pd.DataFrame

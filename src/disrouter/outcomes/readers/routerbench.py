@@ -14,16 +14,20 @@ import pandas as pd
 from disrouter.errors import InputError
 from disrouter.outcomes.readers.recording import MOST_BYTES, Recording
 from disrouter.progress import log
-from disrouter.tables import read_columns, without_empty_rows
+from disrouter.tables import as_text, read_columns, without_empty_rows
 
 _OF_A_QUERY = {
     "sample_id": "query_id",
     "prompt": "question",
-    "eval_name": "benchmark",
+    "eval_name": "subject",
     "split": "split",
 }
 _OF_A_MODEL = {"|model_response": "response", "|total_cost": "cost_usd"}
 _ORACLE = "oracle_model_to_route_to"
+# RouterBench's own evaluation takes these as one benchmark each, with all of their subjects.
+_GROUPED = r"^(mmlu|mtbench)[-_].*"
+# With what `astype(str)` makes of a missing value.
+_BLANKS = ("", "nan", "None", "<NA>")
 
 
 def recognises(header: list[str]) -> bool:
@@ -49,17 +53,51 @@ def read(path: Path, header: list[str]) -> Recording:
     for name in wide:
         if name == "prompt" or str(name).endswith("|model_response"):
             wide[name] = wide[name].map(_joined, na_action="ignore").astype("str")
+    wide["sample_id"] = _query_ids(wide)
+    _fill_from_other_rows(wide, [name for name in wide if name not in models])
     queries = {ours: wide[theirs] for theirs, ours in _OF_A_QUERY.items() if theirs in wide}
-    parts = [
-        pd.DataFrame(
+    if "eval_name" in wide:
+        queries["benchmark"] = as_text(wide["eval_name"]).str.replace(_GROUPED, r"\1", regex=True)
+    parts = []
+    for model in models:
+        part = pd.DataFrame(
             queries
             | {"model": as_written[model], "source": f"{path}, model {as_written[model]!r}"}
             | {"correct": wide[model].astype("str")}
             | {ours: wide[model + end] for end, ours in _OF_A_MODEL.items() if model + end in wide}
         )
-        for model in models
-    ]
-    return Recording(pd.concat(parts), [path])
+        parts.append(part[~_is_blank(wide[model])])
+    table = pd.concat(parts)
+    if table.empty:
+        raise InputError(f"{path} has no scores. Fill in each model's column.")
+    return Recording(table, [path], may_have_gaps=True)
+
+
+def _query_ids(wide: pd.DataFrame) -> pd.Series:
+    """Ids that recur across subjects become SUBJECT/ID."""
+    ids = as_text(wide["sample_id"])
+    if "eval_name" not in wide:
+        return ids
+    subjects = as_text(wide["eval_name"])
+    is_named = ~_is_blank(subjects)
+    if (subjects[is_named].groupby(ids[is_named]).nunique() > 1).any():
+        return (subjects + "/" + ids).where(ids != "", "")
+    return ids
+
+
+def _fill_from_other_rows(wide: pd.DataFrame, names: list[str]) -> None:
+    """Some queries have two rows, each with part of the cells. Each row gets the other's."""
+    is_repeated = wide["sample_id"].duplicated(keep=False)
+    ids = wide.loc[is_repeated, "sample_id"]
+    for name in names:
+        cells = wide.loc[is_repeated, name]
+        cells = cells.mask(_is_blank(cells))
+        filled = cells.fillna(cells.groupby(ids).transform("first")).dropna()
+        wide.loc[filled.index, name] = filled
+
+
+def _is_blank(cells: pd.Series) -> pd.Series:
+    return as_text(cells).isin(_BLANKS)
 
 
 def _models(header: list[str]) -> list[str]:

@@ -14,6 +14,7 @@ from zipfile import BadZipFile
 import pandas as pd
 
 from disrouter.errors import InputError, first_line
+from disrouter.hashing import digest
 from disrouter.outcomes.readers.recording import Recording, listed
 from disrouter.routers.costs import USAGE
 from disrouter.types import MOST_CHARACTERS
@@ -41,6 +42,8 @@ class Run:
     rows: pd.DataFrame
     # Which of the benchmark's splits it is, where the tool runs them apart.
     part: str = ""
+    # The benchmark that the tool reports it under, if it is one subject of several.
+    group: str = ""
     # Which of the tool's scores was taken, if it has names for them.
     scored_by: str = ""
     # Two runs that differ in one of these are not shards of one run.
@@ -56,6 +59,7 @@ def outcome_rows(rows: Iterable[Row]) -> pd.DataFrame:
     """A run's rows, made compact, under their `number`s in its file.
 
     `identity` is text that is equal in all models' runs if an id means the same question.
+    `variant` is whatever the prompt held beside its `question`, such as options or a picture.
     """
     columns = defaultdict(list)
     for row in rows:
@@ -64,6 +68,7 @@ def outcome_rows(rows: Iterable[Row]) -> pd.DataFrame:
         for name in ("question", "identity"):
             # Interned, so that all models share one copy.
             columns[name].append(sys.intern(_text(row[name])[:MOST_CHARACTERS]))
+        columns["variant"].append(sys.intern(digest(row.get("variant"))))
         for name in _TEXTS:
             text = _text(row.get(name))
             is_long = len(text) > _KEPT_CHARACTERS
@@ -131,11 +136,13 @@ def combine(runs: Sequence[Run]) -> Recording:
     usable.sort(key=lambda run: (run.benchmark, run.part, run.model))
     _refuse_repeats(usable)
     notes += _about_scores(usable)
+    groups = {run.benchmark: run.group for run in usable if run.group}
     parts = [
         run.rows.assign(
             query_id="/".join(filter(None, [run.benchmark, run.part])) + "/" + run.rows["query_id"],
             model=run.model,
-            benchmark=run.benchmark,
+            benchmark=groups.get(run.benchmark, run.benchmark),
+            subject=run.benchmark,
             source=str(run.path),
         )
         for run in usable
