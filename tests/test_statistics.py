@@ -1,9 +1,11 @@
 """The paired test, by simulation: how often it cries "better" when the two routers are equal."""
 
 import numpy as np
+import pandas as pd
 import pytest
-from scipy.stats import ttest_1samp
+from scipy.stats import binomtest, ttest_1samp
 
+from disrouter.metrics.refit_table import RefitTable
 from disrouter.metrics.scopes import Scopes
 
 TRIALS = 1500
@@ -80,3 +82,25 @@ def test_a_large_benchmark_is_resampled_in_blocks_to_the_same_interval():
     values = np.random.default_rng(0).choice([0.0, 1.0], 30_000)
     low, high = Scopes(["a"] * len(values)).intervals_of([values])[0]["all"]
     assert high - low == pytest.approx(2 * 1.96 * 0.5 / len(values) ** 0.5, rel=0.08)
+
+
+@pytest.mark.parametrize("count", [1, 8, 500])
+def test_rows_that_all_score_alike_get_the_exact_bound_and_a_fixed_cost_gets_none(count):
+    scopes = Scopes(["a"] * count)
+    right, wrong = scopes.intervals_of([np.ones(count), np.zeros(count)])
+    exact = binomtest(count, count).proportion_ci()
+    assert (right["a"][0], 1 - wrong["all"][1]) == pytest.approx((exact.low,) * 2)
+    assert scopes.intervals_of([np.full(count, 0.4)], accuracy_weight=0)[0]["a"] == (0.4, 0.4)
+
+
+def test_the_mean_of_many_benchmarks_of_one_row_is_covered():
+    scopes, rng = Scopes(list(map(str, range(30)))), np.random.default_rng(0)
+    found = scopes.intervals_of(1.0 * (rng.random(30) < 0.3) for _ in range(100))
+    assert np.mean([low < 0.3 < high for low, high in (each["all"] for each in found)]) >= 0.95
+
+
+def test_two_routers_that_agree_on_every_row_may_differ_on_the_next():
+    scopes, unrefitted = Scopes(["a"] * 100), RefitTable(pd.DataFrame())
+    lead = unrefitted.compare(scopes, np.zeros(100), 1.0, ("one", "other"), 0.5, [])["all"]
+    # The rule of three: none in 100 leaves room for 3%.
+    assert lead.outcome == "tie" and 0.03 < lead.high == -lead.low < 0.05

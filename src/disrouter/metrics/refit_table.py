@@ -44,12 +44,13 @@ class RefitTable:
         routers: Iterable[str],
     ) -> dict[str, Difference]:
         """By scope, the lead of one of a `pair` over the other, in a table of these `routers`."""
+        may_differ = pair[0] != pair[1]
         if any(self.is_untested(router, alpha) for router in pair):
-            found = scopes.paired(differences, accuracy_weight)
+            found = scopes.paired(differences, accuracy_weight, may_differ=may_differ)
             return {scope: lead._replace(outcome="untested") for scope, lead in found.items()}
         spread = self._spread_of_lead(pair, alpha, accuracy_weight) if self._changes else None
         count = len(set(routers) - {"oracle", "best_single"}) if pair[1] == "best_single" else 1
-        return scopes.paired(differences, accuracy_weight, spread, count)
+        return scopes.paired(differences, accuracy_weight, spread, count, may_differ)
 
     def _spread_of_lead(self, pair: tuple[str, str], alpha: float, answer: float) -> FitSpread:
         ours, theirs = (self._changes[router, alpha] for router in pair)

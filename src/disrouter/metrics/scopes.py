@@ -13,6 +13,7 @@ from disrouter.metrics.resampling import UNSEEN
 RESAMPLES = 2000
 # A benchmark with more passages than this is resampled in as many blocks of them.
 _MOST_BLOCKS = 2048
+_ROUNDING = 1e-9
 Interval = tuple[float, float]
 
 
@@ -83,8 +84,15 @@ class Scopes:
         # To twelve digits, so that a long sum's rounding shows in no table.
         return {scope: float(f"{mean:.12g}") for scope, mean in zip(self.rows, means, strict=True)}
 
-    def intervals_of(self, series: Iterable[np.ndarray]) -> list[dict[str, Interval]]:
-        """95% percentile intervals, resampling passages within each benchmark."""
+    def intervals_of(
+        self, series: Iterable[np.ndarray], accuracy_weight: float = 1.0
+    ) -> list[dict[str, Interval]]:
+        """95% percentile intervals, resampling passages within each benchmark.
+
+        A benchmark whose passages all score alike shows no spread, though the next one may differ
+        by a right answer, which is worth `accuracy_weight`. It adds, on both sides, the share of
+        such passages that could have gone unseen: Clopper and Pearson's bound for none in so many.
+        """
         counts = np.bincount(self._home)
         blocks = np.minimum(counts, _MOST_BLOCKS)
         place = np.arange(len(self._home)) - (counts.cumsum() - counts)[self._home]
@@ -97,9 +105,16 @@ class Scopes:
                 for name, start, size in zip(self.benchmarks, starts, blocks, strict=True)
             ]
         )
-        means = np.tensordot(self._shares, drawn[..., 1:] / drawn[..., :1], axes=1)
-        bounds = np.percentile(means, [2.5, 97.5], axis=1).T.round(12).tolist()
-        return [dict(zip(self.rows, map(tuple, own), strict=True)) for own in bounds]
+        by_benchmark = drawn[..., 1:] / drawn[..., :1]
+        means = np.tensordot(self._shares, by_benchmark, axes=1)
+        low, middle, high = np.percentile(means, [2.5, 50, 97.5], axis=1)
+        is_flat = np.ptp(by_benchmark, axis=1) < _ROUNDING
+        margins = is_flat * accuracy_weight * (1 - 0.025 ** (1 / counts))[:, None]
+        unseen = np.sqrt(self._shares**2 @ margins**2)
+        low = middle - np.hypot(middle - low, unseen)
+        high = middle + np.hypot(high - middle, unseen)
+        bounds = np.stack([low, high]).T.round(12).tolist()
+        return [dict(zip(self.rows, map(tuple, pairs), strict=True)) for pairs in bounds]
 
     def paired(
         self,
@@ -107,6 +122,7 @@ class Scopes:
         accuracy_weight: float = 1.0,
         refits: FitSpread | None = None,
         comparisons: int = 1,
+        may_differ: bool = False,
     ) -> dict[str, Difference]:
         """The mean of two routers' difference on each query, with a 95% interval.
 
@@ -114,7 +130,8 @@ class Scopes:
         worth. Where few queries differ, their spread says little: eight that each saved some cost
         hide how often a ninth would have lost its answer. So the variance gets that of a few such
         queries too. It gets that of the `refits` as well. The outcome has Bonferroni's correction
-        for this many `comparisons`; the interval does not.
+        for this many `comparisons`; the interval does not. Routers that `may_differ` on other
+        queries get those few even where none differed here.
         """
         by_seed = np.atleast_2d(differences)
         pooled, size = by_seed.mean(0), self._sizes[self._benchmark]
@@ -132,6 +149,10 @@ class Scopes:
         seeds = means.var(0, ddof=1) / repeats if repeats > 1 else np.zeros_like(rows)
         # The side below, and then the side above.
         fits = np.array([refits.variances[s] if refits else np.zeros(2) for s in self.rows]).T
+        if may_differ:
+            one_query = self._shares**3 @ self._sizes**-2.0
+            unseen = UNSEEN * one_query * accuracy_weight**2
+            rows = np.where(rows + seeds + fits.min(0) < _ROUNDING**2, unseen, rows)
         total = rows + seeds + fits
         # Welch and Satterthwaite's degrees of freedom.
         by_seeds, by_fits = seeds / (total + 1e-300), fits / (total + 1e-300)
