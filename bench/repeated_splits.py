@@ -8,21 +8,23 @@ FOLDER holds the tables whose sources docs/results.md gives. Each split goes thr
 
 import argparse
 import logging
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 from recorded_pools import FIVE, FRESH, Pool
 
-from disrouter.evaluation.target_table import TargetTable
 from disrouter.metrics.refit_table import RefitTable
 from disrouter.metrics.scopes import Scopes
-from disrouter.routers.tradeoff import at_price
+from disrouter.routers.tradeoff import Tradeoff, at_price
 from disrouter.serving.former_tradeoff import FormerTradeoff
 
 ALPHAS = (0.2, 0.5, 0.8)
 AGENTS = ["disrouter_mesh", "disrouter_calibrated", "disrouter_relay"]
 LOSS = -0.005
+GOALS = [("budget", 0.3), ("budget", 0.4), ("budget", 0.5), ("budget", 0.6), ("keep", 0.95)]
+TRAILS = -0.01
 
 
 def leads(analysis, **labels):
@@ -72,35 +74,68 @@ def safeguard(pools, splits):
     return (pd.DataFrame(found).pivot_table(["loses", "gain"], ["confidence", "router"], "size"),)
 
 
-def without_margin(fitted, goals):
-    """The mesh under the rule that aims at a target exactly, on the rows that it was fitted on."""
-    fit, rows = fitted.fits["disrouter_mesh"], fitted.evidence.evaluation
-    tradeoff, best = FormerTradeoff(fit, []), (rows.row_weights @ rows.correct).max()
-    for target, value in goals:
+def reached(fitted, name, tradeoff):
+    """What a router's choice for each of `GOALS` reaches on the evaluation rows."""
+    fit = fitted.fits[name]
+    rows = fitted.evidence.evaluation
+    best = (rows.row_weights @ rows.correct).max()
+    for target, value in GOALS:
         mix = tradeoff.mix(target, value)
-        pair = (rows.measure(fit.route(rows, at_price(fit, p))) for p in (mix.cheaper, mix.dearer))
+        pair = [rows.measure(fit.route(rows, at_price(fit, *side))) for side in mix.sides]
         accuracy, cost = mix.of(*map(np.array, pair)) @ rows.row_weights
-        missed = cost > value if target == "budget" else accuracy < value * best
-        labels = {"router": "the mesh, with no margin", "target": target, "value": value}
-        yield labels | {"accuracy": accuracy, "cost": cost, "missed": missed, "assured": np.nan}
+        excess = cost - value if target == "budget" else value * best - accuracy
+        yield {
+            "router": name,
+            "target": target,
+            "value": value,
+            "accuracy": accuracy,
+            "cost": cost,
+            "missed": excess > 1e-9,
+            "merit": accuracy if target == "budget" else -cost,
+        }
+
+
+def choices(fitted, confidence):
+    """Each router's choices, with their `lead` over the random mix of two members."""
+    terms = confidence, len(fitted.evidence.evaluation), []
+    found = []
+    for name in fitted.names:
+        fit = fitted.fits[name]
+        rules = {"shipped": Tradeoff(fit, *terms)}
+        if name != "best_single":
+            rules["router only"] = Tradeoff(fit, *terms, with_members=False)
+        if name == "disrouter_mesh":
+            rules["no margin"] = FormerTradeoff(fit, [])
+        for rule, tradeoff in rules.items():
+            found += [row | {"rule": rule} for row in reached(fitted, name, tradeoff)]
+    table = pd.DataFrame(found)
+    plain = table[table["router"] == "best_single"]["merit"].to_numpy()
+    lead = table["merit"] - np.resize(plain, len(table))
+    return table.assign(lead=lead, trails=lead < TRAILS)
 
 
 def targets(pools, splits):
-    """How often `budget` and `keep` are missed on the evaluation rows."""
-    goals, found = [("budget", 0.3), ("budget", 0.5), ("keep", 0.95)], []
-    for pool in pools:
-        for size in (200, 1000):
-            for seed in range(splits):
-                fitted = pool.analysis(pool.split(size, seed), [*AGENTS, "best_single"]).fitted
-                table = TargetTable(fitted, pool.settings.target_confidence).table(goals)
-                found.append(table.assign(size=size, missed=~table["met"]))
-                found.append(pd.DataFrame(without_margin(fitted, goals)).assign(size=size))
-    shown = ["missed", "accuracy", "cost", "assured"]
-    return (
-        pd.concat(found)
-        .astype(dict.fromkeys(shown, float))
-        .pivot_table(shown, ["target", "value", "router"], "size"),
+    """How often `budget` and `keep` are missed, and the lead over a random mix of two members.
+
+    A lead is in accuracy for a budget, and in cost saved for `keep`.
+    """
+    found = []
+    for pool, size, seed in product(pools, (200, 1000), range(splits)):
+        split = pool.split(size, seed)
+        for confidence in ("charged", "free"):
+            fitted = pool.analysis(split, [*AGENTS, "best_single"], confidence).fitted
+            table = choices(fitted, pool.settings.target_confidence)
+            found.append(table.assign(pool=pool.name, size=size, confidence=confidence))
+    shown = ["missed", "accuracy", "cost", "lead", "trails"]
+    table = pd.concat(found).astype(dict.fromkeys(shown, float))
+    by_router = table.pivot_table(
+        shown, ["confidence", "target", "value", "router", "rule"], "size"
     )
+    routed = table[table["router"] != "best_single"]
+    keys = ["target", "confidence", "rule"]
+    leads = routed.groupby([*keys, "pool", "size", "value", "router"])["lead"].mean()
+    overall = routed.groupby(keys)[["missed", "lead", "trails"]].mean()
+    return by_router, overall.assign(least_mean_lead=leads.groupby(keys).min())
 
 
 def intervals(pools, splits):

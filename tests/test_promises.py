@@ -1,18 +1,21 @@
 """The safeguard, budgets and accuracy to keep, over many simulated splits."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pandas as pd
 import pytest
+from harness import compose
 from simulation import simulated
 
 from disrouter.routers import Router, Signal, Weights
+from disrouter.routers.factory import build_router
 from disrouter.routers.fitted import FittedRouter
 from disrouter.routers.mesh import Mesh
 from disrouter.routers.relay import Relay
 from disrouter.routers.self_routing import SelfRouter
-from disrouter.routers.simple import BestSingle
+from disrouter.routers.simple import BestSingle, Largest
 from disrouter.routers.tradeoff import Tradeoff, at_price
 
 WEIGHTS = Weights.of("paper", 0.4)
@@ -33,7 +36,7 @@ def uninformed(seed, count):
 
 
 def reached(fit, mix, test):
-    pair = (test.measure(fit.route(test, at_price(fit, p))) for p in (mix.cheaper, mix.dearer))
+    pair = (test.measure(fit.route(test, at_price(fit, *side))) for side in mix.sides)
     return mix.of(*map(np.array, pair)).mean(1)
 
 
@@ -61,6 +64,44 @@ def test_targets_hold_on_new_rows_and_are_not_far_overshot(context):
     costs, kept = np.transpose(found)
     assert (costs > 0.4).mean() <= 0.1 and (kept < 0.9).mean() <= 0.1
     assert costs.mean() > 0.35 and kept.mean() < 0.98
+
+
+@pytest.mark.parametrize("name", ["disrouter_calibrated", "disrouter_relay", "disrouter_mesh"])
+def test_a_budget_buys_no_less_than_a_random_mix_of_two_members_does(context, name):
+    """The confidences are noise, so the margin of a router's own settings is paid for nothing."""
+    settings, test = compose(), uninformed(99, 10_000)
+    build = partial(build_router, name, settings.router_spec(name), settings.agent)
+    leads = {True: [], False: []}
+    for seed in range(5):
+        rows = uninformed(seed, 100)
+        single, fit = fitted(BestSingle, rows, context), fitted(build, rows, context)
+        plain = reached(single, Tradeoff(single, 0.9, len(test), []).mix("budget", 0.6), test)
+        for with_members, found in leads.items():
+            mix = Tradeoff(fit, 0.9, len(test), [], with_members).mix("budget", 0.6)
+            found.append(reached(fit, mix, test)[0] - plain[0])
+    assert np.mean(leads[True]) > -0.01 > min(leads[False])
+    assert np.mean(leads[True]) > np.mean(leads[False])
+
+
+def test_a_router_that_beats_the_mix_keeps_its_settings_and_a_reference_point_is_not_mixed(context):
+    rows, test = simulated(0, 2000), simulated(1)
+    fit = fitted(SelfRouter, rows, context)
+    mix = Tradeoff(fit, 0.9, len(test), []).mix("budget", 0.5)
+    assert not mix.cheaper_member and not mix.dearer_member
+    assert reached(fit, mix, test)[0] > np.interp(0.5, test.costs, test.correct.mean(0)) + 0.05
+    fit = fitted(Largest, rows, context)
+    mix = Tradeoff(fit, 0.9, len(test), []).mix("budget", 0.5)
+    assert not mix.holds and reached(fit, mix, test)[1] == pytest.approx(0.9)
+
+
+def test_a_mix_of_members_spends_its_budget_and_is_cheapened_among_members(context):
+    test = replace(simulated(0, 1000), signals={"confidence": Signal(np.full((1000, 3), 0.5))})
+    fit = fitted(Relay, test, context)
+    tradeoff = Tradeoff(fit, 0.9, len(test), [])
+    mix = tradeoff.mix("budget", 0.5)
+    assert (mix.cheaper_member, mix.dearer_member) == ("middle", "large")
+    spent = [reached(fit, tradeoff.cheapened(mix, by), test)[1] for by in (0, 0.75, 1)]
+    assert spent == pytest.approx([0.5, 0.2, 0.1])
 
 
 class Memoriser(Router):

@@ -49,7 +49,10 @@ class TargetTable:
     def reach(self, name: str, target: str, value: float) -> Reached:
         evidence, fit, tradeoff = self.fitted.evidence, self.fitted.fits[name], self._tradeoff(name)
         mix, rows = tradeoff.mix(target, value), evidence.evaluation
-        pair = [self.fitted.decide(name, at_price(fit, p), p) for p in (mix.cheaper, mix.dearer)]
+        pair = [
+            self.fitted.decide(name, at_price(fit, price, member), price)
+            for price, member in mix.sides
+        ]
         scored = Measured(*mix.of(*(np.array(own.measured) for own in pair)))
         dollars = mix.of(*(evidence.used(own.routes, "cost_usd") for own in pair))
         accuracy, cost = np.array(scored) @ rows.row_weights
@@ -68,14 +71,22 @@ class TargetTable:
         mix, _, scored, dollars, kept, met, shares, _ = self.reach(name, target, value)
         if mix.rows_needed:
             log.warning("%s: %s", name, mix.warning(target, value, len(self._tradeoff(name).rows)))
+        if mix.cheaper_member and not self.fitted.fits[name].is_best_single:
+            log.info(
+                "%s does not beat a random mix of members at %s=%g, so it uses that mix.",
+                *(name, target, value),
+            )
         accuracy, cost = (scopes.means(values)["all"] for values in scored)
-        bounds = [bound for own in scopes.intervals_of(scored) for bound in own["all"]]
+        of_accuracy = scopes.intervals_of([scored.correct])[0]["all"]
+        of_cost = scopes.intervals_of([scored.cost], accuracy_weight=0)[0]["all"]
+        bounds = [*np.clip(of_accuracy, 0, 1).tolist(), *of_cost]
         return (
             {"pool": evidence.pool, "router": name, "target": target, "value": value}
             | {"accuracy": accuracy, "cost": cost, "met": met}
             | dict(zip(_BOUNDS, bounds, strict=True))
             | {"kept": kept, "cost_usd": evidence.evaluation.row_weights @ dollars}
             | {"cheaper_alpha": mix.cheaper, "dearer_alpha": mix.dearer, "dearer_share": mix.share}
+            | {"cheaper_member": mix.cheaper_member, "dearer_member": mix.dearer_member}
             | {"assured": mix.holds, "rows_needed": mix.rows_needed or np.nan}
             | {f"share.{member}": share for member, share in shares.items()}
         )

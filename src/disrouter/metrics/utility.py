@@ -1,10 +1,13 @@
 """The two utility formulas, as weights on accuracy and on cost."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from disrouter.errors import InputError
+
+# A bonus that no utility outweighs.
+_OUTRIGHT = 1e9
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,15 @@ class Weights:
 
     def utility(self, accuracy: Any, cost: Any) -> Any:
         return self.offset + self.accuracy * accuracy - self.cost * cost
+
+    def only_for(self, member: str) -> "Weights":
+        """These weights with no routing: this member's base model answers every query."""
+        return replace(self, favourite=member, bonus=_OUTRIGHT)
+
+    @property
+    def only_member(self) -> str:
+        """The member that `only_for` named; empty if the router decides."""
+        return self.favourite if self.bonus == _OUTRIGHT else ""
 
     def bonuses(self, models: Sequence[str]) -> list[float]:
         return [self.bonus if model == self.favourite else 0.0 for model in models]

@@ -60,6 +60,10 @@ class FittedRouter:
         """Whether its routes depend on the fitting rows."""
         return bool(self.router.needs & {"train", "calibration"})
 
+    @property
+    def is_best_single(self) -> bool:
+        return type(self.router).route is BestSingle.route
+
     def guarded(self, weights: Weights) -> Weights:
         """The weights that the router decides by: these, with the safeguard's bonus if any."""
         router = self.router
@@ -73,6 +77,9 @@ class FittedRouter:
 
     def route(self, rows: Outcomes, weights: Weights) -> Routes:
         """The routes under exactly these weights, which the caller may have `guarded`."""
+        if weights.only_member in rows.models:
+            member = rows.models.index(weights.only_member)
+            return Routes.direct(np.full(len(rows), member), len(rows.models))
         given = rows if type(self.router) is Oracle else rows.blinded()
         routes = self._isolated(self.router.route(self._isolated(given), weights))
         model, count = np.asarray(routes.model if isinstance(routes, Routes) else routes), len(rows)
@@ -140,8 +147,8 @@ class FittedRouter:
         There are none for the best single model, which is the reference as it was chosen.
         """
         rows = self.calibration
-        is_reference = type(self.router).route is BestSingle.route
-        if is_reference or self._has_ample_rows or not (self.learns and self.router.can_refit):
+        can_refit = self.learns and self.router.can_refit
+        if self.is_best_single or self._has_ample_rows or not can_refit:
             return []
         fold_of, found = folds(rows.groups, _FOLDS), []
         for fold in np.unique(fold_of) if fold_of.any() else []:
