@@ -10,6 +10,7 @@ from collections import Counter
 from contextlib import closing
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 from harness import work_of
@@ -34,19 +35,21 @@ def kept(request, workspace):
 
 def test_an_old_store_gives_its_old_results_with_no_new_work(kept):
     overrides = (kept.root / "overrides.txt").read_text().split()
-    if not (kept.root / "job/refits.csv").exists():  # Formats 1 to 3 had neither.
+    version = json.loads((kept.root / "job/cascade.json").read_bytes())["format"]
+    if version <= 3:  # These had neither.
         overrides += ["safeguard=false", "fit_repeats=0"]
     (job,) = kept.jobs("run", "-m", *overrides)
     assert (work_of(job)["model_calls"], work_of(job)["adapters_trained"]) == (0, 0)
     new, old = job.table("results"), pd.read_csv(kept.root / "job/results.csv")
-    # Format 1 did not count the verdict of a decoder-only agent that went on to answer.
-    corrected = old["router"] == "disrouter_sft"
-    assert (new["spend"] >= old["spend"])[corrected].all()
-    new.loc[corrected, "spend"] = old.loc[corrected, "spend"]
-    # The resamples are other ones.
-    bounds = ["utility_low", "utility_high"]
-    assert new[bounds].to_numpy() == pytest.approx(old[bounds].to_numpy(), abs=0.15)
-    pd.testing.assert_frame_equal(new.drop(columns=bounds), old.drop(columns=bounds))
+    if version == 1:  # It did not count the verdict of a decoder-only agent that went on to answer.
+        corrected = old["router"] == "disrouter_sft"
+        assert (new["spend"] >= old["spend"])[corrected].all()
+        new.loc[corrected, "spend"] = old.loc[corrected, "spend"]
+    if version <= 3:  # Their resamples were other ones.
+        bounds = ["utility_low", "utility_high"]
+        assert new[bounds].to_numpy() == pytest.approx(old[bounds].to_numpy(), abs=0.15)
+        new[bounds] = old[bounds]
+    pd.testing.assert_frame_equal(new, old, rtol=1e-9)
 
 
 @pytest.mark.parametrize("kept", ["v1"], indirect=True)
@@ -117,3 +120,27 @@ def test_an_old_cascade_meets_a_target_as_its_release_did(kept):
         {0.75: 34, 1.25: 66},
         {0.75: 61, 1.25: 39},
     ]
+
+
+@pytest.mark.parametrize("kept", ["v4"], indirect=True)
+def test_a_format_4_cascade_keeps_its_own_settings_where_a_new_one_would_mix_members(kept):
+    """The prices, and the number of 100 questions that take each, are from commit 7e17e5c."""
+    rows = simulated(0, 150).only([0, 2])
+    noise = np.random.default_rng(0).random((150, 2))
+    changes = {"benchmarks": ["a"] * 150, "groups": None, "correct": rows.correct.tolist()}
+    changes |= {"signals": {"confidence": {"values": noise.tolist()}}, "kept": {}}
+
+    def settings():
+        cascade = Cascade.from_folder(kept.root, router="disrouter_calibrated")
+        aim = cascade.aim({"budget": 0.3})
+        return [cascade.settings.weights(aim, str(n)) for n in range(100)]
+
+    as_exported(kept, **changes)
+    exported = Source.of_folder(kept.root).config.model_dump_json()
+    stored = settings()
+    (kept.root / "cascade.json").write_text(exported)
+    assert settings() == stored
+    assert Counter(price for price, _ in stored) == {5.0: 75, 0.85: 25}
+    assert not any(weights.only_member for _, weights in stored)
+    as_exported(kept, **changes, format=5, mixes_members=True)
+    assert {weights.only_member for _, weights in settings()} == {"a", "b"}
