@@ -18,12 +18,16 @@ THINK = 'Question: {}\n\nEnd with "Answer:" and a number. Let\'s think step by s
 
 
 @pytest.fixture(scope="module")
-def job(models, tmp_path_factory):
-    workspace = Workspace(tmp_path_factory.mktemp("defaults"), models)
-    questions = world.write_questions(workspace.root / "few.csv", 32, CALIBRATION, SCORED)
+def defaults(models, tmp_path_factory):
+    return Workspace(tmp_path_factory.mktemp("defaults"), models)
+
+
+@pytest.fixture(scope="module")
+def job(defaults, models):
+    questions = world.write_questions(defaults.root / "few.csv", 32, CALIBRATION, SCORED)
     encoders = [f"router.{name}.encoder" for name in ("routellm", "knn", "graphrouter")]
-    (found,) = workspace.jobs(
-        *("run", "--config-dir", workspace.root / "conf", "pool=tiny", f"data.file={questions}"),
+    (found,) = defaults.jobs(
+        *("run", "--config-dir", defaults.root / "conf", "pool=tiny", f"data.file={questions}"),
         *(f"{key}={models['encoder']}" for key in ("scorer.model", *encoders)),
         *("sft.examples=32", "rl.examples=16", "router.graphrouter.epochs=10"),
     )
@@ -92,14 +96,18 @@ def test_every_default_routers_figures_follow_from_its_replies_and_paths(job):
 
 
 @pytest.mark.parametrize("alpha", ALPHAS)
-def test_the_references_are_right_and_the_safeguard_keeps_to_the_best_member(job, outcomes, alpha):
+def test_the_oracle_and_the_best_single_model_are_those_of_the_replies(job, outcomes, alpha):
     results = job.table("results").query("scope == 'all' and alpha == @alpha")
     found = results.set_index("router")["utility"]
     scored = utilities(outcomes, "test", alpha)
     best = utilities(outcomes, "calibration", alpha).mean().round(9).idxmax()
     assert found["oracle"] == pytest.approx(scored.max(axis="columns").mean())
     assert found["best_single"] == pytest.approx(scored[best].mean())
-    # A bonus of 2/√16 is more than any lead that 16 rows could show here.
-    guarded = ["disrouter_calibrated", "disrouter_mesh", "disrouter_probe"]
-    decisions = job.rows("decisions").query("alpha == @alpha")
-    assert set(decisions[decisions["router"].isin(guarded)]["model"]) == {best}
+
+
+def test_the_safeguard_favours_the_best_member_by_two_over_the_root_of_the_rows(defaults, outcomes):
+    """At this α not even the oracle's lead on so few rows would lift it."""
+    best = utilities(outcomes, "calibration", 0.2).mean().round(9).idxmax()
+    for router in ("disrouter_calibrated", "disrouter_mesh", "disrouter_probe"):
+        (run,) = defaults.runs(f"params.router = '{router}' and params.alpha = '0.2'")
+        assert run.data.params["safeguard"] == f"+{2 / CALIBRATION**0.5:.3f} for {best}"

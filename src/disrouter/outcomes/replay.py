@@ -65,7 +65,7 @@ class ReplayTable(OutcomeTable):
         self.has_costs = bool(costs)
         self._subjects = self.benchmarks
         if "subject" in self:
-            self._subjects = self.text("subject", 0)
+            self._subjects = as_text(self.text("subject", 0))
         if self.questions is not None:
             too_long = self.questions.str.len().to_numpy() > MOST_CHARACTERS
             self.refuse(
