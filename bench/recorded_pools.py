@@ -34,6 +34,13 @@ FRESH = {
         "Phi-3-mini-4k-instruct Llama-3.1-8B-Instruct Qwen1.5-72B-Chat Llama-3.1-70B-Instruct",
     ),
 }
+# With a peek before a chain of thought.
+PEEK = {
+    "two": ("mmlu_seven_models_cot", "llama3.1-8b gpt-4o"),
+    "gemma": ("mmlu_seven_models_cot", "mistral-7b gemma2-9b gpt-4o"),
+    "mini": ("mmlu_seven_models_cot", "llama3.1-8b gpt-4o-mini gpt-4o"),
+    "five": ("mmlu_seven_models_cot", "mistral-7b llama3.1-8b gemma2-9b gpt-4o-mini gpt-4o"),
+}
 
 
 def costs_of(members):
@@ -44,7 +51,7 @@ class Pool:
     """A pool's `rows`, on the benchmarks that its table scores, to be split in many ways."""
 
     def __init__(self, folder, name, overrides=(), train_only=False):
-        stem, members = (FIVE | FRESH)[name]
+        stem, members = (FIVE | FRESH | PEEK)[name]
         table = ReplayTable(Path(folder, f"{stem}.parquet"), costs_of(members))
         self.name, self.settings = name, compose(overrides, "replay")
         needs = {"confidence"}

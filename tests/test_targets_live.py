@@ -36,7 +36,7 @@ def test_a_mix_of_members_asks_no_agent_and_gives_the_base_models_answers(finish
         for cascade in cascades:
             aim = cascade.aim({"budget": 0.45})
             sides = Counter(
-                cascade.settings.weights(aim, str(n))[1].only_member for n in range(400)
+                cascade.live_router.weights(aim, str(n))[1].only_member for n in range(400)
             )
             assert sides["large"] == 400 - sides["middle"] == pytest.approx(100, abs=20)
             for query in world.questions(8):

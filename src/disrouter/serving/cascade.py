@@ -304,6 +304,9 @@ class Cascade:
         return (is_ring_open and request.hops > 0) or request.hops > pool_size**2
 
     def _next_step(self, question: str, confidences: Mapping[int, float], weights: Weights) -> Step:
+        names = self._router.calibration.models
+        if weights.only_member in names:
+            return Step(names.index(weights.only_member), answers=True)
         if self._successor and isinstance(self._router, Relay):
             chain, _ = self._relay_chain(weights)
             return chain.step(confidences)

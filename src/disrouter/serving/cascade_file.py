@@ -124,6 +124,8 @@ class CascadeConfig(Section):
     # Whether its run had format 1, 2 or 3. It then keeps their rule for targets, and no shortlist.
     is_former: bool = False
     safeguard: bool = False
+    # Whether a target may be met by members alone, as it could not when earlier runs chose theirs.
+    mixes_members: bool = False
     target_confidence: float = 0.5
     evaluation_rows: int = 0
     # The calibration rows: each one's benchmark and group, and members' outcomes and confidences.

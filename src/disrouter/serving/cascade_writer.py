@@ -85,6 +85,7 @@ def _settings_fields(settings: Settings, models: Sequence[CachedModel]) -> Field
         "engine": settings.engine.model_copy(update=live_engine),
         "cost_by": settings.cost_by,
         "safeguard": settings.safeguard,
+        "mixes_members": True,
         "target_confidence": settings.target_confidence,
     }
 

@@ -58,8 +58,9 @@ class LiveRouter:
         mix = self._mix(aim)
         if pressure:
             mix = cast(Tradeoff, self._tradeoff).cheapened(mix, pressure)
-        price = mix.dearer if unit_hash(question, 0, "mix") < mix.share else mix.cheaper
-        return price, at_price(self.fitted, price)
+        cheaper, dearer = mix.sides
+        price, member = dearer if unit_hash(question, 0, "mix") < mix.share else cheaper
+        return price, at_price(self.fitted, price, member)
 
     def warning(self, aim: Aim) -> str | None:
         """Checks the aim, and says so if no setting is shown to meet it."""
@@ -107,7 +108,11 @@ class LiveRouter:
         if config.is_former:
             return FormerTradeoff(self.fitted, config.unscored)
         return Tradeoff(
-            self.fitted, config.target_confidence, config.evaluation_rows, config.unscored
+            self.fitted,
+            config.target_confidence,
+            config.evaluation_rows,
+            config.unscored,
+            with_members=config.mixes_members,
         )
 
 

@@ -161,7 +161,8 @@ class RouteSession:
         if self.request.is_chat:
             call = self.request.conversation(seat.max_new_tokens)
         else:
-            if name == self.names[-1]:  # The last member has no agent.
+            # The last member has no agent, and a mix of members asks none.
+            if name in (self.names[-1], self.request.weights.only_member):
                 call = seat.request(self.request.query)
             else:
                 call, adapter = self.agent.answer(seat, self.request.query)
