@@ -32,6 +32,7 @@ Alpha = Annotated[float, Field(ge=0, le=1, strict=True), AfterValidator(lambda a
 Name = Annotated[str, StringConstraints(pattern=r"^\w[\w.-]*$")]
 Location = Annotated[Path, AfterValidator(Path.expanduser)]
 _PACKAGED = Path(__file__).parent / "conf"
+DEFAULT_KEEP = ("keep", 0.95)
 CONF_DIR = _PACKAGED if _PACKAGED.is_dir() else Path(__file__).parents[2] / "conf"
 STRICT = ConfigDict(extra="forbid")
 PACKAGED_AGENTS = {
@@ -474,7 +475,9 @@ class Settings(Section):
 
     @property
     def targets(self) -> list[tuple[str, float]]:
-        return [(name, value) for name in ("budget", "keep") for value in getattr(self, name) or []]
+        """Agreement flatters a reference and so misleads α. Such a run always has a target."""
+        given = [(key, value) for key in ("budget", "keep") for value in getattr(self, key) or []]
+        return given or ([DEFAULT_KEEP] if self.reference else [])
 
     def router_spec(self, name: str) -> dict[str, Any]:
         """Hydra's spec for a router. For `disrouter_AGENT`, the default is that agent's cascade."""

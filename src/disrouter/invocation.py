@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+_LONGEST_KEY = 8
+
 
 @dataclass(frozen=True)
 class Invocation:
@@ -38,6 +40,28 @@ class Invocation:
             for key, value in self.swept.items()
             if key not in without
         ]
+
+    def run_name(self) -> str:
+        """Its differences, after a short form, since MLflow's list shows about 15 characters."""
+        words = self.differences()
+        short = " ".join(sorted(map(_shortened, words), key=len))
+        return short if sorted(short.split()) == sorted(words) else f"{short} ({' '.join(words)})"
+
+
+def _shortened(word: str) -> str:
+    """learning_rate=0.1 becomes lr=0.1, and use=[llama-1b,llama-8b] becomes 1b+8b."""
+    key, _, value = word.partition("=")
+    if len(key) > _LONGEST_KEY:
+        key = "".join(part[:1] for part in re.split(r"[._]", key))
+    items = "+".join(map(_telling_part, value.strip("[]").split(",")))
+    is_names = re.search(r"[a-df-z]", items) and items not in ("true", "false", "null")
+    return items if is_names else f"{key}={items}"
+
+
+def _telling_part(name: str) -> str:
+    """A model's size, or else what ends its name. A number stays whole."""
+    size = re.search(r"(?<=-)[\d.]+[bm]\b", name, re.IGNORECASE)
+    return size[0] if size else re.split(r"/|-(?=[a-zA-Z])|disrouter_", name.rstrip("/"))[-1]
 
 
 def _brief(value: str) -> str:

@@ -45,7 +45,7 @@ def report(options: Namespace) -> None:
             page = write_report(
                 jobs, Path(options.out), tracking, missing_jobs(jobs, failures), shown
             )
-            print(f"Wrote {page}, with recommendations.json, tables and figures/ beside it")
+            print(f"\nWrote {page}, with recommendations.json, tables and figures/ beside it")
 
 
 def listed(text: str | None) -> list[str]:
@@ -63,17 +63,28 @@ def _number(text: str) -> float:
 
 def ui(options: Namespace) -> None:
     from disrouter.tracking.connection import Connection, resolve_uri, without_secrets
+    from disrouter.tracking.search import latest_experiment
+    from disrouter.tracking.views import address_of_runs
 
     uri = resolve_uri(options.tracking_uri)
     if uri.startswith("http"):
         print(f"The runs are on a server. Open {without_secrets(uri)}")
         return
     listen(options.host, options.port).close()
-    Connection(uri)
-    print(f"MLflow for {without_secrets(uri)} at {url(options.host, options.port)}", flush=True)
+    experiment = latest_experiment(Connection(uri, create=False))
+    if experiment is None:
+        raise InputError(
+            f"There are no runs in {without_secrets(uri)}. Run `disrouter run` first, or set "
+            "tracking.uri."
+        )
+    page = url(options.host, options.port) + address_of_runs(experiment)
+    print(f"MLflow for {without_secrets(uri)}. Open\n\n  {page}\n", flush=True)
     address = [f"--host={options.host}", f"--port={options.port}"]
     command = [sys.executable, "-m", "mlflow", "ui", *address, "--workers=1"]
     settings = {"MLFLOW_BACKEND_STORE_URI": uri, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    # Its log would offer the bare address, and bury ours under a line for each request.
+    settings["MLFLOW_LOGGING_LEVEL"] = "WARNING"
+    command.append("--uvicorn-opts=--log-level warning")
     os.execve(sys.executable, command, os.environ | settings)
 
 

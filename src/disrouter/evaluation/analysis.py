@@ -1,12 +1,12 @@
 """Every table that is made from a job's fitted routers."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cache, cached_property, partial
 
 import pandas as pd
 
-from disrouter.config import Settings
-from disrouter.evaluation.candidates import Candidates
+from disrouter.config import DEFAULT_KEEP, Settings
+from disrouter.evaluation.candidates import SINGLE, Candidates, Row, merit
 from disrouter.evaluation.curve_tables import curve_tables
 from disrouter.evaluation.fitted_routers import MOST_KEPT_ROWS, FittedRouters
 from disrouter.evaluation.member_worth import MemberWorth
@@ -18,6 +18,10 @@ from disrouter.evaluation.thresholds import threshold_table
 from disrouter.memo import memoised
 from disrouter.outcomes.evidence import Evidence
 from disrouter.routers import Context
+from disrouter.routers.agent_router import AgentRouter
+
+# Of two members, each one's worth is only the router's lead over the other.
+_FEWEST_TO_ABLATE = 3
 
 
 class Analysis:
@@ -25,7 +29,8 @@ class Analysis:
 
     def __init__(self, fitted: FittedRouters, settings: Settings) -> None:
         self.fitted, self.evidence = fitted, fitted.evidence
-        self._worth, self._refitter = MemberWorth(fitted), Refitter(fitted, settings.fit_repeats)
+        self._worth = cache(partial(MemberWorth, fitted))
+        self._refitter = Refitter(fitted, settings.fit_repeats)
         self._confidence = settings.target_confidence
 
     def scores(self, alphas: Sequence[float]) -> Scores:
@@ -33,19 +38,40 @@ class Analysis:
 
     def tables(self, scores: Scores, settings: Settings) -> dict[str, pd.DataFrame]:
         tables = scores.tables() | self._at_any_alpha
-        candidates, worth = Candidates(self.fitted, tables), settings.member_worth
-        offered = list(candidates.at_alphas(settings.alpha, self._worth if worth else None))
+        candidates = Candidates(self.fitted, tables)
+        can_ablate = candidates.names and len(self.evidence.evaluation.models) >= _FEWEST_TO_ABLATE
+        offered: list[Row] = []
+        members: list[Row] = []
+        subsets: list[Row] = []
+        for alpha in settings.alpha:
+            at_alpha = list(candidates.at_alpha(alpha))
+            offered += at_alpha
+            if settings.member_worth and can_ablate:
+                worth = self._worth(self._best_cascade(at_alpha))
+                offered += candidates.smaller_pool(alpha, worth)
+                members += worth.members(alpha)
+                subsets.append(worth.subset(alpha))
         optional = {
             "refits": scores.refits,
             "thresholds": threshold_table(self.fitted, settings.alpha),
+            "members": pd.DataFrame(members),
+            "subsets": pd.DataFrame(subsets),
         }
-        if settings.targets:
-            optional["targets"] = self._targets.table(settings.targets)
-            offered += candidates.for_targets(settings.targets, self._targets)
-        if worth:
-            optional |= self._worth.tables(settings.alpha)
+        targets = settings.targets
+        if not targets and "reference" in self.evidence.facts:  # A replay of such a run's table.
+            targets = [DEFAULT_KEEP]
+        if targets:
+            optional["targets"] = self._targets.table(targets)
+            offered += candidates.for_targets(targets, self._targets)
         optional["candidates"] = pd.DataFrame(offered)
         return tables | {name: table for name, table in optional.items() if len(table)}
+
+    def _best_cascade(self, candidates: Sequence[Row]) -> str:
+        """Of the routers of agents that can be fitted to other members, the one to recommend."""
+        fits = self.fitted.fits
+        names = [row["router"] for row in sorted(candidates, key=merit, reverse=True)]
+        cascades = [n for n in names if isinstance(fits[n].router, AgentRouter) and fits[n].learns]
+        return cascades[0] if cascades else SINGLE
 
     @cached_property
     def _at_any_alpha(self) -> dict[str, pd.DataFrame]:

@@ -5,7 +5,7 @@ its utility, its accuracy within a budget, or its cost for an accuracy. `held_ou
 better that is than the best single model's. The other figures are from the evaluation rows.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,8 +23,20 @@ from disrouter.routers.agent_router import AgentRouter
 from disrouter.routers.base import Measured
 
 Row = dict[str, Any]
-_SINGLE = "best_single"
+SINGLE = "best_single"
 _BY_TARGET = {"budget": "accuracy", "keep": "cost"}
+# A router's held-out figure counts for this many standard errors less than it is.
+_STANDARD_ERRORS = 2.0
+
+
+def held_out_figure(row: Mapping[str, Any]) -> float:
+    """Higher is better."""
+    return float(-row["held_out"] if row["target"] == "keep" else row["held_out"])
+
+
+def merit(row: Mapping[str, Any]) -> float:
+    """What a choice goes by. The best single model has no error, so a router must clearly lead."""
+    return held_out_figure(row) - _STANDARD_ERRORS * float(row["held_out_error"])
 
 
 class Candidates:
@@ -34,7 +46,7 @@ class Candidates:
         self.fitted, self.evidence = fitted, fitted.evidence
         self.names = [
             name
-            for name in dict.fromkeys([*fitted.names, _SINGLE])
+            for name in dict.fromkeys([*fitted.names, SINGLE])
             if name in fitted.fits
             and fitted.has_calibration(name)
             and fitted.fits[name].is_held_out
@@ -42,33 +54,39 @@ class Candidates:
         leads = tables["comparisons"].query("scope == 'all' and against == 'best_single'")
         self._leads = {(row["router"], row["alpha"]): row for row in leads.to_dict("records")}
 
-    def at_alphas(self, alphas: Sequence[float], worth: MemberWorth | None) -> Iterator[Row]:
+    def at_alpha(self, alpha: float) -> Iterator[Row]:
         rows = self.evidence.calibration
-        for alpha in alphas if self.names else []:
-            weights = Weights.of(self.fitted.formula, alpha)
-            single = [rows.models[rows.best_single(weights)]]
-            for name in self.names:
-                fit, decided = self.fitted.fits[name], self.fitted.route(name, alpha)
-                held_out = fit.held_out_rows, fit.held_out(fit.guarded(weights))
-                members = single if name == _SINGLE else rows.models
-                row = self._at_alpha(name, members, alpha, *held_out, decided.measured)
-                # The job's own comparison covers the refits too.
-                lead = self._leads.get((name, alpha), row)
-                row |= {column: lead[column] for column in ("low", "high", "outcome")}
-                yield row | self._about_routes(rows.models, decided.routes)
-            if worth and (smaller := worth.smaller_pool(weights)):
-                fit, routes, scored = smaller
-                held_out = rows, fit.held_out(fit.guarded(weights))
-                members = fit.calibration.models
-                row = self._at_alpha(worth.name, members, alpha, *held_out, scored)
-                yield row | self._about_routes(members, routes)
+        weights = Weights.of(self.fitted.formula, alpha)
+        for name in self.names:
+            fit = self.fitted.fits[name]
+            decided = self.fitted.route(name, alpha)
+            held_out = fit.held_out(fit.guarded(weights))
+            members = [rows.models[rows.best_single(weights)]] if name == SINGLE else rows.models
+            row = self._at_alpha(
+                name, members, alpha, fit.held_out_rows, held_out, decided.measured
+            )
+            # The job's own comparison covers the refits too.
+            lead = self._leads.get((name, alpha), row)
+            row |= {column: lead[column] for column in ("low", "high", "outcome")}
+            yield row | self._about_routes(rows.models, decided.routes)
+
+    def smaller_pool(self, alpha: float, worth: MemberWorth) -> Iterator[Row]:
+        weights = Weights.of(self.fitted.formula, alpha)
+        smaller = worth.smaller_pool(weights)
+        if smaller:
+            fit, routes, scored = smaller
+            held_out = fit.held_out(fit.guarded(weights))
+            members = fit.calibration.models
+            rows = self.evidence.calibration
+            row = self._at_alpha(worth.name, members, alpha, rows, held_out, scored)
+            yield row | self._about_routes(members, routes)
 
     def for_targets(
         self, targets: Sequence[tuple[str, float]], table: TargetTable
     ) -> Iterator[Row]:
         models = self.evidence.calibration.models
         for target, value in targets if self.names else []:
-            single, measure = table.reach(_SINGLE, target, value), _BY_TARGET[target]
+            single, measure = table.reach(SINGLE, target, value), _BY_TARGET[target]
             place, sign = (0, 1) if measure == "accuracy" else (1, -1)
             against = " and ".join(member for member, share in single.shares.items() if share)
             for name in self.names:
@@ -93,7 +111,7 @@ class Candidates:
     ) -> Row:
         every, weights = self.evidence.calibration, Weights.of(self.fitted.formula, alpha)
         best, utility = every.best_single(weights), scored.utility(weights)
-        lead = utility - self.fitted.route(_SINGLE, alpha).utility
+        lead = utility - self.fitted.route(SINGLE, alpha).utility
         return (
             self._head(name, members, "alpha", alpha, scored)
             | self._held_out(rows, held_out.utility(weights), every.utilities(weights)[:, best], 1)
@@ -113,7 +131,7 @@ class Candidates:
             "members": join_members(members),
             "target": target,
             "value": value,
-            "servable": name == _SINGLE or (isinstance(router, AgentRouter) and router.runs_live),
+            "servable": name == SINGLE or (isinstance(router, AgentRouter) and router.runs_live),
             "accuracy": accuracy,
             "cost": cost,
             # That of the member to which `keep` refers.

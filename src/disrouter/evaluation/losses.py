@@ -37,8 +37,11 @@ def losses(decided: Decisions, evidence: Evidence, formula: str) -> Losses:
     # A partly right answer is a fault only where the oracle would pay for a better one.
     is_avoidable = np.where(has_credit, better[each, earned.round(12).argmax(1)], better.any(1))
     kind = np.where(is_avoidable, _AVOIDABLE, np.where(has_credit, _TOO_DEAR, _HOPELESS))
-    read = np.zeros_like(better) if routes.read is None else routes.read
-    cause = np.where(read[each, routes.model], _OVERCONFIDENT, _NOT_ASKED)
+    cause = np.full(len(rows), _NOT_ASKED)
+    if routes.signal and routes.read is not None:
+        # A router may keep an unsure member's answer, where no other seems worth its cost.
+        is_sure = routes.read & (routes.signal.values >= 0.5)
+        cause[is_sure[each, routes.model]] = _OVERCONFIDENT
     cause = np.where((routes.asked & better).any(1), _PASSED_ON, cause)
     kind = np.where(has_credit & (lost == 0), -1, kind)
     right = (scores > 0) & (scores == scores.max(1, keepdims=True))

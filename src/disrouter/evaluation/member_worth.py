@@ -1,17 +1,15 @@
 """What each member adds to its pool, and which of them to keep."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 from functools import cache, lru_cache
 from itertools import combinations
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from disrouter.evaluation.fitted_routers import MOST_KEPT_ROWS, FittedRouters
 from disrouter.member_names import join_members
 from disrouter.routers import Outcomes, Routes, Weights
-from disrouter.routers.agent_router import AgentRouter
 from disrouter.routers.base import Measured
 from disrouter.routers.fitted import FittedRouter
 
@@ -23,12 +21,12 @@ _MOST_SEARCHED = 8
 
 
 class MemberWorth:
-    """An ablation of the pool, under its first fitted router of agents or else `best_single`."""
+    """An ablation of the pool under one router: a fitted one of agents, or `best_single`."""
 
-    def __init__(self, fitted: FittedRouters) -> None:
-        self.fitted, self.evidence = fitted, fitted.evidence
-        agents = (n for n, r in fitted.routers.items() if isinstance(r, AgentRouter))
-        self.name = next((name for name in agents if fitted.fits[name].learns), "best_single")
+    def __init__(self, fitted: FittedRouters, name: str) -> None:
+        self.fitted = fitted
+        self.evidence = fitted.evidence
+        self.name = name
         self.models = self.evidence.evaluation.models
         self.everyone = tuple(range(len(self.models)))
         self._is_large = len(self.models) > _MOST_SEARCHED
@@ -36,32 +34,41 @@ class MemberWorth:
         self._among = lru_cache(128 if few_rows else 2)(self._refitted)
         self._best = cache(self._search)
 
-    def tables(self, alphas: Sequence[float]) -> dict[str, pd.DataFrame]:
-        if len(self.models) < 2 or not len(self.evidence.calibration):
-            return {}
-        members, subsets = [], []
-        for alpha in alphas:
-            head = {"pool": self.evidence.pool, "router": self.name, "alpha": alpha}
-            weights = Weights.of(self.fitted.formula, alpha)
-            best, whole = self._best(weights), self.fitted.route(self.name, alpha)
-            for index, model in enumerate(self.models):
-                others = self.everyone[:index] + self.everyone[index + 1 :]
-                is_idle = self._is_large and not whole.routes.asked[:, index].any()
-                without = whole.utility if is_idle else self._scored(others, weights)
-                worth = self._lead(whole.utility - without, weights, "worth")
-                members.append(head | {"model": model, **worth, "kept": index in best})
-            utility = self._scored(best, weights)
-            subsets.append(
-                head
-                | {"members": join_members(self.models[i] for i in best)}
-                | {"utility": self.fitted.scopes.means(utility)["all"]}
-                | self._lead(utility - whole.utility, weights, "difference")
+    def members(self, alpha: float) -> Iterator[dict[str, Any]]:
+        """The rows of members.csv."""
+        weights = Weights.of(self.fitted.formula, alpha)
+        whole = self.fitted.route(self.name, alpha)
+        for index, model in enumerate(self.models):
+            others = self.everyone[:index] + self.everyone[index + 1 :]
+            is_idle = self._is_large and not whole.routes.asked[:, index].any()
+            without = whole.utility if is_idle else self._scored(others, weights)
+            worth = self._lead(whole.utility - without, weights, "worth")
+            yield self._head(alpha) | {
+                "model": model,
+                **worth,
+                "kept": index in self._best(weights),
+            }
+
+    def subset(self, alpha: float) -> dict[str, Any]:
+        """The row of subsets.csv."""
+        weights = Weights.of(self.fitted.formula, alpha)
+        best = self._best(weights)
+        utility = self._scored(best, weights)
+        return (
+            self._head(alpha)
+            | {"members": join_members(self.models[i] for i in best)}
+            | {"utility": self.fitted.scopes.means(utility)["all"]}
+            | self._lead(
+                utility - self.fitted.route(self.name, alpha).utility, weights, "difference"
             )
-        return {"members": pd.DataFrame(members), "subsets": pd.DataFrame(subsets)}
+        )
+
+    def _head(self, alpha: float) -> dict[str, Any]:
+        return {"pool": self.evidence.pool, "router": self.name, "alpha": alpha}
 
     def smaller_pool(self, weights: Weights) -> tuple[FittedRouter, Routes, Measured] | None:
         """The best subset's router, routes and scores, if that is a cascade of some members."""
-        if self.name == "best_single" or len(self.models) < 3:
+        if self.name == "best_single":
             return None
         if len(subset := self._best(weights)) in (1, len(self.models)):
             return None

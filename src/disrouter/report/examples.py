@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from disrouter.report.job import Job, JobGroup
+from disrouter.report.job import JobGroup
 
 Row = dict[Any, Any]
 _SHOWN_CHARACTERS = 1500
@@ -17,7 +17,6 @@ def examples_of(group: JobGroup) -> list[Row]:
     rows = group.shown.of(pd.concat([job.rows("examples") for job in jobs]))
     rows = rows.drop_duplicates(["router", "alpha", "query_id"], keep="last")
     rows = rows.fillna(dict.fromkeys(["response", "gold", "cause"], ""))
-    confidences = _confidences(jobs, set(rows["query_id"]))
     rules: dict[tuple[str, float], list[Row]] = defaultdict(list)
     for rule in JobGroup("", jobs).table("thresholds").to_dict("records"):
         rules[rule["router"], rule["alpha"]].append(rule)
@@ -33,8 +32,12 @@ def examples_of(group: JobGroup) -> list[Row]:
                 "routes": [],
             },
         )
-        own, said = rules[row["router"], row["alpha"]], confidences[row["query_id"]]
-        steps = [_step(rule, row, said) for rule in own] or _plain_steps(row)
+        stops = zip(row["path"], row.get("confidences", []), strict=False)
+        said = {model: confidence for model, confidence in stops if not pd.isna(confidence)}
+        path_alone = [{"model": model, "rule": ""} for model in dict.fromkeys(row["path"])]
+        steps = [
+            _step(rule, row, said) for rule in rules[row["router"], row["alpha"]] or path_alone
+        ]
         right = ", ".join(row.get("right_models", ["not recorded"])) or "no one"
         texts = "\n".join(steps), right, _clipped(row["response"], at_start=True)
         query["routes"].append(
@@ -51,26 +54,15 @@ def examples_of(group: JobGroup) -> list[Row]:
     return list(queries.values())
 
 
-def _confidences(jobs: list[Job], ids: set[str]) -> dict[str, dict[tuple[str, str], float]]:
-    """By query, and then by agent and member."""
-    found: dict[str, dict[tuple[str, str], float]] = defaultdict(dict)
-    for job in (job for job in jobs if "confidences.parquet" in job.sizes):
-        table = job.rows("confidences")
-        for row in table[table["query_id"].isin(ids)].to_dict("records"):
-            found[row["query_id"]][row["agent"], row["model"]] = row["confidence"]
-    return found
-
-
-def _step(rule: Row, row: Row, said: dict[tuple[str, str], float]) -> str:
-    """What one member did, and why."""
+def _step(rule: Row, row: Row, said: dict[str, float]) -> str:
+    """What one member did, and why. `said` has only the confidences that the router read."""
     model, path = rule["model"], list(row["path"])
     did = "answers" if model == row["model"] else "passes" if model in path else "not asked"
     if rule["rule"] == "left_out":
         did = "left out by the rule"
     elif rule["rule"] == "no_fixed_threshold" and model in path and len(path) > 1:
         did += f" (stop {path.index(model) + 1})"
-    confidence = said.get((rule["agent"], model))
-    facts = [] if confidence is None else [f"confidence {confidence:.3f}"]
+    facts = [f"confidence {said[model]:.3f}"] if model in said else []
     if rule["rule"] == "gate":
         bounds = {"at least": rule["answers_from"], "under": rule["answers_below"]}
         needed = [f"{side} {value:.3f}" for side, value in bounds.items() if not pd.isna(value)]
@@ -78,16 +70,6 @@ def _step(rule: Row, row: Row, said: dict[tuple[str, str], float]) -> str:
     elif rule["rule"] == "always_answers":
         facts.append("no threshold")
     return f"{model}: {', '.join([did, *facts])}"
-
-
-def _plain_steps(row: Row) -> list[str]:
-    """The path alone, for a router with no recorded thresholds."""
-    confidences = row.get("confidences", [None] * len(row["path"]))
-    return [
-        f"{model}: {'answers' if stop == len(row['path']) else 'passes'}"
-        + ("" if pd.isna(confidence) else f", confidence {confidence:.3f}")
-        for stop, (model, confidence) in enumerate(zip(row["path"], confidences, strict=True), 1)
-    ]
 
 
 def _clipped(text: str, at_start: bool) -> str:

@@ -14,7 +14,6 @@ from PIL import Image
 
 from disrouter.report import bars, lines
 from disrouter.report.job import JobGroup
-from disrouter.report.listings import loss_parts
 from disrouter.report.recommendations import Recommendation
 from disrouter.report.style import PANEL_INCHES, RC, add_legend, badges_of
 
@@ -44,20 +43,14 @@ class SavedFigure:
 def draw_figures(
     groups: Sequence[JobGroup], folder: Path, recommended: Sequence[Recommendation] | None = None
 ) -> list[SavedFigure]:
-    """Saves the figures in `folder`. A report, which has recommendations, gets more, and PDFs."""
+    """Saves the figures in `folder`. A report, which has recommendations, gets PDFs too."""
     folder.mkdir(parents=True, exist_ok=True)
     badges, chosen = badges_of(groups), [own.chosen for own in recommended or []]
     drawings = {
         "frontier": partial(lines.frontier_panel, badges=badges, chosen=chosen),
         "utility": partial(lines.utility_panel),
         "who_answers": partial(bars.who_answers, badges=badges),
-        "benchmarks": partial(bars.benchmarks),
     }
-    # Format 1 recorded neither members' worth nor losses.
-    if recommended is not None and all(len(group.table("members")) for group in groups):
-        drawings["members"] = partial(bars.members, badges=badges)
-    if recommended is not None and all(loss_parts(group.table("details")) for group in groups):
-        drawings["losses"] = partial(bars.losses)
     panels: dict[str, list[Panel]] = {}
     if len(groups) > 1:
         panels["pools"] = [partial(lines.pools_panel, groups=groups, badges=badges, chosen=chosen)]

@@ -14,6 +14,7 @@ from disrouter.errors import InputError
 from disrouter.files import atomic
 from disrouter.invocation import key_of
 from disrouter.measure import Measure
+from disrouter.member_names import split_members
 from disrouter.spreadsheet import read_own_csv
 from disrouter.store.adapters import EXAMPLES, UNFORCED
 
@@ -39,7 +40,6 @@ OUTPUTS = (
 )
 _KEYS = ["pool", "router", "against", "scope", "model", "agent", "target"]
 _TEXT_COLUMNS = [*_KEYS, "outcome", "members", "note"]
-_LONGEST_LABEL = 40
 # Jobs that differ only in these are parts, or repeats, of one measurement.
 _WITHIN_A_GROUP = ("alpha", "routers", "pool.use", "seed", "budget", "keep")
 
@@ -159,7 +159,7 @@ class Selection:
 class JobGroup:
     """The jobs of a sweep that differ only in α, their routers, their targets or their seed."""
 
-    # The pool with the overrides that set this group apart, and a name short enough for a legend.
+    # The pool with the overrides that set this group apart; and, as one of several, its number.
     full_label: str
     jobs: list[Job]
     label: str = ""
@@ -170,12 +170,21 @@ class JobGroup:
         self.label = self.label or self.full_label
 
     @property
+    def keyed(self) -> str:
+        """Its number, if it has one, with what that stands for."""
+        return " = ".join(dict.fromkeys([self.label, self.full_label]))
+
+    @property
     def facts(self) -> dict[str, Any]:
         return self.jobs[0].facts
 
     @property
     def measure(self) -> Measure:
         return self.jobs[0].measure
+
+    @property
+    def members(self) -> list[str]:
+        return split_members(self.facts["pool"].partition(":")[2])
 
     @property
     def seeds(self) -> list[int]:
@@ -231,9 +240,7 @@ def group_jobs(jobs: Sequence[Job], shown: Selection | None = None) -> list[JobG
         groups.setdefault((label, job.facts["data.fingerprint"]), []).append(job)
     labels = [label for label, _ in groups]
     full = [f"{name} on {rows}" if labels.count(name) > 1 else name for name, rows in groups]
-    are_long = max(map(len, full)) > _LONGEST_LABEL
-    brief = [f"pool {number}" for number in range(1, len(full) + 1)]
-    if len(full) == 1:
-        brief = [full[0].partition(":")[0]]
-    parts = zip(full, groups.values(), brief if are_long else full, strict=True)
-    return [JobGroup(*own, shown or Selection()) for own in parts]
+    return [
+        JobGroup(label, alike, f"pool {number}" if len(full) > 1 else "", shown or Selection())
+        for number, (label, alike) in enumerate(zip(full, groups.values(), strict=True), 1)
+    ]

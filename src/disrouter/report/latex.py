@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import pandas as pd
 
 from disrouter.report.leaderboard import Leaderboard
-from disrouter.report.paper_table import Cell, cells_of
-from disrouter.report.terminal import FORMULAS
+from disrouter.report.paper_table import Cell, Cells
 
 DOCUMENT = r"""\documentclass{article}
 \usepackage[margin=2cm]{geometry}
@@ -54,9 +53,11 @@ _ESCAPES = {
 _ACCENTED = "àáâãäåçèéêëìíîïñòóôõöøùúûüýßÀÁÂÃÄÅÇÈÉÊËÌÍÎÏÑÒÓÔÕÖØÙÚÛÜ"
 
 
-def as_latex(every: Sequence[Leaderboard]) -> str:
-    suffixes = [f"-{number}" for number in range(1, len(every) + 1)] if len(every) > 1 else [""]
-    tables = [_table(own, f"tab:routing{end}") for own, end in zip(every, suffixes, strict=True)]
+def as_latex(pools: Sequence[tuple[Leaderboard, Cells]]) -> str:
+    tables = []
+    for number, (leaderboard, cells) in enumerate(pools, 1):
+        label = f"tab:routing-{number}" if len(pools) > 1 else "tab:routing"
+        tables.append(_table(leaderboard, cells, label))
     # LaTeX fails on too many floats at once.
     return "% Needs \\usepackage{booktabs}.\n" + "\\clearpage\n".join(tables)
 
@@ -68,8 +69,8 @@ def columns_of(leaderboard: Leaderboard) -> list[tuple[str, float]]:
     return [(scope, alpha) for scope in scopes for alpha in sorted(results["alpha"].unique())]
 
 
-def _table(leaderboard: Leaderboard, label: str) -> str:
-    cells, columns = cells_of(leaderboard), columns_of(leaderboard)
+def _table(leaderboard: Leaderboard, cells: Cells, label: str) -> str:
+    columns = columns_of(leaderboard)
     routers = leaderboard.group.shown.routers or sorted(
         set(leaderboard.results["router"]), key=_place
     )
@@ -92,7 +93,7 @@ def _table(leaderboard: Leaderboard, label: str) -> str:
             position_float="centering",
             hrules=True,
             multicol_align="c",
-            caption=_escaped(_caption(leaderboard, [scope for scope, _ in columns])),
+            caption=_escaped(_caption(leaderboard, cells, [scope for scope, _ in columns])),
             label=label,
         )
     )
@@ -120,7 +121,7 @@ def _written(cell: Cell) -> str:
     return rf"\begin{{tabular}}{{@{{}}c@{{}}}}{lines}\end{{tabular}}"
 
 
-def _caption(leaderboard: Leaderboard, scopes: Sequence[str]) -> str:
+def _caption(leaderboard: Leaderboard, cells: Cells, scopes: Sequence[str]) -> str:
     group, sizes = leaderboard.group, leaderboard.results.groupby("scope")["n"].first()
     counts = [
         f"{sizes[s]:,.0f} {_DOMAINS.get(s, '').lower()}".strip() for s in dict.fromkeys(scopes)
@@ -134,11 +135,11 @@ def _caption(leaderboard: Leaderboard, scopes: Sequence[str]) -> str:
         facts.append(f"agreement is with {reference}")
     return " ".join(
         [
-            f"Utility ({group.measure.word(FORMULAS[leaderboard.formula])}) with its 95% interval,",
+            f"Utility ({leaderboard.formula_text}) with its 95% interval,",
             f"on {group.full_label} ({'; '.join(facts)}).",
-            "Bold: the best router but the oracle, and those tied with it.",
+            "Bold: the best router but the oracle, and those not significantly below it.",
             "▲ and ▼: significantly above and below the best single model.",
-            *(["?: not tested."] if leaderboard.untested else []),
+            *(["?: not tested."] if any("?" in cell.mark for cell in cells.values()) else []),
             *group.notes,
         ]
     )

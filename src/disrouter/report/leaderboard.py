@@ -12,6 +12,7 @@ from disrouter.metrics.scopes import Difference, Scopes
 from disrouter.metrics.utility import Weights
 from disrouter.report.job import JobGroup
 
+FORMULAS = {"paper": "accuracy − α·cost", "blend": "α·accuracy + (1−α)·(1−cost)"}
 _READ = ["router", "alpha", "benchmark", "query_id", "passage", "correct", "cost"]
 
 
@@ -19,16 +20,27 @@ class Leaderboard:
     """The routers of one group of jobs, with each one's utility on each query, for paired tests."""
 
     def __init__(self, group: JobGroup) -> None:
-        self.group, self.label, self.formula = group, group.label, group.facts["utility"]
-        # By router and α, then by seed.
-        self.utilities: dict[tuple[str, float], dict[int, np.ndarray]] = {}
-        for job in group.jobs:
+        self.group = group
+        self.formula = group.facts["utility"]
+        self.formula_text = group.measure.word(FORMULAS[self.formula])
+
+    @cached_property
+    def utilities(self) -> dict[tuple[str, float], dict[int, np.ndarray]]:
+        """By router and α, then by seed."""
+        found: dict[tuple[str, float], dict[int, np.ndarray]] = {}
+        for job in self.group.jobs:
             for key, rows in job.rows("decisions", _READ).groupby(["router", "alpha"], sort=False):
-                router, alpha = str(key[0]), float(str(key[1]))
-                self._queries = rows = rows.sort_values(["benchmark", "query_id"])
+                alpha = float(str(key[1]))
+                rows = rows.sort_values(["benchmark", "query_id"])
                 earned = Weights.of(self.formula, alpha).utility(rows["correct"], rows["cost"])
-                by_seed = self.utilities.setdefault((router, alpha), {})
-                by_seed[job.facts["seed"]] = earned.to_numpy()
+                found.setdefault((str(key[0]), alpha), {})[job.facts["seed"]] = earned.to_numpy()
+        return found
+
+    @cached_property
+    def _queries(self) -> pd.DataFrame:
+        rows = self.group.jobs[-1].rows("decisions", _READ)
+        _, first = next(iter(rows.groupby(["router", "alpha"], sort=False)))
+        return first.sort_values(["benchmark", "query_id"])
 
     @cached_property
     def scopes(self) -> Scopes:
@@ -48,13 +60,6 @@ class Leaderboard:
     @cached_property
     def refits(self) -> RefitTable:
         return RefitTable(self.group.by_seed("refits"))
-
-    @property
-    def untested(self) -> list[str]:
-        """The routers that get no mark, since others were refitted and they were not."""
-        shown = set(self.results["router"])
-        left_out = (k[0] for k in self.utilities if k[0] in shown and self.refits.is_untested(*k))
-        return list(dict.fromkeys(left_out))
 
     @cached_property
     def scale(self) -> tuple[Any, ...]:
@@ -82,7 +87,18 @@ class Leaderboard:
         low, high = np.array([bounds.get(key, own[row]) for row, key in enumerate(keys)]).T
         return table.assign(utility_low=low, utility_high=high)
 
-    @property
+    @cached_property
+    def overall(self) -> pd.DataFrame:
+        """The results over all benchmarks, with any dollars and any note on what tuning did."""
+        keys = ["router", "alpha"]
+        table = self.results[self.results["scope"] == "all"]
+        leads = self.group.table("comparisons", "all")
+        if "note" in leads:
+            notes = leads.loc[leads["against"] == "best_single", [*keys, "note"]]
+            table = table.merge(notes.astype({"alpha": float}), how="left")
+        return table.merge(self.group.table("details", "all").filter([*keys, "cost_usd"]))
+
+    @cached_property
     def unmoved(self) -> list[str]:
         """The routers for which no seed changed any query's utility."""
         moved = {router for (router, _), own in self.utilities.items() if _varies(own)}
@@ -104,7 +120,7 @@ class Leaderboard:
         return {scope: lead for scope, lead in found.items() if scope in self._trusted_scopes}
 
     def over_best_single(self, router: str, alpha: float) -> dict[str, Difference]:
-        if ("best_single", alpha) in self.utilities:
+        if len(self.group.jobs) > 1 and ("best_single", alpha) in self.utilities:
             return self.lead(router, alpha, "best_single")
         # A job records this comparison even when best_single is not one of its routers.
         table = self.group.by_seed("comparisons")

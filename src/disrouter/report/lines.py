@@ -13,9 +13,9 @@ from matplotlib.colors import to_hex
 
 from disrouter.metrics.curves import Point, aiq, frontier
 from disrouter.report.job import JobGroup, measure_of
+from disrouter.report.leaderboard import FORMULAS
 from disrouter.report.recommendations import Candidate
 from disrouter.report.style import Badge, title, wrapped
-from disrouter.report.terminal import FORMULAS
 
 _COLOURS = {
     "disrouter_calibrated": "#d62728",
@@ -156,7 +156,7 @@ def pools_panel(
         stars += [(unit * c.row["cost"], c.row["accuracy"]) for c in chosen if c.group is group]
         if hulls := {name: hull for name, hull in _hulls(group).items() if name != "oracle"}:
             best = max(hulls, key=lambda n: aiq(hulls[n], hulls[n][0], hulls[n][-1][0]))
-            name, measured = f"{group.label}, {best}", _points(group, "cost", "accuracy")[best]
+            name, measured = f"{best} on {group.keyed}", _points(group, "cost", "accuracy")[best]
             lines[name] = [(unit * x, y) for x, y in hulls[best]]
             points[name] = [(unit * x, y) for x, y in measured]
     _draw(axes, lines, points)
@@ -193,7 +193,7 @@ def reliability_panels(
             if not any(map(rows.equals, drawn)):
                 again = any(own["model"][0] == model for own in drawn)
                 drawn.append(rows)
-                yield partial(_reliability, rows, f"{name} in {group.label}" if again else name)
+                yield partial(_reliability, rows, f"{name} in {group.keyed}" if again else name)
 
 
 def _reliability(rows: pd.DataFrame, name: str, axes: Axes) -> float:

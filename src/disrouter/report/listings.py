@@ -1,14 +1,13 @@
-"""Small tables as text, which the terminal and the report both show. Each is None if empty."""
+"""Small tables as text, which the terminal and the report both show."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import pandas as pd
 
 from disrouter.measure import Measure
-from disrouter.member_names import split_members
 from disrouter.types import CAUSES, LOSSES
 
 Row = Mapping[Any, Any]
@@ -16,17 +15,25 @@ Row = Mapping[Any, Any]
 
 @dataclass(frozen=True)
 class Listing:
-    """A small table whose cells are already text."""
+    """A small table whose cells are already text. Its first column names its rows."""
 
     title: str
     headers: list[str]
     rows: list[list[str]]
-    # This many columns, from the left, are names and not numbers.
-    labels: int
+    marked: int | None = None  # The row that is recommended.
 
     def worded(self, measure: Measure) -> "Listing":
         headers = list(map(measure.word, self.headers))
         return replace(self, title=measure.word(self.title), headers=headers)
+
+    def is_words(self, column: int) -> bool:
+        return not column or any(sign.isalpha() for row in self.rows for sign in row[column])
+
+
+def listing_of(title: str, rows: Sequence[Mapping[str, str]]) -> Listing:
+    """Each row has its cells by header. An empty column is left out."""
+    headers = [header for header in rows[0] if any(row[header] for row in rows)] if rows else []
+    return Listing(title, headers, [[row[header] for header in headers] for row in rows])
 
 
 def number(value: float, form: str = ".3f") -> str:
@@ -35,127 +42,7 @@ def number(value: float, form: str = ".3f") -> str:
 
 def small(value: float) -> str:
     """Real prices span a thousandfold, so a low cost keeps its digits."""
-    return number(value, ".3f" if value >= 0.1 or not value else "#.3g")
-
-
-def _listing(
-    title: str, table: pd.DataFrame, labels: int, columns: Mapping[str, Callable[[Row], str]]
-) -> Listing | None:
-    rows = [[write(row) for write in columns.values()] for row in table.to_dict("records")]
-    filled = [place for place in range(len(columns)) if any(row[place] for row in rows)]
-    headers = [list(columns)[place] for place in filled]
-    rows = [[row[place] for place in filled] for row in rows]
-    return Listing(title, headers, rows, labels) if rows else None
-
-
-def _yes(share: float) -> str:
-    return f"{share:.0%} of seeds" if 0 < share < 1 else "yes" if share else "no"
-
-
-def _lead(row: Row, name: str) -> str:
-    return f"{row[name]:+.3f} ({row['low']:+.3f}, {row['high']:+.3f})"
-
-
-_SETTING: dict[str, Callable[[Row], str]] = {
-    "α": lambda row: f"{row['alpha']:g}",
-    "router": lambda row: row["router"],
-}
-
-
-def _assured(row: Row) -> str:
-    """Whether the calibration rows showed that the target holds, at `target_confidence`."""
-    if not pd.isna(needed := row.get("rows_needed", math.nan)):
-        return f"needs about {needed:,.0f} rows"
-    return "" if pd.isna(assured := row.get("assured", math.nan)) else _yes(assured)
-
-
-def shares_of(row: Row) -> dict[str, float]:
-    """Each member's share of the queries. Empty for a job from before these were recorded."""
-    columns = [name for name in row if str(name).startswith("share.") and not pd.isna(row[name])]
-    return {name.removeprefix("share."): row[name] for name in columns}
-
-
-def in_shares(row: Row) -> str:
-    return ", ".join(f"{member} {share:.0%}" for member, share in shares_of(row).items())
-
-
-def targets(table: pd.DataFrame) -> Listing | None:
-    def bounded(row: Row, name: str) -> str:
-        return f"{small(row[name])} ({small(row[f'{name}_low'])}, {small(row[f'{name}_high'])})"
-
-    return _listing(
-        "Chosen on the calibration rows, and scored on the evaluation rows with 95% intervals",
-        table,
-        2,
-        {
-            "target": lambda row: f"{row['target']} {row['value']:g}",
-            "router": lambda row: row["router"],
-            "accuracy": lambda row: bounded(row, "accuracy"),
-            "of the best": lambda row: f"{row['kept']:.1%}",
-            "cost": lambda row: bounded(row, "cost"),
-            "$ per 1,000": lambda row: small(1000 * row["cost_usd"]),
-            "answered by": in_shares,
-            "assured": _assured,
-            "met": lambda row: _yes(row["met"]),
-        },
-    )
-
-
-def seeds(table: pd.DataFrame) -> Listing | None:
-    def spread(name: str) -> Callable[[Row], str]:
-        return lambda row: f"{row[f'{name}_mean']:.3f} ± {row[f'{name}_sd']:.3f}"
-
-    measures = {name: spread(name) for name in ("utility", "accuracy", "cost")}
-    return _listing(
-        "Mean ± standard deviation over seeds",
-        table[table["seeds"] > 1].sort_values("alpha", kind="stable"),
-        2,
-        _SETTING | {"seeds": lambda row: str(row["seeds"])} | measures,
-    )
-
-
-def dollars(details: pd.DataFrame) -> Listing | None:
-    if "cost_usd" not in details or details[["cost_usd", "tokens_in"]].isna().all(axis=None):
-        return None
-    return _listing(
-        "Means for a query, rejections included",
-        details,
-        2,
-        _SETTING
-        | {
-            "tokens read": lambda row: number(row["tokens_in"], ",.0f"),
-            "tokens written": lambda row: number(row["tokens_out"], ",.1f"),
-            "$ per 1,000 queries": lambda row: small(1000 * row["cost_usd"]),
-        },
-    )
-
-
-def members(table: pd.DataFrame) -> Listing | None:
-    return _listing(
-        "The utility that the pool loses without each member, with its 95% interval",
-        table,
-        3,
-        _SETTING
-        | {
-            "member": lambda row: row["model"],
-            "worth": lambda row: _lead(row, "worth"),
-            "keep": lambda row: _yes(row["kept"]),
-        },
-    )
-
-
-def subsets(table: pd.DataFrame) -> Listing | None:
-    return _listing(
-        "The best subset by the calibration rows, scored on the evaluation rows",
-        table.drop_duplicates([name for name in table if name != "seed"]) if len(table) else table,
-        3,
-        _SETTING
-        | {
-            "members": lambda row: ", ".join(split_members(row["members"])),
-            "utility": lambda row: number(row["utility"]),
-            "vs the whole pool": lambda row: _lead(row, "difference"),
-        },
-    )
+    return number(value, ".3f" if value >= 0.01 or not value else "#.3g")
 
 
 def bounded(row: Row, name: str) -> str:
@@ -165,48 +52,102 @@ def bounded(row: Row, name: str) -> str:
     return number(row.get(name, math.nan)) + interval
 
 
-def assessment(table: pd.DataFrame) -> Listing | None:
-    def plain(name: str) -> Callable[[Row], str]:
-        return lambda row: number(row[name])
+def shares_of(row: Row) -> dict[str, float]:
+    """Each member's share of the queries. Empty for a job from before these were recorded."""
+    columns = [name for name in row if str(name).startswith("share.") and not pd.isna(row[name])]
+    return {name.removeprefix("share."): row[name] for name in columns}
 
-    return _listing(
-        "How well each confidence predicts a right answer; control is the untrained verdict",
-        table[table["scope"] == "all"] if len(table) else table,
-        2,
-        {
-            "model": lambda row: row["model"],
-            "agent": lambda row: row["agent"],
-            "AUROC": plain("auroc"),
-            "AUROC within benchmarks": lambda row: bounded(row, "auroc_within"),
-            "AUROC of length alone": lambda row: bounded(row, "auroc_length"),
-            "F1": plain("f1"),
-            "calibration error": plain("calibration_error"),
-            "answer rate": plain("answer_rate"),
-            "accuracy when answering": plain("accuracy_when_answering"),
-            "follows format": lambda row: number(row.get("follows_format", math.nan), ".1%"),
-            "change in accuracy": plain("forced_accuracy_change"),
-            "note": lambda row: "" if pd.isna(row.get("note")) else row["note"],
-        },
+
+def in_shares(row: Row) -> str:
+    shares = shares_of(row).items()
+    return ", ".join(f"{member} {share:.0%}" for member, share in shares if share)
+
+
+def _setting(row: Row) -> dict[str, str]:
+    return {"router": row["router"], "α": f"{row['alpha']:g}"}
+
+
+def seeds(table: pd.DataFrame) -> Listing:
+    names = ["utility", "accuracy", "cost"]
+    varies = (table[[f"{name}_sd" for name in names]] > 0).any(axis="columns")
+    rows = []
+    for row in table[varies].sort_values("alpha", kind="stable").to_dict("records"):
+        spreads = {n: f"{row[f'{n}_mean']:.3f} ± {row[f'{n}_sd']:.3f}" for n in names}
+        rows.append(_setting(row) | spreads)
+    return listing_of("Mean ± standard deviation over seeds, where a seed changes anything", rows)
+
+
+def dollars(details: pd.DataFrame) -> Listing:
+    rows = [
+        _setting(row)
+        | {
+            "$ per 1,000 queries": small(1000 * row["cost_usd"]),
+            "tokens read": number(row["tokens_in"], ",.0f"),
+            "tokens written": number(row["tokens_out"], ",.1f"),
+        }
+        for row in details.to_dict("records")
+        if not pd.isna(row.get("cost_usd"))
+    ]
+    return listing_of("Tokens are means for a query. Both include members that passed it on", rows)
+
+
+def members(table: Sequence[Row]) -> Listing:
+    rows = [
+        {"member": row["model"]}
+        | _setting(row)
+        | {
+            "worth": f"{row['worth']:+.3f} ({row['low']:+.3f}, {row['high']:+.3f})",
+            "in the best subset": "yes" if row["kept"] >= 0.5 else "no",
+        }
+        for row in table
+    ]
+    title = (
+        "A member's worth is the utility that the recommended router loses without it, with a "
+        "95% interval. The best subset is chosen on the calibration rows"
     )
+    return listing_of(title, rows)
 
 
-def losses(details: pd.DataFrame) -> Listing | None:
-    def part(column: str) -> Callable[[Row], str]:
-        return lambda row: number(row[column])
+def assessment(table: pd.DataFrame, in_full: bool = False) -> Listing:
+    rows = []
+    for row in table.to_dict("records"):
+        if row["scope"] != "all":
+            continue
+        cells = {
+            "agent": f"{row['model']}: {row['agent']}",
+            "answer rate": number(row["answer_rate"], ".0%"),
+            "AUROC": bounded(row, "auroc_within") or number(row["auroc"]),
+            "follows format": number(row.get("follows_format", math.nan), ".1%"),
+        }
+        note = "" if pd.isna(row.get("note")) else row["note"]
+        if in_full:
+            cells |= {
+                "AUROC of length": bounded(row, "auroc_length"),
+                "calibration error": number(row["calibration_error"]),
+                "accuracy when answering": number(row["accuracy_when_answering"]),
+                "change in accuracy": number(row["forced_accuracy_change"], "+.3f"),
+            }
+        rows.append(cells | {"note": note})
+    title = "How well each agent knows itself. An AUROC of 0.5 is guessing; control is untrained"
+    return listing_of(title, rows)
 
-    if not (parts := loss_parts(details)):
-        return None
-    return _listing(
-        "Utility lost against the oracle, much of which is the oracle's luck",
-        details[details["router"] != "oracle"],
-        2,
-        _SETTING | {shown: part(column) for column, shown in parts.items()},
-    )
 
-
-def loss_parts(details: pd.DataFrame) -> dict[str, str]:
-    """The columns that add up to the loss, with their names. Older jobs have fewer, or none."""
+def losses(details: pd.DataFrame, results: pd.DataFrame) -> Listing:
+    """For the routers whose parts add up to their gap from the oracle."""
     first, wrong, last = (f"lost.{name}" for name in LOSSES)
     causes = [f"wrong.{name}" for name in CAUSES]
-    columns = [first, *(causes if causes[0] in details else [wrong]), last]
-    return {name: name.partition(".")[2].replace("_", " ") for name in columns if name in details}
+    # Older jobs have fewer parts, or none.
+    parts = [first, *(causes if causes[0] in details else [wrong]), last]
+    utilities = results.set_index(["router", "alpha"])["utility"].to_dict()
+    rows = []
+    for row in details.to_dict("records") if first in details else []:
+        router, alpha = row["router"], row["alpha"]
+        gap = utilities.get(("oracle", alpha), math.nan) - utilities[router, alpha]
+        if router != "oracle" and abs(gap - sum(row[part] for part in parts)) < 1e-6:
+            cells = {part.partition(".")[2].replace("_", " "): number(row[part]) for part in parts}
+            rows.append(_setting(row) | {"gap": number(gap)} | cells)
+    title = (
+        "Each router's gap in utility from the oracle, much of which is the oracle's luck. Agents "
+        "that write their own answers are left out, since the oracle has the untuned models'"
+    )
+    return listing_of(title, rows)

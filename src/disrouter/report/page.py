@@ -5,7 +5,6 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import jinja2
 import pandas as pd
@@ -17,11 +16,11 @@ from disrouter.report.examples import examples_of
 from disrouter.report.figures import draw_figures
 from disrouter.report.job import Job, JobGroup, Selection, group_jobs, measure_of
 from disrouter.report.leaderboard import Leaderboard
-from disrouter.report.paper_table import LEGEND, as_markdown, paper_tables
+from disrouter.report.listings import Listing
+from disrouter.report.paper_table import Cells, as_markdown, by_benchmark, cells_of
 from disrouter.report.published import beside_published
-from disrouter.report.recommendations import recommend
-from disrouter.report.summary import NO_CHOICE, advice, caveats
-from disrouter.report.terminal import FORMULAS
+from disrouter.report.summary import Summary, advice
+from disrouter.report.terminal import show_summary
 from disrouter.spreadsheet import write_csv
 
 
@@ -65,78 +64,69 @@ def _check_selection(every: Sequence[JobGroup], shown: Selection, left: Sequence
 def _write(
     groups: Sequence[JobGroup], folder: Path, tracking: Sequence[str], missing: Sequence[str]
 ) -> None:
-    jobs, measure = [job for group in groups for job in group.jobs], measure_of(groups)
-    every = [Leaderboard(group) for group in groups]
-    recommended = recommend(every, tracking)
-    figures = draw_figures(groups, folder / "figures", recommended)
-    both = [paper_tables(leaderboard) for leaderboard in every]
-    overall, by_benchmark = ([table for pair in both for table in pair[side]] for side in (0, 1))
-    seeds = pd.concat(leaderboard.seed_table() for leaderboard in every)
+    summary = Summary(groups, tracking)
+    measure = measure_of(groups)
+    figures = draw_figures(groups, folder / "figures", summary.recommendations)
+    pools = [(leaderboard, cells_of(leaderboard)) for leaderboard in summary.leaderboards]
+    seeds = pd.concat(leaderboard.seed_table() for leaderboard in summary.leaderboards)
     write_csv(measure.columns(seeds), folder / "seeds.csv")
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("disrouter.report", "."), autoescape=True
     )
     page = templates.get_template("page.html.jinja").render(
-        sweep=jobs[0].facts["sweep"],
-        jobs=len(jobs),
-        synthetic=any(job.facts["synthetic"] for job in jobs),
-        groups=groups,
-        formulas=dict.fromkeys(measure.word(FORMULAS[own.formula]) for own in every),
+        sweep=groups[0].facts["sweep"],
+        summary=summary,
+        advice=advice,
         measure=measure,
         missing=missing,
-        recommended=(said := [(advice(own), own.command, own.to_deploy) for own in recommended]),
-        caveats=(notes := [*([] if said else [NO_CHOICE]), *caveats(every)]),
         figures={
             figure.path.stem: [base64.b64encode(png).decode() for png in figure.panels()]
             for figure in figures
         },
-        listings=_listings(groups, seeds),
-        tables=overall,
-        by_benchmark=by_benchmark,
-        legend=LEGEND,
-        examples={group.label: examples_of(group) for group in groups},
+        listings=_listings(summary, pools),
+        examples={group.keyed: examples_of(group) for group in groups},
     )
     marks = {"missing_jobs": list(missing)} if missing else {}
+    recommended = [recommendation.as_json() | marks for recommendation in summary.recommendations]
     for name, text in {
-        "table.md": as_markdown(overall),
-        "table.tex": latex.as_latex(every),
+        "table.md": as_markdown(pools),
+        "table.tex": latex.as_latex(pools),
         "paper.tex": latex.DOCUMENT,
         "report.html": page,
-        "recommendations.json": json.dumps(
-            [own.as_json() | marks for own in recommended], indent=2
-        ),
+        "recommendations.json": json.dumps(recommended, indent=2),
     }.items():
         (folder / name).write_text(text, encoding="utf-8")
     if missing:
         print("Some jobs did not finish, so a better choice may be missing.", *missing, sep="\n  ")
-    for group in (group for group in groups if group.label != group.full_label):
-        print(f"{group.label} stands for {group.full_label}")
-    for sentence, command, to_deploy in said:
-        print(f"\n{sentence}" + (f"\n  {step}" if (step := command or to_deploy) else ""))
-    print("", *notes, sep="\n")
-    if any(len(latex.columns_of(own)) > latex.MOST_COLUMNS for own in every):
+    show_summary(summary, commands=True)
+    if any(len(latex.columns_of(leaderboard)) > latex.MOST_COLUMNS for leaderboard, _ in pools):
         print(
             "table.tex is wider than a page. Choose fewer columns, as with 'alpha=[0.2,0.5,0.8]'."
         )
 
 
-def _listings(groups: Sequence[JobGroup], seeds: pd.DataFrame) -> dict[str, list[Any]]:
-    """By heading, the tables for each group."""
-    found: dict[str, list[Any]] = {}
-    for group in groups:
+def _listings(
+    summary: Summary, pools: Sequence[tuple[Leaderboard, Cells]]
+) -> dict[str, list[tuple[str, Listing]]]:
+    """By heading, each pool's table. One that is empty, or repeats another's, is left out."""
+    found: dict[str, list[tuple[str, Listing]]] = {}
+    for leaderboard, cells in pools:
+        group = leaderboard.group
         details = group.table("details", "all")
+        chosen = [r.chosen for r in summary.recommendations if r.chosen.group is group]
+        settings = [(c.row["router"], *c.goal) for c in chosen]
+        members = group.table("members").to_dict("records")
+        members = [row for row in members if (row["router"], "alpha", row["alpha"]) in settings]
         for heading, listing in {
-            "Beside the paper": beside_published(group.facts, group.table("results")),
-            "Self-assessment": listings.assessment(group.table("self_assessment")),
-            "Budgets and accuracy to keep": listings.targets(group.table("targets")),
-            "Seeds": listings.seeds(seeds[seeds["pool"] == group.full_label]),
+            "Beside the paper": beside_published(group.facts, leaderboard.results),
+            "By benchmark": by_benchmark(leaderboard, cells),
+            "Self-assessment": listings.assessment(group.table("self_assessment"), in_full=True),
+            "What each member is worth": listings.members(members),
+            "Where utility is lost": listings.losses(details, leaderboard.overall),
+            "Seeds": listings.seeds(leaderboard.seed_table()),
             "Tokens and dollars": listings.dollars(details),
-            "What each member is worth": listings.members(group.table("members")),
-            "Which members to keep": listings.subsets(group.shown.of(group.by_seed("subsets"))),
-            "Where utility is lost": listings.losses(details),
         }.items():
-            if listing:
-                found.setdefault(measure_of(groups).word(heading), []).append(
-                    (group.label, listing.worded(group.measure))
-                )
+            earlier = [row for _, other in found.get(heading, []) for row in other.rows]
+            if any(row not in earlier for row in listing.rows):
+                found.setdefault(heading, []).append((group.keyed, listing.worded(group.measure)))
     return found

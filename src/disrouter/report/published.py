@@ -35,14 +35,14 @@ PUBLISHED: dict[tuple[str, ...], dict[tuple[str, float, str], float]] = {
 }
 
 
-def beside_published(facts: Mapping[str, Any], results: pd.DataFrame) -> Listing | None:
-    """Our utilities beside the paper's. None unless the pool, tasks and utility are the paper's."""
+def beside_published(facts: Mapping[str, Any], results: pd.DataFrame) -> Listing:
+    """Our utilities beside the paper's. Empty unless the pool, tasks and utility are its own."""
     ours = {(r["scope"], r["alpha"], r["router"]): r for r in results.to_dict("records")}
     rows = [
         [
-            scope.replace("_", " "),
-            f"{alpha:g}",
             router,
+            f"{alpha:g}",
+            scope.replace("_", " "),
             f"{row['utility']:.3f} ({row['utility_low']:.3f}, {row['utility_high']:.3f})",
             f"{theirs:.2f}",
             f"{row['utility'] - theirs:+.2f}",
@@ -51,8 +51,8 @@ def beside_published(facts: Mapping[str, Any], results: pd.DataFrame) -> Listing
         if (row := ours.get((scope, alpha, router)))
     ]
     title = "Our utility, with its 95% interval, and the paper's, whose prompts and rows differ"
-    headers = ["benchmarks", "α", "router", "ours", "published", "difference"]
-    return Listing(title, headers, rows, 3) if rows else None
+    headers = ["router", "α", "benchmarks", "ours", "published", "difference"]
+    return Listing(title, headers, rows)
 
 
 def _published_for(facts: Mapping[str, Any]) -> dict[tuple[str, float, str], float]:

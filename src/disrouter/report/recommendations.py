@@ -2,36 +2,45 @@
 
 import math
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 
+from disrouter.evaluation.candidates import SINGLE, held_out_figure, merit
 from disrouter.member_names import split_members
-from disrouter.report.job import Job, JobGroup, Selection
-from disrouter.report.leaderboard import Leaderboard
-from disrouter.report.listings import shares_of
+from disrouter.report.job import Job, JobGroup
+from disrouter.report.listings import Row, shares_of
 
-Row = dict[Any, Any]
-SINGLE = "best_single"
-# A router's held-out figure counts for this many standard errors less than it is.
-_STANDARD_ERRORS = 2.0
 # These know what no deployed router can: the outcomes, or the benchmark.
 _TOLD_TOO_MUCH = ("oracle", "best_per_benchmark")
 _IDENTITY = ["router", "members", "target", "value"]
 _ROUTER_KEYS = ("router.", "rule=", "gamma=", "utility=", "safeguard=", "target_confidence=")
-_TARGETS = ("alpha", "budget", "keep")
+
+
+class Goal(NamedTuple):
+    """What a choice is made for: a value of `alpha`, `budget` or `keep`."""
+
+    target: str
+    value: float
+
+    def __str__(self) -> str:
+        return f"{self.target.replace('alpha', 'α')}={self.value:g}"
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """A row of a job's candidates.csv. `merit` is a mean over seeds, and `job` is the first."""
+    """A row of the first seed's candidates.csv, and that row with its means over seeds."""
 
     group: JobGroup
     job: Job
     row: Row
-    merit: float
+    means: Row
+
+    @property
+    def goal(self) -> Goal:
+        return Goal(self.row["target"], self.row["value"])
 
     @property
     def members(self) -> list[str]:
@@ -42,115 +51,142 @@ class Candidate:
         return bool(self.row["members"] != self.row["pool"].partition(":")[2])
 
     @property
+    def is_smaller_pool(self) -> bool:
+        return self.is_subset and self.row["router"] != SINGLE
+
+    @property
     def is_replay(self) -> bool:
         return bool(self.job.facts["prompt"] == "recorded")
 
     @property
+    def is_assured(self) -> bool:
+        return self.row.get("assured") is not False
+
+    @property
+    def held_out(self) -> float:
+        """Higher is better."""
+        return round(held_out_figure(self.means), 9)
+
+    @property
     def rank(self) -> tuple[Any, ...]:
         """Of equals, a single model comes first, and then the fewest members."""
-        simplicity = self.row["router"] != SINGLE, len(self.members)
-        return self.row.get("assured") is False, -round(self.merit, 9), *simplicity
+        is_router = self.row["router"] != SINGLE
+        return not self.is_assured, -round(merit(self.means), 9), is_router, len(self.members)
 
 
 @dataclass(frozen=True)
 class Recommendation:
-    """The best candidate that can be served, and a better one that cannot, if there is one."""
+    """The candidate to use for a goal. It may be one that was set for a stricter target."""
 
     chosen: Candidate
-    unservable: Candidate | None
+    goal: Goal
     # The overrides that find the runs.
     tracking: Sequence[str]
 
     @property
     def command(self) -> str | None:
-        row, chosen = self.chosen.row, self.chosen
+        chosen = self.chosen
         cheapest = float(chosen.job.facts["costs"].partition(",")[0])
-        if chosen.is_replay or (row["target"] == "budget" and row["value"] < cheapest):
+        if chosen.is_replay or (chosen.goal.target == "budget" and chosen.goal.value < cheapest):
             return None
-        words = [f"to=cascade-{row['target']}-{row['value']:g}", f"run={chosen.job.run_id}"]
-        words += [f"router={row['router']}", f"{row['target']}={row['value']!r}"]
+        words = self._export(chosen.row["router"])
+        words.insert(3, f"run={chosen.job.run_id}")
         if chosen.is_subset:
             words.append(f"pool.use=[{','.join(chosen.members)}]")
-        return shlex.join(["disrouter", "export", *words, *self.tracking])
+        return shlex.join([*words, *self.tracking])
 
     @property
     def to_deploy(self) -> str | None:
-        """For a replay, which has no models: the run that would have them."""
-        chosen, row = self.chosen, self.chosen.row
-        if not chosen.is_replay:
+        """For a replay, which has no models: a run that has them, and then its export."""
+        chosen = self.chosen
+        if not chosen.is_replay or len(chosen.members) == 1:
             return None
-        every = split_members(row["pool"].partition(":")[2])
-        costs = dict(zip(every, chosen.job.facts["costs"].split(", "), strict=False))
+        facts = chosen.job.facts
+        pool = split_members(facts["pool"].partition(":")[2])
+        costs = dict(zip(pool, facts["costs"].split(", "), strict=False))
         names = {member: f"m{place}" for place, member in enumerate(chosen.members, 1)}
-        words = [
-            "data.file=QUESTIONS",
-            *(f'+pool.members.{n}={{model:"{m}",cost:{costs.get(m)}}}' for m, n in names.items()),
-            f"pool.use=[{','.join(names.values())}]",
-            f"routers=[{row['router'] if row['servable'] else 'disrouter_mesh'}]",
-            f"{row['target']}={row['value']!r}",
-        ]
-        words += [own for own in chosen.job.overrides if own.lstrip("+").startswith(_ROUTER_KEYS)]
-        nearest = "" if row["servable"] else f"{row['router']} cannot be served; the mesh can. "
-        return (
-            f"{nearest}A replay has no models to export. With your questions, and each model's id "
-            f"or folder, this run would: {shlex.join(['disrouter', 'run', *words])}"
-        )
+        router = chosen.row["router"] if chosen.row["servable"] else "disrouter_mesh"
+        # `export` takes the latest run that has agents.
+        trained = "disrouter_calibrated" if router == SINGLE else router
+        export = self._export(router)
+        run = ["disrouter", "run", "data.file=questions.csv"]
+        for member, name in names.items():
+            run.append(f'+pool.members.{name}={{model:"{member}",cost:{costs.get(member)}}}')
+        run += [f"pool.use=[{','.join(names.values())}]", f"routers=[{trained}]", export[-1]]
+        run += [word for word in chosen.job.overrides if word.lstrip("+").startswith(_ROUTER_KEYS)]
+        if facts.get("reference") in names:
+            run.append(f"reference={names[facts['reference']]}")
+        return f"{shlex.join(run)} &&\n{shlex.join(export)}"
 
-    def as_json(self) -> Row:
-        chosen, row = self.chosen, self.chosen.row
-        is_smaller_pool = chosen.is_subset and row["router"] != SINGLE
-        pool = (
-            f"{row['pool'].partition(':')[0]}:{row['members']}" if is_smaller_pool else row["pool"]
-        )
-        figures = ("accuracy", "cost", "utility", "assured", "met", "held_out")
-        lead = {name: row[name] for name in ("against", "measure", "difference", "low", "high")}
+    def _export(self, router: str) -> list[str]:
+        target, value = self.chosen.goal
+        folder = f"cascade-{target}-{value:g}"
+        return ["disrouter", "export", f"to={folder}", f"router={router}", f"{target}={value!r}"]
+
+    def as_json(self) -> dict[str, Any]:
+        chosen = self.chosen
+        row = chosen.row
         word = chosen.job.measure.word
-        return (
-            {row["target"]: row["value"], "run": chosen.job.run_id, "pool": pool}
-            | {"router": row["router"], "members": chosen.members}
-            | {word(n): row[n] for n in figures if not pd.isna(row.get(n, math.nan))}
-            | ({"shares": shares_of(row)} if shares_of(row) else {})
-            | {"vs_best_single": lead | {"measure": word(row["measure"])}, "command": self.command}
-            | ({"to_deploy": self.to_deploy} if chosen.is_replay else {})
-        )
+        fields = {self.goal.target: self.goal.value, "run": chosen.job.run_id, "pool": row["pool"]}
+        if chosen.is_smaller_pool:
+            fields["pool"] = f"{row['pool'].partition(':')[0]}:{row['members']}"
+        fields |= {"router": row["router"], "members": chosen.members}
+        if chosen.goal != self.goal:
+            fields["set_for"] = chosen.goal.value
+        for name in ("accuracy", "cost", "utility", "assured", "met", "held_out"):
+            if not pd.isna(row.get(name, math.nan)):
+                fields[word(name)] = row[name]
+        if shares_of(row):
+            fields["shares"] = shares_of(row)
+        lead = {name: row[name] for name in ("against", "measure", "difference", "low", "high")}
+        fields["vs_best_single"] = lead | {"measure": word(row["measure"])}
+        fields["command"] = self.command
+        if chosen.is_replay:
+            fields["to_deploy"] = self.to_deploy
+        return fields
 
 
-def recommend(every: Sequence[Leaderboard], tracking: Sequence[str] = ()) -> list[Recommendation]:
-    """Groups compete only where they have the same queries and the same scale of utility."""
-    contests: dict[tuple[Any, ...], list[Candidate]] = {}
-    for leaderboard in every:
-        for own in _candidates(leaderboard.group):
-            goal = _TARGETS.index(own.row["target"]), own.row["value"]
-            contests.setdefault((*goal, *leaderboard.scale), []).append(own)
-    found = []
-    for _, rivals in sorted(contests.items()):
-        if rivals[0].row["target"] == "keep":
-            # A pool without the most accurate member has an easier target.
-            most = max(own.row["held_out_best_accuracy"] for own in rivals)
-            rivals = [own for own in rivals if own.row["held_out_best_accuracy"] == most]
-        ranked = sorted(rivals, key=lambda own: own.rank)
-        chosen = next(own for own in ranked if own.row["servable"] or own.is_replay)
-        found.append(Recommendation(chosen, None if chosen is ranked[0] else ranked[0], tracking))
-    return found
+def candidates_of(groups: Sequence[JobGroup]) -> list[Candidate]:
+    """Those that compete, among groups with the same queries and the same scale of utility."""
+    found = [candidate for group in groups for candidate in _candidates(group)]
+    most = max((candidate.row["held_out_best_accuracy"] for candidate in found), default=0)
+    # A pool without the most accurate member has an easier accuracy to keep.
+    return [c for c in found if c.goal.target != "keep" or c.row["held_out_best_accuracy"] == most]
 
 
-def _candidates(group: JobGroup) -> Iterator[Candidate]:
+def recommend(
+    candidates: Sequence[Candidate], tracking: Sequence[str] = ()
+) -> dict[Goal, Recommendation]:
+    """What meets a strict target meets a looser one, so a looser one never gets a worse choice."""
+    # Agreement flatters the reference, and α would trade against that.
+    offered = [c for c in candidates if c.goal.target != "alpha" or "reference" not in c.job.facts]
+    offered = [c for c in offered if c.row["servable"] or c.is_replay]
+    goals = {candidate.goal for candidate in offered}
+    recommended = {}
+    stricter: dict[str, Candidate] = {}
+    for goal in sorted(goals, key=lambda g: -g.value if g.target == "keep" else g.value):
+        chosen = min((c for c in offered if c.goal == goal), key=lambda c: c.rank)
+        if goal.target in stricter and stricter[goal.target].held_out > chosen.held_out:
+            chosen = stricter[goal.target]
+        if goal.target != "alpha" and chosen.is_assured:
+            stricter[goal.target] = chosen
+        recommended[goal] = Recommendation(chosen, goal, tracking)
+    return recommended
+
+
+def _candidates(group: JobGroup) -> list[Candidate]:
     repeats: dict[tuple[Any, ...], list[tuple[Job, Row]]] = {}
     for job in sorted(group.jobs, key=lambda job: job.facts["seed"]):
         for row in job.table("candidates").to_dict("records"):
-            if row["router"] not in _TOLD_TOO_MUCH and _is_shown(row, group.shown):
+            # The single model always competes.
+            is_shown = row["router"] in (SINGLE, *(group.shown.routers or [row["router"]]))
+            if row["target"] == "alpha" and group.shown.alphas:
+                is_shown &= row["value"] in group.shown.alphas
+            if is_shown and row["router"] not in _TOLD_TOO_MUCH:
                 repeats.setdefault(tuple(row[name] for name in _IDENTITY), []).append((job, row))
-    for own in repeats.values():
-        yield Candidate(group, *own[0], sum(_merit(row) for _, row in own) / len(own))
-
-
-def _is_shown(row: Row, shown: Selection) -> bool:
-    """The single model always competes, and a target has no α."""
-    router = not shown.routers or row["router"] in (SINGLE, *shown.routers)
-    return router and (not shown.alphas or row["target"] != "alpha" or row["value"] in shown.alphas)
-
-
-def _merit(row: Row) -> float:
-    """Higher is better. The best single model has no error, so a router must clearly beat it."""
-    figure = -row["held_out"] if row["target"] == "keep" else row["held_out"]
-    return float(figure - _STANDARD_ERRORS * row["held_out_error"])
+    found = []
+    for seeds in repeats.values():
+        job, first = seeds[0]
+        means = pd.DataFrame([row for _, row in seeds]).mean(numeric_only=True)
+        found.append(Candidate(group, job, first, {**first, **means.to_dict()}))
+    return found

@@ -53,7 +53,7 @@ def wrapped(label: str, width: int) -> str:
 def title(axes: Axes, what: str, group: JobGroup | None = None) -> None:
     lines = [what]
     if group:
-        lines.append(group.label + (" (synthetic tasks)" if group.facts["synthetic"] else ""))
+        lines.append(group.keyed + (" (synthetic tasks)" if group.facts["synthetic"] else ""))
     text = "\n".join(wrapped(line, _TITLE_CHARACTERS) for line in lines)
     axes.figure.suptitle(text, x=0.02, ha="left", fontsize=11)
 

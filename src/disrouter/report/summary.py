@@ -1,100 +1,207 @@
-"""A sweep's conclusions in words, which the terminal and the page both give."""
+"""What a job or a sweep found: one sentence on whether routing pays, and the ranked tables."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 
+from disrouter.evaluation.candidates import SINGLE
+from disrouter.report.job import JobGroup, measure_of
 from disrouter.report.leaderboard import Leaderboard
-from disrouter.report.listings import in_shares
-from disrouter.report.recommendations import SINGLE, Candidate, Recommendation
+from disrouter.report.listings import in_shares, small
+from disrouter.report.ranking import Entry, Ranking, rank
+from disrouter.report.recommendations import Candidate
 
-NO_CHOICE = (
-    "Nothing is recommended, since these jobs have no figures on held-out fitting rows. Run them "
-    "again with best_single among the routers."
-)
-_GOALS = {
-    "alpha": "At α = {:g}",
-    "budget": "For a budget of {:g}",
-    "keep": "To keep {:g} of the best {name}",
-}
+_NOT_ROUTERS = ("oracle", SINGLE, "best_per_benchmark", "smallest", "largest", "random")
+_MOST_SPEND = 1.005
 
 
-def advice(recommended: Recommendation) -> str:
-    """What to choose, and how that did on the evaluation rows."""
-    chosen, row = recommended.chosen, recommended.chosen.row
-    measure = chosen.job.measure
-    figures = f"{measure.name} {row['accuracy']:.3f} at a cost of {row['cost']:.3g}"
-    if row["target"] == "alpha":
-        figures = f"utility {row['utility']:.3f}, with {figures}"
-    goal = _GOALS[row["target"]].format(row["value"], name=measure.name)
-    said = [f"{goal}, choose {_named(chosen)}: {figures}."]
-    if row["router"] != SINGLE:
-        unsure = (
-            ", which these rows cannot tell from none" if row["low"] <= 0 <= row["high"] else ""
+class Summary:
+    """The ranked tables of some groups of jobs, and the sentences that go around them."""
+
+    def __init__(self, groups: Sequence[JobGroup], tracking: Sequence[str] = ()) -> None:
+        self.groups = groups
+        self.leaderboards = [Leaderboard(group) for group in groups]
+        self.rankings = rank(self.leaderboards, tracking)
+        self.recommendations = [r.recommendation for r in self.rankings if r.recommendation]
+
+    @property
+    def headline(self) -> str:
+        largest_first = sorted(self.groups, key=lambda group: -len(group.members))
+        models = _listed(name for group in largest_first for name in _models(group))
+        rankings = [r for r in self.rankings if r.recommendation] or self.rankings
+        routers = [e for r in rankings for e in r.entries if e.router not in _NOT_ROUTERS]
+        among = "among those that `routers=` shows" if self._is_narrowed else "here"
+        if not any(entry.lead for entry in routers):
+            return f"No router {among} was compared with the best single one of {models}."
+        paying = [(ranking, _winner(ranking)) for ranking in rankings]
+        where = _listed(str(ranking.goal) for ranking, winner in paying if winner)
+        if not where:
+            return (
+                f"Routing does not clearly pay on {models}: no router {among} is significantly "
+                "better than the best single model."
+            )
+        said = f"Routing pays on {models} at {where}"
+        winners = [winner for r, winner in paying if winner and r.goal.target == "alpha"]
+        if winners:
+            best = max(winners, key=lambda entry: entry.figure("difference"))
+            said += f", by up to {best.figure('difference'):.3f} in utility"
+            said += " (partly from tuning)" if _tuning_note(best) else ""
+        elsewhere = _listed((str(r.goal) for r, winner in paying if not winner), "or")
+        return f"{said}, but not clearly at {elsewhere}." if elsewhere else f"{said}."
+
+    @property
+    def _is_narrowed(self) -> bool:
+        return any(
+            set(group.by_seed("results")["router"]) - {*group.shown.routers, *_NOT_ROUTERS}
+            for group in self.groups
+            if group.shown.routers
         )
+
+    @property
+    def key(self) -> list[str]:
+        """What the tables' figures are, and what each pool's number stands for."""
+        formulas = _listed((board.formula_text for board in self.leaderboards), "or")
+        queries = _listed((f"{board.overall['n'].max():,.0f}" for board in self.leaderboards), "or")
+        kind = "synthetic queries" if any(g.facts["synthetic"] for g in self.groups) else "queries"
+        lines = [
+            f"Utility is {formulas}, on {queries} {kind}. ★ was chosen on other, held-out rows."
+        ]
+        return lines + [group.keyed for group in self.groups if len(self.groups) > 1]
+
+    @property
+    def caveats(self) -> list[str]:
+        said = []
+        for group in self.groups:
+            if "reference" in group.facts:
+                reference = group.facts["reference"]
+                said.append(
+                    f"There are no gold answers here. Agreement is the share of answers that match "
+                    f"{reference}'s, which may themselves be wrong. That flatters {reference}, so "
+                    "a choice is made by `keep` or `budget`, and never by α."
+                )
+            said += group.notes
+        if not self.recommendations:
+            said.append(
+                "Nothing is recommended, since these jobs have no figures on held-out fitting "
+                "rows. Run them again with best_single among the routers."
+            )
+        said += _about_seeds(self.leaderboards)
+        return list(dict.fromkeys(said))
+
+
+def advice(ranking: Ranking) -> str:
+    """A table's caption: what to choose, why not a higher row, and what to beware of."""
+    target, value = ranking.goal
+    measure = measure_of([entry.group for entry in ranking.entries])
+    goal = f"At α = {value:g}" if target == "alpha" else f"For a budget of {value:g}"
+    if target == "keep":
+        best = ranking.most_accurate
+        goal = f"To keep {value:g} of {best['model']}'s {measure.name} of {best['accuracy']:.3f}"
+    entry = ranking.recommended
+    if entry is None or entry.candidate is None:
+        return " ".join([f"{goal}, nothing is recommended.", *_about_tuning(ranking)])
+    figures = f"{measure.name} {entry.figure('accuracy'):.3f}"
+    figures += f" at a cost of {small(entry.figure('cost'))}"
+    if target == "alpha":
+        figures = f"utility {entry.figure('utility'):.3f}, with {figures}"
+    said = [f"{goal}, choose {_named(entry.candidate)}: {figures}."]
+    if target != "alpha" and entry.router != SINGLE and in_shares(entry.figures):
+        said.append(f"Its queries are answered by {in_shares(entry.figures)}.")
+    if entry.figure("spend") > _MOST_SPEND:
         said.append(
-            f"Against {_single(row['against'])}, its {measure.word(row['measure'])} differs by "
-            f"{row['difference']:+.3f} ({row['low']:+.3f}, {row['high']:+.3f}){unsure}."
+            f"It takes {entry.figure('spend'):.2f} times the compute of always asking the largest "
+            "model; cost_by=compute makes routers pay for that."
         )
-        if isinstance(row.get("note"), str) and row["note"]:
-            said.append(f"That is not all routing, since {measure.word(row['note'])}.")
-    elif not recommended.unservable:
-        said.append("No router was clearly better on the held-out rows.")
-    if row["target"] != "alpha" and in_shares(row):
-        said.append(f"The queries are answered by {in_shares(row)}.")
-    if row.get("assured") is False:
+    if entry.candidate.goal != ranking.goal:
+        said.append(f"It is set for {entry.candidate.goal}, which did better on held-out rows.")
+    if not entry.candidate.is_assured:
         said.append("Nothing was shown to meet this target, and this comes nearest.")
-    if row.get("met") is False:
+    if ranking.misses(entry):
         said.append("It missed the target on the evaluation rows.")
-    if other := recommended.unservable:
-        said.append(f"{_named(other)} did better on the held-out rows, but cannot be served.")
-    return " ".join(said)
+    higher: dict[str, list[str]] = {}
+    for other in ranking.entries:
+        if ranking.place(other) < ranking.place(entry) and other.router != "oracle":
+            name = other.router + (f" on {other.group.label}" if ranking.has_pools else "")
+            higher.setdefault(_why_not(other, entry.candidate), []).append(name)
+    said += [f"{_listed(names)} ranked higher, but {why}." for why, names in higher.items()]
+    return " ".join([*said, *_about_tuning(ranking)])
+
+
+def _why_not(entry: Entry, chosen: Candidate) -> str:
+    rival = entry.candidate
+    if entry.router == "best_per_benchmark":
+        return "must be told each query's benchmark"
+    if rival is None:
+        return "had no held-out rows to be chosen on"
+    if not (rival.row["servable"] or rival.is_replay):
+        return "cannot be served"
+    if chosen.is_assured and not rival.is_assured:
+        return "could not be shown to meet the target on held-out rows"
+    if rival.held_out <= chosen.held_out:
+        return "did no better on held-out rows"
+    return "led by less than the noise on held-out rows"
+
+
+def _winner(ranking: Ranking) -> Entry | None:
+    """A router that is significantly better than its own single model, and above every other."""
+    for entry in ranking.entries:
+        if entry.router == SINGLE:
+            return None
+        if "mark" in entry.figures:
+            is_better = entry.figures["mark"] == "better"
+        else:
+            # An interval is not corrected for the number of routers, so only the choice counts.
+            least = min(_gain(ranking, entry, "low"), _gain(ranking, entry, "high"))
+            is_better = entry is ranking.recommended and least > 0 and not ranking.misses(entry)
+        if is_better and entry.router not in _NOT_ROUTERS:
+            return entry
+    return None
+
+
+def _gain(ranking: Ranking, entry: Entry, column: str = "difference") -> float:
+    """Over the best single model. For `keep`, that is the cost saved."""
+    return -entry.figure(column) if ranking.goal.target == "keep" else entry.figure(column)
 
 
 def _named(candidate: Candidate) -> str:
     row = candidate.row
-    if row["router"] == SINGLE:
-        return _single(row["against"])
-    some = f", with only {', '.join(candidate.members)}" if candidate.is_subset else ""
-    return f"{row['router']} on {candidate.group.label}{some}"
+    if row["router"] != SINGLE:
+        some = f", with only {', '.join(candidate.members)}" if candidate.is_subset else ""
+        return f"{row['router']} on {candidate.group.label}{some}"
+    if " and " in row["against"]:
+        return f"a random mix of {in_shares(candidate.means) or row['against']}"
+    return f"{row['against']} alone"
 
 
-def _single(models: str) -> str:
-    return f"a random mix of {models}" if " and " in models else f"{models} alone"
+def _models(group: JobGroup) -> list[str]:
+    """Each member's model, or its own name where a table of outcomes gave no other."""
+    facts = [group.facts.get(f"model.{member}", "") for member in group.members]
+    models = [Path(fact.rpartition("@")[0]).name for fact in facts]
+    return [model or member for model, member in zip(models, group.members, strict=True)]
 
 
-def about_reference(reference: str) -> str:
-    return (
-        f"There are no gold answers here. Agreement is the share of answers that match "
-        f"{reference}'s, which may themselves be wrong. That flatters {reference}, so choose by "
-        "`keep` or `budget` rather than by α."
-    )
+def _listed(names: Iterable[str], last: str = "and") -> str:
+    distinct = list(dict.fromkeys(names))
+    return f" {last} ".join(filter(None, [", ".join(distinct[:-1]), *distinct[-1:]]))
 
 
-def caveats(every: Sequence[Leaderboard]) -> Iterator[str]:
-    references = dict.fromkeys(leaderboard.group.facts.get("reference") for leaderboard in every)
-    yield from map(about_reference, filter(None, references))
-    yield from dict.fromkeys(note for leaderboard in every for note in leaderboard.group.notes)
-    yield from dict.fromkeys(note for leaderboard in every for note in _about_tuning(leaderboard))
-    if untested := dict.fromkeys(name for leaderboard in every for name in leaderboard.untested):
-        yield f"These were fitted only once, so they get no mark: {', '.join(untested)}."
-    yield from about_seeds(every)
+def _tuning_note(entry: Entry) -> str:
+    note = entry.figures.get("note")
+    return entry.group.measure.word(note) if isinstance(note, str) else ""
 
 
-def _about_tuning(leaderboard: Leaderboard) -> Iterator[str]:
-    leads = leaderboard.group.table("comparisons", "all")
-    for row in leads.to_dict("records"):
-        if row["against"] == SINGLE and isinstance(row.get("note"), str) and row["note"]:
-            note = leaderboard.group.measure.word(row["note"])
-            yield f"At α = {row['alpha']:g}, {row['router']}'s lead is not all routing: {note}."
+def _about_tuning(ranking: Ranking) -> list[str]:
+    leading = [entry for entry in ranking.entries if _gain(ranking, entry) > 0]
+    notes = [f"for {e.router}, {_tuning_note(e)}" for e in leading if _tuning_note(e)]
+    return [f"Not all of a lead is routing: {'; '.join(dict.fromkeys(notes))}."] if notes else []
 
 
-def about_seeds(every: Sequence[Leaderboard]) -> Iterator[str]:
-    if repeated := [leaderboard for leaderboard in every if len(leaderboard.group.seeds) > 1]:
-        count = max(len(leaderboard.group.seeds) for leaderboard in repeated)
-        still = [r for r in repeated[0].unmoved if all(r in other.unmoved for other in repeated)]
-        everyone = {router for leaderboard in repeated for router, _ in leaderboard.utilities}
-        which = "any router" if set(still) == everyone else ", ".join(still)
-        same = f" The seed changes nothing for {which}." if still else ""
-        yield (
-            f"Tables are means of {count} seeds, and their comparisons cover seeds and rows. A "
-            f"recommendation's figures are those of the one run that it names.{same}"
-        )
+def _about_seeds(leaderboards: Sequence[Leaderboard]) -> Iterator[str]:
+    repeated = [board for board in leaderboards if len(board.group.seeds) > 1]
+    if not repeated:
+        return
+    count = max(len(board.group.seeds) for board in repeated)
+    still = [r for r in repeated[0].unmoved if all(r in board.unmoved for board in repeated)]
+    everyone = {router for board in repeated for router, _ in board.utilities}
+    which = "any router" if set(still) == everyone else ", ".join(still)
+    same = f" The seed changes nothing for {which}." if still else ""
+    yield f"Figures are means of {count} seeds, and an export is of the first.{same}"

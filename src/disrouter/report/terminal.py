@@ -1,6 +1,7 @@
 """The tables that a job prints."""
 
 import shlex
+import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,14 +16,11 @@ from rich.text import Text
 from disrouter.agents import Agent
 from disrouter.evaluation.review import Estimate, Review
 from disrouter.grading import is_rejection
-from disrouter.measure import Measure
 from disrouter.pool.member import PoolMember, for_hydra, scenarios_override
-from disrouter.progress import log
 from disrouter.report import listings
-from disrouter.report.job import Job
-from disrouter.report.listings import number, small
+from disrouter.report.listings import Listing, number
 from disrouter.report.published import beside_published
-from disrouter.report.summary import about_reference
+from disrouter.report.summary import Summary, advice
 from disrouter.report.trainings import (
     TrainingJob,
     training_listing,
@@ -30,115 +28,61 @@ from disrouter.report.trainings import (
     training_table,
 )
 
-FORMULAS = {"paper": "accuracy − α·cost", "blend": "α·accuracy + (1−α)·(1−cost)"}
+_COLUMNS = 100
 
 
 def show(
     title: str, headers: Sequence[str], rows: Iterable[Sequence[str]], labels: int = 1
 ) -> None:
     """Prints plain text as a table, but no empty column. The first `labels` align to the left."""
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)
-    rows = list(rows)
-    filled = [index for index in range(len(headers)) if any(row[index] for row in rows)]
-    for index in filled:
-        table.add_column(
-            Text(headers[index]), justify="left" if index < labels else "right", overflow="fold"
-        )
-    for row in rows:
-        table.add_row(*(Text(row[index]) for index in filled))
+    cells = [dict(zip(headers, row, strict=True)) for row in rows]
+    print(f"\n{title}")
+    _print_table(listings.listing_of(title, cells), headers[:labels], 160)
+
+
+def show_listing(listing: Listing) -> None:
+    if listing.rows:
+        say("", listing.title)
+        _print_table(listing)
+
+
+def _print_table(listing: Listing, left: Sequence[str] = (), width: int = _COLUMNS) -> None:
+    table = Table(box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1), pad_edge=False, show_edge=False)
+    for column, header in enumerate(listing.headers):
+        is_left = header in left if left else listing.is_words(column)
+        table.add_column(Text(header), justify="left" if is_left else "right", overflow="fold")
+    for place, row in enumerate(listing.rows):
+        is_marked = place == listing.marked
+        name = f"{row[0]} ★" if is_marked else row[0]
+        table.add_row(*map(Text, [name, *row[1:]]), style="bold" if is_marked else None)
     console = Console(highlight=False)
-    if not console.is_terminal:
-        console.width = 160
-    console.print(Text(f"\n{title}", style="bold"), table)
+    console.width = min(console.width, width) if console.is_terminal else width
+    console.print(table)
 
 
-def show_listing(
-    listing: listings.Listing | None, prefix: str = "", measure: Measure | None = None
-) -> None:
-    if listing:
-        listing = listing.worded(measure or Measure())
-        show(prefix + listing.title, listing.headers, listing.rows, listing.labels)
+def say(*paragraphs: str) -> None:
+    for text in paragraphs:
+        print(textwrap.fill(text, _COLUMNS, break_long_words=False, break_on_hyphens=False))
 
 
-def show_diagnosis(tables: Mapping[str, pd.DataFrame]) -> None:
-    """At the α nearest the middle; the files have them all."""
-    alpha = min(tables["details"]["alpha"], key=lambda value: abs(value - 0.5))
-    details, members, subsets = (
-        tables[name][tables[name]["alpha"] == alpha] if name in tables else pd.DataFrame()
-        for name in ("details", "members", "subsets")
-    )
-    show_listing(listings.losses(details[details["scope"] == "all"]))
-    show_listing(listings.members(members))
-    show_listing(listings.subsets(subsets))
+def show_summary(summary: Summary, commands: bool = False) -> None:
+    """The ranked tables. A command is never wrapped, so that it can be pasted."""
+    say("", summary.headline, *summary.key)
+    for ranking in summary.rankings:
+        say("", advice(ranking))
+        _print_table(ranking.listing())
+        if commands and ranking.recommendation and ranking.recommendation.command:
+            print(f"  {ranking.recommendation.command}")
+    for caveat in summary.caveats:
+        say("", caveat)
+    for board in summary.leaderboards:
+        show_listing(beside_published(board.group.facts, board.results))
 
 
-def show_results(job: Job, tables: Mapping[str, pd.DataFrame]) -> None:
-    results, details, comparisons = (tables[n] for n in ("results", "details", "comparisons"))
-    shares = [column for column in details if str(column).startswith("share.")]
-    against = comparisons[comparisons["against"] == "best_single"].astype({"alpha": float})
-    keys = ["router", "alpha", "scope"]
-    rows = results.merge(details, on=keys).merge(against, on=keys, how="left")
-    rows = rows[rows["scope"] == "all"]
-    synthetic = ", synthetic tasks" if job.facts["synthetic"] else ""
-    print(
-        f"\n{job.facts['pool']}: {rows['n'].iloc[0]} queries{synthetic}; "
-        f"utility = {job.measure.word(FORMULAS[job.facts['utility']])}"
-    )
-    print(f"'answered by' is the % for {' / '.join(str(s).removeprefix('share.') for s in shares)}")
-    for alpha, group in rows.groupby("alpha"):
-        show(
-            f"α = {alpha:g}",
-            [
-                "router",
-                "utility",
-                "95% interval",
-                "vs best single",
-                "spend",
-                job.measure.name,
-                "cost",
-                "$ per 1,000",
-                "answered by",
-                "not from routing",
-            ],
-            [
-                [
-                    row["router"],
-                    number(row["utility"]),
-                    f"{row['utility_low']:.3f}..{row['utility_high']:.3f}",
-                    ""
-                    if pd.isna(row["outcome"])
-                    else f"{row['difference']:+.3f} {row['outcome']:8}",
-                    number(row["spend"], ".2f"),
-                    number(row["accuracy"]),
-                    small(row["cost"]),
-                    small(1000 * row["cost_usd"]),
-                    "/".join(f"{100 * row[share]:.0f}" for share in shares),
-                    "" if pd.isna(row.get("note")) else job.measure.word(row["note"]),
-                ]
-                for row in group.sort_values("utility", ascending=False, kind="stable").to_dict(
-                    "records"
-                )
-            ],
-        )
-    if reference := job.facts.get("reference"):
-        print(about_reference(reference))
-    for note in job.facts.get("notes", []):
-        print(note)
-    show_listing(beside_published(job.facts, results))
-    show_listing(listings.targets(tables.get("targets", pd.DataFrame())), measure=job.measure)
-    if len(dear := rows[rows["spend"] > 1.005]):
-        log.warning(
-            "These take more compute than always asking the largest model (spend over 1): %s. "
-            "cost_by=compute makes routers pay for that.",
-            ", ".join(f"{r.router} at α={r.alpha:g} ({r.spend:.2f})" for r in dear.itertuples()),
-        )
-
-
-def show_assessment(table: pd.DataFrame, measure: Measure, title: str = "Self-assessment") -> None:
+def show_assessment(table: pd.DataFrame) -> None:
     if "note" in table:  # A verdict's reason is too long for a cell, and is printed on its own.
         table = table.assign(note=table["note"].str.replace(r":[^;]*", "", regex=True))
-    if listing := listings.assessment(table):
-        show(title, listing.worded(measure).headers, listing.rows, listing.labels)
+    show_listing(listings.assessment(table))
 
 
 def show_examples(path: Path) -> None:
@@ -153,20 +97,6 @@ def show_examples(path: Path) -> None:
     if rows:
         headers = ["model", "agent", "scenario", "examples", "rejections"]
         show(f"Trained on ({path.name} has the examples)", headers, rows, labels=3)
-
-
-def show_grading(table: pd.DataFrame) -> None:
-    headers = {
-        "unreadable": "unreadable",
-        "cut": "cut",
-        "gold_elsewhere": "gold outside the answer",
-        "refused": "refused",
-        "followed_up": "followed up",
-    }
-    if len(table):
-        rows = table[table["source"] == "base"].to_dict("records")
-        cells = [[row["model"], *(number(row[name], ".1%") for name in headers)] for row in rows]
-        show("Grading (audit.csv has the replies)", ["model", *headers.values()], cells)
 
 
 def show_review(review: Review) -> None:
@@ -195,7 +125,9 @@ def _signed(lead: Estimate) -> str:
 
 
 def show_trainings(jobs: Sequence[TrainingJob]) -> None:
-    show_listing(training_listing(table := training_table(jobs)))
+    table = training_table(jobs)
+    listing = training_listing(table)
+    show(listing.title, listing.headers, listing.rows, labels=3)
     print("", *training_sentences(table), sep="\n")
 
 

@@ -79,7 +79,7 @@ def training_listing(table: pd.DataFrame) -> Listing:
     rows = [
         [
             row["job"],
-            row["verdict"] + (", best" if row["best"] else ""),
+            row["verdict"].replace("tie", "not significant") + (", best" if row["best"] else ""),
             "" if row["verdict"] == "worse" else row["adapter"],
             *(bounded(row, name) for name in ("auroc", "control", "length")),
         ]
@@ -87,7 +87,7 @@ def training_listing(table: pd.DataFrame) -> Listing:
     ]
     headers = ["job", "verdict", "adapter", "AUROC", "untrained control", "length alone"]
     title = "Trainings, by AUROC within benchmarks on held-out rows, with 95% intervals"
-    return Listing(title, headers, rows, labels=3)
+    return Listing(title, headers, rows)
 
 
 def training_sentences(table: pd.DataFrame) -> list[str]:

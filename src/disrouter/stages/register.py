@@ -130,13 +130,14 @@ def conclude_training(
     job.write_stats()
     record.verdict, record.reason, record.metrics = judged.outcome, judged.reason, judged.metrics
     terminal.show_examples(job.folder / EXAMPLES)
-    terminal.show_assessment(table, measure, f"Self-assessment on {len(rows)} held-out rows")
+    terminal.show_assessment(table)
     terminal.show_review(judged)
     trained, usable = outcomes.adapters.get(agent.name), judged.outcome != "worse"
     if trained:
         record.adapter = done.addresses[agent.name]
         if trained.manifest.method == agent.name:
             job.registry.log_assessment(trained.adapter, judged, measure.columns(table), path)
+            job.registry.log_curves(trained.manifest)
         if usable:
             terminal.show_how_to_add(member, agent, record.adapter, trained.adapter.path)
         else:

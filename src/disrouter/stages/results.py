@@ -22,6 +22,7 @@ from disrouter.pool.pricing import priced
 from disrouter.progress import log
 from disrouter.report import terminal
 from disrouter.report.job import Job, group_jobs
+from disrouter.report.summary import Summary
 from disrouter.routers import Context, Router
 from disrouter.routers.agent_router import AgentRouter
 from disrouter.routers.costs import MEASURES
@@ -29,7 +30,6 @@ from disrouter.spreadsheet import write_csv
 from disrouter.stages.context import JobContext
 from disrouter.stages.load import Pool
 from disrouter.stages.register import Registration
-from disrouter.store.adapters import EXAMPLES
 from disrouter.tracking.jobs import JobRun, log_figures
 
 
@@ -82,6 +82,9 @@ def gather_evidence(
     notes = pool.notes + [note for own in registered.values() for note in own.notes]
     if notes:
         evidence.facts["notes"] = notes
+    adapters = [address for done in registered.values() for address in done.addresses.values()]
+    if adapters:
+        evidence.facts["adapters"] = list(dict.fromkeys(adapters))
     return evidence
 
 
@@ -129,18 +132,21 @@ def log_results(job: JobContext, results: Results, run: JobRun) -> None:
         facts |= {"sweep.job": asked.number, "sweep.jobs": asked.jobs}
     finished = Job(job.folder, run.id, facts | evidence.facts, list(asked.overrides))
     finished.save()
-    terminal.show_results(finished, tables)
+    summary = Summary(group_jobs([finished]))
+    if not asked.in_sweep:  # A sweep ends with one table for all its jobs.
+        terminal.show_summary(summary)
+        terminal.show_assessment(finished.table("self_assessment"))
     with job.stats.stage("log"):
-        run.log_results(finished, tables, results.analysis.fitted.describe)
+        run.log_results(finished, summary, tables, results.analysis.fitted.describe)
         if not asked.in_sweep:
             from disrouter.report.figures import draw_figures
 
-            terminal.show_diagnosis(tables)
-            terminal.show_examples(job.folder / EXAMPLES)
-            terminal.show_grading(finished.table("grading"))
-            terminal.show_assessment(finished.table("self_assessment"), finished.measure)
-            figures = draw_figures(group_jobs([finished]), job.folder / "figures")
+            figures = draw_figures(summary.groups, job.folder / "figures")
             log_figures(job.connection, run.id, [figure.path for figure in figures])
     job.write_stats()
     run.log_files(finished, job.stats.as_dict())
-    print(f"\nMLflow run {run.id}; files in {job.folder}")
+    if not asked.in_sweep:
+        print(
+            "\n`disrouter report` has the rest, with export commands; `disrouter ui` opens MLflow."
+        )
+    print(f"MLflow run {run.id}; files in\n  {job.folder}")

@@ -12,8 +12,11 @@ from disrouter.config import Settings
 from disrouter.invocation import Invocation
 from disrouter.measure import Measure
 from disrouter.report.job import OUTPUTS, Job
+from disrouter.report.ranking import Ranking
+from disrouter.report.summary import Summary
 from disrouter.tracking.connection import Connection, without_secrets
 from disrouter.tracking.registry import assessment_metrics
+from disrouter.tracking.views import DESCRIPTION, job_description
 
 _CHILD_FACTS = (
     "pool",
@@ -28,13 +31,7 @@ _CHILD_FACTS = (
     "cost_by",
     "reference",
 )
-# By table: the numbers that name a row, and the start of its metrics' names.
-_PARENT_METRICS = {
-    "grading": ((), "grading/{model}/{source}"),
-    "targets": (("value",), "{target}/{value:g}/{router}"),
-    "members": (("alpha",), "members/{alpha:g}/{model}"),
-    "subsets": (("alpha",), "best_subset/{alpha:g}"),
-}
+_FIGURES = ("accuracy", "cost", "utility")
 _KEYS = ["pool", "router", "alpha", "scope"]
 
 
@@ -53,40 +50,38 @@ class JobRun:
     def log_results(
         self,
         job: Job,
+        summary: Summary,
         tables: Mapping[str, pd.DataFrame],
         describe: Callable[[str, float], dict[str, str]],
     ) -> None:
-        assessed = tables.get("self_assessment")
-        metrics = {} if assessed is None else assessment_metrics(assessed, "self_assessment")
-        for name, (keys, prefix) in _PARENT_METRICS.items():
-            for row in tables[name].to_dict("records") if name in tables else []:
-                start = prefix.format_map({str(key): value for key, value in row.items()})
-                metrics |= {
-                    f"{start}/{column}": value
-                    for column, value in row.items()
-                    if column not in keys and not isinstance(value, str)
-                }
-        asked, measure = self.invocation, job.measure
+        asked = self.invocation
+        measure = job.measure
         given = {**asked.swept, "overrides": shlex.join(job.overrides)}
-        self.connection.log(self.id, given | job.facts, {0: measure.keys(metrics)})
+        metrics = measure.keys(_job_metrics(summary, tables))
+        self.connection.log(self.id, as_params(given | job.facts), {0: metrics})
+        description = job_description(summary, job.facts.get("adapters", []))
         with self.connection.client() as client:
+            client.set_tag(self.id, DESCRIPTION, without_secrets(description))
+            main = _main_ranking(summary)
+            if main and main.recommended:
+                client.set_tag(self.id, "recommended", f"{main.goal} {main.recommended.name}")
             client.log_table(self.id, measure.columns(tables["results"]), "results.json")
         shared = {**given, **self.sources}
         shared |= {name: job.facts[name] for name in _CHILD_FACTS if name in job.facts}
         shared |= {"notes": " ".join(job.facts["notes"])} if "notes" in job.facts else {}
         tags = {"kind": "router", "sweep": self.settings.launch, "mlflow.parentRunId": self.id}
+        tags["sweep.started"] = str(asked.started)
         every_scope = self.settings.tracking.child_metrics == "all"
         for (router, alpha), child in _child_metrics(tables, every_scope, measure).items():
             with self.connection.run(self.experiment, self._name(router, alpha), tags) as run_id:
                 params = shared | {"router": router, "alpha": alpha} | describe(router, alpha)
-                self.connection.log(run_id, params, {0: child})
+                self.connection.log(run_id, as_params(params), {0: child})
 
     def _name(self, router: str, alpha: float) -> str:
-        """A child's name, which starts with what the sweep varies."""
-        swept, own = self.invocation.swept, [router, f"α={alpha:g}"]
-        words = self.invocation.differences(without=("alpha", "routers"))
-        words += own[::-1] if "alpha" in swept else own
-        return without_secrets(" ".join(words if swept else [*words, self.label]))
+        """A child's name. MLflow's list would show nothing of a router but `disrouter_`."""
+        rest = self.invocation.differences(without=("alpha", "routers")) or [self.label]
+        words = [f"α={alpha:g}", router.removeprefix("disrouter_"), *rest]
+        return without_secrets(" ".join(words))
 
     def log_files(self, job: Job, work: Mapping[str, Any]) -> None:
         counts = {name: value for name, value in work.items() if name != "seconds"}
@@ -98,6 +93,37 @@ class JobRun:
                     client.log_artifact(self.id, str(path))
 
 
+def as_params(values: Mapping[str, Any]) -> dict[str, Any]:
+    """`utility` is a metric, and MLflow's charts would offer a parameter under the same name."""
+    return {"utility_formula" if key == "utility" else key: value for key, value in values.items()}
+
+
+def _main_ranking(summary: Summary) -> Ranking | None:
+    """The one whose figures stand for the job: at its middle α, or else for its first target."""
+    chosen = [ranking for ranking in summary.rankings if ranking.recommendation]
+    at_alphas = [ranking for ranking in chosen if ranking.goal.target == "alpha"]
+    return at_alphas[len(at_alphas) // 2] if at_alphas else next(iter(chosen), None)
+
+
+def _job_metrics(summary: Summary, tables: Mapping[str, pd.DataFrame]) -> dict[str, float]:
+    """The recommended router's figures, then each router's for a target, and the agents'."""
+    metrics: dict[str, float] = {}
+    for ranking in summary.rankings:
+        if ranking.recommended:
+            target, value = ranking.goal
+            figures = {name: ranking.recommended.figure(name) for name in _FIGURES}
+            if ranking is _main_ranking(summary):
+                metrics |= figures
+            metrics |= {f"{target}/{value:g}/{name}": figures[name] for name in _FIGURES}
+    for row in tables["targets"].to_dict("records") if "targets" in tables else []:
+        start = f"{row['target']}/{row['value']:g}/{row['router']}"
+        metrics |= {f"{start}/{name}": row[name] for name in ("accuracy", "cost", "met")}
+    if "self_assessment" in tables:
+        shown = ["model", "agent", "scope", "n", "auroc", "auroc_within", "answer_rate"]
+        metrics |= assessment_metrics(tables["self_assessment"][shown], "self_assessment")
+    return metrics
+
+
 def log_figures(connection: Connection, run_id: str, figures: Sequence[Path]) -> None:
     with connection.client() as client:
         for path in figures:
@@ -107,13 +133,7 @@ def log_figures(connection: Connection, run_id: str, figures: Sequence[Path]) ->
             client.update_run(run_id, name=f"{run.info.run_name} [figures]")
 
 
-def log_seeds(connection: Connection, run_id: str, table: pd.DataFrame, path: Path) -> None:
-    metrics = {
-        f"seeds/{row['pool']}/{row['router']}/{row['alpha']:g}/{name}": row[name]
-        for row in table.to_dict("records")
-        for name in ("utility_mean", "utility_sd")
-    }
-    connection.log(run_id, metrics={0: metrics})
+def log_seeds(connection: Connection, run_id: str, path: Path) -> None:
     with connection.client() as client:
         client.log_artifact(run_id, str(path))
 

@@ -3,9 +3,11 @@
 import re
 import shutil
 import time
+from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from statistics import fmean
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -17,26 +19,40 @@ from disrouter.files import atomic
 from disrouter.hashing import digest
 from disrouter.measure import worded_settings
 from disrouter.progress import log
+from disrouter.report.listings import bounded
 from disrouter.store import Store
 from disrouter.store.adapters import Manifest
-from disrouter.tracking.connection import Connection, created_once
+from disrouter.tracking.connection import Connection, created_once, without_secrets
 from disrouter.types import Adapter
 
 TRAINING_SUFFIX, _WORSE = "-training", "-worse"
 _FLUSH_SECONDS, _PAUSE_SECONDS = 10, 600
+# A batch's loss is noisy, and the last batch may have only a row or two.
+_LOSS_STEPS = 10
 
 
 class Registry:
-    """The training experiment and the model registry of one tracking store."""
+    """The training experiment and the model registry of one tracking store.
 
-    def __init__(self, connection: Connection, experiment: str) -> None:
-        self.connection, self.experiment = connection, f"{experiment}{TRAINING_SUFFIX}"
+    A training's run is named after its `job`, and is a child of the run `parent` if there is one.
+    """
+
+    def __init__(
+        self, connection: Connection, experiment: str, job: str = "", parent: str | None = None
+    ) -> None:
+        self.connection = connection
+        self.experiment = f"{experiment}{TRAINING_SUFFIX}"
+        self._job = without_secrets(job)
+        self._parent = parent
 
     @contextmanager
     def training(self, facts: dict[str, Any]) -> Iterator["_TrainingRun"]:
-        name = f"{Path(facts['model']).name} {facts['method']}"
+        name = f"{self._job} {facts['method']} {Path(facts['model']).name}".strip()
+        tags = {"kind": "training"}
+        if self._parent:
+            tags["mlflow.parentRunId"] = self._parent
         experiment = self.connection.experiment(self.experiment)
-        with self.connection.run(experiment, name, {"kind": "training"}) as run_id:
+        with self.connection.run(experiment, name, tags) as run_id:
             self.connection.log(run_id, worded_settings(facts))
             run = _TrainingRun(self.connection, run_id)
             try:
@@ -72,9 +88,10 @@ class Registry:
                 table.to_parquet(Path(folder, file))
                 client.log_artifact(run_id, str(Path(folder, file)))
         name = f"{Path(manifest.model).name}-{manifest.method}{_WORSE if worse else ''}"
-        card = (adapter.path / "README.md").read_text(encoding="utf-8").rpartition("---\n\n")[2]
-        notes = {"tags": tags, "description": card}
-        return add_version(self.connection, name, run_id, adapter.path, "adapter", **notes)
+        notes = {"tags": tags, "description": _description(_card(adapter, review))}
+        address = add_version(self.connection, name, run_id, adapter.path, "adapter", **notes)
+        self._log_card(run_id, adapter, review)
+        return address
 
     def log_assessment(
         self, adapter: Adapter, review: Review, table: pd.DataFrame, path: Path
@@ -82,10 +99,25 @@ class Registry:
         """Puts the latest verdict on a registered adapter, and its figures on its training run."""
         version = self._version(adapter)
         self._log_review(version.run_id, review)
+        self._log_card(version.run_id, adapter, review)
         self.connection.log(version.run_id, metrics={0: assessment_metrics(table, "held_out")})
+        description = _description(_card(adapter, review))
         with self.connection.client() as client:
             client.set_model_version_tag(version.name, version.version, "verdict", review.outcome)
+            client.update_model_version(version.name, version.version, description)
             client.log_artifact(version.run_id, str(path))
+
+    def log_curves(self, manifest: Manifest) -> None:
+        """Gives a `train` job's own run its adapter's curves, even if that came from the store."""
+        if self._parent:
+            run = _TrainingRun(self.connection, self._parent)
+            for step, metrics in enumerate(manifest.history):
+                run.step(step, metrics)
+            run.flush()
+
+    def _log_card(self, run_id: str, adapter: Adapter, review: Review | None) -> None:
+        with self.connection.client() as client:
+            client.log_text(run_id, _card(adapter, review), "adapter/README.md")
 
     def _log_review(self, run_id: str, review: Review) -> None:
         metrics = {f"verdict/{name}": value for name, value in review.metrics.items()}
@@ -190,6 +222,23 @@ class Registry:
         return None
 
 
+def _card(adapter: Adapter, review: Review | None) -> str:
+    """The adapter's model card, with any verdict under its heading."""
+    card = (adapter.path / "README.md").read_text(encoding="utf-8")
+    if review is None:
+        return card
+    verdict = (
+        f"**Verdict: {review.reason}.** On {review.rows:,} held-out rows its AUROC is "
+        f"{bounded(review.metrics, 'auroc') or 'unknown'}, and its control's is "
+        f"{bounded(review.metrics, 'control') or 'unknown'}."
+    )
+    return re.sub(r"(?m)^# .*", lambda heading: f"{heading[0]}\n\n{verdict}", card, count=1)
+
+
+def _description(card: str) -> str:
+    return card.rpartition("---\n\n")[2]
+
+
 def add_version(
     connection: Connection, name: str, run_id: str, folder: Path, place: str, **notes: Any
 ) -> str:
@@ -229,8 +278,12 @@ class _TrainingRun:
         self.connection, self.run_id = connection, run_id
         self._waiting: dict[int, dict[str, float]] = {}
         self._flushed = time.monotonic()
+        self._losses: deque[float] = deque(maxlen=_LOSS_STEPS)
 
     def step(self, step: int, metrics: dict[str, float]) -> None:
+        if "loss" in metrics:
+            self._losses.append(metrics["loss"])
+            metrics = metrics | {"loss": fmean(self._losses), "batch_loss": metrics["loss"]}
         self._waiting[step] = metrics
         if time.monotonic() - self._flushed > _FLUSH_SECONDS:
             try:

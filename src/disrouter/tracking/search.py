@@ -18,6 +18,7 @@ from disrouter.tracking.registry import TRAINING_SUFFIX
 
 USER = "mlflow.user"
 TRAINING_JOB = "training_job"
+SWEPT = "sweep.values"  # The tag that has a job's swept values.
 _PAGE = 20
 
 
@@ -66,6 +67,15 @@ def _experiment_ids(connection: Connection) -> dict[str, str]:
         token = page.token
         if not token:
             return ids
+
+
+def latest_experiment(connection: Connection) -> Any:
+    """That of the newest job of any kind, or None if there are no runs."""
+    ids = list(_experiment_ids(connection).values())
+    runs = _newest(connection, ids, "tags.sweep LIKE '%'") if ids else iter(())
+    run = next(runs, None)
+    with connection.client() as client:
+        return run and client.get_experiment(run.info.experiment_id)
 
 
 def _newest(connection: Connection, experiments: list[str], wanted: str) -> Iterator[Any]:
@@ -155,7 +165,8 @@ def find_failed_runs(connection: Connection, jobs: Sequence[Job], latest: bool) 
         if (tags["sweep"] == jobs[0].launch[0] or is_newer) and "sweep.started" in tags:
             reason = tags.get(REASON, "it is still running, or was killed.")
             place = int(tags["sweep.started"]), int(tags.get("sweep.job", 0))
-            failures.append(Failure(tags["sweep"], *place, run.info.run_name, reason))
+            name = tags.get(SWEPT, run.info.run_name)
+            failures.append(Failure(tags["sweep"], *place, name, reason))
     return failures[::-1]
 
 

@@ -20,15 +20,21 @@ from disrouter.tracking.connection import (
     safe_name,
     without_secrets,
 )
-from disrouter.tracking.jobs import JobRun
+from disrouter.tracking.jobs import JobRun, as_params
 from disrouter.tracking.provenance import environment, own_code
 from disrouter.tracking.registry import TRAINING_SUFFIX
 from disrouter.tracking.repeat import differences, log_config
-from disrouter.tracking.search import TRAINING_JOB, USER, user
+from disrouter.tracking.search import SWEPT, TRAINING_JOB, USER, user
+from disrouter.tracking.views import add_view
 from disrouter.verbs import reads
 
 # A pool's label is left out of a run's name if it is longer than this.
 _LONGEST_LABEL = 30
+# A run with a reference has agreement in place of accuracy. MLflow shows only those that exist.
+_JOB_COLUMNS = ["tags.`recommended`"]
+_JOB_COLUMNS += [f"metrics.`{name}`" for name in ("accuracy", "agreement", "cost", "utility")]
+_TRAINING_COLUMNS = ["tags.`verdict`"]
+_TRAINING_COLUMNS += [f"metrics.`{name}`" for name in ("auroc", "control", "length", "loss")]
 
 
 class Tracker:
@@ -40,14 +46,16 @@ class Tracker:
         self.connection, self.experiment = connection, experiment
         self.settings, self.invocation = settings, invocation
         self.has_run = False
+        self.training_id: str | None = None  # The run of a `train` job, once that is open.
 
     @contextmanager
     def job_run(self, pool: str, facts: Mapping[str, Any]) -> Iterator[JobRun]:
         """The run of a `run` or `replay` job. `facts` describe its data and models."""
         asked, settings = self.invocation, self.settings
         label = pool if len(pool) <= _LONGEST_LABEL else pool.partition(":")[0]
-        name = " ".join(asked.differences()) or label
+        name = asked.run_name() or label
         experiment = self.connection.experiment(self.experiment)
+        add_view(self.connection, experiment, "job", _JOB_COLUMNS)
         with self._run(experiment, name, {"kind": "job"}) as (run_id, tags):
             log_config(self.connection, run_id, asked)
             config = settings.model_dump(mode="json", exclude={"tracking"})
@@ -65,13 +73,15 @@ class Tracker:
 
     @contextmanager
     def training_run(self, job: TrainingJob, folder: Path) -> Iterator[None]:
-        """The run of a `train` job, which ends by logging `job`. Its adapter has its own run."""
+        """The run of a `train` job, which ends by logging `job`. An adapter's run is its child."""
         asked, connection = self.invocation, self.connection
         experiment = connection.experiment(self.experiment + TRAINING_SUFFIX)
         tags = {"kind": TRAINING_JOB, "swept": str(bool(asked.swept))}
-        name = " ".join(asked.differences()) or f"train {Path(job.model).name} {job.method}"
+        name = asked.run_name() or f"train {Path(job.model).name} {job.method}"
+        add_view(connection, experiment, TRAINING_JOB, _TRAINING_COLUMNS)
         with self._run(experiment, name, tags) as (run_id, _):
-            connection.log(run_id, asked.swept)
+            self.training_id = run_id
+            connection.log(run_id, as_params(asked.swept))
             try:
                 yield
             except Exception as error:
@@ -88,7 +98,7 @@ class Tracker:
         """Leaves a failed run for a job that stopped before it had one."""
         experiment = self.connection.experiment(self.experiment)
         tags = self._tags() | {"kind": "job", REASON: reason_of(error)}
-        name = without_secrets(" ".join(self.invocation.differences())) or self.invocation.verb
+        name = without_secrets(self.invocation.run_name()) or self.invocation.verb
         run_id = self.connection.create_run(experiment, name, tags)
         with self.connection.client() as client:
             client.set_terminated(run_id, "FAILED")
@@ -97,7 +107,10 @@ class Tracker:
         asked = self.invocation
         tags = {"verb": asked.verb, "sweep": self.settings.launch, USER: user()}
         tags |= {"in_sweep": str(asked.in_sweep), "sweep.started": str(asked.started)}
-        return tags | ({"sweep.job": str(asked.number)} if asked.in_sweep else {})
+        if asked.in_sweep:
+            tags["sweep.job"] = str(asked.number)
+            tags[SWEPT] = without_secrets(" ".join(asked.differences()))
+        return tags
 
     @contextmanager
     def _run(

@@ -1,0 +1,58 @@
+"""What MLflow's UI shows with no set-up: the lists of runs, and a job's description."""
+
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from disrouter.report import markdown
+from disrouter.report.summary import Summary, advice
+from disrouter.tracking.connection import Connection
+
+DESCRIPTION = "mlflow.note.content"
+_LONGEST_DESCRIPTION = 8000
+_VIEW_TAG = "mlflow.sharedViewState.disrouter"
+
+
+def add_view(connection: Connection, experiment: str, kind: str, columns: Sequence[str]) -> None:
+    """Saves a list of one `kind` of run, so that no job is pushed off it by children."""
+    state = {
+        "searchFilter": f"tags.kind = '{kind}'",
+        "selectedColumns": columns,
+        "columnOrder": columns,
+        "columnWidths": dict.fromkeys(columns, 105)
+        | {columns[0]: 210, "attributes.`Run Name`": 260},
+    }
+    view = {"name": "Jobs", "createdAt": 0, "state": json.dumps(state)}
+    with connection.client() as client:
+        if _VIEW_TAG not in client.get_experiment(experiment).tags:
+            client.set_experiment_tag(experiment, _VIEW_TAG, json.dumps(view))
+
+
+def address_of_runs(experiment: Any) -> str:
+    """What follows the server's address. An experiment's own address opens on its traces."""
+    view = "&viewStateShareKey=disrouter" if _VIEW_TAG in experiment.tags else ""
+    return f"/#/experiments/{experiment.experiment_id}/runs?workflowType=machine_learning{view}"
+
+
+def job_description(summary: Summary, adapters: Sequence[str]) -> str:
+    """The ranked tables, as many as MLflow has room for, and links to the adapters' versions."""
+    blocks = [f"**{markdown.escaped(summary.headline)}**", *map(markdown.escaped, summary.key)]
+    for ranking in summary.rankings:
+        table = markdown.of_listing(ranking.listing())
+        blocks.append(f"{markdown.escaped(advice(ranking))}\n\n{table}")
+    blocks += map(markdown.escaped, summary.caveats)
+    ending = ["`disrouter report` has the rest, and the commands that deploy a choice."]
+    if adapters:
+        ending.insert(0, f"Adapters: {', '.join(map(version_link, adapters))}.")
+    while len("\n\n".join(blocks + ending)) > _LONGEST_DESCRIPTION and blocks:
+        blocks.pop()
+    return "\n\n".join(blocks + ending)[:_LONGEST_DESCRIPTION]
+
+
+def version_link(address: str) -> str:
+    """Markdown for models:/NAME/VERSION."""
+    name, _, version = address.removeprefix("models:/").rpartition("/")
+    if not re.fullmatch(r"[\w.-]+", name):
+        return markdown.escaped(address)
+    return f"[{markdown.escaped(name)} v{version}](#/models/{name}/versions/{version})"
