@@ -179,7 +179,7 @@ def test_mlflow_has_a_parent_with_a_child_for_each_router_and_alpha(finished):
         ] == pytest.approx(list(row[["accuracy", "cost", "utility", "utility"]]))
         assert {
             "pool",
-            "utility",
+            "utility_formula",
             "prompt",
             "seed",
             "data.seed",
@@ -274,6 +274,12 @@ def test_a_new_agent_is_registered_and_joins_a_pool_without_retraining_the_other
     assert (
         finished.mlflow.get_run(version.run_id).data.metrics["held_out/newcomer/calibrated/auroc"]
         > 0.98
+    )
+    # The job's own run has the curves too, and a last loss that is not one batch's.
+    job_run = finished.mlflow.get_run(version.run_id).data.tags["mlflow.parentRunId"]
+    batches = [point.value for point in finished.mlflow.get_metric_history(job_run, "batch_loss")]
+    assert finished.mlflow.get_run(job_run).data.metrics["loss"] == pytest.approx(
+        sum(batches[-10:]) / 10
     )
     adapter = finished.mlflow.download_artifacts(version.run_id, "adapter", str(finished.root))
     assert AutoPeftModelForCausalLM.from_pretrained(adapter).peft_config["default"].r == 8

@@ -8,9 +8,10 @@ import pytest
 from harness import compose
 
 from disrouter.report import terminal
-from disrouter.report.job import Job
+from disrouter.report.job import Job, group_jobs
 from disrouter.report.page import write_report
 from disrouter.report.published import beside_published
+from disrouter.report.summary import Summary
 from disrouter.tasks.catalogue import BENCHMARKS
 
 RESULTS = pd.DataFrame(
@@ -45,7 +46,7 @@ def facts_of(*overrides):
 )
 def test_only_the_papers_setting_is_compared(overrides, published):
     listing = beside_published(facts_of(*overrides), RESULTS)
-    assert [(row[0], row[4]) for row in (listing.rows if listing else [])] == published
+    assert [(row[2], row[4]) for row in listing.rows] == published
 
 
 def test_the_subset_has_the_settings_that_key_the_whole_pools_stored_work():
@@ -59,9 +60,10 @@ def test_the_terminal_and_the_report_show_both(tmp_path, capsys):
     job = Job.open(shutil.copytree(Path(__file__).parent / "formats/v2/job", tmp_path / "job"))
     kept = {k: v for k, v in job.facts.items() if not k.startswith(("model.", "scored_split."))}
     job.facts = kept | facts_of("experiment=paper")
-    tables = {name: job.table(name) for name in ("results", "details", "comparisons")}
-    terminal.show_results(job, tables)
-    (ours,) = tables["results"].query("router == 'disrouter_sft' and scope == 'in_domain'").utility
+    terminal.show_summary(Summary(group_jobs([job])))
+    (ours,) = (
+        job.table("results").query("router == 'disrouter_sft' and scope == 'in_domain'").utility
+    )
     line = next(line for line in capsys.readouterr().out.splitlines() if "in domain" in line)
     assert (line.split()[4], line.split()[-2:]) == (f"{ours:.3f}", ["0.57", f"{ours - 0.57:+.2f}"])
     page = write_report([job], tmp_path).read_text()

@@ -8,7 +8,10 @@ import pandas as pd
 import pytest
 from harness import Workspace, plan, work_of
 
+from disrouter import Cascade
 from disrouter.measure import Measure
+from disrouter.report.job import group_jobs
+from disrouter.report.summary import Summary
 
 ROUTERS = "routers=[disrouter_calibrated,smallest,largest]", "alpha=0.5", "member_worth=false"
 
@@ -53,6 +56,20 @@ def test_a_members_answers_stand_in_for_golds_and_nothing_says_accuracy(stocked,
         texts[run.info.run_name] = json.dumps([*run.data.metrics, *run.data.params])
     assert [name for name, text in texts.items() if re.search("(?i)accuracy", text)] == []
     assert "match large's" in texts["the terminal"]
+
+
+@pytest.mark.long
+def test_with_a_reference_only_a_target_is_recommended_and_exported(stocked):
+    words = "pool.use=[middle,large]", "+task.digits.kind=number", "reference=large"
+    (job,) = stocked.sweep(*ROUTERS, *words)
+    costs = "costs={middle:0.3,large:0.9}"
+    replayed = stocked.jobs("replay", "-m", f"table={job.folder}/outcomes.parquet", costs, *ROUTERS)
+    for jobs in ([job], replayed):
+        assert [r.goal for r in Summary(group_jobs(jobs)).recommendations] == [("keep", 0.95)]
+    stocked.command("export", "to=cascade")
+    assert Cascade.from_folder(stocked.root / "cascade").keep == 0.95
+    with pytest.raises(SystemExit, match="Export by keep= or budget="):
+        stocked.command("export", "to=by-alpha", "alpha=0.5")
 
 
 def test_only_our_own_words_are_changed():

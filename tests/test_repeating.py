@@ -136,7 +136,8 @@ def test_a_run_is_repeated_without_its_presets(finished, monkeypatch):
 @pytest.mark.long
 def test_the_manuals_ten_lines_plot_utility_against_alpha(here, monkeypatch):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", here.uri)  # Puts back what the lines set.
-    disrouter.replay(recorded(), [COSTS, "routers=[smallest,largest]", "launch=my-sweep"])
+    for costs in (COSTS.replace("0.9", "0.7"), COSTS):  # The first is not to be averaged in.
+        disrouter.replay(recorded(), ["-m", costs, "routers=[smallest,largest]", "launch=my-sweep"])
     manual = (Path(__file__).parents[1] / "docs/sweeps.md").read_text()
     (lines,) = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
     assert len(lines.strip().splitlines()) <= 10

@@ -146,12 +146,12 @@ def test_runs_are_named_by_what_was_swept_and_hold_it(workspace, replay, monkeyp
     experiment = workspace.mlflow.get_experiment_by_name("night-shift").experiment_id
     runs = {run.info.run_name: run for run in workspace.mlflow.search_runs([experiment])}
     assert set(runs) == {
-        "least_gain=0.1 [figures]",
-        "least_gain=0.2",
-        "least_gain=0.1 smallest α=0.5",
-        "least_gain=0.2 smallest α=0.5",
+        "lg=0.1 (least_gain=0.1) [figures]",
+        "lg=0.2 (least_gain=0.2)",
+        "α=0.5 smallest least_gain=0.1",
+        "α=0.5 smallest least_gain=0.2",
     }
-    child = runs["least_gain=0.2 smallest α=0.5"].data
+    child = runs["α=0.5 smallest least_gain=0.2"].data
     assert child.params["router.disrouter_mesh.least_gain"] == "0.2"
     assert {COSTS, "alpha=0.5"} <= set(shlex.split(child.params["overrides"]))
     by_age = [
@@ -159,7 +159,7 @@ def test_runs_are_named_by_what_was_swept_and_hold_it(workspace, replay, monkeyp
     ]
     assert sorted(by_age) == [0, 0.5]
 
-    parent = workspace.mlflow.get_run(runs["least_gain=0.2"].info.run_id)
+    parent = workspace.mlflow.get_run(runs["lg=0.2 (least_gain=0.2)"].info.run_id)
     inputs = {own.tags[0].value: own.dataset for own in parent.inputs.dataset_inputs}
     assert json.loads(inputs["evaluation"].profile) == {"num_rows": 200}
     assert mlflow.data.get_source(inputs["evaluation"]).uri.endswith("t.csv")

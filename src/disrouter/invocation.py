@@ -44,7 +44,8 @@ class Invocation:
     def run_name(self) -> str:
         """Its differences, after a short form, since MLflow's list shows about 15 characters."""
         words = self.differences()
-        short = " ".join(sorted(map(_shortened, words), key=len))
+        # Numbers go first, since a list of names may fill the column.
+        short = " ".join(sorted(map(_shortened, words), key=lambda word: "=" not in word))
         return short if sorted(short.split()) == sorted(words) else f"{short} ({' '.join(words)})"
 
 

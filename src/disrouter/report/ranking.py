@@ -129,7 +129,7 @@ class Ranking:
             return cells | {"% by member": "/".join(percents)}
         bounds = [number(entry.figure(f"utility_{side}")) for side in ("low", "high")]
         cells["spend"] = number(entry.figure("spend"), ".2f")
-        cells["95% interval"] = "..".join(filter(None, bounds))
+        cells["utility, 95%"] = "..".join(filter(None, bounds))
         return cells | {"vs best single": entry.lead}
 
 
@@ -163,13 +163,12 @@ def _ranked(
         entries.append(Entry(chosen.group, figures, chosen, f"at {chosen.goal}"))
     elif chosen and chosen.is_smaller_pool:
         entries.append(Entry(chosen.group, chosen.means, chosen, "subset"))
-    ranking = Ranking(goal, entries, recommendation, has_pools)
     # Of equals, the bound comes first, then the choice, then the line to beat.
     entries.sort(
         key=lambda e: (e.router != "oracle", e.candidate is not chosen, e.router != SINGLE)
     )
-    entries.sort(key=ranking.place)
-    return ranking
+    ranking = Ranking(goal, entries, recommendation, has_pools)
+    return replace(ranking, entries=sorted(entries, key=ranking.place))
 
 
 def _entries(leaderboard: Leaderboard, candidates: Sequence[Candidate]) -> list[tuple[Goal, Entry]]:

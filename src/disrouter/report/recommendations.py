@@ -71,7 +71,10 @@ class Candidate:
     def rank(self) -> tuple[Any, ...]:
         """Of equals, a single model comes first, and then the fewest members."""
         is_router = self.row["router"] != SINGLE
-        return not self.is_assured, -round(merit(self.means), 9), is_router, len(self.members)
+        if not self.is_assured:
+            # The nearest to a target is the cheapest member, or the most accurate one.
+            return True, is_router, self.row["cost"]
+        return False, -round(merit(self.means), 9), is_router, len(self.members)
 
 
 @dataclass(frozen=True)
@@ -99,7 +102,8 @@ class Recommendation:
     def to_deploy(self) -> str | None:
         """For a replay, which has no models: a run that has them, and then its export."""
         chosen = self.chosen
-        if not chosen.is_replay or len(chosen.members) == 1:
+        is_one_model = chosen.row["router"] == SINGLE and " and " not in chosen.row["against"]
+        if not chosen.is_replay or is_one_model:
             return None
         facts = chosen.job.facts
         pool = split_members(facts["pool"].partition(":")[2])

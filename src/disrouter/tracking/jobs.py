@@ -108,13 +108,13 @@ def _main_ranking(summary: Summary) -> Ranking | None:
 def _job_metrics(summary: Summary, tables: Mapping[str, pd.DataFrame]) -> dict[str, float]:
     """The recommended router's figures, then each router's for a target, and the agents'."""
     metrics: dict[str, float] = {}
+    main = _main_ranking(summary)
+    if main and main.recommended:
+        metrics = {name: main.recommended.figure(name) for name in _FIGURES}
     for ranking in summary.rankings:
         if ranking.recommended:
-            target, value = ranking.goal
-            figures = {name: ranking.recommended.figure(name) for name in _FIGURES}
-            if ranking is _main_ranking(summary):
-                metrics |= figures
-            metrics |= {f"{target}/{value:g}/{name}": figures[name] for name in _FIGURES}
+            start = f"{ranking.goal.target}/{ranking.goal.value:g}"
+            metrics |= {f"{start}/{name}": ranking.recommended.figure(name) for name in _FIGURES}
     for row in tables["targets"].to_dict("records") if "targets" in tables else []:
         start = f"{row['target']}/{row['value']:g}/{row['router']}"
         metrics |= {f"{start}/{name}": row[name] for name in ("accuracy", "cost", "met")}

@@ -31,10 +31,8 @@ from disrouter.verbs import reads
 # A pool's label is left out of a run's name if it is longer than this.
 _LONGEST_LABEL = 30
 # A run with a reference has agreement in place of accuracy. MLflow shows only those that exist.
-_JOB_COLUMNS = ["tags.`recommended`"]
-_JOB_COLUMNS += [f"metrics.`{name}`" for name in ("accuracy", "agreement", "cost", "utility")]
-_TRAINING_COLUMNS = ["tags.`verdict`"]
-_TRAINING_COLUMNS += [f"metrics.`{name}`" for name in ("auroc", "control", "length", "loss")]
+_JOB_METRICS = ("accuracy", "agreement", "cost", "utility")
+_TRAINING_METRICS = ("auroc", "control", "loss")
 
 
 class Tracker:
@@ -55,7 +53,7 @@ class Tracker:
         label = pool if len(pool) <= _LONGEST_LABEL else pool.partition(":")[0]
         name = asked.run_name() or label
         experiment = self.connection.experiment(self.experiment)
-        add_view(self.connection, experiment, "job", _JOB_COLUMNS)
+        add_view(self.connection, experiment, "job", _JOB_METRICS, "recommended")
         with self._run(experiment, name, {"kind": "job"}) as (run_id, tags):
             log_config(self.connection, run_id, asked)
             config = settings.model_dump(mode="json", exclude={"tracking"})
@@ -78,7 +76,7 @@ class Tracker:
         experiment = connection.experiment(self.experiment + TRAINING_SUFFIX)
         tags = {"kind": TRAINING_JOB, "swept": str(bool(asked.swept))}
         name = asked.run_name() or f"train {Path(job.model).name} {job.method}"
-        add_view(connection, experiment, TRAINING_JOB, _TRAINING_COLUMNS)
+        add_view(connection, experiment, TRAINING_JOB, _TRAINING_METRICS, "verdict")
         with self._run(experiment, name, tags) as (run_id, _):
             self.training_id = run_id
             connection.log(run_id, as_params(asked.swept))

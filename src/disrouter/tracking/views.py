@@ -14,14 +14,16 @@ _LONGEST_DESCRIPTION = 8000
 _VIEW_TAG = "mlflow.sharedViewState.disrouter"
 
 
-def add_view(connection: Connection, experiment: str, kind: str, columns: Sequence[str]) -> None:
+def add_view(
+    connection: Connection, experiment: str, kind: str, metrics: Sequence[str], tag: str
+) -> None:
     """Saves a list of one `kind` of run, so that no job is pushed off it by children."""
+    widths = {f"metrics.`{name}`": 90 for name in metrics} | {f"tags.`{tag}`": 230}
     state = {
         "searchFilter": f"tags.kind = '{kind}'",
-        "selectedColumns": columns,
-        "columnOrder": columns,
-        "columnWidths": dict.fromkeys(columns, 105)
-        | {columns[0]: 210, "attributes.`Run Name`": 260},
+        "selectedColumns": list(widths),
+        "columnOrder": list(widths),
+        "columnWidths": widths,
     }
     view = {"name": "Jobs", "createdAt": 0, "state": json.dumps(state)}
     with connection.client() as client:
@@ -37,7 +39,11 @@ def address_of_runs(experiment: Any) -> str:
 
 def job_description(summary: Summary, adapters: Sequence[str]) -> str:
     """The ranked tables, as many as MLflow has room for, and links to the adapters' versions."""
-    blocks = [f"**{markdown.escaped(summary.headline)}**", *map(markdown.escaped, summary.key)]
+    # MLflow shows about four lines until it is asked for more.
+    chosen = [f"{r.recommended.name} at {r.goal}" for r in summary.rankings if r.recommended]
+    choices = f" Choose {', '.join(chosen)}." if chosen else ""
+    blocks = [f"**{markdown.escaped(summary.headline)}**{markdown.escaped(choices)}"]
+    blocks += map(markdown.escaped, summary.key)
     for ranking in summary.rankings:
         table = markdown.of_listing(ranking.listing())
         blocks.append(f"{markdown.escaped(advice(ranking))}\n\n{table}")
