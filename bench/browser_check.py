@@ -100,7 +100,7 @@ def check_mlflow(page, address, router, out):
     page.get_by_role("button", name="Close", exact=True).last.click()  # The assistant's panel.
     page.screenshot(path=out / "jobs.png")
     page.get_by_role("link", name=jobs[0].info.run_name).first.click()
-    page.get_by_role("button", name="Show more").click()
+    page.get_by_text("Show more", exact=True).first.click()
     expect(page.get_by_role("cell").filter(has_text="★").first).to_be_visible()
     page.screenshot(path=out / "job.png")
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from disrouter.report import markdown
+from disrouter.report.listings import Listing
 from disrouter.report.summary import Summary, advice
 from disrouter.tracking.connection import Connection
 
@@ -45,7 +46,7 @@ def job_description(summary: Summary, adapters: Sequence[str]) -> str:
     blocks = [f"**{markdown.escaped(summary.headline)}**{markdown.escaped(choices)}"]
     blocks += map(markdown.escaped, summary.key)
     for ranking in summary.rankings:
-        table = markdown.of_listing(ranking.listing())
+        table = as_table(ranking.listing())
         blocks.append(f"{markdown.escaped(advice(ranking))}\n\n{table}")
     blocks += map(markdown.escaped, summary.caveats)
     ending = ["`disrouter report` has the rest, and the commands that deploy a choice."]
@@ -54,6 +55,18 @@ def job_description(summary: Summary, adapters: Sequence[str]) -> str:
     while len("\n\n".join(blocks + ending)) > _LONGEST_DESCRIPTION and blocks:
         blocks.pop()
     return "\n\n".join(blocks + ending)[:_LONGEST_DESCRIPTION]
+
+
+def as_table(listing: Listing) -> str:
+    """MLflow's description is narrow and pads no cell, so this adds gaps and has no interval."""
+    columns = [place for place, header in enumerate(listing.headers) if "95%" not in header]
+    rows = [[markdown.escaped(row[place]) for place in columns] for row in listing.rows]
+    if listing.marked is not None:
+        rows[listing.marked][0] += " ★"
+        rows[listing.marked] = [f"**{cell}**" if cell else "" for cell in rows[listing.marked]]
+    lines = markdown.table([listing.headers[place] for place in columns], rows).splitlines()
+    lines[1] = "|:--" * len(columns) + "|"
+    return "\n".join(line.replace(" | ", "&ensp; | ") for line in lines)
 
 
 def version_link(address: str) -> str:
