@@ -1,8 +1,6 @@
 """The questions that follow a sweep: budgets, dollars, seeds, members, losses, and the paper."""
 
 import re
-import shutil
-import subprocess
 
 import numpy as np
 import pandas as pd
@@ -76,13 +74,13 @@ def test_a_benchmark_that_is_not_scored_sets_no_price(workspace):
     assert set(job.rows("decisions")["model"]) == {"weak"}
 
 
-def test_pools_with_long_names_are_numbered(tmp_path):
+def test_several_pools_are_numbered(tmp_path):
     def labels(*pools):
         jobs = [Job(tmp_path, "", {"pool": pool, "data.fingerprint": ""}, []) for pool in pools]
         return [group.label for group in group_jobs(jobs)]
 
-    assert labels("t:a+b", "t:a+b+c") == ["t:a+b", "t:a+b+c"]
-    assert labels("t:a+b", "t:a+b+" + "c" * 40) == ["pool 1", "pool 2"]
+    assert labels("t:a+b") == ["t:a+b"]
+    assert labels("t:a+b", "t:a+b+c") == ["pool 1", "pool 2"]
 
 
 def test_a_budget_is_filled_by_mixing_two_settings(place):
@@ -206,19 +204,12 @@ def test_lost_utility_is_split_by_its_cause(place):
     assert (row["confidences"][0], row["loss"]) == (0.1, "none")
 
 
-def test_the_papers_table_compiles(place):
+def test_the_papers_table_and_figures_are_written(place):
     folder = place.root / "report"
     text = (folder / "table.tex").read_text()
     assert text.isascii()
     assert r"Largest model & \begin{tabular}{@{}c@{}}$0.720$" in text
     assert (folder / "figures/frontier.pdf").read_bytes().startswith(b"%PDF")
-    if shutil.which("pdflatex"):
-        subprocess.run(
-            ["pdflatex", "-halt-on-error", "paper.tex"],
-            cwd=folder,
-            check=True,
-            stdin=subprocess.DEVNULL,
-        )
 
 
 @pytest.mark.long

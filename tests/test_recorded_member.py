@@ -162,7 +162,7 @@ def test_a_run_leaves_out_what_the_log_lacks_and_gives_each_members_share(worksp
         (0.3 * targets["share.middle"] + 0.9 * targets["share.big"]).tolist()
     )
     assert (targets["share.middle"] + targets["share.big"]).tolist() == pytest.approx([1] * 8)
-    assert "middle 0%, big 100%" in printed
+    assert " 0/100" in printed
     workspace.command("report")
     for advice in json.loads((workspace.root / "report/recommendations.json").read_text()):
         shares = advice["shares"]

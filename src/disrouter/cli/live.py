@@ -91,7 +91,8 @@ def export(options: Namespace) -> None:
     source = source.narrowed(listed(options.pool_use), aim)
     router = source.router(options.router)
     print(source.describe(router), file=sys.stderr)
-    aim = aim or Aim("alpha", source.config.alpha)
+    targets = {"budget": source.config.budget, "keep": source.config.keep}
+    aim = aim or one_aim(targets) or Aim("alpha", source.config.alpha)
     with TemporaryDirectory() as unused:
         _warn_if_unmet(LiveRouter(source.config, router, 0, Store(Path(unused))), aim)
     folder = Path(options.to).expanduser()

@@ -81,6 +81,8 @@ class Leaderboard:
             for scope, found in self.scopes.paired(
                 np.stack(list(by_seed.values())), 0, self.refits.spread(*key)
             ).items()
+            # Where all rows score alike under every seed, a job's own interval allows for others.
+            if found.high - found.low > 1e-9
         }
         keys = table[["router", "alpha", "scope"]].itertuples(index=False, name=None)
         own = table[["utility_low", "utility_high"]].to_numpy()

@@ -2,9 +2,8 @@
 
 import shlex
 import textwrap
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -146,35 +145,3 @@ def show_how_to_add(member: PoolMember, agent: Agent, uri: str, folder: Path) ->
         f"Add it to a pool with this override (its cost is placed by size among {pool.name}'s):\n"
         f"  {shlex.join(overrides)}"
     )
-
-
-def show_plan(plan: Mapping[str, Any], pool: str) -> None:
-    if not plan["stages"]:
-        print(f"\n{pool}: every reply and adapter is in the store, so no pool model will load.")
-        return
-    rows = [
-        [
-            stage["member"],
-            f"training ({stage['kind']})" if stage["adapters"] else stage["kind"],
-            f"{stage['calls']:,}" if stage["calls"] else "",
-            f"{stage['tokens']:,.0f}",
-            _duration(stage["seconds"]),
-            "this store" if stage["timed"] else "reference",
-        ]
-        for stage in plan["stages"]
-    ]
-    headers = ["member", "work", "calls", "tokens", "time", "rate from"]
-    show(f"{pool} on {plan['device']}", headers, rows, labels=2)
-    bound = "at most " if plan["model_calls_is_bound"] else ""
-    print(
-        f"\nLeft to do: {bound}{plan['model_calls']:,} model calls and {plan['adapters']} "
-        f"trainings.\nEstimated: {plan['tokens']:,} tokens, {plan['memory_gb']:.1f} GB of memory, "
-        f"{plan['disk_gb']:.2f} GB of disk and {_duration(plan['seconds'])}, not counting "
-        "loading, the baselines' fits or scoring."
-    )
-
-
-def _duration(seconds: float) -> str:
-    if seconds >= 5400:
-        return f"{seconds / 3600:,.1f} h"
-    return f"{seconds / 60:.0f} min" if seconds >= 90 else f"{seconds:.0f} s"

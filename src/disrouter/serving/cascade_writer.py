@@ -41,6 +41,8 @@ def write_cascade_config(
         return
     fields: Fields = {"run_id": run_id}
     fields |= _settings_fields(settings, models)
+    if settings.reference:  # Agreement with a reference misleads α, so it serves its first target.
+        fields |= dict(settings.targets[:1])
     fields |= _member_fields(settings, models, addresses)
     fields |= _learned_fields(results)
     fields |= _router_fields(settings, routers)

@@ -93,6 +93,11 @@ def export_cascade(
     is_taken = folder.exists() and (not folder.is_dir() or any(folder.iterdir()))
     if is_taken and not (folder / FILE).is_file():
         raise not_empty
+    if source.reference and not (source.config.budget or source.config.keep):
+        raise InputError(
+            f"This run's scores are agreement with {source.reference}, which flatters that "
+            "member and misleads α. Export by keep= or budget=."
+        )
     source.config.check_can_answer()
     with TemporaryDirectory() as downloads:
         store = Store(store_dir if store_dir.is_dir() else Path(downloads))

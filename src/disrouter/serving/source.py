@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from disrouter.config import Member
+from disrouter.config import DEFAULT_KEEP, Member
 from disrouter.errors import InputError
 from disrouter.serving.cascade_file import FILE, CascadeConfig
 from disrouter.serving.live_router import Aim
@@ -32,6 +32,8 @@ class Source:
     # For a child run: its router, which may be one that cannot run live.
     childs_router: str | None = None
     remarks: Sequence[str] = ()
+    # The member whose answers stood in for its run's golds.
+    reference: str | None = None
 
     @classmethod
     def of_run(cls, run_id: str | None, uri: str | None, experiment: str | None) -> "Source":
@@ -40,6 +42,9 @@ class Source:
         config = relocated(CascadeConfig.parse(text), connection.located)
         alpha = float(params.get("alpha", config.alpha))
         config = config.model_copy(update={"alpha": alpha, "run_id": parent})
+        reference = params.get("reference")
+        if reference and not (config.budget or config.keep):
+            config = config.model_copy(update=dict([DEFAULT_KEEP]))
         registry = Registry(connection, "")
 
         def fetch(address: str, kind: str, digest: str | None, store: Store) -> Path:
@@ -50,7 +55,7 @@ class Source:
             ended = job_run_of(connection, parent).info.end_time
             return registry.fetch(address, store, ended and ended + _CLOCK_SKEW_MS)
 
-        return cls(config, fetch, connection, params.get("router"), remarks)
+        return cls(config, fetch, connection, params.get("router"), remarks, reference)
 
     @classmethod
     def of_folder(cls, folder: Path) -> "Source":

@@ -61,7 +61,9 @@ class JobContext:
 
     @cached_property
     def registry(self) -> Registry:
-        return Registry(self.connection, self.tracker.experiment)
+        tracker = self.tracker
+        name = self.invocation.run_name()
+        return Registry(self.connection, tracker.experiment, name, tracker.training_id)
 
     @cached_property
     def executor(self) -> Executor:

@@ -11,11 +11,10 @@ from disrouter.memo import memoised
 from disrouter.pool.inference import MemberResults
 from disrouter.pool.member import PoolMember
 from disrouter.progress import log
-from disrouter.report import listings, terminal
+from disrouter.report import terminal
 from disrouter.report.job import Job, find_jobs, group_jobs
-from disrouter.report.leaderboard import Leaderboard
 from disrouter.report.missing import Failure, find_failures, missing_jobs
-from disrouter.report.summary import about_seeds
+from disrouter.report.summary import Summary
 from disrouter.report.trainings import find_trainings, training_table
 from disrouter.routers.factory import Needs
 from disrouter.spreadsheet import write_csv
@@ -93,17 +92,18 @@ def finish_sweep(verb: str, folder: Path, launch: tuple[str, int], uri: str | No
 
 
 def _summarise(jobs: Sequence[Job], folder: Path, connection: Connection) -> None:
-    """Draws the figures and pools the seeds, and logs both on the sweep's first run."""
+    """Prints one table for all the jobs. Logs their figures and seeds on the sweep's first run."""
     from disrouter.report.figures import draw_figures
 
-    groups, run_id = group_jobs(jobs), jobs[0].run_id
-    log_figures(connection, run_id, [f.path for f in draw_figures(groups, folder / "figures")])
-    if repeated := [Leaderboard(group) for group in groups if len(group.seeds) > 1]:
-        tables = [leaderboard.seed_table() for leaderboard in repeated]
-        for group, table in zip((own.group for own in repeated), tables, strict=True):
-            terminal.show_listing(listings.seeds(table), f"{group.full_label}: ", group.measure)
-        print(*about_seeds(repeated))
-        named = [own.group.measure.columns(t) for own, t in zip(repeated, tables, strict=True)]
-        write_csv(pd.concat(named), folder / "seeds.csv")
-        log_seeds(connection, run_id, pd.concat(tables), folder / "seeds.csv")
-    print(f"\nSweep {jobs[0].launch[0]}: its figures are on run {run_id}. Next: disrouter report")
+    summary = Summary(group_jobs(jobs))
+    terminal.show_summary(summary)
+    run_id = jobs[0].run_id
+    figures = draw_figures(summary.groups, folder / "figures")
+    log_figures(connection, run_id, [figure.path for figure in figures])
+    repeated = [board for board in summary.leaderboards if len(board.group.seeds) > 1]
+    if repeated:
+        tables = [board.group.measure.columns(board.seed_table()) for board in repeated]
+        write_csv(pd.concat(tables), folder / "seeds.csv")
+        log_seeds(connection, run_id, folder / "seeds.csv")
+    print(f"\nSweep {jobs[0].launch[0]}: its figures are on run {run_id}.")
+    print("`disrouter report` has the rest, with export commands; `disrouter ui` opens MLflow.")
