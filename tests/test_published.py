@@ -9,8 +9,8 @@ from harness import compose
 
 from disrouter.report import terminal
 from disrouter.report.job import Job, group_jobs
+from disrouter.report.listings import beside_published
 from disrouter.report.page import write_report
-from disrouter.report.published import beside_published
 from disrouter.report.summary import Summary
 from disrouter.tasks.catalogue import BENCHMARKS
 

@@ -97,6 +97,14 @@ def test_ui_says_that_a_folder_has_no_runs(workspace):
     assert not (workspace.root / "mlruns").exists()
 
 
+def test_ui_prints_the_address_of_the_runs_on_a_server(swept, monkeypatch, capsys):
+    on_disk = Connection(swept.uri)
+    monkeypatch.setattr("disrouter.tracking.connection.Connection", lambda *_, **__: on_disk)
+    swept.command("ui", "tracking.uri=http://me:secret@127.0.0.1:5000/mlflow/")
+    runs = address_of_runs(latest_experiment(on_disk))
+    assert capsys.readouterr().out.split()[-1] == f"http://127.0.0.1:5000/mlflow{runs}"
+
+
 @pytest.mark.parametrize(
     "sweep",
     [
@@ -160,6 +168,21 @@ def test_every_higher_row_and_any_extra_compute_is_explained(finished):
         ]
         assert all(e.router in advice(ranking) for e in higher if e.router != "oracle")
         assert ("times the compute" in advice(ranking)) == (chosen.figure("spend") > 1.005)
+
+
+def test_extra_compute_is_said_of_a_subset_and_of_a_target(workspace):
+    # Weak is cheap, but takes twice the compute of the others.
+    table = recorded()
+    table["compute"] = table["model"].map({"weak": 200, "idle": 100, "big": 100})
+    table.to_csv(workspace.root / "t.csv", index=False)
+    words = "routers=[disrouter_calibrated]", "alpha=0.2", "budget=0.7", "fit_repeats=0"
+    jobs = workspace.jobs("replay", "table=t.csv", COSTS, *words)
+    at_alpha, for_budget = Summary(group_jobs(jobs)).rankings
+    assert at_alpha.recommended.candidate.is_smaller_pool
+    for ranking in (at_alpha, for_budget):
+        spend = 1 + ranking.recommended.figure("share.weak")
+        assert ranking.recommended.figure("spend") == pytest.approx(spend)
+        assert f"{spend:.2f} times" in advice(ranking)
 
 
 def test_a_jobs_description_links_to_the_versions_that_it_used(finished):

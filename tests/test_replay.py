@@ -10,7 +10,7 @@ from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 
 from disrouter.outcomes.replay import ReplayTable
-from disrouter.report import lines
+from disrouter.report import figures
 from disrouter.spreadsheet import write_csv
 
 COSTS = "costs={weak:0.1,big-1.5:0.9}"
@@ -79,10 +79,11 @@ def test_a_router_that_trains_for_each_alpha_has_a_curve_up_to_the_best_model(fi
 
 
 def test_no_two_lines_of_a_figure_share_a_colour():
-    names = ["mine", "yours", "theirs", "disrouter_charged", *lines._COLOURS]
+    names = ["mine", "yours", "theirs", "disrouter_charged", *figures._COLOURS]
     drawn = {name: [(0, height), (1, height)] for height, name in enumerate(names)}
-    colours = lines._draw(Figure().subplots(), drawn, drawn)
-    assert len({to_hex(colour) for colour in colours.values()}) == len(names)
+    axes = Figure().subplots()
+    figures._draw(axes, drawn, drawn)
+    assert len({to_hex(line.get_color()) for line in axes.lines}) == len(names)
 
 
 @pytest.mark.long

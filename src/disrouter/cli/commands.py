@@ -1,6 +1,7 @@
 """The verbs `report`, `ui` and `store`."""
 
 import os
+import re
 import sys
 from argparse import Namespace
 from pathlib import Path
@@ -11,11 +12,10 @@ from disrouter.errors import InputError
 
 
 def report(options: Namespace) -> None:
-    from disrouter.report.job import Selection, find_jobs
-    from disrouter.report.missing import find_failures, missing_jobs
-    from disrouter.report.page import write_report
+    from disrouter.report.job import Selection, find_failures, find_jobs, missing_jobs
+    from disrouter.report.page import write_report, write_training_report
     from disrouter.report.terminal import show_trainings
-    from disrouter.report.trainings import find_trainings, write_training_report
+    from disrouter.report.trainings import find_trainings
     from disrouter.tracking.connection import Connection, without_secrets
     from disrouter.tracking.search import download_sweep, download_trainings, find_failed_runs
 
@@ -67,20 +67,28 @@ def ui(options: Namespace) -> None:
     from disrouter.tracking.views import address_of_runs
 
     uri = resolve_uri(options.tracking_uri)
-    if uri.startswith("http"):
-        print(f"The runs are on a server. Open {without_secrets(uri)}")
-        return
-    listen(options.host, options.port).close()
+    is_on_a_server = uri.startswith("http")
+    if not is_on_a_server:
+        listen(options.host, options.port).close()
     experiment = latest_experiment(Connection(uri, create=False))
     if experiment is None:
         raise InputError(
             f"There are no runs in {without_secrets(uri)}. Run `disrouter run` first, or set "
             "tracking.uri."
         )
+    if is_on_a_server:
+        server = re.sub(r"(?<=://)[^/\s]*@", "", uri).rstrip("/")  # Without any password.
+        print(f"The runs are on a server. Open\n\n  {server}{address_of_runs(experiment)}")
+        return
     page = url(options.host, options.port) + address_of_runs(experiment)
     print(f"MLflow for {without_secrets(uri)}. Open\n\n  {page}\n", flush=True)
-    address = [f"--host={options.host}", f"--port={options.port}"]
-    command = [sys.executable, "-m", "mlflow", "ui", *address, "--workers=1"]
+    _start_mlflow_ui(uri, options.host, options.port)
+
+
+def _start_mlflow_ui(uri: str, host: str, port: int) -> None:
+    """Replaces this process with MLflow's server."""
+    command = [sys.executable, "-m", "mlflow", "ui", f"--host={host}", f"--port={port}"]
+    command.append("--workers=1")
     settings = {"MLFLOW_BACKEND_STORE_URI": uri, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
     # Its log would offer the bare address, and bury ours under a line for each request.
     settings["MLFLOW_LOGGING_LEVEL"] = "WARNING"

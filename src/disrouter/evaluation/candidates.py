@@ -18,6 +18,7 @@ from disrouter.member_names import join_members
 from disrouter.metrics.resampling import standard_error
 from disrouter.metrics.scopes import scored_weights
 from disrouter.metrics.utility import Weights
+from disrouter.outcomes.evidence import Evidence
 from disrouter.routers import Outcomes, Routes
 from disrouter.routers.agent_router import AgentRouter
 from disrouter.routers.base import Measured
@@ -68,7 +69,7 @@ class Candidates:
             # The job's own comparison covers the refits too.
             lead = self._leads.get((name, alpha), row)
             row |= {column: lead[column] for column in ("low", "high", "outcome")}
-            yield row | self._about_routes(rows.models, decided.routes)
+            yield row | self._about_routes(rows.models, decided.routes, self.evidence)
 
     def smaller_pool(self, alpha: float, worth: MemberWorth) -> Iterator[Row]:
         weights = Weights.of(self.fitted.formula, alpha)
@@ -79,7 +80,8 @@ class Candidates:
             members = fit.calibration.models
             rows = self.evidence.calibration
             row = self._at_alpha(worth.name, members, alpha, rows, held_out, scored)
-            yield row | self._about_routes(members, routes)
+            places = [rows.models.index(member) for member in members]
+            yield row | self._about_routes(members, routes, self.evidence.only(places))
 
     def for_targets(
         self, targets: Sequence[tuple[str, float]], table: TargetTable
@@ -97,7 +99,7 @@ class Candidates:
                     | {"assured": own.mix.holds, "met": own.met, "against": against}
                     | self._paired(measure, own.scored[place] - single.scored[place], 1.0)
                     | {f"share.{member}": share for member, share in own.shares.items()}
-                    | {"note": own.note}
+                    | {"note": own.note, "spend": self.fitted.spend(own.compute)["all"]}
                 )
 
     def _at_alpha(
@@ -138,10 +140,13 @@ class Candidates:
             "held_out_best_accuracy": round((shares @ every.correct).max(), 12),
         }
 
-    def _about_routes(self, members: Sequence[str], routes: Routes) -> Row:
+    def _about_routes(self, members: Sequence[str], routes: Routes, evidence: Evidence) -> Row:
+        """`evidence` is that of the `members` alone."""
         shares = self.evidence.evaluation.shares(routes.model)
         row: Row = {f"share.{member}": shares[place] for place, member in enumerate(members)}
-        return row | {"note": self.evidence.tuning_note(routes, members)}
+        row["note"] = self.evidence.tuning_note(routes, members)
+        row["spend"] = self.fitted.spend(evidence.used(routes, "compute"))["all"]
+        return row
 
     def _held_out(self, rows: Outcomes, own: np.ndarray, single: np.ndarray, sign: int) -> Row:
         """A router may have only some of the `rows`, so its figure comes from its paired lead."""

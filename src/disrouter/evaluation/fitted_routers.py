@@ -116,3 +116,12 @@ class FittedRouters:
                 f"{routes.source.partition('/')[0]!r} to the router's `needs`."
             )
         return Decisions(name, alpha, routes, correct, cost, weights.utility(correct, cost))
+
+    def spend(self, compute: np.ndarray) -> dict[str, float]:
+        """By scope, the queries' compute as a share of the largest member's. NaN if unknown."""
+        largest = self.evidence.answers["base"].matrix("compute")[:, -1]
+        if np.isnan(compute).any() or np.isnan(largest).any():
+            return dict.fromkeys(self.scopes.rows, np.nan)
+        used = self.scopes.means(compute)
+        used_by_largest = self.scopes.means(largest)
+        return {scope: used[scope] / used_by_largest[scope] for scope in self.scopes.rows}

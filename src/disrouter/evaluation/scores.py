@@ -72,7 +72,8 @@ class Scores:
 
     def _results(self, decided: Decisions, intervals: Mapping[str, Interval]) -> Iterator[Row]:
         accuracy, cost = self.scopes.means(decided.correct), self.scopes.means(decided.cost)
-        spend, spread = self._spend(decided), self._refits.spread(decided.router, decided.alpha)
+        spend = self.fitted.spend(self.evidence.used(decided.routes, "compute"))
+        spread = self._refits.spread(decided.router, decided.alpha)
         for scope, rows in self.scopes.rows.items():
             paper, blend = (
                 Weights.of(formula, decided.alpha).utility(accuracy[scope], cost[scope])
@@ -91,14 +92,6 @@ class Scores:
                 "utility_paper": paper,
                 "utility_blend": blend,
             }
-
-    def _spend(self, decided: Decisions) -> dict[str, float]:
-        used = self.evidence.used(decided.routes, "compute")
-        largest = self.evidence.answers["base"].matrix("compute")[:, -1]
-        if np.isnan(used).any() or np.isnan(largest).any():
-            return dict.fromkeys(self.scopes.rows, np.nan)
-        used_by_scope, largest_by_scope = self.scopes.means(used), self.scopes.means(largest)
-        return {scope: used_by_scope[scope] / largest_by_scope[scope] for scope in self.scopes.rows}
 
     def _details(self, decided: Decisions) -> Iterator[Row]:
         model, answers = decided.routes.model, self.evidence.answers[decided.routes.source]

@@ -30,6 +30,7 @@ class Reached(NamedTuple):
     shares: dict[str, float]
     # What training did to the answers that it takes, if that was much.
     note: str
+    compute: np.ndarray
 
 
 class TargetTable:
@@ -62,13 +63,14 @@ class TargetTable:
         by_member = dict(zip(rows.models, shares.tolist(), strict=True))
         notes = dict.fromkeys(evidence.tuning_note(own.routes) for own in pair)
         note = "; ".join(filter(None, notes))
+        compute = mix.of(*(evidence.used(own.routes, "compute") for own in pair))
         return Reached(
-            mix, tradeoff.held_out(mix), scored, dollars, kept, bool(met), by_member, note
+            mix, tradeoff.held_out(mix), scored, dollars, kept, bool(met), by_member, note, compute
         )
 
     def _row(self, name: str, target: str, value: float) -> dict[str, Any]:
         evidence, scopes = self.fitted.evidence, self.fitted.scopes
-        mix, _, scored, dollars, kept, met, shares, _ = self.reach(name, target, value)
+        mix, _, scored, dollars, kept, met, shares, _, _ = self.reach(name, target, value)
         if mix.rows_needed:
             log.warning("%s: %s", name, mix.warning(target, value, len(self._tradeoff(name).rows)))
         if mix.cheaper_member and not self.fitted.fits[name].is_best_single:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
@@ -42,6 +42,8 @@ _KEYS = ["pool", "router", "against", "scope", "model", "agent", "target"]
 _TEXT_COLUMNS = [*_KEYS, "outcome", "members", "note"]
 # Jobs that differ only in these are parts, or repeats, of one measurement.
 _WITHIN_A_GROUP = ("alpha", "routers", "pool.use", "seed", "budget", "keep")
+
+FAILURE_FILE = "failure.json"
 
 
 class _HasLaunch(Protocol):
@@ -244,3 +246,49 @@ def group_jobs(jobs: Sequence[Job], shown: Selection | None = None) -> list[JobG
         JobGroup(label, alike, f"pool {number}" if len(full) > 1 else "", shown or Selection())
         for number, (label, alike) in enumerate(zip(full, groups.values(), strict=True), 1)
     ]
+
+
+@dataclass(frozen=True)
+class Failure:
+    """A job that stopped short, as saved in its failure.json and in its run's tags."""
+
+    sweep: str
+    started: int
+    number: int
+    name: str  # Its swept values.
+    reason: str
+
+    @property
+    def launch(self) -> tuple[str, int]:
+        return self.sweep, self.started
+
+    def save(self, folder: Path) -> None:
+        with atomic(folder / FAILURE_FILE) as scratch:
+            scratch.write_text(json.dumps(asdict(self), indent=2), encoding="utf-8")
+
+    def __str__(self) -> str:
+        return f"Job {self.number}{f' ({self.name})' if self.name else ''} failed: {self.reason}"
+
+
+def find_failures(folder: Path) -> list[Failure]:
+    failures = []
+    for path in folder.glob(f"**/{FAILURE_FILE}"):
+        with reading(path):
+            failures.append(Failure(**json.loads(path.read_bytes())))
+    return sorted(failures, key=lambda failure: failure.number)
+
+
+def missing_jobs(jobs: Sequence[Job], failures: Sequence[Failure]) -> list[str]:
+    """A sentence for each job that the sweep lacks, and for any later attempt's failures."""
+    said = []
+    for launch in dict.fromkeys(job.launch for job in jobs):
+        own = [job.facts for job in jobs if job.launch == launch]
+        # A job that a scheduler queued again has both a failure and a result.
+        finished = {facts.get("sweep.job") for facts in own}
+        failed = {failure.number: failure for failure in failures if failure.launch == launch}
+        expected = {*range(own[0].get("sweep.jobs", 0)), *failed}
+        for number in sorted(expected - finished):
+            unknown = f"Job {number} is missing: it was killed or deleted, or has not finished yet."
+            said.append(str(failed.get(number, unknown)))
+    newest = max(job.launch[1] for job in jobs)
+    return said + [f"In a later attempt: {own}" for own in failures if own.started > newest]

@@ -11,17 +11,26 @@ import pandas as pd
 
 from disrouter.errors import InputError
 from disrouter.files import PARTIAL_PREFIX
-from disrouter.report import latex, listings
+from disrouter.report import listings, paper_table
 from disrouter.report.examples import examples_of
 from disrouter.report.figures import draw_figures
 from disrouter.report.job import Job, JobGroup, Selection, group_jobs, measure_of
 from disrouter.report.leaderboard import Leaderboard
-from disrouter.report.listings import Listing
+from disrouter.report.listings import Listing, beside_published
 from disrouter.report.paper_table import Cells, as_markdown, by_benchmark, cells_of
-from disrouter.report.published import beside_published
 from disrouter.report.summary import Summary, advice
 from disrouter.report.terminal import show_summary
+from disrouter.report.trainings import (
+    TrainingJob,
+    training_listing,
+    training_sentences,
+    training_table,
+)
 from disrouter.spreadsheet import write_csv
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("disrouter.report", "."), autoescape=True
+)
 
 
 def write_report(
@@ -70,10 +79,7 @@ def _write(
     pools = [(leaderboard, cells_of(leaderboard)) for leaderboard in summary.leaderboards]
     seeds = pd.concat(leaderboard.seed_table() for leaderboard in summary.leaderboards)
     write_csv(measure.columns(seeds), folder / "seeds.csv")
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader("disrouter.report", "."), autoescape=True
-    )
-    page = templates.get_template("page.html.jinja").render(
+    page = _TEMPLATES.get_template("page.html.jinja").render(
         sweep=groups[0].facts["sweep"],
         summary=summary,
         advice=advice,
@@ -90,8 +96,8 @@ def _write(
     recommended = [recommendation.as_json() | marks for recommendation in summary.recommendations]
     for name, text in {
         "table.md": as_markdown(pools),
-        "table.tex": latex.as_latex(pools),
-        "paper.tex": latex.DOCUMENT,
+        "table.tex": paper_table.as_latex(pools),
+        "paper.tex": paper_table.LATEX_DOCUMENT,
         "report.html": page,
         "recommendations.json": json.dumps(recommended, indent=2),
     }.items():
@@ -99,7 +105,10 @@ def _write(
     if missing:
         print("Some jobs did not finish, so a better choice may be missing.", *missing, sep="\n  ")
     show_summary(summary, commands=True)
-    if any(len(latex.columns_of(leaderboard)) > latex.MOST_COLUMNS for leaderboard, _ in pools):
+    if any(
+        len(paper_table.columns_of(leaderboard)) > paper_table.MOST_COLUMNS
+        for leaderboard, _ in pools
+    ):
         print(
             "table.tex is wider than a page. Choose fewer columns, as with 'alpha=[0.2,0.5,0.8]'."
         )
@@ -123,10 +132,21 @@ def _listings(
             "Self-assessment": listings.assessment(group.table("self_assessment"), in_full=True),
             "What each member is worth": listings.members(members),
             "Where utility is lost": listings.losses(details, leaderboard.overall),
-            "Seeds": listings.seeds(leaderboard.seed_table()),
             "Tokens and dollars": listings.dollars(details),
         }.items():
             earlier = [row for _, other in found.get(heading, []) for row in other.rows]
             if any(row not in earlier for row in listing.rows):
                 found.setdefault(heading, []).append((group.keyed, listing.worded(group.measure)))
     return found
+
+
+def write_training_report(jobs: Sequence[TrainingJob], folder: Path) -> Path:
+    """Writes report.html and trainings.csv, and returns the page."""
+    table = training_table(jobs)
+    folder.mkdir(parents=True, exist_ok=True)
+    write_csv(table, folder / "trainings.csv")
+    page = _TEMPLATES.get_template("trainings.html.jinja").render(
+        sweep=jobs[0].sweep, answer=training_sentences(table), listing=training_listing(table)
+    )
+    (folder / "report.html").write_text(page, encoding="utf-8")
+    return folder / "report.html"

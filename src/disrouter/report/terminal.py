@@ -13,12 +13,11 @@ from rich.table import Table
 from rich.text import Text
 
 from disrouter.agents import Agent
-from disrouter.evaluation.review import Estimate, Review
+from disrouter.evaluation.review import Review
 from disrouter.grading import is_rejection
 from disrouter.pool.member import PoolMember, for_hydra, scenarios_override
 from disrouter.report import listings
-from disrouter.report.listings import Listing, number
-from disrouter.report.published import beside_published
+from disrouter.report.listings import Listing, beside_published
 from disrouter.report.summary import Summary, advice
 from disrouter.report.trainings import (
     TrainingJob,
@@ -99,28 +98,18 @@ def show_examples(path: Path) -> None:
 
 
 def show_review(review: Review) -> None:
-    figures = review.metrics
-    leads = {"control": review.over_control, "length": review.over_length}
-    names = {
-        "auroc": "the agent",
-        "control": "untrained control",
-        "length": "question length alone",
-    }
+    names = {"auroc": "the agent", "control": "untrained control"}
+    names["length"] = "question length alone"
     if review.control.value == 0.5 and pd.isna(review.control.low):
         names["control"] = "chance"
-    rows = [
-        [shown, listings.bounded(figures, name), _signed(leads[name]) if name in leads else ""]
-        for name, shown in names.items()
-    ]
+    rows = []
+    for name, shown in names.items():
+        lead = listings.bounded(review.metrics, f"over_{name}", sign="+")
+        rows.append([shown, listings.bounded(review.metrics, name), lead])
     title = f"AUROC within benchmarks on {review.rows:,} held-out rows, with 95% intervals"
     show(title, ["confidence from", "AUROC", "the agent's lead"], rows)
     advice = "" if review.outcome == "better" else " See docs/troubleshooting.md."
     print(f"\nVerdict: {review.reason}.{advice}")
-
-
-def _signed(lead: Estimate) -> str:
-    interval = "" if pd.isna(lead.low) else f" ({lead.low:+.2f}, {lead.high:+.2f})"
-    return number(lead.value, "+.3f") + interval
 
 
 def show_trainings(jobs: Sequence[TrainingJob]) -> None:

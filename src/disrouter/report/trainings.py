@@ -6,14 +6,12 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-import jinja2
 import pandas as pd
 
 from disrouter.errors import InputError
 from disrouter.files import atomic
 from disrouter.report.job import of_latest_launch, reading
 from disrouter.report.listings import Listing, bounded
-from disrouter.spreadsheet import write_csv
 
 FORMAT_VERSION = 1
 TRAINING_FILE = "training.json"
@@ -103,18 +101,3 @@ def training_sentences(table: pd.DataFrame) -> list[str]:
         sentences.append("No training gave a usable agent. See docs/troubleshooting.md.")
     failed = table[table["verdict"] == "failed"].to_dict("records")
     return sentences + [f"{row['job']} failed: {row['reason']}" for row in failed]
-
-
-def write_training_report(jobs: Sequence[TrainingJob], folder: Path) -> Path:
-    """Writes report.html and trainings.csv, and returns the page."""
-    table = training_table(jobs)
-    folder.mkdir(parents=True, exist_ok=True)
-    write_csv(table, folder / "trainings.csv")
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader("disrouter.report", "."), autoescape=True
-    )
-    page = templates.get_template("trainings.html.jinja").render(
-        sweep=jobs[0].sweep, answer=training_sentences(table), listing=training_listing(table)
-    )
-    (folder / "report.html").write_text(page, encoding="utf-8")
-    return folder / "report.html"

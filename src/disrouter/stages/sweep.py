@@ -12,8 +12,7 @@ from disrouter.pool.inference import MemberResults
 from disrouter.pool.member import PoolMember
 from disrouter.progress import log
 from disrouter.report import terminal
-from disrouter.report.job import Job, find_jobs, group_jobs
-from disrouter.report.missing import Failure, find_failures, missing_jobs
+from disrouter.report.job import Failure, Job, find_failures, find_jobs, group_jobs, missing_jobs
 from disrouter.report.summary import Summary
 from disrouter.report.trainings import find_trainings, training_table
 from disrouter.routers.factory import Needs

@@ -10,8 +10,7 @@ from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 from disrouter.errors import InputError
-from disrouter.report.job import OUTPUTS, Job, of_latest_launch
-from disrouter.report.missing import Failure
+from disrouter.report.job import OUTPUTS, Failure, Job, of_latest_launch
 from disrouter.report.trainings import TRAINING_FILE, TrainingJob
 from disrouter.tracking.connection import REASON, USUAL_EXPERIMENT, Connection
 from disrouter.tracking.registry import TRAINING_SUFFIX
