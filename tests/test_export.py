@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -15,6 +16,8 @@ from live_cascade import QUESTIONS, load
 from mlflow import MlflowClient
 
 from disrouter import Cascade
+from disrouter.store import Store
+from disrouter.store.adapters import open_adapter
 
 
 @pytest.fixture(scope="module")
@@ -34,6 +37,15 @@ def test_it_gives_the_runs_decisions_in_an_empty_folder(finished, folder, tmp_pa
     original = load(finished, router=router)
     assert cascade.ask(QUESTIONS[2], 0.37) == original.ask(QUESTIONS[2], 0.37)
     assert cascade.fingerprint == original.fingerprint
+
+
+def test_its_model_cards_and_the_stores_give_the_held_out_auroc(finished, folder):
+    exported = folder / "adapters/small/calibrated"
+    digest = json.loads((exported / "disrouter.json").read_text())["digest"]
+    stored = Store(finished.root / "store").find_adapter(digest=digest)
+    for adapter in (exported, stored):
+        assert open_adapter(adapter)[0].digest == digest
+        assert len(re.findall(r"AUROC is \d\.\d{3}", (adapter / "README.md").read_text())) == 1
 
 
 def test_it_holds_no_rows_pickles_or_paths_and_is_never_overwritten(finished, folder):

@@ -30,6 +30,13 @@ class Estimate(NamedTuple):
     low: float
     high: float
 
+    def __str__(self) -> str:
+        if math.isnan(self.value):
+            return "unknown"
+        if math.isnan(self.low):
+            return f"{self.value:.3f}"
+        return f"{self.value:.3f} ({self.low:.2f}, {self.high:.2f})"
+
 
 @dataclass(frozen=True)
 class Review:
@@ -57,6 +64,14 @@ class Review:
             if isinstance(estimate, Estimate)
             for suffix, number in zip(("", "_low", "_high"), estimate, strict=True)
         }
+
+    @property
+    def for_card(self) -> str:
+        """The line that a model card gives it, in Markdown."""
+        return (
+            f"**Verdict: {self.reason}.** On {self.rows:,} held-out rows its AUROC is "
+            f"{self.auroc}, and its control's is {self.control}."
+        )
 
 
 class _Auroc(NamedTuple):

@@ -1,9 +1,35 @@
 """An adapter's model card."""
 
 import json
+import re
+from pathlib import Path
 
+from disrouter.files import atomic
 from disrouter.measure import worded_settings
 from disrouter.store.adapters import Manifest
+
+CARD = "README.md"
+# The heading, with the verdict that follows it if there is one.
+_HEADING = re.compile(r"(?m)^(# .*)(\n\n\*\*Verdict: .*)?")
+
+
+def card_with_verdict(folder: Path, verdict: str | None) -> str:
+    """The card of the adapter in `folder`. A `verdict` takes the place of any earlier one."""
+    card = (folder / CARD).read_text(encoding="utf-8")
+    if verdict is None:
+        return card
+    return _HEADING.sub(lambda heading: f"{heading[1]}\n\n{verdict}", card, count=1)
+
+
+def write_verdict(folder: Path, verdict: str) -> None:
+    """Puts the verdict on the card, which is no part of the adapter's digest."""
+    path = folder / CARD
+    if not path.exists():
+        return
+    card = card_with_verdict(folder, verdict)
+    if card != path.read_text(encoding="utf-8"):
+        with atomic(path) as scratch:
+            scratch.write_text(card, encoding="utf-8")
 
 
 def model_card(manifest: Manifest, purpose: str) -> str:

@@ -11,6 +11,7 @@ from disrouter.engines.identity import identify, model_files
 from disrouter.errors import InputError
 from disrouter.files import atomic
 from disrouter.hashing import digest
+from disrouter.pool.model_card import CARD
 from disrouter.serving.cascade_file import FILE, CascadeConfig
 from disrouter.serving.source import MODELS, Source, relocated
 from disrouter.store import Store
@@ -59,10 +60,13 @@ class _Contents:
     def are_in(self, folder: Path) -> bool:
         if (folder / FILE).read_bytes() != self.text.encode():
             return False
-        return all(
-            (folder / place).is_file() and filecmp.cmp(file, folder / place, shallow=False)
-            for place, file in self.files.items()
-        )
+        for place, file in self.files.items():
+            if not (folder / place).is_file():
+                return False
+            # A later job may have put another verdict on an adapter's card.
+            if file.name != CARD and not filecmp.cmp(file, folder / place, shallow=False):
+                return False
+        return True
 
     def _add_adapter(self, adapter: Adapter, place: str) -> str:
         for name in FILES:

@@ -17,6 +17,7 @@ from disrouter.metrics.scopes import Scopes
 from disrouter.outcomes.evidence import SelfAssessment
 from disrouter.pool.inference import MemberResults
 from disrouter.pool.member import PoolMember, TrainedAdapter
+from disrouter.pool.model_card import write_verdict
 from disrouter.report import terminal
 from disrouter.report.trainings import TrainingJob
 from disrouter.routers.factory import Needs
@@ -74,6 +75,9 @@ def register(
         own = judged if trained.manifest.method == agent.name else None
         tables = _training_tables(member.name, agent.name, trained)
         with job.store.lock(trained.adapter.digest, f"{member.name}: registering"):
+            # A folder of the user's is left as it is.
+            if own and trained.adapter.path.is_relative_to(job.store.root):
+                write_verdict(trained.adapter.path, own.for_card)
             done.addresses[agent.name] = job.registry.register(*trained, own, tables)
     done.assessments = [
         replace(assessment, note="; ".join(marks[assessment.agent.partition("/")[0]]))

@@ -18,8 +18,8 @@ from disrouter.evaluation.review import Review
 from disrouter.files import atomic
 from disrouter.hashing import digest
 from disrouter.measure import worded_settings
+from disrouter.pool.model_card import card_with_verdict
 from disrouter.progress import log
-from disrouter.report.listings import bounded
 from disrouter.store import Store
 from disrouter.store.adapters import Manifest
 from disrouter.tracking.connection import Connection, created_once, without_secrets
@@ -223,16 +223,7 @@ class Registry:
 
 
 def _card(adapter: Adapter, review: Review | None) -> str:
-    """The adapter's model card, with any verdict under its heading."""
-    card = (adapter.path / "README.md").read_text(encoding="utf-8")
-    if review is None:
-        return card
-    verdict = (
-        f"**Verdict: {review.reason}.** On {review.rows:,} held-out rows its AUROC is "
-        f"{bounded(review.metrics, 'auroc') or 'unknown'}, and its control's is "
-        f"{bounded(review.metrics, 'control') or 'unknown'}."
-    )
-    return re.sub(r"(?m)^# .*", lambda heading: f"{heading[0]}\n\n{verdict}", card, count=1)
+    return card_with_verdict(adapter.path, review.for_card if review else None)
 
 
 def _description(card: str) -> str:
