@@ -1,7 +1,7 @@
 """Typed, validated settings. conf/config.yaml holds their defaults."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 from urllib.parse import urlsplit
@@ -31,9 +31,14 @@ Alpha = Annotated[float, Field(ge=0, le=1, strict=True), AfterValidator(lambda a
 # Names become parts of MLflow's metric names.
 Name = Annotated[str, StringConstraints(pattern=r"^\w[\w.-]*$")]
 Location = Annotated[Path, AfterValidator(Path.expanduser)]
-_PACKAGED = Path(__file__).parent / "conf"
+Share = Annotated[float, Field(gt=0, le=1, strict=True)]
+
+# A wheel holds conf/ inside the package, and a clone holds it at the top.
+CONF_DIR = Path(__file__).parent / "conf"
+if not CONF_DIR.is_dir():
+    CONF_DIR = Path(__file__).parents[2] / "conf"
+
 DEFAULT_KEEP = ("keep", 0.95)
-CONF_DIR = _PACKAGED if _PACKAGED.is_dir() else Path(__file__).parents[2] / "conf"
 STRICT = ConfigDict(extra="forbid")
 PACKAGED_AGENTS = {
     "calibrated": {"_target_": "disrouter.agents.calibrated.CalibratedAgent"},
@@ -47,16 +52,26 @@ PACKAGED_AGENTS = {
 }
 # Names that no agent may take: `needs`, the tables and the store's timings use them already.
 _RESERVED_NAMES = {
-    *("train", "calibration", "questions", "responses", "confidence", "labels"),
-    *("base", "control", "recorded", "replies", "verdicts"),
+    "train",
+    "calibration",
+    "questions",
+    "responses",
+    "confidence",
+    "labels",
+    "base",
+    "control",
+    "recorded",
+    "replies",
+    "verdicts",
 }
 
 
 def _distinct(values: list[Any]) -> list[Any]:
     if not values:
         raise ValueError("list at least one")
-    if repeated := [value for value, count in Counter(values).items() if count > 1]:
-        raise ValueError(f"{repeated[0]} is listed twice")
+    for value, count in Counter(values).items():
+        if count > 1:
+            raise ValueError(f"{value} is listed twice")
     return values
 
 
@@ -66,34 +81,38 @@ def _not_one(repeats: int) -> int:
     return repeats
 
 
-def _listed(value: Any) -> Any:
-    return value if isinstance(value, list) else [value]
+def _as_list(value: Any) -> Any:
+    if isinstance(value, list):
+        return value
+    return [value]
 
 
 def _costs_from_text(value: Any) -> Any:
     """The command line passes `costs` as text if it has a name that cannot be a key in Hydra."""
-    if not isinstance(value, str) or not (entries := read_costs(value)):
+    if not isinstance(value, str):
+        return value
+    entries = read_costs(value)
+    if not entries:
         return value
     _distinct([name for name, _ in entries])
     return dict(entries)
 
 
-def _with_packaged(own: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+def _with_packaged(given: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
     """Merges a user's agents over the packaged ones, so that `_target_` need not be repeated."""
-    merged = {
-        name: PACKAGED_AGENTS.get(name, {}) | own.get(name, {}) for name in PACKAGED_AGENTS | own
-    }
+    merged = {}
+    for name in PACKAGED_AGENTS | given:
+        merged[name] = PACKAGED_AGENTS.get(name, {}) | given.get(name, {})
     for name in ("sft", "rl"):  # The config lists these as null, so that they need no "+".
         if merged[name].get("scenarios") is None:
             merged[name].pop("scenarios", None)
     return merged
 
 
-Names = Annotated[list[Name], BeforeValidator(_listed), AfterValidator(_distinct)]
-Alphas = Annotated[list[Alpha], BeforeValidator(_listed), AfterValidator(_distinct)]
-Budgets = Annotated[list[Positive], BeforeValidator(_listed), AfterValidator(_distinct)]
-Share = Annotated[float, Field(gt=0, le=1, strict=True)]
-Shares = Annotated[list[Share], BeforeValidator(_listed), AfterValidator(_distinct)]
+Names = Annotated[list[Name], BeforeValidator(_as_list), AfterValidator(_distinct)]
+Alphas = Annotated[list[Alpha], BeforeValidator(_as_list), AfterValidator(_distinct)]
+Budgets = Annotated[list[Positive], BeforeValidator(_as_list), AfterValidator(_distinct)]
+Shares = Annotated[list[Share], BeforeValidator(_as_list), AfterValidator(_distinct)]
 Agents = Annotated[dict[Name, dict[str, Any]], AfterValidator(_with_packaged)]
 
 
@@ -119,7 +138,9 @@ class Server(Section):
     @model_validator(mode="before")
     @classmethod
     def _url_alone(cls, value: Any) -> Any:
-        return {"url": value} if isinstance(value, str) else value
+        if isinstance(value, str):
+            return {"url": value}
+        return value
 
     @model_validator(mode="after")
     def _holds_no_secret(self) -> Self:
@@ -170,10 +191,15 @@ class Member(Section):
             return None
         if not self.server:
             return self.model
-        at_hand = self.weights
-        if at_hand is None:
-            at_hand = not self.adapter and any(Path(self.model).expanduser().glob("*.safetensors"))
-        return self.model if at_hand is True else at_hand or None
+        if self.weights is True:
+            return self.model
+        if self.weights is not None:
+            return self.weights or None
+        if self.adapter:
+            return None
+        if any(Path(self.model).expanduser().glob("*.safetensors")):
+            return self.model
+        return None
 
 
 class JudgeSettings(Section):
@@ -186,7 +212,9 @@ class JudgeSettings(Section):
 
     @property
     def member(self) -> Member | None:
-        return Member(cost=0, **dict(self)) if self.model else None
+        if not self.model:
+            return None
+        return Member(cost=0, **dict(self))
 
 
 class Pool(Section):
@@ -194,13 +222,16 @@ class Pool(Section):
 
     name: Name
     members: Annotated[dict[Name, Member], Field(min_length=1)]
-    use: Annotated[list[str], BeforeValidator(_listed), AfterValidator(_distinct)] | None = None
+    use: Annotated[list[str], BeforeValidator(_as_list), AfterValidator(_distinct)] | None = None
 
     @property
     def chosen(self) -> dict[str, Member]:
         """The members in use, cheapest first."""
-        used = [item for item in self.members.items() if item[0] in (self.use or self.members)]
-        return dict(sorted(used, key=lambda item: item[1].cost))
+        names = list(self.members)
+        if self.use:
+            names = [name for name in names if name in self.use]
+        names.sort(key=lambda name: self.members[name].cost)
+        return {name: self.members[name] for name in names}
 
     @property
     def label(self) -> str:
@@ -208,7 +239,7 @@ class Pool(Section):
 
 
 class Data(Section):
-    """The source and sample of the rows. Sizes are per benchmark, and None means all rows."""
+    """Where the rows come from, and how many of each benchmark. A size of None means all."""
 
     root: Location | None
     file: Location | None
@@ -219,32 +250,46 @@ class Data(Section):
     forced_size: Count | None = None  # Evaluation rows on which an sft or rl agent may not reject.
 
 
-Split = Literal["train", "calibration", "test"]
-Role = Literal["question", "answer", "choices", "context", "split", "id", "benchmark"]
-Text = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) is int else value)]
+def _integer_as_text(value: Any) -> Any:
+    """A name such as 2024 is an integer by the time that Hydra has read it."""
+    if type(value) is int:
+        return str(value)
+    return value
 
 
 def _by_split(value: Any) -> Any:
     """Puts a file or list of files that names no split under the key `any`."""
-    return value if isinstance(value, dict) else {"any": value}
+    if isinstance(value, dict):
+        return value
+    return {"any": value}
 
 
 def _by_style(value: Any) -> Any:
-    return value if isinstance(value, dict) else dict.fromkeys(get_args(PromptStyle), value)
+    """Gives an instruction that names no prompt style to every style."""
+    if isinstance(value, dict):
+        return value
+    return dict.fromkeys(get_args(PromptStyle), value)
+
+
+Split = Literal["train", "calibration", "test"]
+Role = Literal["question", "answer", "choices", "context", "split", "id", "benchmark"]
+Text = Annotated[str, BeforeValidator(_integer_as_text)]
+Texts = Annotated[list[Text], BeforeValidator(_as_list)]
+Locations = Annotated[list[Location], BeforeValidator(_as_list)]
+Costs = Annotated[
+    dict[Annotated[str, BeforeValidator(str)], Cost], BeforeValidator(_costs_from_text)
+]
 
 
 class TaskSettings(Section):
     """A user's own task, or changes to a built-in one. docs/data.md explains the fields."""
 
-    file: Annotated[
-        dict[Split | Literal["any"], Annotated[list[Location], BeforeValidator(_listed)]],
-        BeforeValidator(_by_split),
-    ] = {}
+    file: Annotated[dict[Split | Literal["any"], Locations], BeforeValidator(_by_split)] = {}
     hub: Annotated[str, StringConstraints(pattern=r"^\w[\w.-]*(/\w[\w.-]*)?$")] | None = None
     subset: Text | None = None
     revision: Text | None = None
     splits: dict[Split, Text] = {}
-    columns: dict[Role, Annotated[list[Text], BeforeValidator(_listed)] | None] = {}
+    columns: dict[Role, Texts | None] = {}
     answer_as: Literal["text", "index0", "index1"] | None = None
     kind: Kind | None = None
     instruction: Annotated[dict[PromptStyle, str], BeforeValidator(_by_style)] = {}
@@ -255,14 +300,17 @@ class TaskSettings(Section):
     @model_validator(mode="before")
     @classmethod
     def _null_is_unset(cls, value: Any) -> Any:
-        return {k: v for k, v in value.items() if v is not None} if type(value) is dict else value
+        if type(value) is not dict:
+            return value
+        return {name: setting for name, setting in value.items() if setting is not None}
 
     @model_validator(mode="after")
-    def _has_one_source(self) -> Self:
+    def _is_file_or_hub(self) -> Self:
         if self.file and self.hub:
             raise ValueError("give `file` or `hub`, not both")
-        if not self.hub and (stray := self.model_fields_set & {"subset", "revision", "splits"}):
-            raise ValueError(f"`{min(stray)}` goes with `hub`. Remove it")
+        hub_fields = self.model_fields_set & {"subset", "revision", "splits"}
+        if hub_fields and not self.hub:
+            raise ValueError(f"`{min(hub_fields)}` goes with `hub`. Remove it")
         return self
 
 
@@ -276,10 +324,14 @@ class Generation(Section):
 
     def follow_up_limit(self, style: PromptStyle) -> int:
         """The tokens allowed for a follow-up; 0 for a direct reply, which is its own answer."""
-        return self.follow_up_tokens if self.follow_up and style == "cot" else 0
+        if self.follow_up and style == "cot":
+            return self.follow_up_tokens
+        return 0
 
     def limit(self, style: PromptStyle) -> int:
-        return self.direct_max_new_tokens if style == "direct" else self.max_new_tokens
+        if style == "direct":
+            return self.direct_max_new_tokens
+        return self.max_new_tokens
 
 
 class LabelSettings(Section):
@@ -386,7 +438,7 @@ class Settings(Section):
     reference: Name | None = None
     rule: Literal["fitted", "local"]
     gamma: Positive
-    benchmarks: Annotated[list[Name], BeforeValidator(_listed)] | None
+    benchmarks: Annotated[list[Name], BeforeValidator(_as_list)] | None
     seed: Seed
     data: Data
     generation: Generation
@@ -414,15 +466,10 @@ class Settings(Section):
     chat_template_kwargs: dict[str, Any] | None = None
     # For `replay`.
     table: Location | None
-    costs: (
-        Annotated[
-            dict[Annotated[str, BeforeValidator(str)], Cost], BeforeValidator(_costs_from_text)
-        ]
-        | None
-    )
-    out_of_domain: Annotated[list[Text], BeforeValidator(_listed)] | None = None
+    costs: Costs | None
+    out_of_domain: Texts | None = None
     # For a recorded member too.
-    lm_eval_filter: Annotated[list[Text], BeforeValidator(_listed)] | None = None
+    lm_eval_filter: Texts | None = None
     # For `mirror`.
     dir: Location | None = None
 
@@ -432,7 +479,9 @@ class Settings(Section):
         """A replay with no `costs` has no fixed ones, so it takes the table's dollars."""
         is_unpriced = values.get("table") and not values.get("costs")
         is_fixed = values.get("cost_by", "fixed") == "fixed"
-        return values | {"cost_by": "dollars"} if is_unpriced and is_fixed else values
+        if is_unpriced and is_fixed:
+            return values | {"cost_by": "dollars"}
+        return values
 
     @model_validator(mode="before")
     @classmethod
@@ -449,43 +498,68 @@ class Settings(Section):
     def servers(self) -> dict[str, Server]:
         """Every server that the settings name, in use or not."""
         named = {name: member.server for name, member in self.pool.members.items()}
-        named |= {"judge.server": self.judge.server, "the labelling server": self.server}
+        named["judge.server"] = self.judge.server
+        named["the labelling server"] = self.server
         return {name: server for name, server in named.items() if server}
 
     @model_validator(mode="after")
     def _names_exist(self) -> Self:
-        members = self.costs or self.pool.members
-        used = [] if self.table and not self.costs else self.pool.use or []
-        if unknown := [name for name in used if name not in members]:
-            raise ValueError(f"pool.use names {unknown[0]!r}; choose from {', '.join(members)}")
-        routers = dict.fromkeys([*self.router, *(f"disrouter_{name}" for name in self.agent)])
-        if unknown := [name for name in self.routers if name not in routers]:
-            raise ValueError(f"routers names {unknown[0]!r}; choose from {', '.join(routers)}")
-        if self.objective not in (None, *self.routers):
-            known = ", ".join(self.routers)
-            raise ValueError(f"objective names {self.objective!r}; choose from {known}")
-        if self.reference not in (None, *self.pool.members) and not self.table:
-            known = ", ".join(self.pool.members)
-            raise ValueError(f"reference names {self.reference!r}; choose from {known}")
-        if self.method not in self.agent:
-            raise ValueError(f"method names {self.method!r}; choose from {', '.join(self.agent)}")
-        if taken := (_RESERVED_NAMES & set(self.agent)) | (set(GROUPS) & set(self.task)):
-            raise ValueError(f"{min(taken)!r} has a meaning of its own here. Choose another name")
+        # A replay with no `costs` takes its members from the table, which is not read yet.
+        if self.costs or not self.table:
+            for name in self.pool.use or []:
+                _require_one_of("pool.use", name, self.costs or self.pool.members)
+
+        known_routers = list(self.router)
+        for agent in self.agent:
+            if f"disrouter_{agent}" not in known_routers:
+                known_routers.append(f"disrouter_{agent}")
+        for name in self.routers:
+            _require_one_of("routers", name, known_routers)
+
+        if self.objective is not None:
+            _require_one_of("objective", self.objective, self.routers)
+        if self.reference is not None and not self.table:
+            _require_one_of("reference", self.reference, self.pool.members)
+        _require_one_of("method", self.method, self.agent)
+
+        reserved = _RESERVED_NAMES.intersection(self.agent)
+        reserved |= set(GROUPS).intersection(self.task)
+        if reserved:
+            raise ValueError(
+                f"{min(reserved)!r} has a meaning of its own here. Choose another name"
+            )
         return self
 
     @property
     def targets(self) -> list[tuple[str, float]]:
-        """Agreement flatters a reference and so misleads α. Such a run always has a target."""
-        given = [(key, value) for key in ("budget", "keep") for value in getattr(self, key) or []]
-        return given or ([DEFAULT_KEEP] if self.reference else [])
+        """Each `budget` and `keep`, as a key and a value.
+
+        A run with a `reference` always has one, since agreement flatters it and so misleads α.
+        """
+        targets = [("budget", value) for value in self.budget or []]
+        targets += [("keep", value) for value in self.keep or []]
+        if self.reference and not targets:
+            return [DEFAULT_KEEP]
+        return targets
 
     def router_spec(self, name: str) -> dict[str, Any]:
         """Hydra's spec for a router. For `disrouter_AGENT`, the default is that agent's cascade."""
-        given, method = self.router.get(name, {}), name.removeprefix("disrouter_")
+        given = self.router.get(name, {})
+        method = name.removeprefix("disrouter_")
         if "_target_" in given or method not in self.agent:
             return given
-        cascade = {"_target_": "disrouter.routers.self_routing.SelfRouter", "method": method}
-        return cascade | {"rule": self.rule, "gamma": self.gamma} | given
+        cascade = {
+            "_target_": "disrouter.routers.self_routing.SelfRouter",
+            "method": method,
+            "rule": self.rule,
+            "gamma": self.gamma,
+        }
+        return cascade | given
+
+
+def _require_one_of(key: str, name: str, known: Collection[str]) -> None:
+    if name not in known:
+        raise ValueError(f"{key} names {name!r}; choose from {', '.join(known)}")
 
 
 def validate(values: Mapping[str, Any]) -> Settings:
@@ -506,7 +580,9 @@ def _describe(problem: Mapping[str, Any], prefix: str) -> str:
     if problem["type"] == "missing":
         return f"{key} is missing. Give it a value."
     if problem["type"] == "value_error":
-        return f"{key}: {str(problem['ctx']['error']).removesuffix('.')}.".removeprefix(": ")
+        message = str(problem["ctx"]["error"]).removesuffix(".")
+        # A problem with the settings as a whole has no key.
+        return f"{key}: {message}.".removeprefix(": ")
     if "server" in problem["loc"]:  # The value may be a key in the wrong place.
         return f"{key}: {problem['msg']}."
     return f"{key}={problem['input']!r}: {problem['msg']}."

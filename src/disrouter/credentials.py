@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Protocol
 from urllib.parse import urlsplit
 
@@ -37,7 +37,7 @@ _NAMED_BY_USERS = {"pool.members", "task", "router", "agent", "costs"}
 _SHORTEST_KEY = 12
 
 
-class Keyed(Protocol):
+class ServerWithKey(Protocol):
     """A server, and the variable that holds its key."""
 
     @property
@@ -49,32 +49,37 @@ class Keyed(Protocol):
 
 def refuse_secrets(settings: Any, key: str = "") -> None:
     """Raises, without quoting it, if there is a secret at any depth of the value of this key."""
-    shows_one = _secret_detector()
-    for path, value in _leaves(settings, key.split(".") if key else []):
-        if any(map(shows_one, path)):
+    known_secrets = _secrets_in_environment()
+    root = key.split(".") if key else []
+    for path, value in _leaves(settings, root):
+        if any(_holds_secret(name, known_secrets) for name in path):
             raise _refusal("The name of a setting")
-        if shows_one(text := str(value)) and path[-1:] != ["key_env"]:
-            raise _refusal(".".join(path))
+        setting = ".".join(path)
+        text = str(value)
+        is_key_env = path[-1:] == ["key_env"]
+        if not is_key_env and _holds_secret(text, known_secrets):
+            raise _refusal(setting)
         if value is None or isinstance(value, bool) or _INTERPOLATION.fullmatch(text):
             continue
-        if path[-1:] == ["key_env"] and not _names_a_variable(text):
+        if is_key_env and not _names_a_variable(text):
             raise InputError(
-                f"{'.'.join(path)} takes the name of a variable, such as MY_KEY, and not the key, "
+                f"{setting} takes the name of a variable, such as MY_KEY, and not the key, "
                 "which would reach the logs. Put the key in that variable."
             )
-        names = [name for n, name in enumerate(path) if ".".join(path[:n]) not in _NAMED_BY_USERS]
-        if any(_is_secret_field(name, text) for name in names):
-            raise _refusal(".".join(path))
+        for depth, name in enumerate(path):
+            parent = ".".join(path[:depth])
+            if parent not in _NAMED_BY_USERS and _is_secret_field(name, text):
+                raise _refusal(setting)
 
 
-def refuse_shared_key(*jobs: Mapping[str, Keyed | None]) -> None:
+def refuse_shared_key(*jobs: Mapping[str, ServerWithKey | None]) -> None:
     """Raises if these jobs' servers, by name, would take the default key to two hosts or ports."""
-    hosts = {
-        urlsplit(server.url).netloc.lower(): name
-        for servers in jobs
-        for name, server in servers.items()
-        if server and server.key_env == DEFAULT_KEY_ENV
-    }
+    hosts = {}
+    for servers in jobs:
+        for name, server in servers.items():
+            if server and server.key_env == DEFAULT_KEY_ENV:
+                host = urlsplit(server.url).netloc.lower()
+                hosts[host] = name
     if len(hosts) > 1 and os.environ.get(DEFAULT_KEY_ENV):
         listed = " and ".join(f"{name} at {host}" for host, name in hosts.items())
         raise InputError(
@@ -84,14 +89,19 @@ def refuse_shared_key(*jobs: Mapping[str, Keyed | None]) -> None:
         )
 
 
-def _secret_detector() -> Callable[[str], bool]:
-    """Tells whether a text holds a secret, by its looks or as one of the environment's."""
-    known = [
+def _secrets_in_environment() -> list[str]:
+    return [
         value
         for name, value in os.environ.items()
         if len(value) >= _SHORTEST_KEY and _is_secret_field(name, value)
     ]
-    return lambda text: bool(_SECRET_TEXT.search(text)) or any(own in text for own in known)
+
+
+def _holds_secret(text: str, known_secrets: list[str]) -> bool:
+    """Whether a text holds one of these secrets, or anything that looks like a secret."""
+    if _SECRET_TEXT.search(text):
+        return True
+    return any(secret in text for secret in known_secrets)
 
 
 def _leaves(value: Any, path: list[str]) -> Iterator[tuple[list[str], Any]]:

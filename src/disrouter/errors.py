@@ -1,4 +1,4 @@
-"""Failures that a user can mend. The command line prints them without a traceback."""
+"""Failures that a user can fix. The command line prints them without a traceback."""
 
 
 class DisrouterError(Exception):
@@ -53,4 +53,6 @@ class AbandonedError(Exception):
 def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote inside one of ours."""
     lines = str(error).strip().splitlines()
-    return lines[0][:200].rstrip(".") if lines else type(error).__name__
+    if not lines:
+        return type(error).__name__
+    return lines[0][:200].rstrip(".")

@@ -11,13 +11,13 @@ PARTIAL_PREFIX = "partial-"
 
 
 @contextmanager
-def atomic(target: Path) -> Iterator[Path]:
-    """Yields a scratch path for a file or folder, and renames it to `target` on success."""
-    target.parent.mkdir(parents=True, exist_ok=True)
-    scratch = target.with_name(f"{PARTIAL_PREFIX}{uuid.uuid4().hex}{target.suffix}")
+def atomic(path: Path) -> Iterator[Path]:
+    """Yields a scratch path for a file or folder, and renames it to `path` on success."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f"{PARTIAL_PREFIX}{uuid.uuid4().hex}{path.suffix}")
     try:
         yield scratch
-        scratch.replace(target)
+        scratch.replace(path)
     finally:
         remove(scratch)
 

@@ -10,16 +10,20 @@ from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any
 
-_OURS = {"disrouter", *sys.stdlib_module_names}
+_BUILT_IN_PACKAGES = sys.stdlib_module_names | {"disrouter"}
 
 
 def _fields(value: Any) -> dict[str, Any]:
+    """A dataclass's fields, as they go into a digest."""
     if not is_dataclass(value):
         raise TypeError(f"cannot digest a {type(value).__name__}")
     # A field that a later release added leaves the digests of stored work as they were.
-    added = getattr(value, "DIGESTED_IF_SET", ())
-    unset = {f.name for f in fields(value) if f.name in added and vars(value)[f.name] == f.default}
-    return {name: held for name, held in vars(value).items() if name not in unset}
+    added_later = getattr(value, "DIGESTED_IF_SET", ())
+    digested = dict(vars(value))
+    for field in fields(value):
+        if field.name in added_later and digested[field.name] == field.default:
+            del digested[field.name]
+    return digested
 
 
 def digest(*parts: Any) -> str:
@@ -33,43 +37,65 @@ def derive_seed(*parts: Any) -> int:
 
 
 def digest_files(paths: Iterable[Path]) -> str:
-    stats = [(path, path.stat()) for path in sorted(paths)]
-    return digest([(p.name, _digest_file(p, s.st_size, s.st_mtime_ns)) for p, s in stats])
+    """A digest of the files' names and contents."""
+    files = []
+    for path in sorted(paths):
+        stat = path.stat()
+        contents = _digest_file(path, stat.st_size, stat.st_mtime_ns)
+        files.append((path.name, contents))
+    return digest(files)
 
 
 def users_classes(kind: type) -> list[type]:
-    """The class and its bases, but for those of this package and of Python."""
-    return [base for base in kind.__mro__ if base.__module__.partition(".")[0] not in _OURS]
+    """The class and its bases, except those of this package and of Python."""
+    classes = []
+    for base in kind.__mro__:
+        package = base.__module__.partition(".")[0]
+        if package not in _BUILT_IN_PACKAGES:
+            classes.append(base)
+    return classes
 
 
 @cache  # A class keeps its code when its file is edited, until it is imported again.
 def digest_source(kind: type) -> str:
     """A digest of the code outside this package that defines a class; empty if there is none."""
-    files = {
-        base: getattr(sys.modules[base.__module__], "__file__", None)
-        for base in users_classes(kind)
-    }
-    paths = {Path(file) for file in files.values() if file}
-    # A class from a notebook has no file.
-    if unfiled := [_digest_body(base) for base, file in files.items() if not file]:
-        return digest(digest_files(paths), unfiled)
-    return digest_files(paths) if paths else ""
+    paths = set()
+    bodies = []
+    for base in users_classes(kind):
+        file = getattr(sys.modules[base.__module__], "__file__", None)
+        if file:
+            paths.add(Path(file))
+        else:  # A class from a notebook has no file.
+            bodies.append(_digest_body(base))
+    if bodies:
+        return digest(digest_files(paths), bodies)
+    if paths:
+        return digest_files(paths)
+    return ""
 
 
 def _digest_body(kind: type) -> str:
-    def described(value: Any) -> Any:
-        value = getattr(value, "fget", getattr(value, "__func__", value))
-        if isinstance(value, FunctionType):
-            return [described(value.__code__), repr(value.__defaults__)]
-        if isinstance(value, CodeType):
-            return [value.co_code.hex(), value.co_names, list(map(described, value.co_consts))]
-        return repr(value) if isinstance(value, str | float | int | tuple | list | dict) else None
+    """A digest of a class's methods and constants, from memory."""
+    return digest({name: _as_json(value) for name, value in vars(kind).items()})
 
-    return digest({name: described(value) for name, value in vars(kind).items()})
+
+def _as_json(value: Any) -> Any:
+    """A method's code or a constant, as JSON values. Anything else is None."""
+    # A property keeps its function in `fget`, and a class or static method in `__func__`.
+    value = getattr(value, "fget", getattr(value, "__func__", value))
+    if isinstance(value, FunctionType):
+        return [_as_json(value.__code__), repr(value.__defaults__)]
+    if isinstance(value, CodeType):
+        constants = [_as_json(constant) for constant in value.co_consts]
+        return [value.co_code.hex(), value.co_names, constants]
+    if isinstance(value, str | float | int | tuple | list | dict):
+        return repr(value)
+    return None
 
 
 @cache
 def _digest_file(path: Path, size: int, modified: int) -> str:
+    """A digest of a file's bytes. `size` and `modified` tell a changed file to the cache."""
     import xxhash  # Here, so that bench/gpu_check.py runs without it.
 
     with path.open("rb") as file:

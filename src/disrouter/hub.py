@@ -16,8 +16,9 @@ def hub_errors(problem: str, fix: str) -> Iterator[None]:
         yield
     except (OSError, errors.HTTPError, errors.HFValidationError) as error:
         # A local error, such as a full disk, has an errno. The Xet client puts it in the text.
-        numbered = getattr(error, "errno", None) or "(os error " in str(error)
-        if numbered and not isinstance(error, ConnectionError | TimeoutError | errors.HTTPError):
+        has_errno = getattr(error, "errno", None) or "(os error " in str(error)
+        is_from_network = isinstance(error, ConnectionError | TimeoutError | errors.HTTPError)
+        if has_errno and not is_from_network:
             raise
         raise InputError(f"{problem} ({_reason(error)}). {fix}") from None
 
@@ -30,9 +31,12 @@ def _reason(error: BaseException) -> str:
     if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
         error = error.__cause__
     if isinstance(error, errors.HfHubHTTPError):
-        status, headers = error.response.status_code, error.response.headers
-        return f"the hub answered {status} {headers.get('X-Error-Code', '')}".strip()
+        status = error.response.status_code
+        error_code = error.response.headers.get("X-Error-Code", "")
+        return f"the hub answered {status} {error_code}".strip()
     if "Bearer " in str(error):  # The client quotes a header that it cannot send.
         return "your token holds a character that cannot be sent; check HF_TOKEN"
-    text = re.sub(r"(?<=://)\S*@", "", first_line(error))
-    return f"no answer from the hub: {text}" if isinstance(error, errors.HTTPError) else text
+    text = re.sub(r"(?<=://)\S*@", "", first_line(error))  # Drops an address's credentials.
+    if isinstance(error, errors.HTTPError):
+        return f"no answer from the hub: {text}"
+    return text

@@ -17,9 +17,12 @@ Built = TypeVar("Built")
 def instantiate_as(
     key: str, spec: Mapping[str, Any], base: type[Built], stored: bool = False
 ) -> Built:
-    """A `stored` spec may be someone else's, so it can call nothing but a subclass of `base`."""
-    home = base.__module__.removesuffix(".base")
-    wrong_type = InputError(f"{key}._target_ must name a subclass of {home}.{base.__name__}.")
+    """Builds the subclass of `base` that `spec` names. `key` is the spec's place in the config.
+
+    A `stored` spec may be someone else's, so it can call nothing but a subclass of `base`.
+    """
+    package = base.__module__.removesuffix(".base")
+    wrong_type = InputError(f"{key}._target_ must name a subclass of {package}.{base.__name__}.")
     try:
         if stored and not issubclass(get_class(spec["_target_"]), base):
             raise wrong_type

@@ -24,18 +24,32 @@ def progress(stage: str, total: float) -> Iterator[Callable[[float], None]]:
             yield lambda amount: bar.advance(task, amount)
         return
 
-    reported, done = time.monotonic(), 0.0
-    first: tuple[float, float] | None = None
+    yield _LoggedProgress(stage, total).advance
 
-    def advance(amount: float) -> None:
-        nonlocal done, first, reported
-        done += amount
-        now = time.monotonic()
+
+class _LoggedProgress:
+    """A stage's progress, as a line in the log now and then."""
+
+    def __init__(self, stage: str, total: float) -> None:
+        self.stage = stage
+        self.total = total
+        self.done = 0.0
+        self.logged_at = time.monotonic()
         # The rate leaves out the first step, which may also load a model or fit a readout.
-        started, uncounted = first = first or (now, done)
-        if now - reported >= LOG_EVERY_SECONDS and uncounted < done < total:
-            reported = now
-            left = timedelta(seconds=round((now - started) * (total - done) / (done - uncounted)))
-            log.info("%s: %.0f%%, about %s left", stage, 100 * done / total, left)
+        self.first_step_ended_at: float | None = None
+        self.first_step_amount = 0.0
 
-    yield advance
+    def advance(self, amount: float) -> None:
+        self.done += amount
+        now = time.monotonic()
+        if self.first_step_ended_at is None:
+            self.first_step_ended_at = now
+            self.first_step_amount = self.done
+        is_due = now - self.logged_at >= LOG_EVERY_SECONDS
+        if is_due and self.first_step_amount < self.done < self.total:
+            self.logged_at = now
+            elapsed = now - self.first_step_ended_at
+            seconds_left = elapsed * (self.total - self.done) / (self.done - self.first_step_amount)
+            time_left = timedelta(seconds=round(seconds_left))
+            percent = 100 * self.done / self.total
+            log.info("%s: %.0f%%, about %s left", self.stage, percent, time_left)

@@ -47,7 +47,7 @@ class Manifest:
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
-    fields = {"format": FORMAT_VERSION, "digest": _weights_digest(folder), **asdict(manifest)}
+    fields = {"format": FORMAT_VERSION, "digest": _weights_digest(folder)} | asdict(manifest)
     (folder / MANIFEST).write_text(json.dumps(fields), encoding="utf-8")
 
 
@@ -63,7 +63,8 @@ def open_adapter(folder: Path) -> tuple[Adapter, Manifest]:
     )
     try:
         fields = json.loads((folder / MANIFEST).read_bytes())
-        if (version := fields.pop("format")) > FORMAT_VERSION:
+        version = fields.pop("format")
+        if version > FORMAT_VERSION:
             raise StoreError(f"The adapter in {folder} has format {version}. Upgrade disrouter.")
         adapter = Adapter(folder, fields.pop("digest"))
         if adapter.digest != _weights_digest(folder):

@@ -8,7 +8,7 @@ import numpy as np
 from disrouter.types import Finish, Reply, Result, Verdict
 
 Values = dict[str, Any]
-_ALWAYS = ("text", "finish", "prompt_tokens", "new_tokens", "shortened")
+_REPLY_FIELDS = ("text", "finish", "prompt_tokens", "new_tokens", "shortened")
 # Set on a server's result, to tell it from those of formats 1 to 4, which may have broken off.
 VETTED = "vetted"
 UNREAD = "unread"
@@ -21,8 +21,11 @@ class NoVerdict(Verdict):
 def values_of(result: Result) -> Values:
     """The result as JSON values. A reply's follow-up is left out: it is stored as its own call."""
     if isinstance(result, Verdict):
-        return vars(result) | ({UNREAD: True} if isinstance(result, NoVerdict) else {})
-    values = {name: vars(result)[name] for name in _ALWAYS}
+        values = dict(vars(result))
+        if isinstance(result, NoVerdict):
+            values[UNREAD] = True
+        return values
+    values = {name: vars(result)[name] for name in _REPLY_FIELDS}
     if result.logprobs is not None:
         values["logprobs"] = result.logprobs
     if result.hidden_state is not None:
@@ -36,9 +39,12 @@ def values_of(result: Result) -> Values:
 
 
 def result_of(values: Values) -> Result:
+    """The inverse of `values_of`. Only a reply has a `finish`."""
     fields = {name: value for name, value in values.items() if name not in (VETTED, UNREAD)}
     if "finish" not in values:
-        return NoVerdict(**fields) if UNREAD in values else Verdict(**fields)
+        if UNREAD in values:
+            return NoVerdict(**fields)
+        return Verdict(**fields)
     fields["finish"] = Finish(values["finish"])
     for name in ("logprobs", "candidate_probabilities"):
         if name in values:

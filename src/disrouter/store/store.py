@@ -18,7 +18,6 @@ from disrouter.progress import log
 from disrouter.store.adapters import MANIFEST
 from disrouter.store.graded import Graded
 from disrouter.store.replies import Replies
-from disrouter.store.reported_models import ReportedModels
 from disrouter.store.timings import Timings
 
 REPLIES = "replies.sqlite"
@@ -69,8 +68,11 @@ class Store:
         if found_now and not path.exists():
             with atomic(path) as scratch:
                 scratch.write_text(" ".join(found_now))
-        kept = path.read_text().split() if path.exists() else []
-        return tuple(dict.fromkeys([*kept, *found_now]))
+        revisions = []
+        if path.exists():
+            revisions += path.read_text().split()
+        revisions += found_now
+        return tuple(dict.fromkeys(revisions))
 
     def checkpoint(self, key: str) -> Path:
         return self.root / "checkpoints" / f"{key}.safetensors"
@@ -127,3 +129,27 @@ class Store:
             yield
         finally:
             lock.release()
+
+
+class ReportedModels:
+    """The model that each server reported when its first reply was stored.
+
+    It is a folder with one small text file for each served model and address.
+    """
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+
+    def folder(self, model: str) -> Path:
+        return self.root / digest(model)
+
+    def first(self, model: str, key: str, reported: str) -> str:
+        """The name that is on record under `key`. If there is none, `reported` goes on record."""
+        path = self.folder(model) / f"{key}.txt"
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(f"{path}.lock"):
+                if not path.exists():
+                    with atomic(path) as scratch:
+                        scratch.write_bytes(reported.encode())
+        return path.read_bytes().decode()

@@ -35,8 +35,10 @@ class Timings:
             file.write(f"{timing.model_dump_json()}\n")
 
     def read(self) -> list[Timing]:
-        found = []
-        for line in self.path.read_bytes().splitlines() if self.path.exists() else []:
+        if not self.path.exists():
+            return []
+        timings = []
+        for line in self.path.read_bytes().splitlines():
             with suppress(ValidationError):  # A line that a kill cut short.
-                found.append(Timing.model_validate_json(line))
-        return found
+                timings.append(Timing.model_validate_json(line))
+        return timings
