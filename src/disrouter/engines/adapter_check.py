@@ -23,7 +23,10 @@ def write_check(folder: Path, probe: Probe, verdict: Verdict) -> None:
 
 def adapts_the_head(adapter: Adapter) -> bool:
     path = adapter.path / CONFIG
-    return path.exists() and "lm_head" in str(json.loads(path.read_bytes()).get("target_modules"))
+    if not path.exists():
+        return False
+    config = json.loads(path.read_bytes())
+    return "lm_head" in str(config.get("target_modules"))
 
 
 def require_check(name: str, adapter: Adapter) -> None:
@@ -37,11 +40,13 @@ def require_check(name: str, adapter: Adapter) -> None:
 
 
 def check_adapter(name: str, adapter: Adapter, read: Callable[[Probe], Verdict]) -> None:
+    """Raises unless `read` gives about the verdict that was stored with the adapter."""
     require_check(name, adapter)
     stored = json.loads((adapter.path / CHECK).read_bytes())
-    prompt = stored["probe"].pop("prompt")
-    turns = tuple(map(tuple, prompt.pop("turns")))
-    found = read(Probe(Prompt(**prompt, turns=turns), **stored["probe"])).probability
+    prompt_fields = stored["probe"].pop("prompt")
+    prompt_fields["turns"] = tuple(tuple(turn) for turn in prompt_fields["turns"])
+    probe = Probe(Prompt(**prompt_fields), **stored["probe"])
+    found = read(probe).probability
     if abs(_log_odds(found) - _log_odds(stored["probability"])) > _TOLERANCE:
         raise ServerError(
             f"{name}'s adapter gives the verdict {found:.3f} there, and gave "

@@ -15,8 +15,11 @@ Item = TypeVar("Item")
 
 
 def in_order(batches: Iterable[Mapping[int, Item]]) -> list[Item]:
-    found = {index: result for batch in batches for index, result in batch.items()}
-    return [found[index] for index in sorted(found)]
+    """The results of all of an engine's batches, in the order in which they were asked for."""
+    results: dict[int, Item] = {}
+    for batch in batches:
+        results.update(batch)
+    return [results[index] for index in sorted(results)]
 
 
 class OpenBatch(ABC):
@@ -24,7 +27,7 @@ class OpenBatch(ABC):
 
     @abstractmethod
     def admit(self, request: Request, adapter: Adapter | None) -> int | None:
-        """A ticket, or None until there is room."""
+        """Adds a request, and returns a ticket for its reply. Returns None if there is no room."""
 
     @abstractmethod
     def step(self) -> dict[int, Reply]:
@@ -80,17 +83,17 @@ class Engine(ABC):
     @property
     @abstractmethod
     def parameters(self) -> float:
-        """NaN if unknown."""
+        """The model's number of parameters; NaN if unknown."""
 
     @property
     @abstractmethod
     def precision(self) -> str:
-        """For the run's facts."""
+        """Its dtype and device in words, for the run's facts."""
 
     @property
     @abstractmethod
     def place(self) -> str:
-        """Timings taken in the same place are comparable."""
+        """Where it runs. Timings taken in the same place are comparable."""
 
     def loaded(self) -> "LoadedModel":
         raise NotImplementedError("this engine holds no weights")
@@ -111,7 +114,7 @@ class Engine(ABC):
         """Gets ready for many small calls, with this adapter or with none."""
 
     def open_batch(self) -> OpenBatch | None:
-        """After `hold`. With None, live requests are batched as they wait."""
+        """A batch for live requests, after `hold`. With None, they are batched as they wait."""
         return None
 
     def unload(self) -> None:  # noqa: B027

@@ -1,4 +1,4 @@
-"""The device at hand: its number format, its memory and the batch that fits."""
+"""The device at hand: its dtype, its memory and the batch that fits."""
 
 import ctypes
 import os
@@ -16,12 +16,15 @@ CPU_BATCH_BYTES = 1 << 30
 _PADDED_BATCH_SHARE = 0.4
 # A logit, with the fp32 copies that sampling and log-probabilities make.
 _BYTES_PER_LOGIT = 12
+_MOST_CPU_TOKENS = 32_768
 _MOST_GPU_TOKENS = 1_400_000
 _ACTIVATION_SHARE = 0.7
 # Weights may take this share of a card and still leave room to work.
 WEIGHTS_SHARE = 0.8
-# vLLM's own default, and room for its process to start CUDA before it measures what is free.
-_VLLM_SHARE, _VLLM_SLACK_BYTES = 0.92, 1e9
+# vLLM's default share of a card.
+_VLLM_SHARE = 0.92
+# Room for vLLM's process to start CUDA before it measures what is free.
+_VLLM_SLACK_BYTES = 1e9
 
 
 def _cuda() -> Any:
@@ -41,14 +44,16 @@ def resolve_device(device: str) -> str:
 
 def resolve_dtype(dtype: str, device: str, backend: str = "transformers") -> str:
     """A card without bf16 gets fp32, since some models overflow fp16. vLLM's LoRA needs 16 bits."""
-    needs_half = (backend, device) == ("vllm", "cuda")
+    needs_half = backend == "vllm" and device == "cuda"
     if needs_half and dtype == "float32":
         raise InputError("vLLM cannot run adapters on a GPU in float32. Use engine.dtype=auto.")
     if dtype != "auto":
         return dtype
     if device == "cuda" and _cuda().is_bf16_supported(including_emulation=False):
         return "bfloat16"
-    return "float16" if needs_half else "float32"
+    if needs_half:
+        return "float16"
+    return "float32"
 
 
 def visible_cards() -> list[str]:
@@ -82,7 +87,7 @@ def batch_tokens(model: Any) -> int:
     per_token = cache_bytes(model.config, model.dtype.itemsize)
     if model.device.type == "cpu":
         # Fixed, so that every run forms the same batches.
-        return min(CPU_BATCH_BYTES // per_token, 32_768)
+        return min(CPU_BATCH_BYTES // per_token, _MOST_CPU_TOKENS)
     return int(min(_PADDED_BATCH_SHARE * free_bytes(model) // per_token, _MOST_GPU_TOKENS))
 
 
@@ -103,10 +108,13 @@ def tokens_that_fill_the_card(model: Any, most_rows: int) -> int:
 
 def activation_bytes(model: Any) -> int:
     """About the most that training keeps of one token for the backward pass."""
-    config = model.config if model.config.is_encoder_decoder else model.config.get_text_config()
+    config = model.config
+    if not config.is_encoder_decoder:
+        config = config.get_text_config()
     width = getattr(config, "hidden_size", 4096)
     inner = np.max(getattr(config, "intermediate_size", None) or 4 * width)
-    return int(4 * getattr(config, "num_hidden_layers", 32) * (12 * width + 4 * inner))
+    layers = getattr(config, "num_hidden_layers", 32)
+    return int(4 * layers * (12 * width + 4 * inner))
 
 
 def activation_tokens(model: Any) -> int:
@@ -123,25 +131,32 @@ def free_bytes(model: Any) -> int:
     if model.device.type == "cpu":
         return free_host_bytes()
     cards = {parameter.device for parameter in model.parameters() if parameter.is_cuda}
-    return int(min(_cuda().mem_get_info(card)[0] for card in cards) * len(cards))
+    least_free = min(_cuda().mem_get_info(card)[0] for card in cards)
+    return int(least_free * len(cards))
 
 
 def vllm_memory_share(reserved: float) -> float:
     """The share of the card for vLLM: what is free, less `reserved` bytes for another model."""
     free, total = _cuda().mem_get_info()
-    return float(round(min(_VLLM_SHARE * total - reserved, free - _VLLM_SLACK_BYTES) / total, 2))
+    allowed = min(_VLLM_SHARE * total - reserved, free - _VLLM_SLACK_BYTES)
+    return float(round(allowed / total, 2))
 
 
 def placement(weight_bytes: float, device: str) -> str | None:
-    """One card where that leaves room to work, since a CUDA graph cannot span several."""
+    """A `device_map`: one card if that leaves room to work, as a CUDA graph cannot span several."""
     if device != "cuda":
         return None
-    return "cuda" if weight_bytes < WEIGHTS_SHARE * _cuda().mem_get_info()[0] else "auto"
+    free = _cuda().mem_get_info()[0]
+    if weight_bytes < WEIGHTS_SHARE * free:
+        return "cuda"
+    return "auto"
 
 
 def device_name(device: str) -> str:
     if device == "cuda":
-        return str(_cuda().get_device_name()) if _cuda().is_available() else "a GPU"
+        if not _cuda().is_available():
+            return "a GPU"
+        return str(_cuda().get_device_name())
     import torch
 
     return f"{platform.machine()} CPU, threads: {torch.get_num_threads()}"

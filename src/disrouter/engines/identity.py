@@ -12,13 +12,27 @@ from disrouter.errors import InputError, first_line
 from disrouter.hashing import digest_files
 from disrouter.hub import hub_errors
 
-_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_WEIGHTS = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
 # What loading reads beside the weights, as patterns.
 _SMALL_FILES = (
-    *("config.json", "generation_config.json", "quant*_config.json", "hf_quant_config.json"),
-    *("chat_template.jinja", "chat_template.json", "tokenizer.json", "tokenizer_config.json"),
-    *("special_tokens_map.json", "added_tokens.json", "tekken.json", "target_vocab.json"),
-    *("vocab.json", "vocab.txt", "merges.txt", "*.model", "*.spm"),
+    "config.json",
+    "generation_config.json",
+    "quant*_config.json",
+    "hf_quant_config.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "tekken.json",
+    "target_vocab.json",
+    "vocab.json",
+    "vocab.txt",
+    "merges.txt",
+    "*.model",
+    "*.spm",
 )
 # transformers would apply an adapter that it finds beside a model, so such a model is refused.
 _ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
@@ -38,7 +52,7 @@ class ModelIdentity:
     former_revisions: tuple[str, ...] = ()
 
     def has_revision(self, revision: str) -> bool:
-        return revision in (self.revision, *self.former_revisions)
+        return revision == self.revision or revision in self.former_revisions
 
     @property
     def encoder_decoder(self) -> bool:
@@ -46,7 +60,9 @@ class ModelIdentity:
 
     @property
     def key(self) -> str:
-        return self.revision if self.is_folder else f"{self.name}@{self.revision}"
+        if self.is_folder:
+            return self.revision
+        return f"{self.name}@{self.revision}"
 
     @property
     def load_arguments(self) -> dict[str, Any]:
@@ -56,13 +72,29 @@ class ModelIdentity:
 
 def model_files(folder: Path) -> list[Path]:
     """The files that loading reads. Anything else in the folder may be private."""
-    visible = [path for path in folder.iterdir() if path.is_file() and path.name[0] != "."]
-    patterns = [*_SMALL_FILES, *_ADAPTER_FILES, "*.safetensors"]
+    patterns = set(_SMALL_FILES + _ADAPTER_FILES)
     if (folder / _WEIGHTS).is_file():
-        patterns[-1] = _WEIGHTS
+        patterns.add(_WEIGHTS)
     elif (folder / _INDEX).is_file():
-        patterns[-1:] = [_INDEX, *_read_json(folder / _INDEX).get("weight_map", {}).values()]
-    return [path for path in visible if any(fnmatch(path.name, own) for own in set(patterns))]
+        patterns.add(_INDEX)
+        patterns.update(_shards(folder / _INDEX))
+    else:
+        patterns.add("*.safetensors")
+    files = []
+    for path in folder.iterdir():
+        is_visible = path.is_file() and not _is_hidden(path)
+        if is_visible and any(fnmatch(path.name, pattern) for pattern in patterns):
+            files.append(path)
+    return files
+
+
+def _is_hidden(path: Path) -> bool:
+    return path.name.startswith(".")
+
+
+def _shards(index: Path) -> set[str]:
+    """The names of the weight files that an index lists."""
+    return set(_read_json(index).get("weight_map", {}).values())
 
 
 def files_at_hand(identity: ModelIdentity) -> list[Path]:
@@ -72,7 +104,9 @@ def files_at_hand(identity: ModelIdentity) -> list[Path]:
     from huggingface_hub import try_to_load_from_cache
 
     config = try_to_load_from_cache(identity.name, "config.json", revision=identity.revision)
-    return model_files(Path(config).parent) if isinstance(config, str) else []
+    if not isinstance(config, str):
+        return []
+    return model_files(Path(config).parent)
 
 
 def _read_json(path: Path) -> dict[str, Any]:
@@ -83,6 +117,7 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 
 def identify(model: str, revision: str | None = None) -> ModelIdentity:
+    """The identity of a model in a folder or, if there is no such folder, on the hub."""
     folder = Path(model).expanduser()
     if not folder.is_dir():
         return _on_hub(model, revision)
@@ -91,14 +126,25 @@ def identify(model: str, revision: str | None = None) -> ModelIdentity:
             f"{folder} needs config.json and .safetensors weights (pickled weights are never "
             "loaded). Save the model with save_pretrained(), after merging any adapter."
         )
-    config, contents = _read_json(folder / "config.json"), digest_files(model_files(folder))
-    every = [
+    config = _read_json(folder / "config.json")
+    contents = digest_files(model_files(folder))
+    former = _former_digests(folder) - {contents}
+    return ModelIdentity(
+        name=str(folder.resolve()),
+        revision=contents,
+        config=config,
+        is_folder=True,
+        former_revisions=tuple(sorted(former)),
+    )
+
+
+def _former_digests(folder: Path) -> set[str]:
+    """The folder's digests as earlier releases took them: with its hidden files, and without."""
+    files = [
         path for path in folder.iterdir() if path.suffix in _FORMER_SUFFIXES and path.is_file()
     ]
-    former = {digest_files(every), digest_files(path for path in every if path.name[0] != ".")}
-    return ModelIdentity(
-        str(folder.resolve()), contents, config, True, tuple(sorted(former - {contents}))
-    )
+    visible = [path for path in files if not _is_hidden(path)]
+    return {digest_files(files), digest_files(visible)}
 
 
 @cache
@@ -118,7 +164,8 @@ def _on_hub(model: str, revision: str | None) -> ModelIdentity:
                 hub.get_hf_file_metadata(hub.hf_hub_url(model, "config.json", revision=revision))
             cached = hub.hf_hub_download(model, "config.json", revision=revision)
     path = Path(cached)
-    return ModelIdentity(model, path.parent.name, json.loads(path.read_bytes()))
+    commit = path.parent.name
+    return ModelIdentity(model, commit, json.loads(path.read_bytes()))
 
 
 def download(identity: ModelIdentity) -> None:
@@ -144,9 +191,11 @@ def download(identity: ModelIdentity) -> None:
     folder = fetch([_WEIGHTS, _INDEX, *_SMALL_FILES, _ADAPTER_FILES[0]])
     weights = [_WEIGHTS]
     if not (folder / _WEIGHTS).is_file() and (folder / _INDEX).is_file():
-        weights = sorted(set(json.loads((folder / _INDEX).read_bytes())["weight_map"].values()))
+        index = json.loads((folder / _INDEX).read_bytes())
+        weights = sorted(set(index["weight_map"].values()))
         fetch(weights)
-    if missing := [name for name in weights if not (folder / name).is_file()]:
+    missing = [name for name in weights if not (folder / name).is_file()]
+    if missing:
         raise InputError(
             f"{identity.name} has no {missing[0]} (pickled weights are never loaded). Choose a "
             "model or a revision that has safetensors weights."
@@ -159,7 +208,7 @@ def is_downloaded(identity: ModelIdentity) -> bool:
         return True
     files = {path.name: path for path in files_at_hand(identity)}
     if _INDEX in files:
-        return set(_read_json(files[_INDEX]).get("weight_map", {}).values()) <= set(files)
+        return _shards(files[_INDEX]) <= set(files)
     return _WEIGHTS in files
 
 
@@ -187,6 +236,7 @@ def _counts(identity: ModelIdentity) -> _Counts:
 
 @cache
 def _count(name: str, contents: str, revision: str | None, has_a_head: bool) -> _Counts:
+    """Counts on a model with no weights. `contents` tells a changed folder to the cache."""
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
@@ -205,5 +255,6 @@ def _count(name: str, contents: str, revision: str | None, has_a_head: bool) -> 
     total = int(model.num_parameters())
     if head is not embeddings:
         return _Counts(total, embeddings.numel() + head.numel())
-    uncounted = head.numel() if has_a_head else 0
-    return _Counts(total + uncounted, embeddings.numel() + uncounted)
+    if has_a_head:  # It is tied here, so `total` leaves it out.
+        return _Counts(total + head.numel(), embeddings.numel() + head.numel())
+    return _Counts(total, embeddings.numel())

@@ -32,9 +32,11 @@ def inspect_model(
         key = digest("weights", _VERSION, identity.key, names)
         store.arrays(key, work, partial(_inspect_weights, identity))
     key = digest("codec", _VERSION, identity.key, template)
-    found = store.arrays(key, work, partial(_inspect_codec, identity, template))
-    quirks = {name: value.tolist() for name, value in found.items() if value.size}
-    return (quirks,) if quirks else ()
+    findings = store.arrays(key, work, partial(_inspect_codec, identity, template))
+    quirks = {name: value.tolist() for name, value in findings.items() if value.size}
+    if not quirks:
+        return ()
+    return (quirks,)
 
 
 def _inspect_weights(identity: ModelIdentity) -> Arrays:
@@ -54,10 +56,11 @@ def _inspect_codec(identity: ModelIdentity, template: Mapping[str, Any]) -> Arra
 
     codec = load_codec(identity, None, template)
     check_tokenizer(identity.name, codec.tokenizer, codec.config, codec.declared_ends, codec.frame)
-    listed = codec.chat is not None and bool(codec.chat.listed_roles)
-    opens_a_block = bool(codec.opening(Tokens(tuple(codec.frame), ())))
+    takes_lists = codec.chat is not None and bool(codec.chat.listed_roles)
+    opens_a_block = bool(codec.opening(Tokens(tuple(codec.frame), lead=())))
+    # An empty array stands for a quirk that the model does not have.
     return {
         "turn_ends": np.array(codec.turn_ends, int),
-        "takes_lists": np.ones(int(listed), int),
+        "takes_lists": np.ones(int(takes_lists), int),
         "opens_a_block": np.ones(int(opens_a_block), int),
     }

@@ -1,7 +1,6 @@
 """Refuses models that cannot fit or cannot load, before anything is downloaded."""
 
 from collections.abc import Collection, Mapping
-from contextlib import suppress
 
 from disrouter.config import EngineSettings, Member
 from disrouter.engines import hardware
@@ -27,15 +26,20 @@ _PRESETS = (
 def weight_bytes(parameters: float, dtype: str, identity: ModelIdentity | None = None) -> float:
     """The size of a model's weights in memory. `identity` tells whether they are quantised."""
     width = BYTES_PER_PARAMETER[dtype]
-    if identity and (config := quantisation_of(identity)):
-        plain = count_embedding_parameters(identity) / count_parameters(identity)
-        return parameters * (plain * width + (1 - plain) * weight_bits(config) / 8)
-    return parameters * width
+    if identity is None or not quantisation_of(identity):
+        return parameters * width
+    bits = weight_bits(quantisation_of(identity))
+    unquantised_share = count_embedding_parameters(identity) / count_parameters(identity)
+    mean_width = unquantised_share * width + (1 - unquantised_share) * bits / 8
+    return parameters * mean_width
 
 
 def needed_bytes(weights: float, trained: bool = False) -> float:
     """Weights and working space. Training needs more, as none of the weights can be offloaded."""
-    return max(weights + _WORKING_BYTES, weights / hardware.WEIGHTS_SHARE if trained else 0)
+    needed = weights + _WORKING_BYTES
+    if trained:
+        return max(needed, weights / hardware.WEIGHTS_SHARE)
+    return needed
 
 
 def check_fits(
@@ -44,44 +48,62 @@ def check_fits(
     together: bool = False,
     trained: Collection[str] = (),
 ) -> None:
-    """A run holds one model at a time; a live cascade holds them all `together`.
+    """Refuses members whose weights do not fit the device, or cannot be loaded here.
 
+    A run holds one model at a time; a live cascade holds them all `together`.
     `trained` names the members on which an adapter will be trained.
     """
     device = hardware.resolve_device(settings.device)
     dtype = hardware.resolve_dtype(settings.dtype, device, settings.backend)
     available = hardware.memory_bytes(device)
-    sizes, identities = {}, {}
+
+    sizes: dict[str, float] = {}
+    identities: dict[str, ModelIdentity] = {}
     for name, member in members.items():
-        if weights := member.weights_here:
+        weights = member.weights_here
+        if not weights:
+            continue
+        try:
+            identities[name] = identify(weights, member.revision)
+        except InputError:
             # With `parameters`, a model that is too large is refused even with no hub in reach.
-            with suppress(*[InputError] if member.parameters else []):
-                identities[name] = identify(weights, member.revision)
-            parameters = member.parameters or count_parameters(identities[name])
-            sizes[name] = weight_bytes(parameters, dtype, identities.get(name))
-    groups = [list(sizes)] if together else [[name] for name in sizes]
-    for names in sorted(groups, key=lambda names: -sum(map(sizes.__getitem__, names))):
-        trains = any(name in trained for name in names)
-        needed = needed_bytes(sum(map(sizes.__getitem__, names)), trains)
+            if not member.parameters:
+                raise
+        parameters = member.parameters or count_parameters(identities[name])
+        sizes[name] = weight_bytes(parameters, dtype, identities.get(name))
+
+    if together:
+        groups = [list(sizes)]
+    else:
+        largest_first = sorted(sizes, key=lambda name: -sizes[name])
+        groups = [[name] for name in largest_first]
+    for names in groups:
+        is_trained = any(name in trained for name in names)
+        needed = needed_bytes(sum(sizes[name] for name in names), is_trained)
         if needed > available:
+            purpose = " to train" if is_trained else ""
             raise InputError(
-                f"{' + '.join(names)} needs about {needed / 1e9:.0f} GB in {dtype}"
-                f"{' to train' if trains else ''}, and this {device} has {available / 1e9:.0f} GB. "
-                f"{_remedy(device, dtype, available)}"
+                f"{' + '.join(names)} needs about {needed / 1e9:.0f} GB in {dtype}{purpose}, and "
+                f"this {device} has {available / 1e9:.0f} GB. {_fix(device, dtype, available)}"
             )
+
     for name, identity in identities.items():
         # vLLM has kernels of its own, but transformers still trains.
         if settings.backend == "transformers" or name in trained:
             check_loadable(identity, name in trained)
 
 
-def _remedy(device: str, dtype: str, available: float) -> str:
+def _fix(device: str, dtype: str, available: float) -> str:
+    preset = _largest_preset_that_fits(device, dtype, available)
+    fix = f"Use {preset}, which fits, a quantised checkpoint, or give the member a `server`."
+    if device == "cuda" and dtype == "float32":
+        fix += " engine.dtype=float16 halves the need."
+    return fix
+
+
+def _largest_preset_that_fits(device: str, dtype: str, available: float) -> str:
     presets = _PRESETS if device == "cuda" else _PRESETS[-1:]
-    fitting = (p for p, n in presets if needed_bytes(weight_bytes(n, dtype), True) <= available)
-    halved = (
-        " engine.dtype=float16 halves the need." if (device, dtype) == ("cuda", "float32") else ""
-    )
-    return (
-        f"Use {next(fitting, 'experiment=demo')}, which fits, a quantised checkpoint, or give the "
-        f"member a `server`.{halved}"
-    )
+    for preset, parameters in presets:
+        if needed_bytes(weight_bytes(parameters, dtype), trained=True) <= available:
+            return preset
+    return "experiment=demo"

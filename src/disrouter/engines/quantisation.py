@@ -17,16 +17,23 @@ def quantisation_of(identity: ModelIdentity) -> dict[str, Any]:
 
 def weight_bits(config: dict[str, Any]) -> float:
     """The bits that a quantised weight takes. Each method has its own word for them."""
-    groups = (config.get("config_groups") or {}).values()
-    stated = [config.get("bits"), config.get("w_bit")]
-    stated += [(group.get("weights") or {}).get("num_bits") for group in groups]
-    four = config.get("load_in_4bit") or "fp4" in str(config.get("quant_method"))
-    return float(max(filter(None, stated), default=4 if four else 8)) + _OVERHEAD_BITS
+    fields = [config.get("bits"), config.get("w_bit")]
+    groups = config.get("config_groups") or {}
+    for group in groups.values():
+        weights = group.get("weights") or {}
+        fields.append(weights.get("num_bits"))
+    stated = [bits for bits in fields if bits]
+    if stated:
+        return float(max(stated)) + _OVERHEAD_BITS
+    if config.get("load_in_4bit") or "fp4" in str(config.get("quant_method")):
+        return 4 + _OVERHEAD_BITS
+    return 8 + _OVERHEAD_BITS
 
 
 def check_loadable(identity: ModelIdentity, trained: bool = False) -> None:
     """Refuses a quantised checkpoint that transformers cannot load here, or cannot train."""
-    if not (config := quantisation_of(identity)):
+    config = quantisation_of(identity)
+    if not config:
         return
     from transformers.quantizers import AutoHfQuantizer
 

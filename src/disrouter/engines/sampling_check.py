@@ -21,7 +21,8 @@ def check_it_samples(model: CachedModel, requests: Sequence[Request], samples: i
     `requests` has `samples` for each row in turn. Once any row's differ, nothing more is asked.
     """
     # A temperature in `extra` is the user's own choice, and replaces that of the labels.
-    if not (server := model.member.server) or "temperature" in server.extra:
+    server = model.member.server
+    if not server or "temperature" in server.extra:
         return
     if model.executor.dry_run or samples == 1 or not requests:
         return
@@ -31,10 +32,11 @@ def check_it_samples(model: CachedModel, requests: Sequence[Request], samples: i
         return
     first = requests[: _FIRST_ROWS * samples]
     replies = model.generate("labelling", first)
-    if _differ((asked.prompt, reply.text) for asked, reply in zip(first, replies, strict=True)):
+    pairs = zip(first, replies, strict=True)
+    if _differ((request.prompt, reply.text) for request, reply in pairs):
         return
 
-    def tried() -> Arrays:
+    def ask_open_question() -> Arrays:
         limit = requests[0].max_new_tokens
         trial = [
             Request(_OPEN_QUESTION, limit, temperature=1.0, sample=sample, free=True)
@@ -53,7 +55,7 @@ def check_it_samples(model: CachedModel, requests: Sequence[Request], samples: i
         )
 
     # A success is kept, so that a sweep over stored replies needs no server.
-    model.store.arrays(digest(model.keys.current, "samples"), model.name, tried)
+    model.store.arrays(digest(model.keys.current, "samples"), model.name, ask_open_question)
 
 
 def _differ(replies: Iterable[tuple[Prompt, str]]) -> bool:

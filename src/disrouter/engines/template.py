@@ -21,11 +21,15 @@ _ASKS_THE_DATE = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 
 def template_arguments(identity: ModelIdentity, given: Mapping[str, Any]) -> dict[str, Any]:
     """`given`, over the defaults that the template reads. A null leaves one to the template."""
-    words = set() if identity.encoder_decoder else set(re.findall(r"\w+", _template(identity)))
-    arguments = {name: value for name, value in _DEFAULTS.items() if name in words} | dict(given)
+    words: set[str] = set()
+    if not identity.encoder_decoder:
+        words = set(re.findall(r"\w+", _template(identity)))
+    arguments = {name: value for name, value in _DEFAULTS.items() if name in words}
+    arguments.update(given)
     arguments = {name: value for name, value in arguments.items() if value is not None}
+    unread = set(arguments) - words
     # A model that `plan` could not look up has no revision, and no template to check.
-    if identity.revision and (unread := set(arguments) - words):
+    if unread and identity.revision:
         raise InputError(
             f"The chat template of {identity.name} does not read {min(unread)!r}. Remove it from "
             "chat_template_kwargs, or check its spelling."
@@ -36,21 +40,26 @@ def template_arguments(identity: ModelIdentity, given: Mapping[str, Any]) -> dic
 
 def for_rendering(template: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
     """The options for `apply_chat_template`, with the fixed date written into the template."""
-    if today := _today(arguments):
+    today = _today(arguments)
+    if today:
         template = _ASKS_THE_DATE.sub(lambda call: json.dumps(today.strftime(call[2])), template)
     return {**arguments, "chat_template": template}
 
 
 def _today(arguments: Mapping[str, Any]) -> datetime | None:
+    given = arguments.get("strftime_now")
+    if not given:
+        return None
     try:
-        given = arguments.get("strftime_now")
-        return datetime.fromisoformat(str(given)) if given else None
+        return datetime.fromisoformat(str(given))
     except ValueError:
         raise InputError("Write chat_template_kwargs.strftime_now as 2024-07-26.") from None
 
 
 def _template(identity: ModelIdentity) -> str:
-    for path in _files(identity) if identity.revision else []:
+    if not identity.revision:
+        return ""
+    for path in _files(identity):
         if path.suffix == ".jinja":
             return path.read_text(encoding="utf-8")
         with suppress(ValueError):  # Loading the tokenizer reports a damaged file.
@@ -59,21 +68,28 @@ def _template(identity: ModelIdentity) -> str:
 
 
 def _files(identity: ModelIdentity) -> list[Path]:
+    """The model's files that may hold its template, downloaded if need be."""
     if identity.is_folder:
-        return [path for name in _FILES if (path := Path(identity.name, name)).is_file()]
-    import huggingface_hub as hub
+        paths = [Path(identity.name, name) for name in _FILES]
+        return [path for path in paths if path.is_file()]
+    from huggingface_hub import snapshot_download
 
-    def cached() -> list[Path]:
-        paths = (
-            hub.try_to_load_from_cache(identity.name, n, None, identity.revision) for n in _FILES
-        )
-        return [Path(path) for path in paths if isinstance(path, str)]
-
-    if not cached():
+    if not _cached_files(identity):
         problem = f"Cannot fetch the chat template of {identity.name}"
         fix = "Check your connection; `disrouter mirror` readies an offline run."
         with hub_errors(problem, fix):
-            hub.snapshot_download(
+            snapshot_download(
                 identity.name, revision=identity.revision, allow_patterns=list(_FILES)
             )
-    return cached()
+    return _cached_files(identity)
+
+
+def _cached_files(identity: ModelIdentity) -> list[Path]:
+    from huggingface_hub import try_to_load_from_cache
+
+    paths = []
+    for name in _FILES:
+        path = try_to_load_from_cache(identity.name, name, None, identity.revision)
+        if isinstance(path, str):
+            paths.append(Path(path))
+    return paths

@@ -32,9 +32,15 @@ _USUAL_LENGTH = 4096
 # Results go to the store this many at a time.
 _BATCH = 256
 # Arguments that change only speed and memory, and so are not part of a reply's key.
-_SAME_REPLIES = {
-    *("gpu_memory_utilization", "tensor_parallel_size", "pipeline_parallel_size", "enforce_eager"),
-    *("max_num_seqs", "max_num_batched_tokens", "enable_chunked_prefill", "enable_prefix_caching"),
+_SPEED_ARGUMENTS = {
+    "gpu_memory_utilization",
+    "tensor_parallel_size",
+    "pipeline_parallel_size",
+    "enforce_eager",
+    "max_num_seqs",
+    "max_num_batched_tokens",
+    "enable_chunked_prefill",
+    "enable_prefix_caching",
 }
 
 
@@ -54,17 +60,23 @@ class VllmEngine(HfEngine):
                 f"vLLM cannot run {self.identity.name}, an encoder-decoder. "
                 "Use engine.backend=transformers."
             )
-        telling = {k: v for k, v in self.settings.vllm.items() if k not in _SAME_REPLIES}
-        if "max_model_len" in telling:  # Format 2 keyed replies by it.
-            self.former_key_parts = ((*self.key_parts, "vllm", dict(telling)),)
+        keyed_arguments = {
+            name: value
+            for name, value in self.settings.vllm.items()
+            if name not in _SPEED_ARGUMENTS
+        }
+        if "max_model_len" in keyed_arguments:  # Format 2 keyed replies by it.
+            former = (*self.key_parts, "vllm", dict(keyed_arguments))
+            self.former_key_parts = (former,)
         # The positions that vLLM is started with. It grows if a call needs more.
-        self._length = telling.pop("max_model_len", _USUAL_LENGTH)
+        self._length = keyed_arguments.pop("max_model_len", _USUAL_LENGTH)
         if type(self._length) is not int or self._length < 1:
             self._length = _USUAL_LENGTH
-        self.key_parts = (*self.key_parts, "vllm", telling)
+        self.key_parts += ("vllm", keyed_arguments)
         self._llm: Any = None
+        # The highest LoRA rank that vLLM is started with. It grows if an adapter needs more.
         self._rank = 16
-        self._reserved = 0.0
+        self._reserved_bytes = 0.0
         # vLLM serves a cached adapter for an id that it has seen, so each digest has its own.
         self._loras: dict[str, Any] = {}
         self._ids = count(1)
@@ -81,63 +93,52 @@ class VllmEngine(HfEngine):
         self, requests: Sequence[Request], adapter: Adapter | None = None
     ) -> Iterator[dict[int, Reply]]:
         codec = self.codec
-        seqs = [SequenceState(r, codec.encode(r.prompt, r.max_new_tokens), codec) for r in requests]
-        lora = self._start(adapter, max(len(d.prompt) + d.request.max_new_tokens for d in seqs))
-
-        def options(request: Request) -> dict[str, Any]:
-            seed = derive_seed(request.prompt, request.seed, request.sample)
-            drawing: dict[str, Any] = {
-                "temperature": request.temperature,
-                "seed": seed if request.temperature else None,
-            }
-            if request.candidates:
-                drawing["logprob_token_ids"] = codec.candidates(request)  # And the chosen token.
-            elif request.looks_inside:
-                drawing["logprobs"] = 0  # Those of the chosen tokens alone.
-            # The sequence ends a reply, by the rule of every engine.
-            return drawing | {"max_tokens": request.max_new_tokens, "ignore_eos": True}
+        seqs = []
+        for request in requests:
+            prompt = codec.encode(request.prompt, request.max_new_tokens)
+            seqs.append(SequenceState(request, prompt, codec))
+        longest = max(len(seq.prompt) + seq.request.max_new_tokens for seq in seqs)
+        lora = self._start(adapter, longest)
 
         def take(index: int, output: Any) -> Reply | None:
             seq = seqs[index]
-            tokens = output.token_ids[len(seq.tokens) :]
-            steps = (
-                zip(output.logprobs[len(seq.tokens) :], tokens, strict=True) if seq.records else ()
-            )
-            if tokens and seq.awaits_candidates:
-                seq.candidate_logprobs = [output.logprobs[0][t].logprob for t in seq.candidates]
-            seq.extend(tokens, [step[token].logprob for step, token in steps])
-            seq.resumable = False
-            seq.finish = seq.finish or (Finish.LENGTH if output.finish_reason else None)
-            return seq.reply() if seq.finish else None
+            _extend(seq, output)
+            if not seq.finish:
+                return None
+            return seq.reply()
 
-        return self._run([(d.prompt.followed_by(), options(d.request)) for d in seqs], lora, take)
+        calls = [(seq.prompt.followed_by(), _sampling_options(seq)) for seq in seqs]
+        return self._run(calls, lora, take)
 
     def verdicts(
         self, probes: Sequence[Probe], adapter: Adapter | None = None
     ) -> Iterator[dict[int, Verdict]]:
         prompts = [self.codec.encode(probe.prompt, 1) for probe in probes]
-        lora = self._start(adapter, max(map(len, prompts)) + 1)
+        longest = max(len(prompt) for prompt in prompts)
+        lora = self._start(adapter, longest + 1)
         sides = [list(self.codec.sides(probe)) for probe in probes]
 
         def take(index: int, output: Any) -> Verdict | None:
             if not output.logprobs:
                 return None
-            yes, no = (output.logprobs[0][side].logprob for side in sides[index])
-            probability = (1 + math.tanh((yes - no) / 2)) / 2
+            yes, no = sides[index]
+            logprobs = output.logprobs[0]
+            log_odds = logprobs[yes].logprob - logprobs[no].logprob
+            probability = (1 + math.tanh(log_odds / 2)) / 2  # A sigmoid that cannot overflow.
             return Verdict(probability, len(prompts[index]), prompts[index].shortened)
 
-        asked = [
-            (prompt.followed_by(), {"temperature": 0, "max_tokens": 1, "logprob_token_ids": own})
-            for prompt, own in zip(prompts, sides, strict=True)
-        ]
-        return self._run(asked, lora, take)
+        calls = []
+        for prompt, yes_and_no in zip(prompts, sides, strict=True):
+            options = {"temperature": 0, "max_tokens": 1, "logprob_token_ids": yes_and_no}
+            calls.append((prompt.followed_by(), options))
+        return self._run(calls, lora, take)
 
     def loaded(self) -> "LoadedModel":
         self._stop()
         return super().loaded()
 
     def leave_room(self, size: float) -> None:
-        self._reserved = size
+        self._reserved_bytes = size
 
     def hold(self, adapter: Adapter | None) -> None:
         self._start(adapter)
@@ -158,29 +159,37 @@ class VllmEngine(HfEngine):
 
     def _run(
         self,
-        asked: Sequence[tuple[Sequence[int], dict[str, Any]]],
+        calls: Sequence[tuple[Sequence[int], dict[str, Any]]],
         lora: Any,
         take: Callable[[int, Any], Any],
     ) -> Iterator[dict[int, Any]]:
-        """Steps vLLM's own loop, so that a request leaves it as soon as `take` has a result."""
+        """Steps vLLM's loop, so that a request leaves it as soon as `take` has a result.
+
+        A call is a prompt's tokens and its sampling options. `take` is given a call's position
+        and all of its output so far.
+        """
         from vllm import SamplingParams
 
-        engine, done = self._llm.llm_engine, {}
-        open_requests = {str(next(self._ids)): index for index in range(len(asked))}
+        engine = self._llm.llm_engine
+        done = {}
+        open_requests = {str(next(self._ids)): index for index in range(len(calls))}
         try:
             for name, index in open_requests.items():
-                tokens, options = asked[index]
+                tokens, options = calls[index]
                 params = SamplingParams(detokenize=False, **options)
                 engine.add_request(
                     name, {"prompt_token_ids": list(tokens)}, params, lora_request=lora
                 )
             while open_requests:
                 for output in self._step():
-                    index = open_requests.get(output.request_id, -1)
-                    if index >= 0 and (result := take(index, output.outputs[0])):
-                        done[open_requests.pop(output.request_id)] = result
+                    name = output.request_id
+                    if name not in open_requests:
+                        continue
+                    result = take(open_requests[name], output.outputs[0])
+                    if result:
+                        done[open_requests.pop(name)] = result
                         if not output.finished:
-                            engine.abort_request([output.request_id])
+                            engine.abort_request([name])
                 if len(done) >= _BATCH or not open_requests:
                     yield done
                     done = {}
@@ -207,37 +216,45 @@ class VllmEngine(HfEngine):
         )
 
     def _start(self, adapter: Adapter | None, length: int = 0) -> Any:
-        """Readies vLLM for sequences of `length` tokens, and returns its request for the adapter.
-
-        An adapter is checked when it is first used.
-        """
-        if adapter and adapts_the_head(adapter):
-            raise InputError(
-                f"The adapter in {adapter.path} adapts the output head, which vLLM cannot serve. "
-                "Train it again, or use engine.backend=transformers."
-            )
+        """Readies vLLM for sequences of `length` tokens. Returns its request for the adapter."""
         if adapter:
-            require_check(self.identity.name, adapter)
-        if adapter and (rank := json.loads((adapter.path / CONFIG).read_bytes())["r"]) > self._rank:
-            self._rank = next((size for size in _RANKS if size >= rank), rank)
-            self._stop()
+            self._refuse_unservable(adapter)
+            rank = json.loads((adapter.path / CONFIG).read_bytes())["r"]
+            if rank > self._rank:
+                self._rank = min((size for size in _RANKS if size >= rank), default=rank)
+                self._stop()
         if length > self._length:
-            self._length = 1 << (length - 1).bit_length()
+            self._length = 1 << (length - 1).bit_length()  # The next power of two.
             self._stop()
         if self._llm is None:
             super().unload()
             self._llm = self._build()
             self.on_load()
-        if adapter and adapter.digest not in self._loras:
+        if not adapter:
+            return None
+        return self._lora_request(adapter)
+
+    def _refuse_unservable(self, adapter: Adapter) -> None:
+        if adapts_the_head(adapter):
+            raise InputError(
+                f"The adapter in {adapter.path} adapts the output head, which vLLM cannot serve. "
+                "Train it again, or use engine.backend=transformers."
+            )
+        require_check(self.identity.name, adapter)
+
+    def _lora_request(self, adapter: Adapter) -> Any:
+        """vLLM's request for an adapter, which is checked when it is first used."""
+
+        def read_verdict(probe: Probe) -> Verdict:
+            return in_order(self.verdicts([probe], adapter))[0]
+
+        if adapter.digest not in self._loras:
             from vllm.lora.request import LoRARequest
 
-            self._loras[adapter.digest] = LoRARequest(
-                adapter.digest, next(self._ids), str(adapter.path)
-            )
-            check_adapter(
-                self.identity.name, adapter, lambda p: in_order(self.verdicts([p], adapter))[0]
-            )
-        return self._loras[adapter.digest] if adapter else None
+            request = LoRARequest(adapter.digest, next(self._ids), str(adapter.path))
+            self._loras[adapter.digest] = request
+            check_adapter(self.identity.name, adapter, read_verdict)
+        return self._loras[adapter.digest]
 
     def _build(self) -> Any:
         from disrouter.engines.hf.checks import check_no_adapter, check_weights
@@ -253,17 +270,21 @@ class VllmEngine(HfEngine):
         os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
         from vllm import LLM
 
-        usual = {"dtype": self.dtype, "enable_lora": True, "max_lora_rank": self._rank}
-        usual |= {"generation_config": "vllm", "load_format": "safetensors"}
+        defaults = {
+            "dtype": self.dtype,
+            "enable_lora": True,
+            "max_lora_rank": self._rank,
+            "generation_config": "vllm",
+            "load_format": "safetensors",
+        }
         if self.device == "cuda":
-            usual["gpu_memory_utilization"] = hardware.vllm_memory_share(self._reserved)
-        arguments: dict[str, Any] = self.identity.load_arguments | usual | self.settings.vllm
+            defaults["gpu_memory_utilization"] = hardware.vllm_memory_share(self._reserved_bytes)
+        arguments: dict[str, Any] = self.identity.load_arguments | defaults | self.settings.vllm
         arguments["max_model_len"] = min(self._length, positions)
         if self.dtype != "float32":
             # In 16 bits, a verdict's log-odds would move in coarse steps.
-            arguments["hf_overrides"] = {"head_dtype": "float32"} | arguments.get(
-                "hf_overrides", {}
-            )
+            overrides = arguments.get("hf_overrides", {})
+            arguments["hf_overrides"] = {"head_dtype": "float32"} | overrides
         try:
             return LLM(self.identity.name, **arguments)
         except (TypeError, ValueError, RuntimeError) as error:
@@ -279,3 +300,39 @@ class VllmEngine(HfEngine):
             self._llm = None
             gc.collect()
             hardware.release_memory()
+
+
+def _sampling_options(seq: SequenceState) -> dict[str, Any]:
+    """The arguments of vLLM's `SamplingParams` for one sequence."""
+    request = seq.request
+    options: dict[str, Any] = {
+        "temperature": request.temperature,
+        "seed": None,
+        "max_tokens": request.max_new_tokens,
+        # The sequence ends a reply, by the rule of every engine.
+        "ignore_eos": True,
+    }
+    if request.temperature:
+        options["seed"] = derive_seed(request.prompt, request.seed, request.sample)
+    if request.candidates:
+        options["logprob_token_ids"] = list(seq.candidates)  # And the chosen token.
+    elif request.looks_inside:
+        options["logprobs"] = 0  # Those of the chosen tokens alone.
+    return options
+
+
+def _extend(seq: SequenceState, output: Any) -> None:
+    """Gives a sequence the tokens of vLLM's output that it does not have yet."""
+    seen = len(seq.tokens)
+    tokens = output.token_ids[seen:]
+    logprobs = []
+    if seq.records:
+        steps = zip(output.logprobs[seen:], tokens, strict=True)
+        logprobs = [step[token].logprob for step, token in steps]
+    if tokens and seq.awaits_candidates:
+        first_step = output.logprobs[0]
+        seq.candidate_logprobs = [first_step[token].logprob for token in seq.candidates]
+    seq.extend(tokens, logprobs)
+    seq.resumable = False
+    if output.finish_reason and not seq.finish:
+        seq.finish = Finish.LENGTH

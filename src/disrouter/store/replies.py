@@ -6,7 +6,6 @@ import sqlite3
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
-from itertools import accumulate, count
 from pathlib import Path
 from typing import Any
 
@@ -63,9 +62,11 @@ class Replies:
     def checksums(self, model: str) -> list[int]:
         """At place n, a CRC of the model's first n replies. Adding more leaves it as it is."""
         query = "SELECT CAST(key || value AS BLOB) FROM replies WHERE model = ? ORDER BY rowid"
+        checksums = [0]
         with self._connect() as db:
-            rows = db.execute(query, (model,))
-            return list(accumulate(rows, lambda crc, row: zlib.crc32(row[0], crc), initial=0))
+            for (reply,) in db.execute(query, (model,)):
+                checksums.append(zlib.crc32(reply, checksums[-1]))
+        return checksums
 
     def sizes(self) -> list[tuple[str, int, int]]:
         """Each model with its number of replies and their bytes."""
@@ -131,27 +132,38 @@ def salvage(path: Path) -> tuple[int, Path]:
             rebuilt.executescript(_SCHEMA)
             with rebuilt:
                 rebuilt.executemany(_INSERT, rows)
-            names = (path.with_suffix(f".damaged{n if n > 1 else ''}") for n in count(1))
-            backup = next(name for name in names if not name.exists())
+            backup = _unused_backup_path(path)
             with atomic(backup) as copy:
                 shutil.copy(path, copy)
     return len(rows), backup
 
 
-def _readable_rows(db: sqlite3.Connection) -> Iterator[list[Any]]:
+def _unused_backup_path(path: Path) -> Path:
+    """The first of replies.damaged, replies.damaged2 and so on that does not exist."""
+    backup = path.with_suffix(".damaged")
+    number = 1
+    while backup.exists():
+        number += 1
+        backup = path.with_suffix(f".damaged{number}")
+    return backup
+
+
+def _readable_rows(db: sqlite3.Connection) -> Iterator[tuple[Any, Any, Any]]:
     """Yields the rows that survive damage. Seeks each by id, as a scan ends at a bad page."""
     query = "SELECT rowid, key, model, value FROM replies WHERE rowid >= ? ORDER BY rowid LIMIT 1"
-    wanted = latest = 1
+    wanted = 1
+    latest = 1
     while wanted < _LAST_ROWID:
         # The stride grows across damage and pruned ids, but never skips a row that a seek found.
         stride = 1 + (wanted - latest) // 1000
         with suppress(sqlite3.DatabaseError):
-            if (row := db.execute(query, (wanted,)).fetchone()) is None:
+            row = db.execute(query, (wanted,)).fetchone()
+            if row is None:
                 return
-            rowid, *fields = row
+            rowid, key, model, value = row
             if rowid == wanted:
                 latest = rowid
-                yield fields
+                yield key, model, value
             stride = max(1, min(stride, rowid - wanted))
         wanted += stride
 

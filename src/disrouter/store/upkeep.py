@@ -1,5 +1,6 @@
 """Lists and prunes a store, sparing whatever a job is writing."""
 
+import re
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -8,13 +9,20 @@ from pathlib import Path
 
 from disrouter.errors import DisrouterError, InputError, StoreError
 from disrouter.files import PARTIAL_PREFIX, is_scratch, remove
+from disrouter.grading import is_rejection
+from disrouter.grading.markers import stated_answers
 from disrouter.store.adapters import open_adapter
-from disrouter.store.failed import failed_keys
+from disrouter.store.results import UNREAD, VETTED, Values
 from disrouter.store.store import Store
+from disrouter.types import Finish
 
 FOLDERS = ("states", "graded", "fits", "checkpoints")
 # A cache's files are written under no lock, so only age shows that a killed job left one.
 _ABANDONED_SECONDS = 3600
+# Three words or more, and no mark that closes a sentence. A bare answer is seldom that long.
+_ENDS_MID_SENTENCE = re.compile(r"\s*(?:\S+\s+){2}.*[^.!?。\"”')\]}*$`]", re.DOTALL)
+# A timing names a server by the digest of its address, and this machine in words.
+_A_SERVER = re.compile(r"[0-9a-f]{32}")
 
 
 @dataclass(frozen=True)
@@ -32,10 +40,11 @@ class Holding:
 def contents(store: Store) -> Iterator[Holding]:
     for model, count, size in store.replies.sizes():
         yield Holding("replies", model, count, size)
-    adapters = map(_adapter, store.adapter_folders())
+    adapters = [_adapter_holding(folder) for folder in store.adapter_folders()]
     yield from sorted(adapters, key=lambda holding: (holding.model, holding.kind))
     for name in FOLDERS:
-        if sizes := _sizes(store.root / name):
+        sizes = _sizes(store.root / name)
+        if sizes:
             yield Holding(name, "", len(sizes), sum(sizes), store.root / name)
 
 
@@ -44,24 +53,29 @@ def prune_folder(store: Store, name: str) -> int:
     if name == "checkpoints":
         _refuse_while_busy(store)
     # The folders stay, since a job may be about to write in one.
-    files = (path for path in (store.root / name).rglob("*") if path.is_file())
-    return _remove([*(p for p in files if not is_scratch(p)), *_abandoned(store)])
+    folder = store.root / name
+    paths = [path for path in folder.rglob("*") if path.is_file() and not is_scratch(path)]
+    paths += _abandoned(store)
+    return _remove(paths)
 
 
 def prune_model(store: Store, model: str) -> int:
     """Removes all of one model's replies and adapters. Returns the bytes freed."""
-    held = _held_of(store, model)
+    holdings = _require_holdings(store, model)
     _refuse_while_busy(store)
     before = store.replies.path.stat().st_size
     store.replies.delete(model)
-    folders = [store.graded.folder(model), store.reported_models.folder(model)]
-    freed = _remove([*(holding.path for holding in held if holding.path), *folders])
+    folders = [holding.path for holding in holdings if holding.path]
+    folders.append(store.graded.folder(model))
+    folders.append(store.reported_models.folder(model))
+    freed = _remove(folders)
     return freed + before - store.replies.path.stat().st_size
 
 
 def prune_adapter(store: Store, name: str) -> int:
     """Removes one adapter, given by its folder or that folder's name. Returns the bytes freed."""
-    if (folder := store.adapter_dir(Path(name).name)) not in store.adapter_folders():
+    folder = store.adapter_dir(Path(name).name)
+    if folder not in store.adapter_folders():
         raise InputError(f"The store has no adapter {name!r}. `disrouter store` lists them.")
     _refuse_while_busy(store)
     return _remove([folder])
@@ -73,20 +87,63 @@ def prune_failed(store: Store, model: str | None) -> int:
     The tables in `graded/` that were made from them lapse, since their checksums no longer match.
     """
     if model is not None:
-        _held_of(store, model)
+        _require_holdings(store, model)
     _refuse_while_busy(store)
-    models = [name for name, _, _ in store.replies.sizes() if model in (None, name)]
-    keys = [key for name in models for key in failed_keys(store, name)]
+    keys = []
+    for name, _, _ in store.replies.sizes():
+        if model is None or name == model:
+            keys += _failed_keys(store, name)
     store.replies.forget(keys)
     return len(keys)
 
 
-def _held_of(store: Store, model: str) -> list[Holding]:
-    if not (model and (held := [own for own in contents(store) if own.model == model])):
+def _failed_keys(store: Store, model: str) -> list[str]:
+    """The keys of a model's refused and empty replies, and of the verdicts that it did not give.
+
+    Formats 1 to 4 did not record a server's failures, so there they are told by their looks.
+    """
+    devices = [timing.device for timing in store.timings.read() if timing.model == model]
+    was_served = any(_A_SERVER.fullmatch(device) for device in devices)
+    keys = []
+    for key, values in store.replies.each(model):
+        is_unvetted = was_served and VETTED not in values
+        if _is_unanswered(values) or (is_unvetted and _looks_failed(values)):
+            keys.append(key)
+    return keys
+
+
+def _is_unanswered(values: Values) -> bool:
+    if "finish" not in values:
+        return UNREAD in values
+    # A reply that was paused for its hidden state may rightly have no text yet.
+    is_empty = not values["text"].strip() and values["finish"] != Finish.PAUSED
+    return is_empty or Finish(values["finish"]) == Finish.REFUSED
+
+
+def _looks_failed(values: Values) -> bool:
+    # A 5xx that mentioned the context had the passage shortened.
+    if values.get("shortened"):
+        return True
+    # A query that was turned away got a verdict of 0, for which no tokens were read.
+    if "finish" not in values:
+        return not (values["probability"] or values["prompt_tokens"])
+    # A reply that broke off was stored as one that had ended.
+    text = values["text"]
+    is_concluded = stated_answers(text) or is_rejection(text)
+    has_ended = values["finish"] == Finish.END
+    return has_ended and not is_concluded and _ENDS_MID_SENTENCE.fullmatch(text) is not None
+
+
+def _require_holdings(store: Store, model: str) -> list[Holding]:
+    """What the store holds of a model. Raises if that is nothing."""
+    holdings = []
+    if model:  # An empty name would match the cache folders, which belong to no model.
+        holdings = [holding for holding in contents(store) if holding.model == model]
+    if not holdings:
         raise InputError(
             f"The store holds nothing of {model!r}. `disrouter store` lists its models."
         )
-    return held
+    return holdings
 
 
 def _refuse_while_busy(store: Store) -> None:
@@ -96,7 +153,9 @@ def _refuse_while_busy(store: Store) -> None:
 
 def _abandoned(store: Store) -> Iterator[Path]:
     """The scratch files and folders of writes that will never be finished."""
-    for path in [] if store.is_busy() else store.root.rglob(f"{PARTIAL_PREFIX}*"):
+    if store.is_busy():
+        return
+    for path in store.root.rglob(f"{PARTIAL_PREFIX}*"):
         with suppress(FileNotFoundError):
             age = time.time() - path.stat().st_mtime
             if is_scratch(path) and age > _ABANDONED_SECONDS:
@@ -111,19 +170,25 @@ def _remove(paths: Iterable[Path]) -> int:
     return freed
 
 
-def _adapter(folder: Path) -> Holding:
+def _adapter_holding(folder: Path) -> Holding:
     try:
-        manifest = open_adapter(folder)[1]
-        kind, model = f"adapter ({manifest.method})", manifest.model
+        _, manifest = open_adapter(folder)
+        kind = f"adapter ({manifest.method})"
+        model = manifest.model
     except DisrouterError:
-        kind, model = "adapter (unreadable)", ""
-    return Holding(kind, model, 1, sum(_sizes(folder)), folder, folder.name)
+        kind = "adapter (unreadable)"
+        model = ""
+    size = sum(_sizes(folder))
+    return Holding(kind, model, count=1, size=size, path=folder, adapter=folder.name)
 
 
 def _sizes(path: Path) -> list[int]:
-    """The size of a file, or of each file in a folder, but for any that a job renames meanwhile."""
+    """The size of a file, or of each file in a folder, except any that a job renames meanwhile."""
+    files: Iterable[Path] = [path]
+    if path.is_dir():
+        files = path.rglob("*")
     sizes = []
-    for file in path.rglob("*") if path.is_dir() else [path]:
+    for file in files:
         with suppress(FileNotFoundError):
             if file.is_file():
                 sizes.append(file.stat().st_size)

@@ -1,7 +1,6 @@
 """Batches of similar length under a token budget."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
@@ -15,15 +14,19 @@ def by_length(
     Item i fills `rows[i]` rows. A batch also ends where a row would be more than `slack` padding.
     """
     batch: list[int] = []
-    filled = 0
-    for index in sorted(range(len(lengths)), key=lambda i: -lengths[i]):
-        needed = rows[index] if rows else 1
-        width = lengths[batch[0]] if batch else 0
-        if batch and ((filled + needed) * width > budget or lengths[index] < (1 - slack) * width):
-            yield batch
-            batch, filled = [], 0
+    batch_rows = 0
+    for index in _longest_first(lengths):
+        item_rows = rows[index] if rows else 1
+        if batch:
+            width = lengths[batch[0]]
+            is_full = (batch_rows + item_rows) * width > budget
+            is_too_short = lengths[index] < (1 - slack) * width
+            if is_full or is_too_short:
+                yield batch
+                batch = []
+                batch_rows = 0
         batch.append(index)
-        filled += needed
+        batch_rows += item_rows
     if batch:
         yield batch
 
@@ -31,11 +34,14 @@ def by_length(
 def packed(lengths: Sequence[int], budget: int) -> Iterator[list[int]]:
     """Yields positions, longest first, for a model that reads rows unpadded."""
     batch: list[int] = []
-    for index in sorted(range(len(lengths)), key=lambda i: -lengths[i]):
-        if batch and sum(lengths[i] for i in (*batch, index)) > budget:
+    tokens = 0
+    for index in _longest_first(lengths):
+        if batch and tokens + lengths[index] > budget:
             yield batch
             batch = []
+            tokens = 0
         batch.append(index)
+        tokens += lengths[index]
     if batch:
         yield batch
 
@@ -45,5 +51,12 @@ def pad(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Token ids and their mask. Only the mask marks padding: a pad token may be the end token."""
     tensors = [torch.tensor(row, dtype=torch.long) for row in rows]
-    padded = partial(pad_sequence, batch_first=True, padding_side="left" if left else "right")
-    return padded(tensors).to(device), padded(list(map(torch.ones_like, tensors))).to(device)
+    side = "left" if left else "right"
+    ids = pad_sequence(tensors, batch_first=True, padding_side=side).to(device)
+    ones = [torch.ones_like(tensor) for tensor in tensors]
+    mask = pad_sequence(ones, batch_first=True, padding_side=side).to(device)
+    return ids, mask
+
+
+def _longest_first(lengths: Sequence[int]) -> list[int]:
+    return sorted(range(len(lengths)), key=lambda index: -lengths[index])

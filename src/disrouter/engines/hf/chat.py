@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
-from itertools import takewhile
 from typing import Any
 
 from jinja2 import TemplateError
@@ -13,7 +12,8 @@ from disrouter.errors import InputError
 
 Message = Mapping[str, Any]
 _MARKER = "zebra"
-_USER, _ASSISTANT = ({"role": role, "content": "Hello"} for role in ("user", "assistant"))
+_USER = {"role": "user", "content": "Hello"}
+_ASSISTANT = {"role": "assistant", "content": "Hello"}
 # A conversation for each role, in which that role says the marker.
 _TRIALS: dict[str, list[Message]] = {
     "user": [{"role": "user", "content": _MARKER}],
@@ -34,20 +34,21 @@ class ChatTemplate:
             self._find_listed_roles()
 
     def render(self, messages: Sequence[Message], opens_a_reply: bool = True) -> str:
-        def shaped(message: Message) -> Message:
-            parts = [{"type": "text", "text": message["content"]}]
-            return (
-                {**message, "content": parts} if message["role"] in self.listed_roles else message
-            )
-
+        conversation = []
+        for message in messages:
+            if message["role"] in self.listed_roles:
+                parts = [{"type": "text", "text": message["content"]}]
+                message = dict(message, content=parts)
+            conversation.append(message)
         options = self._options | {"add_generation_prompt": opens_a_reply, "tokenize": False}
-        return str(self._tokenizer.apply_chat_template(list(map(shaped, messages)), **options))
+        return str(self._tokenizer.apply_chat_template(conversation, **options))
 
     @cached_property
     def takes_system_turns(self) -> tuple[bool, bool]:
-        """At the start, and later on. Some templates refuse one, and some drop it."""
-        first = _TRIALS["system"]
-        return self._shows(first), self._shows([_USER, _ASSISTANT, *first])
+        """Whether it shows a system turn at the start, and later on. Some refuse or drop one."""
+        at_the_start = _TRIALS["system"]
+        later_on = [_USER, _ASSISTANT, *at_the_start]
+        return self._shows(at_the_start), self._shows(later_on)
 
     def sample_tokens(self) -> list[int]:
         """The tokens of a short conversation."""
@@ -56,11 +57,15 @@ class ChatTemplate:
     def closing_tokens(self) -> list[int]:
         """The control tokens that end an assistant's turn."""
         conversation = _TRIALS["assistant"]
-        last, followed = map(self._controls_after_reply, (conversation[:-1], conversation))
-        pairs = zip(last, followed, strict=False)
-        always = [token for token, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)]
+        when_last = self._controls_after_reply(conversation[:-1])
+        when_followed = self._controls_after_reply(conversation)
+        always = []
+        for token, other in zip(when_last, when_followed, strict=False):
+            if token != other:
+                break
+            always.append(token)
         # gpt-oss ends the last turn with a token of its own. GLM's ends only as the next one opens.
-        return always or last or followed[:1]
+        return always or when_last or when_followed[:1]
 
     def _find_listed_roles(self) -> None:
         takes_text = self._trial(_TRIALS["user"]) is not None
@@ -78,14 +83,17 @@ class ChatTemplate:
 
     def _controls_after_reply(self, conversation: list[Message]) -> list[int]:
         text = self._trial(conversation, opens_a_reply=False) or ""
-        after = text.partition(_MARKER)[2].partition(_USER["content"])[0]
+        after_reply = text.partition(_MARKER)[2]
+        between_turns = after_reply.partition(_USER["content"])[0]
         added = self._tokenizer.added_tokens_decoder
-        controls = {token for token, own in added.items() if own.content.strip()}
+        controls = {token for token, entry in added.items() if entry.content.strip()}
         controls.discard(self._tokenizer.unk_token_id)
-        return [token for token in self._encode(after) if token in controls]
+        return [token for token in self._encode(between_turns) if token in controls]
 
     def _shows(self, conversation: list[Message]) -> bool:
-        return _MARKER in (self._trial(conversation) or "").lower()
+        """Whether the marker reaches the rendered conversation."""
+        text = self._trial(conversation) or ""
+        return _MARKER in text.lower()
 
     def _trial(self, conversation: list[Message], opens_a_reply: bool = True) -> str | None:
         """The rendered conversation, or None if the template refuses it."""

@@ -17,7 +17,8 @@ from disrouter.store.adapters import CONFIG, WEIGHTS
 _UNUSED = "pooler."
 _FLOATS = ("F64", "F32", "F16", "BF16", "F8_E4M3", "F8_E5M2")
 # Embeddings are padded to a round size, so a tokenizer may be this much smaller than its model.
-_PADDING_ROWS, _PADDING_SHARE = 1024, 0.1
+_PADDING_ROWS = 1024
+_PADDING_SHARE = 0.1
 
 
 def check_no_adapter(identity: ModelIdentity) -> None:
@@ -33,7 +34,10 @@ def check_no_adapter(identity: ModelIdentity) -> None:
 def check_weights(identity: ModelIdentity) -> None:
     """Refuses weights that are not finite."""
     for path in files_at_hand(identity):
-        if path.suffix == ".safetensors" and (name := _not_finite(path, identity.revision)):
+        if path.suffix != ".safetensors":
+            continue
+        name = _not_finite(path, identity.revision)
+        if name:
             raise NotFiniteError(
                 f"The weights of {identity.name} are not finite: {name} holds NaN or infinity. "
                 "Download it again, or use a checkpoint from before its training diverged."
@@ -47,9 +51,10 @@ def _not_finite(path: Path, revision: str) -> str | None:
         with safe_open(path, "pt") as file:
             names = set(file.keys())
             for name in sorted(names):
+                is_float = file.get_slice(name).get_dtype() in _FLOATS
                 # bitsandbytes may pack its 4-bit values into a tensor of floats.
-                floats = file.get_slice(name).get_dtype() in _FLOATS
-                if floats and f"{name}.absmax" not in names and not _finite(file.get_tensor(name)):
+                is_packed = f"{name}.absmax" in names
+                if is_float and not is_packed and not _finite(file.get_tensor(name)):
                     return str(name)
     except SafetensorError as error:
         raise InputError(
@@ -61,8 +66,9 @@ def _not_finite(path: Path, revision: str) -> str | None:
 def _finite(tensor: torch.Tensor) -> bool:
     if tensor.numel() < 2:  # A lone infinity is a bound or a mask, such as Pythia's masked_bias.
         return not tensor.float().isnan().any()
-    values = tensor.half() if tensor.element_size() == 1 else tensor
-    return all(bound.isfinite() for bound in values.aminmax())
+    if tensor.element_size() == 1:
+        tensor = tensor.half()
+    return all(bound.isfinite() for bound in tensor.aminmax())
 
 
 def check_tokenizer(
@@ -72,27 +78,32 @@ def check_tokenizer(
 
     `ends` are the end tokens that the model declares, and `frame` those put around a question.
     """
-    vocabulary, added = tokenizer.get_vocab(), tokenizer.added_tokens_decoder
-    special = {token for token, own in added.items() if own.special}
+    vocabulary = tokenizer.get_vocab()
+    added = tokenizer.added_tokens_decoder
+    special = {token for token, entry in added.items() if entry.special}
     # Where it finds no files, transformers makes up a tokenizer of control tokens alone.
     if not any(word.strip("▁") and token not in added for word, token in vocabulary.items()):
         raise InputError(
             f"{name} has no tokenizer, or an empty one. Save the model's own there, with "
             "tokenizer.save_pretrained()."
         )
-    config = config if config.is_encoder_decoder else config.get_text_config()
+    if not config.is_encoder_decoder:
+        config = config.get_text_config()
     size = max(vocabulary.values()) + 1
     rows = getattr(config, "vocab_size", None) or size
     # Text never gives a special token, so a spare one, such as Gemma's for images, does no harm.
-    lacked = [w for w, t in vocabulary.items() if t >= rows and (t not in special or t in frame)]
-    known = set(ends) & set(vocabulary.values())
+    harmless = special - set(frame)
+    lacked = [word for word, token in vocabulary.items() if token >= rows and token not in harmless]
+    known_ends = set(ends) & set(vocabulary.values())
+    control_tokens = set(added) | {tokenizer.eos_token_id}
     if lacked:
         problem = f"the model lacks {len(lacked):,} of its tokens, such as {min(lacked)!r}"
     elif rows - size > max(_PADDING_ROWS, _PADDING_SHARE * rows):
         problem = f"it has {size:,} tokens, and the model {rows:,}"
-    elif known and not known & {*added, tokenizer.eos_token_id}:
-        word = tokenizer.convert_ids_to_tokens(min(known))
-        problem = f"the model's eos_token_id, {min(known)}, is its ordinary token {word!r}"
+    elif known_ends and known_ends.isdisjoint(control_tokens):
+        end = min(known_ends)
+        word = tokenizer.convert_ids_to_tokens(end)
+        problem = f"the model's eos_token_id, {end}, is its ordinary token {word!r}"
     else:
         return
     raise InputError(
@@ -101,23 +112,27 @@ def check_tokenizer(
     )
 
 
-def check_tensors(name: str, model: Any, found: dict[str, Any]) -> list[str]:
+def check_tensors(name: str, model: Any, report: dict[str, Any]) -> list[str]:
     """Refuses tensors that do not fit the config, and returns the spare ones that do no harm.
 
     transformers fills in what it lacks at random, and drops what it has no place for.
     """
     faults = {
-        "missing": [key for key in found["missing_keys"] if not key.startswith(_UNUSED)],
-        "of the wrong shape": [key for key, *_ in found["mismatched_keys"]],
+        "missing": [key for key in report["missing_keys"] if not key.startswith(_UNUSED)],
+        "of the wrong shape": [key for key, *_ in report["mismatched_keys"]],
     }
-    spare = sorted(found["unexpected_keys"])
+    spare = sorted(report["unexpected_keys"])
     needed = [key for key in spare if _belongs_to_a_layer(model, key)]
     if any(faults.values()) or needed:
         faults["unused"] = needed or spare
-        said = "; ".join(f"{len(k)} {what}, such as {min(k)}" for what, k in faults.items() if k)
+        problems = []
+        for fault, keys in faults.items():
+            if keys:
+                problems.append(f"{len(keys)} {fault}, such as {min(keys)}")
         raise InputError(
-            f"The tensors of {name} do not fit its config.json: {said}. Download it again, or "
-            "save it with save_pretrained(), after merging any adapter and undoing torch.compile."
+            f"The tensors of {name} do not fit its config.json: {'; '.join(problems)}. Download it "
+            "again, or save it with save_pretrained(), after merging any adapter and undoing "
+            "torch.compile."
         )
     return spare
 
@@ -144,7 +159,8 @@ def _belongs_to_a_layer(model: Any, key: str) -> bool:
     in_a_layer = False
     for part in parts[:-1]:
         in_a_layer |= isinstance(owner, torch.nn.ModuleList)
-        if not isinstance(inner := getattr(owner, part, None), torch.nn.Module):
+        inner = getattr(owner, part, None)
+        if not isinstance(inner, torch.nn.Module):
             break
         owner = inner
     # Layers for multi-token prediction come after the others, and only speed up decoding.

@@ -16,7 +16,6 @@ from disrouter.types import Finish, Probe, Prompt, Reply, Request
 _MOST_RELATIVE_POSITIONS = 4096
 # A tag that opens a reasoning block is within this many tokens.
 _TAG_TOKENS = 8
-_ARGUMENTS = "member's chat_template_kwargs"
 
 
 @dataclass(frozen=True)
@@ -45,25 +44,38 @@ class Codec:
         max_prompt_tokens: int | None,
         template: Mapping[str, Any] | None = None,
     ) -> None:
-        self.tokenizer, self.config = tokenizer, model.config
+        self.tokenizer = tokenizer
+        self.config = model.config
         self.encoder_decoder = bool(model.config.is_encoder_decoder)
-        config = model.config if self.encoder_decoder else model.config.get_text_config()
-        absolute: int | None = getattr(config, "max_position_embeddings", None)
+        self.max_prompt_tokens = max_prompt_tokens
+
+        # A prompt is shortened to fit `context`, and refused if it does not fit `positions`.
+        text_config = model.config
+        if not self.encoder_decoder:
+            text_config = model.config.get_text_config()
+        absolute: int | None = getattr(text_config, "max_position_embeddings", None)
         # T5's positions are relative: its trained length is a reason to shorten, not a hard limit.
-        trained = getattr(config, "n_positions", None) or tokenizer.model_max_length
+        trained = getattr(text_config, "n_positions", None) or tokenizer.model_max_length
         self.context = absolute or trained
         self.positions = absolute or max(trained, _MOST_RELATIVE_POSITIONS)
-        self.max_prompt_tokens = max_prompt_tokens
+
         declared = model.generation_config.eos_token_id
         self.declared_ends = declared if isinstance(declared, list) else [declared]
-        ends = [tokenizer.eos_token_id, *self.declared_ends]
-        self.end_tokens = list(dict.fromkeys(token for token in ends if token is not None))
-        chats = tokenizer.chat_template and not self.encoder_decoder
-        self.chat = ChatTemplate(tokenizer, template or {}) if chats else None
-        closing = self.chat.closing_tokens() if self.chat else []
+        self.end_tokens: list[int] = []
+        for token in [tokenizer.eos_token_id, *self.declared_ends]:
+            if token is not None and token not in self.end_tokens:
+                self.end_tokens.append(token)
+
+        self.chat: ChatTemplate | None = None
         # The token that ends a turn, where only the chat template names it.
-        self.turn_ends = [] if set(closing) & set(self.end_tokens) else closing[:1]
+        self.turn_ends: list[int] = []
+        if tokenizer.chat_template and not self.encoder_decoder:
+            self.chat = ChatTemplate(tokenizer, template or {})
+            closing = self.chat.closing_tokens()
+            if set(closing).isdisjoint(self.end_tokens):
+                self.turn_ends = closing[:1]
         self.end_tokens += self.turn_ends
+
         self._pieces: dict[int, str] = {}
         self._specials = [
             token.content for token in tokenizer.added_tokens_decoder.values() if token.special
@@ -84,30 +96,19 @@ class Codec:
         room = min(self.context - reserved, self.max_prompt_tokens or self.context)
         shortened = False
         while len(tokens) > room and prompt.passage:
-            offsets = self.tokenizer(
-                prompt.passage, add_special_tokens=False, return_offsets_mapping=True, verbose=False
-            )["offset_mapping"]
-            keep = len(offsets) - (len(tokens) - room)
-            end = min(offsets[keep - 1][1], len(prompt.passage) - 1) if keep > 0 else 0
-            prompt, shortened = replace(prompt, passage=prompt.passage[:end]), True
+            passage = self._without_last_tokens(prompt.passage, len(tokens) - room)
+            prompt = replace(prompt, passage=passage)
             tokens = self._render(prompt)
-        if len(tokens) + reserved > self.positions and prompt.turns:
-            raise InputError(
-                f"The conversation's {len(tokens):,} tokens leave no room in the model's "
-                f"{self.positions:,} positions. Leave out earlier messages."
-            )
+            shortened = True
         if len(tokens) + reserved > self.positions:
-            reply = f" and a reply of {reserved}" if reserved else ""
-            raise InputError(
-                f"The question's {len(tokens):,} tokens{reply} exceed the model's "
-                f"{self.positions:,} positions: {prompt.body[:60]!r}. Move its long text to "
-                f"`context`{', or lower generation.max_new_tokens' if reply else ''}."
-            )
+            raise self._too_long(prompt, len(tokens), reserved)
         return Tokens(tokens, lead, shortened)
 
     def room(self, prompt: Prompt, least: int) -> int | None:
         """The most that a reply can have without shortening the prompt more than `least` does."""
-        return None if self.encoder_decoder else self.context - len(self.encode(prompt, least))
+        if self.encoder_decoder:
+            return None
+        return int(self.context - len(self.encode(prompt, least)))
 
     def fitted(self, request: Request) -> Request:
         """The request, with a chat's token limit lowered to the room that is left."""
@@ -123,12 +124,14 @@ class Codec:
         """
         if self.chat is None:
             return ""
-        return opened_block(self.decode(list(prompt.followed_by()[-_TAG_TOKENS:])))
+        last_tokens = list(prompt.followed_by()[-_TAG_TOKENS:])
+        return opened_block(self.decode(last_tokens))
 
     def reply(self, prompt: Tokens, tokens: list[int], finish: Finish) -> Reply:
         # Decoded with the lead, since a token's text can depend on what comes before it.
         lead = self.decode(list(prompt.lead))
-        text = self.opening(prompt) + self.decode([*prompt.lead, *tokens])[len(lead) :]
+        with_lead = self.decode(list(prompt.lead) + tokens)
+        text = self.opening(prompt) + with_lead[len(lead) :]
         return Reply(text.strip(), finish, len(prompt), len(tokens), prompt.shortened)
 
     def plain(self, text: str) -> tuple[int, ...]:
@@ -141,7 +144,8 @@ class Codec:
 
     def sides(self, probe: Probe) -> tuple[int, int]:
         """The first token of the probe's yes, and that of its no."""
-        yes, no = self.plain(probe.yes)[0], self.plain(probe.no)[0]
+        yes = self.plain(probe.yes)[0]
+        no = self.plain(probe.no)[0]
         if yes == no:
             raise InputError(
                 f"This tokenizer starts {probe.yes!r} and {probe.no!r} with the same token, so the "
@@ -151,8 +155,10 @@ class Codec:
 
     def candidates(self, request: Request) -> list[int]:
         """The first token of each of the request's candidates, as it would follow the lead."""
+        if not request.candidates:
+            return []
         lead = request.branch or request.prompt.lead
-        before = self.plain(lead) if request.candidates else ()
+        before = self.plain(lead)
         tokens = []
         for text in request.candidates:
             joined = self.plain(lead + text)
@@ -177,36 +183,58 @@ class Codec:
             self._pieces[token] = self.decode([token])
         return self._pieces[token]
 
+    def _without_last_tokens(self, passage: str, count: int) -> str:
+        """The passage less its last `count` tokens, and always less at least one character."""
+        encoding = self.tokenizer(
+            passage, add_special_tokens=False, return_offsets_mapping=True, verbose=False
+        )
+        offsets = encoding["offset_mapping"]
+        kept = len(offsets) - count
+        if kept <= 0:
+            return ""
+        _, end = offsets[kept - 1]
+        return passage[: min(end, len(passage) - 1)]
+
+    def _too_long(self, prompt: Prompt, length: int, reserved: int) -> InputError:
+        if prompt.turns:
+            return InputError(
+                f"The conversation's {length:,} tokens leave no room in the model's "
+                f"{self.positions:,} positions. Leave out earlier messages."
+            )
+        what = f"The question's {length:,} tokens"
+        fix = "Move its long text to `context`"
+        if reserved:
+            what += f" and a reply of {reserved}"
+            fix += ", or lower generation.max_new_tokens"
+        return InputError(
+            f"{what} exceed the model's {self.positions:,} positions: {prompt.body[:60]!r}. {fix}."
+        )
+
     def _lead(self, prompt: Prompt, rendered: tuple[int, ...]) -> tuple[int, ...]:
+        """The tokens that the reply is made to start with, after any earlier reply's."""
         if not prompt.earlier:
             return self.plain(prompt.lead)
-        earlier = prompt.earlier.removeprefix(self.opening(Tokens(rendered, ())))
+        opening = self.opening(Tokens(rendered, lead=()))
+        earlier = prompt.earlier.removeprefix(opening)
         return self.plain(f"{earlier}\n{prompt.lead}")
 
     def _render(self, prompt: Prompt) -> tuple[int, ...]:
+        """The prompt's tokens, through the chat template if the model has one."""
         messages = [turn | {"content": self._defuse(turn["content"])} for turn in prompt.messages]
-        joined = "\n\n".join(turn["content"] for turn in messages)
-        if any(turn["role"] == "assistant" for turn in messages):
-            joined = f"{transcript((m['role'], m['content']) for m in messages)}\nAssistant:"
         if self.encoder_decoder:
-            return tuple(self.tokenizer.encode(joined, verbose=False))
+            return tuple(self.tokenizer.encode(_as_plain_text(messages), verbose=False))
         if self.chat is None:
-            return tuple(self.tokenizer.encode(f"{joined}\n", verbose=False))
-        for place in reversed(range(len(messages) - 1)):
-            is_taken = self.chat.takes_system_turns[min(place, 1)]
-            if messages[place]["role"] == "system" and not is_taken:
-                # It goes before the next words of the user's.
-                said = messages.pop(place)["content"]
-                user = next(turn for turn in messages[place:] if turn["role"] == "user")
-                user["content"] = f"{said}\n\n{user['content']}"
+            return tuple(self.tokenizer.encode(f"{_as_plain_text(messages)}\n", verbose=False))
+        _fold_system_turns(messages, self.chat)
         try:
-            chat = self.chat.render(messages)
+            text = self.chat.render(messages)
         except (TemplateError, TypeError) as error:
+            suspect = "roles of the messages" if prompt.turns else "member's chat_template_kwargs"
             raise InputError(
                 f"The chat template of {self.tokenizer.name_or_path} failed ({first_line(error)}). "
-                f"Check the {'roles of the messages' if prompt.turns else _ARGUMENTS}."
+                f"Check the {suspect}."
             ) from error
-        return tuple(self.tokenizer.encode(chat, add_special_tokens=False, verbose=False))
+        return tuple(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
     def _defuse(self, text: str) -> str:
         """Keeps text that spells a control token, such as </s>, from acting as one."""
@@ -216,7 +244,28 @@ class Codec:
         return text
 
 
+def _as_plain_text(messages: list[dict[str, str]]) -> str:
+    """A conversation for a model with no chat template."""
+    if any(turn["role"] == "assistant" for turn in messages):
+        turns = [(turn["role"], turn["content"]) for turn in messages]
+        return f"{transcript(turns)}\nAssistant:"
+    return "\n\n".join(turn["content"] for turn in messages)
+
+
+def _fold_system_turns(messages: list[dict[str, str]], chat: ChatTemplate) -> None:
+    """Moves each system turn that the template does not take into the user's next turn."""
+    for place in reversed(range(len(messages) - 1)):
+        takes_first, takes_later = chat.takes_system_turns
+        is_taken = takes_first if place == 0 else takes_later
+        if messages[place]["role"] == "system" and not is_taken:
+            system = messages.pop(place)
+            user = next(turn for turn in messages[place:] if turn["role"] == "user")
+            user["content"] = f"{system['content']}\n\n{user['content']}"
+
+
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
     """How many tokens two rows begin with alike."""
-    differing = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differing, min(len(first), len(second)))
+    for position, (token, other) in enumerate(zip(first, second, strict=False)):
+        if token != other:
+            return position
+    return min(len(first), len(second))

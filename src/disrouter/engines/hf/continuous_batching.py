@@ -9,7 +9,6 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,7 +27,8 @@ Step = Callable[[], None]
 AttentionFn = Callable[[int, torch.Tensor, torch.Tensor, torch.Tensor, float], torch.Tensor]
 # Prefill in batches: wait until this share of the KV slots is free.
 _REFILL_SHARE = 0.1
-_LEAST_LONGEST = 4096
+# A cache is made for slots of at least this length, so that a longer one seldom needs a new cache.
+_LEAST_LONGEST_SLOT = 4096
 # torch allows one capture at a time, and threads serve different members.
 _CAPTURING = threading.Lock()
 
@@ -82,7 +82,10 @@ class Written(NamedTuple):
 def head(model: Any, hidden: torch.Tensor) -> torch.Tensor:
     """The logits for the final norm's output. Granite scales them down."""
     logits: torch.Tensor = model.get_output_embeddings()(hidden)
-    return logits / scale if (scale := getattr(model.config, "logits_scaling", None)) else logits
+    scale = getattr(model.config, "logits_scaling", None)
+    if scale:
+        return logits / scale
+    return logits
 
 
 class ContinuousBatcher:
@@ -103,7 +106,9 @@ class ContinuousBatcher:
         # cuBLAS keeps a workspace for each stream, in the memory of the first graph that uses it.
         # On a shared stream, another member's graphs would lose it when these are dropped.
         self._stream = torch.cuda.Stream() if config.captures else None
-        self._adapter = next((m for m in model.modules() if isinstance(m, BaseTunerLayer)), None)
+        # Any adapted layer tells whether the adapter is switched off.
+        adapted = (module for module in model.modules() if isinstance(module, BaseTunerLayer))
+        self._adapted_layer = next(adapted, None)
         zeros = partial(torch.zeros, device=model.device)
         # For each row: its latest token, that token's position, and the start of its slot.
         self._state = zeros(3, config.most_rows + 1, dtype=torch.long)
@@ -117,12 +122,13 @@ class ContinuousBatcher:
         # For each row: its candidate tokens, and their log-probabilities at each step.
         self._candidates = zeros(config.most_rows, MOST_CANDIDATES, dtype=torch.long)
         self._candidate_logprobs = zeros(config.sync_every, config.most_rows, MOST_CANDIDATES)
-        self._recorded = recorded_layers(model)
+        self._recorded_layers = recorded_layers(model)
 
     @cached_property
     def _hidden(self) -> torch.Tensor:
         """Steps × rows × layers × width. It is large, so it is made only when it is needed."""
-        shape = *self._written.shape, len(self._recorded), self.model.config.hidden_size
+        steps, rows = self._written.shape
+        shape = (steps, rows, len(self._recorded_layers), self.model.config.hidden_size)
         return self._written.new_zeros(shape, dtype=torch.float16)
 
     def write(
@@ -149,7 +155,7 @@ class ContinuousBatcher:
                 while waiting and free:
                     active |= self.prefill(cache, waiting, free, pass_tokens)
             if self.config.launches_ahead:
-                written = self._read(launched)
+                written = self._collect(launched)
                 launched = self._launch(cache, active, unchecked=written)
                 ended = self._check(cache, active, written)
             else:
@@ -168,10 +174,19 @@ class ContinuousBatcher:
         self, waiting: Sequence[SequenceState], cache_tokens: int
     ) -> tuple[KVCache, list[int]]:
         """A cache with slots for as many of the longest sequences as fit, and their starts."""
-        lengths = [self.slot_length(seq) for seq in reversed(waiting[-self.config.most_rows :])]
-        most = max(cache_tokens, lengths[0])
-        edges = [edge for edge in accumulate(lengths, initial=0) if edge <= most]
-        return self.cache_for(edges[-1], lengths[0], cache_tokens), edges[-2::-1]
+        longest_first = reversed(waiting[-self.config.most_rows :])
+        lengths = [self.slot_length(seq) for seq in longest_first]
+        longest = lengths[0]
+        room = max(cache_tokens, longest)
+        starts = []
+        end = 0
+        for length in lengths:
+            if end + length > room:
+                break
+            starts.append(end)
+            end += length
+        starts.reverse()  # Like the sequences, they are taken from the end.
+        return self.cache_for(end, longest, cache_tokens), starts
 
     def slot_length(self, seq: SequenceState) -> int:
         """Its positions, and room for the steps that run on after its end."""
@@ -179,6 +194,7 @@ class ContinuousBatcher:
         return seq.positions + bursts * self.config.sync_every
 
     def cache_for(self, tokens: int, longest: int, most: int) -> KVCache:
+        """A cache of at least `tokens`, for slots up to `longest`. Spare room stops at `most`."""
         # Idle rows write to the last few places.
         spare = self.config.sync_every
         if not self.cache or self.cache.tokens < tokens + spare or self.cache.longest < longest:
@@ -187,7 +203,7 @@ class ContinuousBatcher:
             # Growing loses the graphs, so leave room for a larger batch.
             size = max(tokens, min(2 * tokens, most)) + spare
             by_head = self.config.attention is cpu_attention
-            self.cache = KVCache(self.model, size, max(longest, _LEAST_LONGEST), by_head)
+            self.cache = KVCache(self.model, size, max(longest, _LEAST_LONGEST_SLOT), by_head)
         return self.cache
 
     def free_cache(self) -> None:
@@ -199,62 +215,70 @@ class ContinuousBatcher:
     ) -> dict[int, SequenceState]:
         """Reads one pass of waiting prompts into free slots. Decoding reads their last tokens."""
         admitted: dict[int, SequenceState] = {}
-        readers: dict[Row, list[int]] = {}
+        # Each distinct prompt is read once, and its keys and values go to all of its slots.
+        slots_of: dict[Row, list[int]] = {}
         tokens = 0
         while waiting and free:
-            if waiting[-1].cached:
-                admitted[free[-1]] = self._restored(cache, free[-1], waiting.pop())
-                free.pop()
-                continue
-            row = waiting[-1].prompt.followed_by()[:-1]
-            tokens += 0 if row in readers else len(row)
-            if admitted and row not in readers and tokens > pass_tokens:
-                break
-            admitted[start := free.pop()] = waiting.pop()
-            if row:
-                readers.setdefault(row, []).append(start)
-        if not readers:
+            seq = waiting[-1]
+            row = seq.prompt.followed_by()[:-1]
+            if not seq.cached and row not in slots_of:
+                tokens += len(row)
+                if admitted and tokens > pass_tokens:
+                    break
+            start = free.pop()
+            admitted[start] = waiting.pop()
+            if seq.cached:
+                self._restore(cache, start, seq)
+            elif row:
+                slots_of.setdefault(row, []).append(start)
+        if not slots_of:
             return admitted
-        tree = PrefixTree(list(readers), pass_tokens, self.model.device)
-        paths = zip(map(np.array, tree.paths), readers.values(), strict=True)
-        moves = [(path, at + np.arange(len(path))) for path, starts in paths for at in starts]
+
+        tree = PrefixTree(list(slots_of), pass_tokens, self.model.device)
+        # For each slot: its prompt's nodes in the tree, and their places in the cache.
+        moves = []
+        for path, starts in zip(tree.paths, slots_of.values(), strict=True):
+            path_nodes = np.array(path)
+            for start in starts:
+                moves.append((path_nodes, start + np.arange(len(path))))
         nodes, places = torch.from_numpy(np.concatenate(moves, axis=1)).to(self.model.device)
 
-        def mix(
+        def attention_fn(
             layer: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float
         ) -> torch.Tensor:
             cache.put(layer, places, k[nodes], v[nodes])
             return tree.attend(q, k, v, scale)
 
-        self._read_prompts(tree, mix)
+        self._read_prompts(tree, attention_fn)
         return admitted
 
-    def _restored(self, cache: KVCache, start: int, seq: SequenceState) -> SequenceState:
+    def _restore(self, cache: KVCache, start: int, seq: SequenceState) -> None:
+        """Copies the keys and values that a sequence brings with it into its slot."""
         places = start + torch.arange(seq.cached, device=self.model.device)
         for layer, (keys, values) in enumerate(seq.kv_cache):
             cache.put(layer, places, keys[: seq.cached], values[: seq.cached])
         seq.kv_cache = None
         self.catch_up(cache, {start: seq})
-        return seq
 
     def catch_up(self, cache: KVCache, seqs: dict[int, SequenceState]) -> None:
-        """Reads the tokens that resumed sequences have beyond their KV cache, but for the last."""
-        unread = [
-            (token, position, start)
-            for start, seq in seqs.items()
-            for position, token in enumerate(seq.row[seq.cached : -1], seq.cached)
-        ]
+        """Reads the tokens that resumed sequences have beyond their KV cache, except the last."""
+        unread = []
+        for start, seq in seqs.items():
+            for position, token in enumerate(seq.row[seq.cached : -1], seq.cached):
+                unread.append((token, position, start))
+        spare_column = (0, 0, cache.tokens)
         # Each token is a row of its own, which attends to its slot up to its position.
         for first in range(0, len(unread), self.config.most_rows):
-            part = [*unread[first : first + self.config.most_rows], (0, 0, cache.tokens)]
-            self._forward(cache, self._state.new_tensor(part).T.contiguous())
+            columns = unread[first : first + self.config.most_rows]
+            columns.append(spare_column)
+            self._forward(cache, self._state.new_tensor(columns).T.contiguous())
 
     def advance(
         self, cache: KVCache, active: dict[int, SequenceState]
     ) -> dict[int, SequenceState | None]:
         """Decodes one burst. Returns the slots that finished, each with what resumes in it."""
         launched = self._launch(cache, active, unchecked={})
-        return self._check(cache, active, self._read(launched))
+        return self._check(cache, active, self._collect(launched))
 
     def _launch(
         self,
@@ -267,16 +291,18 @@ class ContinuousBatcher:
         steps = self.config.sync_every
         temperatures = [seq.request.temperature for seq in seqs]
         rows = next(size for size in self.config.sizes if size >= len(seqs))
-        step = self._stepper(cache, rows, any(temperatures), any(seq.records for seq in seqs))
+        is_sampling = any(temperatures)
+        is_recording = any(seq.records for seq in seqs)
+        step = self._step_function(cache, rows, is_sampling, is_recording)
         state = np.zeros(self._state.shape, dtype=np.int64)
-        state[2] = cache.tokens - steps
+        state[2] = cache.tokens - steps  # The slot of every idle row.
         for row, (start, seq) in enumerate(active.items()):
             ahead = unchecked[seq].tokens if seq in unchecked else []
             latest = (ahead or seq.tokens or seq.prompt.lead or seq.prompt.prompt)[-1]
             position = len(seq.prompt) + len(seq.tokens) + len(ahead) - 1
             state[:, row] = latest, position, start
         self._state.copy_(torch.from_numpy(state))
-        if any(temperatures):
+        if is_sampling:
             draws = np.array([seq.uniforms(steps) for seq in seqs]).T
             sampling = torch.from_numpy(np.vstack([temperatures, draws]))
             self._sampling[:, : len(seqs)] = sampling.float()
@@ -290,7 +316,7 @@ class ContinuousBatcher:
             step()
         return seqs
 
-    def _read(self, seqs: Sequence[SequenceState]) -> dict[SequenceState, Written]:
+    def _collect(self, seqs: Sequence[SequenceState]) -> dict[SequenceState, Written]:
         """Waits for the burst that has these rows, and copies what it wrote to the host."""
         count = len(seqs)
         if not count:
@@ -298,7 +324,8 @@ class ContinuousBatcher:
         scores = self._scores[:count].cpu()
         check_finite(scores)
         tokens = self._written[:, :count].T.tolist()
-        logprobs = candidate_logprobs = [[]] * count  # type: ignore[var-annotated]
+        logprobs: list[list[float]] = [[]] * count
+        candidate_logprobs: list[list[float]] = [[]] * count
         if any(seq.records for seq in seqs):
             logprobs = self._logprobs[:, :count].T.tolist()
         if any(seq.awaits_candidates for seq in seqs):
@@ -306,7 +333,8 @@ class ContinuousBatcher:
         states = {}
         keeping = [row for row, seq in enumerate(seqs) if seq.keeps_states and not seq.finish]
         if keeping:
-            states = dict(zip(keeping, self._hidden[:, keeping].cpu().unbind(1), strict=True))
+            by_row = self._hidden[:, keeping].cpu().unbind(1)
+            states = dict(zip(keeping, by_row, strict=True))
         written = {}
         for row, (seq, score) in enumerate(zip(seqs, scores.tolist(), strict=True)):
             written[seq] = Written(
@@ -336,11 +364,13 @@ class ContinuousBatcher:
                 ended[start] = seq.unfinished()
         return ended
 
-    def _stepper(self, cache: KVCache, rows: int, sampling: bool, recording: bool) -> Step:
+    def _step_function(self, cache: KVCache, rows: int, sampling: bool, recording: bool) -> Step:
+        """What runs one decode step. On a GPU it replays a graph, captured on first use."""
         step = partial(self._step, cache, rows, sampling, recording)
         if not self.config.captures:
             return step
-        key = rows, sampling, recording, bool(self._adapter and self._adapter.disable_adapters)
+        is_adapter_off = bool(self._adapted_layer and self._adapted_layer.disable_adapters)
+        key = (rows, sampling, recording, is_adapter_off)
         if key not in self._graphs:
             # Libraries set up on their first call, which a graph cannot hold. All rows are idle.
             self._state[:2] = 0
@@ -357,12 +387,15 @@ class ContinuousBatcher:
         return self._graphs[key]
 
     def _forward(self, cache: KVCache, state: torch.Tensor) -> list[torch.Tensor]:
-        """Reads a token for each column of `state` but its spare last. Gives the tapped outputs."""
+        """Reads a token for each column of `state`, except the last, which is spare.
+
+        Returns the outputs of the recorded layers, of which the last is the model's last layer.
+        """
         token, position, start = state[:, :-1]
         places = start + position
         attend = self.config.attention(cache, state[2], position + 1)
 
-        def mix(
+        def attention_fn(
             layer: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float
         ) -> torch.Tensor:
             cache.put(layer, places, k, v)
@@ -372,19 +405,21 @@ class ContinuousBatcher:
         # Layer by layer, since the model's own forward pass may consult the host.
         body = self.model.get_decoder()
         hidden = body.embed_tokens(token[None])
-        if scale := getattr(body, "embedding_multiplier", None):  # Granite's.
-            hidden = hidden * scale
+        multiplier = getattr(body, "embedding_multiplier", None)  # Granite's.
+        if multiplier:
+            hidden = hidden * multiplier
         rotary = body.rotary_emb(hidden, position[None])
         outputs = {}
         for layer in body.layers:
             hidden = layer(
-                hidden, position_embeddings=rotary, attention_mask=None, attention_fn=mix
+                hidden, position_embeddings=rotary, attention_mask=None, attention_fn=attention_fn
             )
-            if layer in self._recorded:
+            if layer in self._recorded_layers:
                 outputs[layer] = hidden[0]
-        return [outputs[layer] for layer in self._recorded]
+        return [outputs[layer] for layer in self._recorded_layers]
 
     def _step(self, cache: KVCache, rows: int, sampling: bool, recording: bool) -> None:
+        """One decode step. A graph holds it, so it must not read a tensor's value on the host."""
         token, position, _ = self._state[:, :rows]
         outputs = self._forward(cache, self._state[:, : rows + 1])
         logits = head(self.model, self.model.get_decoder().norm(outputs[-1]))

@@ -24,10 +24,13 @@ class DecoderOnly:
     path = "`generate`, one reply at a time"
     # A batch holds this many times what the cache does.
     refills = 1
+    # The tokens that its self-test writes.
     trial_steps = 2
 
     def __init__(self, model: Any, pass_tokens: int) -> None:
-        self.model, self.pass_tokens, self.head = model, pass_tokens, OutputHead(model)
+        self.model = model
+        self.pass_tokens = pass_tokens
+        self.head = OutputHead(model)
 
     @classmethod
     def obstacle(cls, model: Any) -> str | None:
@@ -52,7 +55,7 @@ class DecoderOnly:
 
     def read(self, prompts: Sequence[Tokens], replies: Sequence[Sequence[int]]) -> HiddenStates:
         """The final states after each prompt and after each token of its reply, row after row."""
-        rows = [p.followed_by(reply) for p, reply in zip(prompts, replies, strict=True)]
+        rows = [prompt.followed_by(reply) for prompt, reply in zip(prompts, replies, strict=True)]
         # On the right, padding is unseen by any causal model.
         ids, mask = pad(rows, self.model.device)
         starts = ids.new_tensor([len(prompt) - 1 for prompt in prompts])
@@ -62,9 +65,11 @@ class DecoderOnly:
 
     def write(self, seqs: Sequence[SequenceState], cache_tokens: int) -> Iterator[None]:
         """Finishes the sequences, and those that go on from them. It yields now and then."""
-        while seqs := unfinished(seqs):
+        seqs = unfinished(seqs)
+        while seqs:
             with recording(self.model, any(seq.records for seq in seqs)) as recorder:
                 yield from self._write(seqs, recorder)
+            seqs = unfinished(seqs)
 
     def _write(
         self, seqs: Sequence[SequenceState], recorder: HiddenStateRecorder
@@ -78,20 +83,26 @@ class DecoderOnly:
         ids, mask = pad([seq.row for seq in seqs], self.model.device, left=True)
         # A recurrent state cannot be wound back or regrouped, so each row is read from its start.
         for seq in seqs:
-            seq.cached, seq.resumable = 0, False
+            seq.cached = 0
+            seq.resumable = False
 
         def choose(_: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+            """Logits that leave `generate` no choice but the tokens that the sequences took."""
             rows = [row for row, seq in enumerate(seqs) if seq.finish is None]
-            chosen, hidden = torch.zeros_like(logits), recorder.take()
-            hidden = hidden if hidden is None else hidden[rows]
-            chosen[rows, advance(logits[rows], hidden, [seqs[row] for row in rows])] = 1
+            chosen = torch.zeros_like(logits)
+            hidden = recorder.take()
+            if hidden is not None:
+                hidden = hidden[rows]
+            tokens = advance(logits[rows], hidden, [seqs[row] for row in rows])
+            chosen[rows, tokens] = 1
             return chosen
 
         def finished(*_: Any, **__: Any) -> torch.Tensor:
             return ids.new_full((len(seqs),), all(seq.finish for seq in seqs)).bool()
 
         # Without the checkpoint's own penalties, beams or sampling, which no other path applies.
-        own, self.model.generation_config = self.model.generation_config, GenerationConfig()
+        checkpoint_config = self.model.generation_config
+        self.model.generation_config = GenerationConfig()
         try:
             self.model.generate(
                 input_ids=ids,
@@ -101,7 +112,7 @@ class DecoderOnly:
                 stopping_criteria=StoppingCriteriaList([finished]),
             )
         finally:
-            self.model.generation_config = own
+            self.model.generation_config = checkpoint_config
 
 
 class Batched(DecoderOnly):

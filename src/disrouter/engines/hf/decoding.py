@@ -28,13 +28,15 @@ def advance(
     logits: torch.Tensor, hidden: torch.Tensor | None, seqs: Sequence[SequenceState]
 ) -> torch.Tensor:
     """Samples each sequence's next token, appends it, and returns the tokens."""
-    if any(temperatures := [seq.request.temperature for seq in seqs]):
+    temperatures = [seq.request.temperature for seq in seqs]
+    if any(temperatures):
         uniforms = [float(seq.uniforms(1)[0]) for seq in seqs]
         tokens = choose(logits, logits.new_tensor(temperatures), logits.new_tensor(uniforms))
     else:
         tokens = logits.argmax(-1)
-    check_finite(chosen := logits.gather(1, tokens[:, None])[:, 0])
-    scores = chosen.tolist()
+    chosen_logits = logits.gather(1, tokens[:, None])[:, 0]
+    check_finite(chosen_logits)
+    scores = chosen_logits.tolist()
     logprobs = []
     if hidden is not None:
         distributions = logits.log_softmax(-1, dtype=torch.float32)
@@ -43,7 +45,8 @@ def advance(
         seq.score = scores[row]
         if seq.awaits_candidates:
             seq.candidate_logprobs = distributions[row, seq.candidates].tolist()
-        seq.extend([token], logprobs[row : row + 1], hidden if hidden is None else hidden[row:])
+        states = None if hidden is None else hidden[row:]
+        seq.extend([token], logprobs[row : row + 1], states)
     return tokens
 
 
@@ -53,17 +56,23 @@ def decode(decoding: Decoding, seqs: Sequence[SequenceState]) -> Iterator[None]:
     while True:
         tokens = advance(decoding.logits, decoding.hidden, active)
         for row, seq in enumerate(active):
-            seq.kv_cache = decoding.kv_cache(row) if seq.finish and seq.is_continued else None
+            if seq.finish and seq.is_continued:
+                seq.kv_cache = decoding.kv_cache(row)
+            else:
+                seq.kv_cache = None
         staying = [row for row, seq in enumerate(active) if seq.finish is None]
         if not staying:
             return
         if len(staying) < len(active):
             decoding.keep(torch.tensor(staying))
-            active, tokens = [active[row] for row in staying], tokens[staying]
+            active = [active[row] for row in staying]
+            tokens = tokens[staying]
         decoding.step(tokens)
         yield
 
 
 def cache_argument(model: torch.nn.Module) -> str:
-    """transformers renamed this argument during version 5."""
-    return "cache" if "cache" in signature(model.forward).parameters else "past_key_values"
+    """The name under which a model takes its KV cache. transformers changed it during version 5."""
+    if "cache" in signature(model.forward).parameters:
+        return "cache"
+    return "past_key_values"

@@ -22,7 +22,9 @@ def encoded(
     folder: Path | None,
 ) -> list[torch.Tensor]:
     """One state per text. Equal texts share a pass; with no folder, nothing is kept."""
-    paths = {text: folder / f"{digest(text)}.safetensors" for text in texts} if folder else {}
+    paths = {}
+    if folder:
+        paths = {text: folder / f"{digest(text)}.safetensors" for text in texts}
     states = {}
     for text, path in paths.items():
         with suppress(FileNotFoundError, SafetensorError):

@@ -28,22 +28,27 @@ class EncoderDecoder:
     refills = 1
 
     def __init__(self, model: Any, pass_tokens: int, states_dir: Path | None = None) -> None:
-        self.model, self.head = model, OutputHead(model)
+        self.model = model
+        self.head = OutputHead(model)
         self.pass_tokens = pass_tokens
         self.states_dir = states_dir
         self.encoder_adapted = False
-        self._latest: tuple[Sequence[tuple[int, ...]], list[torch.Tensor]] = ([], [])
+        # The prompts that the frozen encoder read last, and its output for them.
+        self._latest_prompts: Sequence[tuple[int, ...]] = []
+        self._latest_states: list[torch.Tensor] = []
         self._cache_argument = cache_argument(model)
         # Loops over prompts save a CPU the padding, and would leave a GPU idle.
         self._t5_on_cpu = model.config.model_type == "t5" and model.device.type == "cpu"
         if model.config.model_type == "t5" and not is_quantised(model):
             t5.streamline(model)
-        self._start = model.generation_config.decoder_start_token_id
+        self._start_token = model.generation_config.decoder_start_token_id
 
     @property
     def training_tokens(self) -> int:
+        if self.encoder_adapted:
+            return self.pass_tokens // 2
         # A frozen encoder keeps no activations for the backward pass.
-        return self.pass_tokens // 2 if self.encoder_adapted else self.pass_tokens * 4
+        return self.pass_tokens * 4
 
     def passes(self, prompts: Sequence[Tokens]) -> list[list[int]]:
         """One call of `read` takes any prompts, since it divides the encoder's work itself."""
@@ -55,30 +60,48 @@ class EncoderDecoder:
 
     def read(self, prompts: Sequence[Tokens], replies: Sequence[Sequence[int]]) -> HiddenStates:
         """The final states after each prompt and after each token of its reply, row after row."""
-        each = self._encode([p.prompt for p in prompts])
-        rows = [(self._start, *p.lead, *reply) for p, reply in zip(prompts, replies, strict=True)]
+        encoder_states = self._encode([prompt.prompt for prompt in prompts])
+        rows = []
+        for prompt, reply in zip(prompts, replies, strict=True):
+            rows.append(self._decoder_row(prompt, reply))
         ids, filled = pad(rows, self.model.device)
-        leads = torch.tensor([len(p.lead) for p in prompts])
+        leads = torch.tensor([len(prompt.lead) for prompt in prompts])
         wanted = filled.bool().cpu() & (torch.arange(ids.shape[1]) >= leads[:, None])
-        return self.head.inputs(lambda: self.forward(ids, *_padded(each), None), wanted)
+
+        def forward() -> torch.Tensor:
+            states, mask = _padded(encoder_states)
+            return self.forward(ids, states, mask, cache=None)
+
+        return self.head.inputs(forward, wanted)
 
     def write(self, seqs: Sequence[SequenceState], cache_tokens: int) -> Iterator[None]:
         """Finishes the sequences, and those that resume them, with one encoder pass each."""
-        while seqs := unfinished(seqs):
+        seqs = unfinished(seqs)
+        while seqs:
             # Rows step together, so they must start from the same place in the decoder.
             by_start: dict[int, list[SequenceState]] = defaultdict(list)
             for seq in seqs:
                 by_start[len(seq.prompt.lead) + len(seq.tokens)].append(seq)
             for alike in by_start.values():
                 yield from self._write(alike)
+            seqs = unfinished(seqs)
 
     def _write(self, seqs: Sequence[SequenceState]) -> Iterator[None]:
         fresh = [seq.prompt.prompt for seq in seqs if not seq.cached]
         encoded_now = iter(self._encode(fresh) if fresh else [])
-        each = [seq.kv_cache if seq.cached else next(encoded_now) for seq in seqs]
-        ids, _ = pad([(self._start, *d.prompt.lead, *d.tokens) for d in seqs], self.model.device)
+        encoder_states = []
+        for seq in seqs:
+            if seq.cached:
+                encoder_states.append(seq.kv_cache)
+            else:
+                encoder_states.append(next(encoded_now))
+        rows = [self._decoder_row(seq.prompt, seq.tokens) for seq in seqs]
+        ids, _ = pad(rows, self.model.device)
         with recording(self.model, any(seq.records for seq in seqs)) as recorder:
-            yield from decode(_Decoding(self, recorder, ids, each), seqs)
+            yield from decode(_Decoding(self, recorder, ids, encoder_states), seqs)
+
+    def _decoder_row(self, prompt: Tokens, reply: Sequence[int]) -> tuple[int, ...]:
+        return (self._start_token, *prompt.lead, *reply)
 
     def release(self) -> bool:
         self.encoder_adapted = is_adapted(self.model.get_encoder())
@@ -99,12 +122,13 @@ class EncoderDecoder:
     def _encode(self, prompts: Sequence[tuple[int, ...]]) -> list[torch.Tensor]:
         if self.encoder_adapted:
             states = encoded(prompts, self._run_encoder, self.pass_tokens, None)
-        elif prompts == self._latest[0]:
-            states = self._latest[1]  # An answer follows its verdict.
+        elif prompts == self._latest_prompts:
+            states = self._latest_states  # An answer follows its verdict.
         else:
             with torch.no_grad():
                 states = encoded(prompts, self._run_encoder, self.pass_tokens, self.states_dir)
-            self._latest = (prompts, states)
+            self._latest_prompts = prompts
+            self._latest_states = states
         return [state.to(self.model.device) for state in states]
 
     def _run_encoder(self, prompts: Sequence[tuple[int, ...]]) -> list[torch.Tensor]:
@@ -116,9 +140,10 @@ class EncoderDecoder:
         return [state[: len(prompt)] for state, prompt in zip(states, prompts, strict=True)]
 
 
-def _padded(each: list[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
-    masks = [state.new_ones(len(state), dtype=torch.long) for state in each]
-    return pad_sequence(each, batch_first=True), pad_sequence(masks, batch_first=True)
+def _padded(states: list[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each prompt's encoder states as one batch, and its mask."""
+    masks = [state.new_ones(len(state), dtype=torch.long) for state in states]
+    return pad_sequence(states, batch_first=True), pad_sequence(masks, batch_first=True)
 
 
 class _Decoding:
@@ -129,17 +154,19 @@ class _Decoding:
         network: EncoderDecoder,
         recorder: HiddenStateRecorder,
         ids: torch.Tensor,
-        each: list[torch.Tensor],
+        encoder_states: list[torch.Tensor],
     ) -> None:
-        self.network, self.recorder = network, recorder
-        self.states, self.mask = _padded(each)
+        self.network = network
+        self.recorder = recorder
+        self.states, self.mask = _padded(encoder_states)
         self.cache = EncoderDecoderCache(DynamicCache(), DynamicCache())
         self._feed(ids)
 
     def keep(self, rows: torch.Tensor) -> None:
         self.cache.self_attention_cache.batch_select_indices(rows)
         self.cache.cross_attention_cache.batch_select_indices(rows)
-        self.states, self.mask = self.states[rows], self.mask[rows]
+        self.states = self.states[rows]
+        self.mask = self.mask[rows]
 
     def step(self, tokens: torch.Tensor) -> None:
         self._feed(tokens[:, None].to(self.mask.device))
@@ -153,4 +180,5 @@ class _Decoding:
         head = self.network.model.get_output_embeddings()
         with head.register_forward_pre_hook(lambda _, given: given[0][:, -1:].contiguous()):
             logits = self.network.forward(ids, self.states, self.mask, self.cache)
-        self.logits, self.hidden = logits[:, 0], self.recorder.take()
+        self.logits = logits[:, 0]
+        self.hidden = self.recorder.take()

@@ -41,10 +41,13 @@ class OutputHead:
         def in_fp32(_: Any, given: tuple[torch.Tensor], output: torch.Tensor) -> torch.Tensor:
             if output.dtype == torch.float32 or type(layer) is not torch.nn.Linear:
                 return output
-            exact = (layer.weight[sides].float() * given[0].view(len(sides), 1, -1).float()).sum(-1)
+            rows = len(sides)
+            weights = layer.weight[sides].float()
+            states = given[0].view(rows, 1, -1).float()
+            exact = (weights * states).sum(-1)
             if layer.bias is not None:
                 exact = exact + layer.bias[sides]
-            return output.float().view(len(sides), -1).scatter(1, sides, exact).view(output.shape)
+            return output.float().view(rows, -1).scatter(1, sides, exact).view(output.shape)
 
         self._is_plain  # noqa: B018  Its trial pass must not meet the hook.
         with layer.register_forward_hook(in_fp32):
@@ -53,12 +56,14 @@ class OutputHead:
         return chosen[:, 0] - chosen[:, 1]
 
     def inputs(self, forward: Callable[[], Any], wanted: torch.Tensor) -> HiddenStates:
-        """Runs `forward` but for its head. `wanted` marks positions, as rows × tokens."""
-        positions, seen = wanted.flatten().nonzero()[:, 0], []
+        """Runs `forward` except its head. `wanted` marks positions, as rows × tokens."""
+        positions = wanted.flatten().nonzero()[:, 0]
+        seen = []
 
         def take(_: Any, given: tuple[torch.Tensor]) -> torch.Tensor:
-            seen.append(given[0].flatten(0, 1).index_select(0, positions.to(given[0].device)))
-            return given[0][:1, :1]
+            hidden = given[0]
+            seen.append(hidden.flatten(0, 1).index_select(0, positions.to(hidden.device)))
+            return hidden[:1, :1]  # The head gets one token, whose logits are not used.
 
         with self._layer.register_forward_pre_hook(take):
             forward()
@@ -88,6 +93,8 @@ class OutputHead:
 
     def _one_token(self) -> torch.Tensor:
         ids = torch.ones(1, 1, dtype=torch.long, device=self.model.device)
-        more = {"decoder_input_ids": ids} if self.model.config.is_encoder_decoder else {}
-        logits: torch.Tensor = self.model(input_ids=ids, use_cache=False, **more).logits
+        inputs = {"input_ids": ids}
+        if self.model.config.is_encoder_decoder:
+            inputs["decoder_input_ids"] = ids
+        logits: torch.Tensor = self.model(**inputs, use_cache=False).logits
         return logits

@@ -13,9 +13,19 @@ DEPTHS = (1 / 2, 2 / 3, 5 / 6, 1)
 
 def recorded_layers(model: Any) -> list[torch.nn.Module]:
     """The layer at each of `DEPTHS`. A shallow model repeats some."""
-    lists = [m for m in model.get_decoder().modules() if isinstance(m, torch.nn.ModuleList)]
-    layers = max(lists, key=lambda own: sum(weight.numel() for weight in own.parameters()))
-    return [layers[max(round(depth * len(layers)), 1) - 1] for depth in DEPTHS]
+    # Architectures name their list of layers differently, but it is always the largest list.
+    modules = model.get_decoder().modules()
+    lists = [module for module in modules if isinstance(module, torch.nn.ModuleList)]
+    layers = max(lists, key=_count_parameters)
+    recorded = []
+    for depth in DEPTHS:
+        number = max(round(depth * len(layers)), 1)
+        recorded.append(layers[number - 1])
+    return recorded
+
+
+def _count_parameters(module: torch.nn.Module) -> int:
+    return sum(weight.numel() for weight in module.parameters())
 
 
 def pooled(outputs: Sequence[torch.Tensor]) -> torch.Tensor:
@@ -28,6 +38,7 @@ class HiddenStateRecorder:
     """A set of forward hooks that collect hidden states from a model's own passes."""
 
     def __init__(self) -> None:
+        # For each hooked layer, its output in each pass.
         self.seen: list[list[torch.Tensor]] = []
 
     def take(self) -> torch.Tensor | None:
@@ -40,10 +51,13 @@ class HiddenStateRecorder:
         return states
 
     def hook(self, layer: torch.nn.Module) -> Any:
-        self.seen.append(passes := [])
+        passes: list[torch.Tensor] = []
+        self.seen.append(passes)
 
         def keep(_: Any, __: Any, output: Any) -> None:
-            passes.append((output[0] if isinstance(output, tuple) else output)[:, -1].clone())
+            if isinstance(output, tuple):
+                output = output[0]
+            passes.append(output[:, -1].clone())
 
         return layer.register_forward_hook(keep)
 
@@ -52,6 +66,7 @@ class HiddenStateRecorder:
 def recording(model: Any, on: bool) -> Iterator[HiddenStateRecorder]:
     recorder = HiddenStateRecorder()
     with ExitStack() as hooks:
-        for layer in recorded_layers(model) if on else []:
-            hooks.enter_context(recorder.hook(layer))
+        if on:
+            for layer in recorded_layers(model):
+                hooks.enter_context(recorder.hook(layer))
         yield recorder

@@ -21,9 +21,13 @@ class KVCache:
     """
 
     def __init__(self, model: Any, tokens: int, longest: int, by_head: bool) -> None:
-        config, layers = model.config, model.get_decoder().layers
-        heads, width = config.num_key_value_heads, layers[0].self_attn.head_dim
-        self.tokens, self.longest = tokens, longest
+        config = model.config
+        layers = model.get_decoder().layers
+        heads = config.num_key_value_heads
+        width = layers[0].self_attn.head_dim
+        self.tokens = tokens
+        self.longest = longest
+        # The query heads that share one key head.
         self.group = config.num_attention_heads // heads
 
         def array() -> torch.Tensor:
@@ -32,7 +36,8 @@ class KVCache:
                 return zeros.view(heads, tokens, width).transpose(0, 1)
             return zeros.view(tokens, heads, width)
 
-        self.keys, self.values = [array() for _ in layers], [array() for _ in layers]
+        self.keys = [array() for _ in layers]
+        self.values = [array() for _ in layers]
 
     def put(self, layer: int, at: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> None:
         self.keys[layer].index_copy_(0, at, keys)
@@ -40,15 +45,18 @@ class KVCache:
 
     def copy(self, start: int, tokens: int) -> list[tuple[torch.Tensor, torch.Tensor]]:
         """One row's keys and values, by layer."""
-        own, layers = slice(start, start + tokens), zip(self.keys, self.values, strict=True)
-        return [(keys[own].clone(), values[own].clone()) for keys, values in layers]
+        slot = slice(start, start + tokens)
+        layers = zip(self.keys, self.values, strict=True)
+        return [(keys[slot].clone(), values[slot].clone()) for keys, values in layers]
 
 
 def flash_attention(cache: KVCache, starts: torch.Tensor, used: torch.Tensor) -> Attend:
     """For a GPU. Row i reads `used[i]` tokens from `starts[i]`, and `starts` has a spare entry."""
-    rows, group = len(used), cache.group
+    rows = len(used)
+    group = cache.group
     query_starts = torch.arange(rows + 1, dtype=torch.int32, device=used.device) * group
-    starts, used = starts.int(), used.int()
+    starts = starts.int()
+    used = used.int()
 
     def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float) -> torch.Tensor:
         packed = q.transpose(1, 2).flatten(0, 1).contiguous()
@@ -64,25 +72,34 @@ def flash_attention(cache: KVCache, starts: torch.Tensor, used: torch.Tensor) ->
 
 def cpu_attention(cache: KVCache, starts: torch.Tensor, used: torch.Tensor) -> Attend:
     """The same function from torch's ordinary attention."""
-    slots = [slice(a, a + n) for a, n in zip(starts.tolist(), used.tolist(), strict=False)]
+    spans = zip(starts.tolist(), used.tolist(), strict=False)
+    slots = [slice(start, start + length) for start, length in spans]
     offsets = torch.arange(int(used.max()))
     seen = offsets < used[:, None]
     places = (starts[:-1, None] + offsets * seen).flatten()
 
     def gathered(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float) -> torch.Tensor:
-        k, v = (x.transpose(0, 1).index_select(1, places).unflatten(1, seen.shape) for x in (k, v))
-        k, v = k.transpose(0, 1), v.transpose(0, 1)
+        """Copies the rows' keys and values into one padded batch, for a single call."""
+        k = k.transpose(0, 1).index_select(1, places).unflatten(1, seen.shape)
+        v = v.transpose(0, 1).index_select(1, places).unflatten(1, seen.shape)
+        k = k.transpose(0, 1)
+        v = v.transpose(0, 1)
         return scaled_dot_product_attention(q, k, v, seen[:, None, None], scale=scale)
 
     def in_place(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float) -> torch.Tensor:
-        k, v = k.transpose(0, 1)[None], v.transpose(0, 1)[None]
+        """Makes a call for each row, on its slot."""
+        k = k.transpose(0, 1)[None]
+        v = v.transpose(0, 1)[None]
         # For so few queries, the fp32 kernel is up to five times as fast as the bf16 one.
         mixed = [
             scaled_dot_product_attention(
-                row, k[:, :, own].float(), v[:, :, own].float(), scale=scale
+                row, k[:, :, slot].float(), v[:, :, slot].float(), scale=scale
             )
-            for row, own in zip(q.float().split(1), slots, strict=True)
+            for row, slot in zip(q.float().split(1), slots, strict=True)
         ]
         return torch.cat(mixed).to(q.dtype)
 
-    return gathered if len(offsets) * cache.keys[0][0].nbytes < _GATHERED_BYTES else in_place
+    longest_row_bytes = len(offsets) * cache.keys[0][0].nbytes
+    if longest_row_bytes < _GATHERED_BYTES:
+        return gathered
+    return in_place

@@ -19,7 +19,9 @@ from disrouter.engines.hf.sequence import SequenceState
 _FAMILIES = ("llama", "qwen2", "qwen3", "olmo2", "smollm3", "granite", "granitemoehybrid")
 FLASH_DTYPES = (torch.bfloat16, torch.float16)
 _ATTENTION = "disrouter"
-_LARGE_WEIGHT, _FEW_ROWS = 200_000, 192
+# `_weight_first` is faster for a layer with this many weights or more, and this many rows or fewer.
+_LARGE_WEIGHT = 200_000
+_FEW_ROWS = 192
 
 
 class Llama(DecoderOnly):
@@ -36,22 +38,23 @@ class Llama(DecoderOnly):
         AttentionMaskInterface.register(_ATTENTION, AttentionMaskInterface()["sdpa"])
         model.set_attn_implementation(_ATTENTION)
         self.config = DEVICE_CONFIGS[model.device.type]
-        self.refills, self.trial_steps = self.config.refills, max(self.config.sync_every, 2)
+        self.refills = self.config.refills
+        self.trial_steps = max(self.config.sync_every, 2)
         self._batcher: ContinuousBatcher | None = None
-        if (model.device.type, model.dtype) == ("cpu", torch.float32) and not is_quantised(model):
+        if model.device.type == "cpu" and model.dtype == torch.float32 and not is_quantised(model):
             for layer in model.modules():
                 if type(layer) is torch.nn.Linear and layer.weight.numel() >= _LARGE_WEIGHT:
                     layer.forward = partial(_weight_first, layer)  # type: ignore[method-assign]
 
     @staticmethod
     def suits(config: Any) -> bool:
-        """Tokens must meet only in plain causal attention, at positions that never rescale."""
-        kinds = set(getattr(config, "layer_types", None) or ())
-        rope = (getattr(config, "rope_parameters", None) or {}).get("rope_type")
+        """Whether tokens meet only in plain causal attention, at positions that never rescale."""
+        layer_types = set(getattr(config, "layer_types", None) or ())
+        rope = getattr(config, "rope_parameters", None) or {}
         return (
             config.model_type in _FAMILIES
-            and kinds <= {"full_attention"}
-            and rope not in ("dynamic", "longrope")
+            and layer_types <= {"full_attention"}
+            and rope.get("rope_type") not in ("dynamic", "longrope")
             # Granite 4 has one type for its dense models and for those with experts or no rotation.
             and not getattr(config, "num_local_experts", 0)
             and getattr(config, "position_embedding_type", "rope") == "rope"
@@ -81,7 +84,8 @@ class Llama(DecoderOnly):
         return self.batcher.write(seqs, cache_tokens, self.pass_tokens)
 
     def passes(self, prompts: Sequence[Tokens]) -> list[list[int]]:
-        return list(by_prefix([p.followed_by() for p in prompts], self.pass_tokens))
+        rows = [prompt.followed_by() for prompt in prompts]
+        return list(by_prefix(rows, self.pass_tokens))
 
     @property
     def training_tokens(self) -> int:
@@ -92,11 +96,19 @@ class Llama(DecoderOnly):
         return packed(lengths, budget)
 
     def read(self, prompts: Sequence[Tokens], replies: Sequence[Sequence[int]]) -> HiddenStates:
-        rows = [p.followed_by(reply) for p, reply in zip(prompts, replies, strict=True)]
+        rows = [prompt.followed_by(reply) for prompt, reply in zip(prompts, replies, strict=True)]
         tree = PrefixTree(rows, self.pass_tokens, self.model.device)
-        ends = zip(tree.paths, replies, strict=True)
-        wanted = [node for path, reply in ends for node in path[-len(reply) - 1 :]]
-        hidden = self._read(tree, lambda _, *states: tree.attend(*states))
+        # The nodes of each prompt's last token, and of its reply.
+        wanted = []
+        for path, reply in zip(tree.paths, replies, strict=True):
+            wanted += path[-len(reply) - 1 :]
+
+        def attention_fn(
+            layer: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float
+        ) -> torch.Tensor:
+            return tree.attend(q, k, v, scale)
+
+        hidden = self._read(tree, attention_fn)
         positions = torch.tensor(wanted, device=hidden.device)
         return HiddenStates(hidden.index_select(0, positions), positions)
 
@@ -116,12 +128,15 @@ class Llama(DecoderOnly):
 def _weight_first(layer: torch.nn.Linear, x: torch.Tensor) -> torch.Tensor:
     """A linear layer. For a step's few rows, MKL on two threads is faster at W·xᵀ than at x·Wᵀ."""
     rows = x.reshape(-1, x.shape[-1])
-    if not 1 < (count := len(rows)) <= _FEW_ROWS:
+    count = len(rows)
+    if not 1 < count <= _FEW_ROWS:
         return torch.nn.functional.linear(x, layer.weight, layer.bias)
     # Rows beyond a multiple of four would take its slow kernel.
     rows = torch.nn.functional.pad(rows, (0, 0, 0, -count % 4))
     out = (layer.weight @ rows.T).T[:count].contiguous().view(*x.shape[:-1], -1)
-    return out if layer.bias is None else out + layer.bias
+    if layer.bias is None:
+        return out
+    return out + layer.bias
 
 
 def _attention(
@@ -136,5 +151,9 @@ def _attention(
     """The attention that transformers calls: the `attention_fn` passed down, or else plain SDPA."""
     if attention_fn is None:
         return AttentionInterface()["sdpa"](module, query, key, value, attention_mask, **options)
-    query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
-    return attention_fn(module.layer_idx, query, key, value, options["scaling"])[None], None
+    # From 1 × heads × tokens × width to tokens × heads × width.
+    query = query[0].transpose(0, 1)
+    key = key[0].transpose(0, 1)
+    value = value[0].transpose(0, 1)
+    mixed = attention_fn(module.layer_idx, query, key, value, options["scaling"])
+    return mixed[None], None

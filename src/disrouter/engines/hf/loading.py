@@ -26,13 +26,15 @@ from disrouter.progress import log
 
 
 def generator_class(identity: ModelIdentity) -> Any:
-    kind = "AutoModelForSeq2SeqLM" if identity.encoder_decoder else "AutoModelForCausalLM"
-    return getattr(transformers, kind)
+    if identity.encoder_decoder:
+        return transformers.AutoModelForSeq2SeqLM
+    return transformers.AutoModelForCausalLM
 
 
 def load_pretrained(kind: Any, identity: ModelIdentity, device: str, dtype: str) -> tuple[Any, Any]:
     """A model and its tokenizer, from safetensors only; on one card if it fits, else on all."""
-    name, arguments = identity.name, identity.load_arguments
+    name = identity.name
+    arguments = identity.load_arguments
     check_loadable(identity)
     # cuDNN's attention plans anew for each length, and every pass has a new one.
     torch.backends.cuda.enable_cudnn_sdp(False)
@@ -43,9 +45,9 @@ def load_pretrained(kind: Any, identity: ModelIdentity, device: str, dtype: str)
         with torch.device("meta"):
             size = kind.from_config(config, trust_remote_code=False).num_parameters()
         placement = hardware.placement(weight_bytes(size, dtype, identity), device)
-        model, found = _from_pretrained(kind, identity, placement, getattr(torch, dtype))
+        model, report = _from_pretrained(kind, identity, placement, getattr(torch, dtype))
     check_weights(identity)
-    spare = check_tensors(name, model, found)
+    spare = check_tensors(name, model, report)
     check_tokenizer(name, tokenizer, config)
     if spare and model.can_generate():  # An encoder's checkpoint often holds a head.
         log.warning("%s has spare tensors: %d unused, such as %s.", name, len(spare), spare[0])
@@ -56,7 +58,8 @@ def load_codec(
     identity: ModelIdentity, max_prompt_tokens: int | None, template: Mapping[str, Any]
 ) -> Codec:
     """A model's codec, without its weights."""
-    name, arguments = identity.name, identity.load_arguments
+    name = identity.name
+    arguments = identity.load_arguments
     with _loading(name):
         config = transformers.AutoConfig.from_pretrained(name, **arguments)
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, **arguments)
@@ -79,13 +82,15 @@ def without_weights(identity: ModelIdentity) -> Any:
 
 def check_against_config(identity: ModelIdentity) -> None:
     """Refuses a config that leaves out some of the checkpoint's layers, ahead of its loading."""
-    kind, suspect = generator_class(identity), False
+    kind = generator_class(identity)
+    suspect = False
     # What transformers cannot build may still suit vLLM. If not, loading will say so.
     with suppress(InputError), _loading(identity.name):
         suspect = seems_to_drop_layers(without_weights(identity), identity)
     if suspect and not quantisation_of(identity):  # Only loading knows which tensors it expects.
         with _loading(identity.name):
-            check_tensors(identity.name, *_from_pretrained(kind, identity, "cpu", "auto"))
+            model, report = _from_pretrained(kind, identity, "cpu", "auto")
+            check_tensors(identity.name, model, report)
 
 
 def is_quantised(model: Any) -> bool:

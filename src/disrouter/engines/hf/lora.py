@@ -31,75 +31,84 @@ def new_config(model: Any, settings: Lora) -> LoraConfig:
     """A LoRA on the layers that `settings` selects."""
     layers = _adaptable(model, decoder_alone=settings.layers == "decoder")
     if settings.target_modules not in (None, "all-linear"):
-        layers = _targeted(layers, settings.target_modules, model.name_or_path)
-    seq2seq = model.config.is_encoder_decoder
-    endings = sorted({name.rpartition(".")[2] for name in layers})
-    # Endings will do where no other module has one of them.
-    by_ending = not seq2seq and not any(
-        name.rpartition(".")[2] in endings
-        for name, _ in model.named_modules()
-        if name not in layers
-    )
-    patterns = {re.escape(name) for name in layers}
-    if not settings.target_modules:  # Every block has the same layers, so its number is not needed.
-        patterns = {re.sub(r"\d+", r"\\d+", pattern, count=1) for pattern in patterns}
+        layers = _selected(layers, settings.target_modules, model.name_or_path)
     return LoraConfig(
         r=settings.rank,
         lora_alpha=cast(int, settings.alpha or 2 * settings.rank),
         lora_dropout=settings.dropout,
-        target_modules=endings if by_ending else "|".join(sorted(patterns)),
+        target_modules=_target_modules(model, layers, settings),
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in layers.values()),
-        task_type="SEQ_2_SEQ_LM" if seq2seq else "CAUSAL_LM",
+        task_type="SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM",
     )
+
+
+def _target_modules(model: Any, layers: dict[str, Any], settings: Lora) -> list[str] | str:
+    """These layers as PEFT names them: by their endings where that is exact, else by a pattern."""
+    if not model.config.is_encoder_decoder:
+        endings = {_ending(name) for name in layers}
+        other_endings = {_ending(name) for name, _ in model.named_modules() if name not in layers}
+        if endings.isdisjoint(other_endings):
+            return sorted(endings)
+    patterns = {re.escape(name) for name in layers}
+    if not settings.target_modules:  # Every block has the same layers, so its number is not needed.
+        patterns = {re.sub(r"\d+", r"\\d+", pattern, count=1) for pattern in patterns}
+    return "|".join(sorted(patterns))
+
+
+def _ending(name: str) -> str:
+    """The last part of a module's name, such as q_proj."""
+    return name.rpartition(".")[2]
 
 
 def _adaptable(model: Any, decoder_alone: bool) -> dict[str, Any]:
     """By name, every linear layer that text passes through, except the output head."""
-    seq2seq, output = model.config.is_encoder_decoder, model.get_output_embeddings()
-    frozen = set(model.get_encoder().modules()) if seq2seq and decoder_alone else set()
-    linear = {
-        module: name
-        for name, module in model.named_modules()
+    excluded = {model.get_output_embeddings()}
+    if model.config.is_encoder_decoder:
+        if decoder_alone:
+            excluded.update(model.get_encoder().modules())
+    elif model.config.get_text_config() is not model.config:
+        # Whatever is outside the decoder, such as a vision tower.
+        excluded.update(set(model.modules()) - set(model.get_decoder().modules()))
+    for module in model.modules():
+        # A Mamba block's fused kernel would pass by an adapter on this layer, so PEFT refuses one.
+        if {"A_log", "D", "out_proj"} <= set(dir(module)):
+            excluded.add(module.out_proj)
+
+    layers = {}
+    for name, module in model.named_modules():
         # GPTQ's and AWQ's layers are of no common type.
-        if isinstance(module, torch.nn.Linear | Conv1D) or hasattr(module, "qweight")
-    }
-    if model.config.get_text_config() is not model.config and not seq2seq:
-        frozen = set(linear) - {*model.get_decoder().modules(), output}  # Such as a vision tower.
-    # A Mamba block's fused kernel would pass by an adapter on this layer, so PEFT refuses one.
-    frozen |= {m.out_proj for m in model.modules() if {"A_log", "D", "out_proj"} <= set(dir(m))}
-    return {
-        name: module
-        for module, name in linear.items()
-        if module is not output and module not in frozen and not _READS_THE_PROMPT.search(name)
-    }
+        is_linear = isinstance(module, torch.nn.Linear | Conv1D) or hasattr(module, "qweight")
+        if is_linear and module not in excluded and not _READS_THE_PROMPT.search(name):
+            layers[name] = module
+    return layers
 
 
-def _targeted(layers: dict[str, Any], targets: Any, model_name: str) -> dict[str, Any]:
+def _selected(layers: dict[str, Any], target_modules: Any, model_name: str) -> dict[str, Any]:
     """The layers that `lora.target_modules` names: by a list of endings, or one pattern."""
-    if isinstance(targets, str):
-        patterns = {targets: targets}
+    if isinstance(target_modules, str):
+        patterns = {target_modules: target_modules}
     else:
-        patterns = {ending: rf"(.*\.)?{re.escape(ending)}" for ending in targets}
+        patterns = {ending: rf"(.*\.)?{re.escape(ending)}" for ending in target_modules}
     chosen: set[str] = set()
-    for target, pattern in patterns.items():
+    for given, pattern in patterns.items():
         matching: set[str] = set()
         with suppress(re.error):
             matching = {name for name in layers if re.fullmatch(pattern, name)}
         if not matching:
-            endings = sorted({name.rpartition(".")[2] for name in layers})
+            endings = sorted({_ending(name) for name in layers})
             raise InputError(
-                f"lora.target_modules has {target!r}, which is no layer of {model_name} that can "
+                f"lora.target_modules has {given!r}, which is no layer of {model_name} that can "
                 f"be adapted. List some of [{','.join(endings)}]."
             )
         chosen |= matching
     return {name: layer for name, layer in layers.items() if name in chosen}
 
 
-def attach(model: Any, source: Adapter | LoraConfig) -> Any:
+def attach(model: Any, adapter: Adapter | LoraConfig) -> Any:
     """Adapts `model` in place, with a stored or a fresh adapter, and returns its PEFT wrapper."""
-    config: Any = source
-    if isinstance(source, Adapter):
-        config = PeftConfig.from_peft_type(**json.loads((source.path / CONFIG).read_bytes()))
+    config: Any = adapter
+    if isinstance(adapter, Adapter):
+        config = PeftConfig.from_peft_type(**json.loads((adapter.path / CONFIG).read_bytes()))
         config.inference_mode = False
         config.base_model_name_or_path = model.name_or_path
     try:
@@ -112,8 +121,8 @@ def attach(model: Any, source: Adapter | LoraConfig) -> Any:
             "Use an adapter that was trained on this model."
         ) from error
     try:
-        if isinstance(source, Adapter):
-            _load_weights(wrapper, source)
+        if isinstance(adapter, Adapter):
+            _load_weights(wrapper, adapter)
     except BaseException:
         _detach(wrapper)
         raise
@@ -123,8 +132,8 @@ def attach(model: Any, source: Adapter | LoraConfig) -> Any:
 
 
 @contextmanager
-def attached(model: Any, source: Adapter | LoraConfig) -> Iterator[Any]:
-    wrapper = attach(model, source)
+def attached(model: Any, adapter: Adapter | LoraConfig) -> Iterator[Any]:
+    wrapper = attach(model, adapter)
     try:
         yield wrapper
     finally:
@@ -144,7 +153,8 @@ def enable_dropout(model: Any) -> None:
     for layer in _adapted_layers(model):
         dropout = layer.lora_dropout["default"]
         if isinstance(dropout, torch.nn.Dropout):
-            dropout.register_forward_pre_hook(partial(switch, factors(layer)[0].weight))
+            factor_a, _ = factors(layer)
+            dropout.register_forward_pre_hook(partial(switch, factor_a.weight))
 
 
 def _compute_in_bf16(model: Any) -> None:
@@ -154,8 +164,8 @@ def _compute_in_bf16(model: Any) -> None:
     An fp16 model is left so, since fp16 would round a small update to 0.
     """
 
-    def forward(factor: torch.nn.Linear, given: torch.Tensor) -> torch.Tensor:
-        return torch.nn.functional.linear(given, factor.weight.to(given.dtype))
+    def forward(factor: torch.nn.Linear, inputs: torch.Tensor) -> torch.Tensor:
+        return torch.nn.functional.linear(inputs, factor.weight.to(inputs.dtype))
 
     for layer in _adapted_layers(model):
         layer.cast_input_dtype_enabled = False
@@ -167,14 +177,18 @@ def last_writer(model: Any) -> Any:
     """The last layer whose output has the width that the output head reads, if it is adapted."""
     head = model.get_output_embeddings()
     adapted = _adapted_layers(model)
-    inside = {inner for layer in adapted for inner in layer.modules() if inner is not layer}
-    fitting = [
-        module
-        for module in model.get_decoder().modules()
-        if module is not head and module not in inside
-        if getattr(module, "out_features", None) == head.weight.shape[1]
-    ]
-    return fitting[-1] if fitting and fitting[-1] in adapted else None
+    inside_adapted: set[Any] = set()
+    for layer in adapted:
+        inside_adapted.update(inner for inner in layer.modules() if inner is not layer)
+    last = None
+    for module in model.get_decoder().modules():
+        if module is head or module in inside_adapted:
+            continue
+        if getattr(module, "out_features", None) == head.weight.shape[1]:
+            last = module
+    if last not in adapted:
+        return None
+    return last
 
 
 def factors(layer: Any) -> tuple[Any, Any]:
@@ -204,12 +218,10 @@ def merged(wrapper: Any) -> Iterator[None]:
     """
     model = wrapper.get_base_model()
     layers = _adapted_layers(model)
-    plain = not is_quantised(model) and model.get_output_embeddings() not in layers
-    weights = [layer.get_base_layer().weight for layer in layers] if plain else []
-    copy_fits = sum(weight.nbytes for weight in weights) < hardware.free_host_bytes() / 2
-    if not weights or not copy_fits or any(weight.is_meta for weight in weights):
+    if not _can_merge(model, layers):
         yield
         return
+    weights = [layer.get_base_layer().weight for layer in layers]
     originals = [weight.data.to("cpu", copy=True) for weight in weights]
     try:
         wrapper.merge_adapter()
@@ -220,12 +232,23 @@ def merged(wrapper: Any) -> Iterator[None]:
             layer.merged_adapters.clear()
 
 
+def _can_merge(model: Any, layers: list[Any]) -> bool:
+    if not layers or is_quantised(model) or model.get_output_embeddings() in layers:
+        return False
+    weights = [layer.get_base_layer().weight for layer in layers]
+    if any(weight.is_meta for weight in weights):  # Offloaded.
+        return False
+    copy_bytes: int = sum(weight.nbytes for weight in weights)
+    return copy_bytes < hardware.free_host_bytes() / 2
+
+
 def _adapted_layers(model: Any) -> list[Any]:
     return [module for module in model.modules() if isinstance(module, BaseTunerLayer)]
 
 
 def _detach(wrapper: Any) -> None:
-    vars(wrapper.unload()).pop("peft_config", None)
+    model = wrapper.unload()
+    vars(model).pop("peft_config", None)
 
 
 def _load_weights(wrapper: Any, adapter: Adapter) -> None:
@@ -236,7 +259,9 @@ def _load_weights(wrapper: Any, adapter: Adapter) -> None:
             f"{adapter.path / WEIGHTS} is truncated or damaged. Copy it again, or train it again."
         ) from error
     expected = get_peft_model_state_dict(wrapper, save_embedding_layers=False)
-    if {k: v.shape for k, v in weights.items()} != {k: v.shape for k, v in expected.items()}:
+    shapes = {name: weight.shape for name, weight in weights.items()}
+    expected_shapes = {name: weight.shape for name, weight in expected.items()}
+    if shapes != expected_shapes:
         raise InputError(
             f"The weights in {adapter.path} do not fit the layers of {wrapper.name_or_path}. "
             "Use an adapter that was trained on this model."

@@ -4,7 +4,7 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -33,7 +33,8 @@ PATHS = (Llama, Padded, Batched, DecoderOnly)
 Result = TypeVar("Result")
 # By the position of each one's request.
 Sequences = dict[int, SequenceState]
-# Runs a batch of items within so many tokens of cache. It yields finished items' results, by item.
+# An item of work is one prompt with all that is asked of it. A `Run` takes a batch of items and the
+# tokens that its cache may hold. It yields finished results: by item, then by request's position.
 Run = Callable[[list[int], int], Iterator[dict[int, dict[int, Result]]]]
 # A batch can take half an hour, so its finished replies go to the store this often.
 HAND_OVER_SECONDS = 30
@@ -60,8 +61,8 @@ class LoadedModel:
         self.codec = Codec(tokenizer, model, max_prompt_tokens, template)
         self.batch_tokens = batch_tokens or hardware.batch_tokens(model)
         self._fills_the_card = batch_tokens is None and model.device.type == "cuda"
-        self._held: Any = None
-        self._checked = True
+        self._held_wrapper: Any = None
+        self._needs_recheck = False
         self.training_passes = TrainingPasses(model, recompute=False)
         pass_tokens = hardware.pass_tokens(model.device.type)
         self.network: EncoderDecoder | DecoderOnly
@@ -81,7 +82,8 @@ class LoadedModel:
         self, requests: Sequence[Request], adapter: Adapter | None = None
     ) -> Iterator[dict[int, Reply]]:
         with self.under(adapter, merge=True):
-            for batch in self.write(list(map(self.codec.fitted, requests))):
+            fitted = [self.codec.fitted(request) for request in requests]
+            for batch in self.write(fitted):
                 yield {index: seq.reply() for index, seq in batch.items()}
 
     def write(self, requests: Sequence[Request]) -> Iterator[dict[int, SequenceState]]:
@@ -92,31 +94,33 @@ class LoadedModel:
         for stages in _stages_of_replies(requests):
             first = requests[stages[0]]
             replies_to[first.prompt, first.max_new_tokens].append(stages)
-        replies = list(replies_to.values())
+        items = list(replies_to.values())
         prompts = [self.codec.encode(prompt, limit) for prompt, limit in replies_to]
         lengths = []
-        for item, prompt in enumerate(prompts):
-            lengths.append(max(positions_for(requests[r[-1]], prompt) for r in replies[item]))
+        for prompt, replies in zip(prompts, items, strict=True):
+            last_stages = [requests[stages[-1]] for stages in replies]
+            lengths.append(max(positions_for(request, prompt) for request in last_stages))
 
         @torch.no_grad()
         def run(batch: list[int], cache_tokens: int) -> Iterator[dict[int, Sequences]]:
             pending: dict[int, Sequences] = {item: {} for item in batch}
-            firsts = []
+            first_stages = []
             for item in batch:
-                for stages in replies[item]:
+                for stages in items[item]:
+                    # From the last stage back, since each holds the one that resumes it.
                     then = None
                     for index in reversed(stages):
                         then = SequenceState(requests[index], prompts[item], self.codec, then)
                         pending[item][index] = then
-                    firsts.append(pending[item][stages[0]])
+                    first_stages.append(pending[item][stages[0]])
             handed_over = time.monotonic()
-            for _ in self.network.write(firsts, cache_tokens):
+            for _ in self.network.write(first_stages, cache_tokens):
                 if time.monotonic() - handed_over >= HAND_OVER_SECONDS:
                     handed_over = time.monotonic()
                     yield {item: pending.pop(item) for item in _complete(pending)}
             yield pending
 
-        rows = list(map(len, replies))
+        rows = [len(replies) for replies in items]
         try:
             yield from self._in_batches(
                 lengths, rows, run, self.cache_tokens(), self.network.refills
@@ -135,14 +139,14 @@ class LoadedModel:
 
     def recheck(self) -> None:
         """Tests the network again after an adapter is attached, and falls back if that broke it."""
-        if self._checked or not isinstance(self.network, DecoderOnly):
+        if not self._needs_recheck or not isinstance(self.network, DecoderOnly):
             return
         problem = mismatch(self.network, self.codec)
         if problem:
             slower = PATHS[PATHS.index(type(self.network)) + 1 :]
             problems = {self.network.path: problem}
             self.network = self._first_that_works(slower, self.network.pass_tokens, problems)
-        self._checked = True
+        self._needs_recheck = False
 
     def verdicts(
         self, probes: Sequence[Probe], adapter: Adapter | None = None
@@ -154,11 +158,13 @@ class LoadedModel:
             verdicts = {}
             for part in self.network.passes([prompts[index] for index in batch]):
                 rows = [batch[position] for position in part]
-                margins = self.margins([prompts[i] for i in rows], [probes[i] for i in rows])
+                pass_prompts = [prompts[index] for index in rows]
+                pass_probes = [probes[index] for index in rows]
+                margins = self.margins(pass_prompts, pass_probes)
                 check_finite(margins)
-                for index, p in zip(rows, margins.sigmoid().tolist(), strict=True):
+                for index, probability in zip(rows, margins.sigmoid().tolist(), strict=True):
                     prompt = prompts[index]
-                    verdicts[index] = {index: Verdict(p, len(prompt), prompt.shortened)}
+                    verdicts[index] = {index: Verdict(probability, len(prompt), prompt.shortened)}
             yield verdicts
 
         lengths = [len(prompt) for prompt in prompts]
@@ -167,7 +173,8 @@ class LoadedModel:
 
     def margins(self, prompts: Sequence[Tokens], probes: Sequence[Probe]) -> torch.Tensor:
         """Each probe's log-odds of yes against no, from one forward pass."""
-        hidden = self.network.read(prompts, [()] * len(prompts)).values
+        no_replies = [()] * len(prompts)
+        hidden = self.network.read(prompts, no_replies).values
         return self.network.head.margins(hidden, self.sides(probes))
 
     def sides(self, probes: Sequence[Probe]) -> torch.Tensor:
@@ -175,32 +182,39 @@ class LoadedModel:
         return torch.tensor([self.codec.sides(probe) for probe in probes])
 
     @contextmanager
-    def adapted(self, source: Any, merge: bool = False) -> Iterator[Any]:
+    def adapted(self, adapter: Any, merge: bool = False) -> Iterator[Any]:
         """Attaches a stored adapter, or a fresh one for a LoRA config, and yields the wrapper."""
         try:
-            with (
-                lora.attached(self.model, source) as wrapper,
-                lora.merged(wrapper) if merge else nullcontext(),
-            ):
-                self._checked = not self.network.release()
+            with ExitStack() as stack:
+                wrapper = stack.enter_context(lora.attached(self.model, adapter))
+                if merge:
+                    stack.enter_context(lora.merged(wrapper))
+                self._weights_changed()
                 yield wrapper
         finally:
-            self._checked = not self.network.release()
+            self._weights_changed()
 
     def hold(self, adapter: Adapter | None) -> None:
         """Attaches the only adapter that later calls will name, for the model's lifetime.
 
         An `adapted` left open would unload as Python exits, where PEFT's progress bar hangs.
         """
-        if adapter and self._held is None:
-            self._held = lora.attach(self.model, adapter)
-            self._checked = not self.network.release()
+        if adapter and self._held_wrapper is None:
+            self._held_wrapper = lora.attach(self.model, adapter)
+            self._weights_changed()
 
     def under(self, adapter: Adapter | None, merge: bool = False) -> AbstractContextManager[Any]:
         """The model with this adapter on, or with none. A held adapter is never merged."""
-        if self._held is None:
-            return self.adapted(adapter, merge) if adapter else nullcontext()
-        return nullcontext() if adapter else self._held.disable_adapter()
+        is_held = self._held_wrapper is not None
+        if adapter and not is_held:
+            return self.adapted(adapter, merge)
+        if is_held and not adapter:
+            disabled: AbstractContextManager[Any] = self._held_wrapper.disable_adapter()
+            return disabled
+        return nullcontext()
+
+    def _weights_changed(self) -> None:
+        self._needs_recheck = self.network.release()
 
     def _first_that_works(
         self,
@@ -208,13 +222,21 @@ class LoadedModel:
         pass_tokens: int,
         problems: dict[str, str] | None = None,
     ) -> DecoderOnly:
-        name, problems = self.model.name_or_path or "The model", problems or {}
+        """The first of these networks that suits the model and passes its self-test.
+
+        `problems` says, by path, why any faster ones have been ruled out already.
+        """
+        name = self.model.name_or_path or "The model"
+        problems = problems or {}
         for kind in paths:
-            if not (problem := kind.obstacle(self.model)):
+            problem = kind.obstacle(self.model)
+            if not problem:
                 network = kind(self.model, pass_tokens)
                 problem = mismatch(network, self.codec)
+                if not problem:
+                    break
                 # The last path is transformers' own, so it stands as long as it runs.
-                if not problem or (kind is PATHS[-1] and not problem.startswith("it failed")):
+                if kind is PATHS[-1] and not problem.startswith("it failed"):
                     break
             problems[kind.path] = problem
         else:
@@ -233,8 +255,8 @@ class LoadedModel:
         refills: int = 1,
     ) -> Iterator[dict[int, Result]]:
         """Runs items of work in batches of like length. Item i has `rows[i]` rows."""
-        floor = cache_tokens // _MOST_ROWS[self.model.device.type]
-        widths = [max(length, floor) for length in lengths]
+        least_width = cache_tokens // _MOST_ROWS[self.model.device.type]
+        widths = [max(length, least_width) for length in lengths]
         for batch in by_length(widths, cache_tokens * refills, rows):
             yield from self._within_memory(batch, run, cache_tokens)
 
@@ -247,7 +269,7 @@ class LoadedModel:
             for finished in run(batch, cache_tokens):
                 left = [item for item in left if item not in finished]
                 if finished:
-                    yield {i: result for found in finished.values() for i, result in found.items()}
+                    yield _by_request(finished)
             return
         except torch.OutOfMemoryError:
             if len(batch) == 1:
@@ -263,15 +285,28 @@ class LoadedModel:
         self.network.pass_tokens //= 2
         middle = len(left) // 2
         try:
-            for half in filter(None, (left[:middle], left[middle:])):
-                yield from self._within_memory(half, run, cache_tokens // 2)
+            for half in (left[:middle], left[middle:]):
+                if half:
+                    yield from self._within_memory(half, run, cache_tokens // 2)
         finally:
             self.network.pass_tokens = usual_pass_tokens
 
 
+def _by_request(by_item: Mapping[int, Mapping[int, Result]]) -> dict[int, Result]:
+    """The results of several items together, by the position of each one's request."""
+    results: dict[int, Result] = {}
+    for item_results in by_item.values():
+        results.update(item_results)
+    return results
+
+
 def _complete(pending: Mapping[int, Sequences]) -> list[int]:
     """The items whose sequences are all complete."""
-    return [item for item, seqs in pending.items() if all(s.is_complete for s in seqs.values())]
+    complete = []
+    for item, seqs in pending.items():
+        if all(seq.is_complete for seq in seqs.values()):
+            complete.append(item)
+    return complete
 
 
 def _stages_of_replies(requests: Sequence[Request]) -> list[list[int]]:
@@ -282,15 +317,20 @@ def _stages_of_replies(requests: Sequence[Request]) -> list[list[int]]:
     replies: list[list[int]] = []
     paused: dict[Request, list[int]] = {}
 
-    def turn(index: int) -> tuple[bool, float]:
+    def stage_order(index: int) -> tuple[bool, float]:
+        """Branches come first, then pauses from the earliest on, then whole replies."""
         request = requests[index]
-        return not request.branch, math.inf if request.stop_after is None else request.stop_after
+        stops_at = math.inf if request.stop_after is None else request.stop_after
+        return not request.branch, stops_at
 
-    for index in sorted(range(len(requests)), key=turn):
+    for index in sorted(range(len(requests)), key=stage_order):
         request = requests[index]
         # Live queries that happen to be alike each need a KV cache of their own.
-        if request.session or not (stages := paused.pop(request.trunk, None)):
-            replies.append(stages := [])
+        if not request.session and request.trunk in paused:
+            stages = paused.pop(request.trunk)
+        else:
+            stages = []
+            replies.append(stages)
         stages.append(index)
         if request.stop_after is not None and not request.session:
             paused[request.trunk] = stages

@@ -19,7 +19,7 @@ _MOST_TOKENS = 32_768
 class _Row:
     """A request's sequence, and the one that is being written: the same, or its follow-up."""
 
-    asked: SequenceState
+    seq: SequenceState
     writing: SequenceState | None
     adapter: Adapter | None
 
@@ -28,58 +28,84 @@ class LiveBatch(OpenBatch):
     """An `OpenBatch` on a Llama network's KV cache. A request's ticket is the start of its slot."""
 
     def __init__(self, model: LoadedModel, network: Llama) -> None:
-        self.model, self.batcher, self.pass_tokens = model, network.batcher, network.pass_tokens
+        self.model = model
+        self.batcher = network.batcher
+        self.pass_tokens = network.pass_tokens
         # By the start of each row's slot of the cache.
         self._rows: dict[int, _Row] = {}
-        self._switch = ExitStack()
-        self._adapter: list[Adapter | None] = []
+        # Unless it is paused, this context keeps the model under `_adapter`, which may be None.
+        self._adapter_context = ExitStack()
+        self._adapter: Adapter | None = None
+        self._is_paused = True
 
     @torch.no_grad()
     def admit(self, request: Request, adapter: Adapter | None) -> int | None:
         request = self.model.codec.fitted(request)
         prompt = self.model.codec.encode(request.prompt, request.max_new_tokens)
-        seq, batcher = SequenceState(request, prompt, self.model.codec), self.batcher
-        slot_length = batcher.slot_length(seq)
+        seq = SequenceState(request, prompt, self.model.codec)
+        slot_length = self.batcher.slot_length(seq)
         if not self._rows:
             size = max(min(self.model.batch_tokens, _MOST_TOKENS), slot_length)
-            self._cache = batcher.cache_for(size, slot_length, size)
-        taken = sorted(
-            (start, start + batcher.slot_length(row.asked)) for start, row in self._rows.items()
-        )
-        edges = [0, *(edge for pair in taken for edge in pair)]
-        edges.append(self._cache.tokens - batcher.config.sync_every)
-        gaps = [a for a, b in zip(edges[::2], edges[1::2], strict=True) if b - a >= slot_length]
-        if not gaps or slot_length > self._cache.longest or len(taken) == batcher.config.most_rows:
+            self._cache = self.batcher.cache_for(size, slot_length, size)
+        start = self._free_slot(slot_length)
+        if start is None:
             return None
         self._use(adapter)
         # A reply that ended before its pause has nothing left to write.
-        if writing := seq.unfinished():
-            batcher.prefill(self._cache, [writing], gaps[:1], self.pass_tokens)
-        self._rows[gaps[0]] = _Row(seq, writing, adapter)
-        return gaps[0]
+        writing = seq.unfinished()
+        if writing:
+            self.batcher.prefill(self._cache, [writing], [start], self.pass_tokens)
+        self._rows[start] = _Row(seq, writing, adapter)
+        return start
 
     @torch.no_grad()
     def step(self) -> dict[int, Reply]:
-        rows = self._rows
-        for adapter in dict.fromkeys(row.adapter for row in rows.values() if row.writing):
-            self._use(adapter)
-            alike = {n: r.writing for n, r in rows.items() if r.writing and r.adapter == adapter}
-            ended = self.batcher.advance(self._cache, alike)
-            self.batcher.catch_up(
-                self._cache, {start: rest for start, rest in ended.items() if rest}
-            )
-            for start, rest in ended.items():
-                rows[start].writing = rest
-        done = [start for start, row in rows.items() if not row.writing]
-        return {start: rows.pop(start).asked.reply() for start in done}
+        adapters = dict.fromkeys(row.adapter for row in self._rows.values() if row.writing)
+        for adapter in adapters:
+            self._advance(adapter)
+        replies = {}
+        for start, row in list(self._rows.items()):
+            if not row.writing:
+                del self._rows[start]
+                replies[start] = row.seq.reply()
+        return replies
 
     def pause(self) -> None:
-        self._switch.close()
-        self._adapter = []
+        self._adapter_context.close()
+        self._is_paused = True
+
+    def _free_slot(self, length: int) -> int | None:
+        """The start of the first gap in the cache that has `length` tokens, if a row can join."""
+        config = self.batcher.config
+        if length > self._cache.longest or len(self._rows) == config.most_rows:
+            return None
+        gap_start = 0
+        for start in sorted(self._rows):
+            if start - gap_start >= length:
+                return gap_start
+            gap_start = start + self.batcher.slot_length(self._rows[start].seq)
+        end = self._cache.tokens - config.sync_every  # Idle rows write beyond this.
+        if end - gap_start >= length:
+            return gap_start
+        return None
+
+    def _advance(self, adapter: Adapter | None) -> None:
+        """Decodes one burst for the rows that have this adapter."""
+        self._use(adapter)
+        active = {}
+        for start, row in self._rows.items():
+            if row.writing and row.adapter == adapter:
+                active[start] = row.writing
+        ended = self.batcher.advance(self._cache, active)
+        resumed = {start: rest for start, rest in ended.items() if rest}
+        self.batcher.catch_up(self._cache, resumed)
+        for start, rest in ended.items():
+            self._rows[start].writing = rest
 
     def _use(self, adapter: Adapter | None) -> None:
-        """Turning an adapter off walks the whole model, so it stays off from step to step."""
-        if self._adapter != [adapter]:
+        """Puts the model under this adapter, and leaves it so: a switch walks the whole model."""
+        if self._is_paused or self._adapter != adapter:
             self.pause()
-            self._switch.enter_context(self.model.under(adapter))
-            self._adapter = [adapter]
+            self._adapter_context.enter_context(self.model.under(adapter))
+            self._adapter = adapter
+            self._is_paused = False

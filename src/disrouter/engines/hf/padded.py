@@ -21,25 +21,38 @@ class Padded(DecoderOnly):
 
     @classmethod
     def obstacle(cls, model: Any) -> str | None:
-        kinds = set(getattr(model.config.get_text_config(), "layer_types", None) or ())
-        others = kinds - {"full_attention", "sliding_attention"}
-        return f"it has {min(others)} layers" if others else None
+        layer_types = getattr(model.config.get_text_config(), "layer_types", None) or ()
+        others = set(layer_types) - {"full_attention", "sliding_attention"}
+        if others:
+            return f"it has {min(others)} layers"
+        return None
 
     def _write(
         self, seqs: Sequence[SequenceState], recorder: HiddenStateRecorder
     ) -> Iterator[None]:
-        device, rows = self.model.device, [seq.row for seq in seqs]
-        passes, logits, places = [], [], dict[tuple[int, ...], int]()
-        for batch, cache in self._prefills(list(dict(zip(rows, seqs, strict=True)).values())):
+        device = self.model.device
+        rows = [seq.row for seq in seqs]
+
+        # Prefill each distinct row once.
+        distinct = dict(zip(rows, seqs, strict=True))
+        caches = []
+        logits = []
+        place_of: dict[tuple[int, ...], int] = {}
+        for batch, cache in self._prefills(list(distinct.values())):
             ids, mask = pad([seq.row for seq in batch], device, left=True)
-            logits.append(self.forward(ids[:, cache.get_seq_length() :], mask, cache))
-            passes.append(cache)
-            places |= {seq.row: place for place, seq in enumerate(batch, len(places))}
-        source, hidden = torch.tensor([places[row] for row in rows]), recorder.take()
+            unread = ids[:, cache.get_seq_length() :]
+            logits.append(self.forward(unread, mask, cache))
+            caches.append(cache)
+            for seq in batch:
+                place_of[seq.row] = len(place_of)
+
+        # Give each sequence a copy of its row's prefill, and decode them all together.
+        places = torch.tensor([place_of[row] for row in rows])
+        hidden = recorder.take()
         mask = pad(rows, device, left=True)[1]
-        decoding = _Decoding(self, recorder, _merge(passes, source, mask.shape[1]), mask)
-        decoding.logits = torch.cat(logits)[source]
-        decoding.hidden = hidden if hidden is None else hidden[source]
+        decoding = _Decoding(self, recorder, _merge(caches, places, mask.shape[1]), mask)
+        decoding.logits = torch.cat(logits)[places]
+        decoding.hidden = None if hidden is None else hidden[places]
         yield from decode(decoding, seqs)
 
     def _prefills(
@@ -51,16 +64,11 @@ class Padded(DecoderOnly):
             yield [fresh[index] for index in batch], DynamicCache()
         # Rows with as many tokens left to read line up on the right, with no gap in any.
         by_unread: dict[int, list[SequenceState]] = defaultdict(list)
-        for seq in (seq for seq in seqs if seq.cached):
-            by_unread[len(seq.row) - seq.cached].append(seq)
+        for seq in seqs:
+            if seq.cached:
+                by_unread[len(seq.row) - seq.cached].append(seq)
         for alike in by_unread.values():
-            cache, width = DynamicCache(), max(seq.cached for seq in alike)
-            for index in range(len(alike[0].kv_cache)):
-                keys, values = (
-                    _stacked([d.kv_cache[index][side][:, :, : d.cached] for d in alike], width)
-                    for side in (0, 1)
-                )
-                cache.update(keys, values, index)
+            cache = _joined_cache(alike)
             for seq in alike:
                 seq.kv_cache = None
             yield alike, cache
@@ -77,18 +85,34 @@ class Padded(DecoderOnly):
         return logits[:, -1].float()
 
 
-def _stacked(tensors: Sequence[torch.Tensor], width: int) -> torch.Tensor:
-    """Joins keys or values of rows × heads × tokens × width, padded on the left."""
-    return torch.cat([torch.nn.functional.pad(t, (0, 0, width - t.shape[2], 0)) for t in tensors])
+def _stacked(tensors: Sequence[torch.Tensor], length: int) -> torch.Tensor:
+    """Joins keys or values of rows × heads × tokens × width, left-padded to `length` tokens."""
+    padded = []
+    for tensor in tensors:
+        missing = length - tensor.shape[2]
+        padded.append(torch.nn.functional.pad(tensor, (0, 0, missing, 0)))
+    return torch.cat(padded)
 
 
-def _merge(passes: list[Any], source: torch.Tensor, width: int) -> Cache:
+def _joined_cache(seqs: Sequence[SequenceState]) -> Cache:
+    """One KV cache from those that these sequences resume from."""
+    cache = DynamicCache()
+    length = max(seq.cached for seq in seqs)
+    for layer in range(len(seqs[0].kv_cache)):
+        keys = _stacked([seq.kv_cache[layer][0][:, :, : seq.cached] for seq in seqs], length)
+        values = _stacked([seq.kv_cache[layer][1][:, :, : seq.cached] for seq in seqs], length)
+        cache.update(keys, values, layer)
+    return cache
+
+
+def _merge(caches: list[Any], places: torch.Tensor, length: int) -> Cache:
+    """One KV cache from those of the prefill passes. Its row i is their row `places[i]`."""
     merged = DynamicCache()
-    for index in range(len(passes[0].layers)):
-        layers = [cache.layers.pop(0) for cache in passes]  # Frees each as it is copied.
-        keys = _stacked([layer.keys for layer in layers], width)
-        values = _stacked([layer.values for layer in layers], width)
-        merged.update(keys[source], values[source], index)
+    for index in range(len(caches[0].layers)):
+        layers = [cache.layers.pop(0) for cache in caches]  # Frees each as it is copied.
+        keys = _stacked([layer.keys for layer in layers], length)
+        values = _stacked([layer.values for layer in layers], length)
+        merged.update(keys[places], values[places], index)
     return merged
 
 
@@ -101,7 +125,10 @@ class _Decoding:
     def __init__(
         self, network: Padded, recorder: HiddenStateRecorder, cache: Any, mask: torch.Tensor
     ) -> None:
-        self.network, self.recorder, self.cache, self.mask = network, recorder, cache, mask
+        self.network = network
+        self.recorder = recorder
+        self.cache = cache
+        self.mask = mask
 
     def keep(self, rows: torch.Tensor) -> None:
         self.cache.batch_select_indices(rows)
@@ -114,5 +141,10 @@ class _Decoding:
         self.hidden = self.recorder.take()
 
     def kv_cache(self, row: int) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        own = slice(row, row + 1), slice(None), slice(-int(self.mask[row].sum()), None)
-        return [(layer.keys[own].clone(), layer.values[own].clone()) for layer in self.cache.layers]
+        length = int(self.mask[row].sum())
+        layers = []
+        for layer in self.cache.layers:
+            keys = layer.keys[row : row + 1, :, -length:].clone()
+            values = layer.values[row : row + 1, :, -length:].clone()
+            layers.append((keys, values))
+        return layers

@@ -15,19 +15,21 @@ class PrefixTree:
     """A trie of rows. `tokens` and `positions` are by node, and `paths[i]` lists row i's nodes."""
 
     def __init__(self, rows: Sequence[Row], group_tokens: int, device: torch.device) -> None:
+        # Each node's number, by its parent's number and its token.
         nodes: dict[tuple[int, int], int] = {}
         self.paths: list[list[int]] = [[] for _ in rows]
         self.positions: list[int] = []
         # For rows of about one length: their paths, and where in these each new node first is.
         self._groups: list[tuple[torch.Tensor, torch.Tensor]] = []
         for group in by_length([len(row) for row in rows], group_tokens, slack=0.1):
-            firsts, width = [], len(rows[group[0]])
+            width = len(rows[group[0]])
+            firsts = []
             for slot, index in enumerate(group):
                 node = -1
                 for position, token in enumerate(rows[index]):
                     node = nodes.setdefault((node, token), len(nodes))
                     self.paths[index].append(node)
-                    if node == len(self.positions):
+                    if node == len(self.positions):  # It is new.
                         self.positions.append(position)
                         firsts.append(slot * width + position)
             paths, _ = pad([self.paths[index] for index in group], device)
@@ -41,7 +43,9 @@ class PrefixTree:
         mixed = []
         for paths, firsts in self._groups:
             # Padding is on the right, where no real token looks, so no mask is needed.
-            q, k, v = (along(paths, states) for states in (queries, keys, values))
+            q = along(paths, queries)
+            k = along(paths, keys)
+            v = along(paths, values)
             out = scaled_dot_product_attention(
                 q, k, v, is_causal=True, scale=scale, enable_gqa=True
             )
@@ -60,11 +64,15 @@ def by_prefix(rows: Sequence[Row], budget: int) -> Iterator[list[int]]:
     """Yields the positions of rows that begin alike, as trees of at most `budget` nodes."""
     batch: list[int] = []
     nodes = 0
-    for index in sorted(range(len(rows)), key=rows.__getitem__):
-        nodes += len(rows[index]) - shared_length(rows[index], rows[batch[-1]] if batch else ())
+    previous: Row = ()
+    for index in sorted(range(len(rows)), key=lambda index: rows[index]):
+        row = rows[index]
+        nodes += len(row) - shared_length(row, previous)
         if batch and nodes > budget:
             yield batch
-            batch, nodes = [], len(rows[index])
+            batch = []
+            nodes = len(row)
+        previous = row
         batch.append(index)
     if batch:
         yield batch

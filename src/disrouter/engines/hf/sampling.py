@@ -30,20 +30,26 @@ def choose(
     blocks = logits.view(len(logits), -1, _BLOCK)
 
     def weigh(part: torch.Tensor) -> torch.Tensor:
-        return (
-            (part - top.float()[:, None, None])
-            .div_(temperatures.clamp(min=1e-6)[:, None, None])
-            .exp_()
-        )
+        """exp((logit − top) / temperature): each token's probability, before normalising."""
+        weights = part - top.float()[:, None, None]
+        weights.div_(temperatures.clamp(min=1e-6)[:, None, None])
+        return weights.exp_()
 
-    sums = weigh(blocks).sum(-1)
-    totals = sums.cumsum(-1)
-    wanted = uniforms[:, None] * totals[:, -1:]
-    block = _first_above(totals, wanted)
-    inside = weigh(blocks.gather(1, block[:, :, None].expand(-1, 1, _BLOCK)))[:, 0].cumsum(-1)
-    place = _first_above(inside, (wanted - (totals - sums).gather(1, block)).clamp(min=0))
+    # The block in which the draw falls.
+    block_sums = weigh(blocks).sum(-1)
+    running_sums = block_sums.cumsum(-1)
+    draw = uniforms[:, None] * running_sums[:, -1:]
+    block = _first_above(running_sums, draw)
+
+    # The token within that block.
+    block_logits = blocks.gather(1, block[:, :, None].expand(-1, 1, _BLOCK))
+    running_in_block = weigh(block_logits)[:, 0].cumsum(-1)
+    before_block = (running_sums - block_sums).gather(1, block)
+    place = _first_above(running_in_block, (draw - before_block).clamp(min=0))
     return torch.where(temperatures > 0, (block * _BLOCK + place)[:, 0], greedy)
 
 
-def _first_above(cumulative: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
-    return (cumulative <= wanted.minimum(cumulative[:, -1:] * _BELOW_ONE)).sum(-1, keepdim=True)
+def _first_above(cumulative: torch.Tensor, draw: torch.Tensor) -> torch.Tensor:
+    """In each row, the position of the first cumulative sum that exceeds the draw."""
+    draw = draw.minimum(cumulative[:, -1:] * _BELOW_ONE)
+    return (cumulative <= draw).sum(-1, keepdim=True)

@@ -31,12 +31,14 @@ def mismatch(network: DecoderOnly, codec: Codec) -> str | None:
 
 @torch.no_grad()
 def _mismatch(network: DecoderOnly, codec: Codec) -> str | None:
-    model, rng, steps = network.model, Random(0), network.trial_steps
+    model = network.model
+    steps = network.trial_steps
+    rng = Random(0)
     vocabulary = range(min(len(codec.tokenizer), model.config.get_text_config().vocab_size))
-    seqs = [
-        _Trial(Request(Prompt(""), steps), Tokens(tuple(rng.choices(vocabulary, k=n)), ()), codec)
-        for n in _PROMPT_TOKENS
-    ]
+    seqs = []
+    for length in _PROMPT_TOKENS:
+        prompt = Tokens(tuple(rng.choices(vocabulary, k=length)), lead=())
+        seqs.append(_Trial(Request(Prompt(""), steps), prompt, codec))
     try:
         for _ in network.write(seqs, _CACHE_TOKENS):
             pass
@@ -54,12 +56,14 @@ def _mismatch(network: DecoderOnly, codec: Codec) -> str | None:
         ids = torch.tensor([seq.prompt.followed_by(seq.tokens[:-1])], device=model.device)
         plain = model(input_ids=ids, use_cache=False).logits[0, -steps:].float()
         chosen = plain[range(steps), seq.tokens]
-        missed = (plain.amax(-1) - chosen).mean()
-        errors.append(float((missed + (chosen[-1] - seq.score).abs()) / plain.std()))
-    error_share = sum(errors) / len(errors)
-    if error_share <= _TOLERANCES.get(model.dtype, _TOLERANCES[torch.bfloat16]):
+        # How far the chosen tokens fall short of the best, and how far the last logit is off.
+        shortfall = (plain.amax(-1) - chosen).mean()
+        last_logit_error = (chosen[-1] - seq.score).abs()
+        errors.append(float((shortfall + last_logit_error) / plain.std()))
+    mean_error = sum(errors) / len(errors)
+    if mean_error <= _TOLERANCES.get(model.dtype, _TOLERANCES[torch.bfloat16]):
         return None
-    return f"its logits are {error_share:.2f} deviations from a plain pass's"
+    return f"its logits are {mean_error:.2f} deviations from a plain pass's"
 
 
 class _Trial(SequenceState):

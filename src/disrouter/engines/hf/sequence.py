@@ -20,8 +20,11 @@ _FOLLOW_UP_SLACK = 16
 
 def positions_for(request: Request, prompt: Tokens) -> int:
     """The KV cache that a reply may fill, with its follow-up."""
-    more = follow_up_tokens(request)
-    return len(prompt) + request.max_new_tokens + (more and more + _FOLLOW_UP_SLACK)
+    positions = len(prompt) + request.max_new_tokens
+    follow_up = follow_up_tokens(request)
+    if follow_up:
+        positions += follow_up + _FOLLOW_UP_SLACK
+    return positions
 
 
 class SequenceState:
@@ -40,7 +43,9 @@ class SequenceState:
         self.prompt = prompt
         self.codec = codec
         self.then = then
-        self.positions: int = max(positions_for(request, prompt), then.positions if then else 0)
+        self.positions: int = positions_for(request, prompt)
+        if then:
+            self.positions = max(self.positions, then.positions)
         self.tokens: list[int] = []
         self.finish: Finish | None = None
         self.score = 0.0  # The latest token's logit, by which a loop is checked.
@@ -55,13 +60,13 @@ class SequenceState:
         self.first_state: Any = None
         self.last_state: Any = None
         # The first `cached` tokens of its row need no prefill. Their keys and values are in
-        # `kv_cache`, in the token loop's own form, or else still where the loop wrote them.
+        # `kv_cache`, in the decode loop's form, or else still where the loop wrote them.
         self.cached = 0
         self.kv_cache: Any = None
         self.resumable = True
         self._follow_up: SequenceState | None = None
         self._opening = codec.opening(prompt)
-        tokens = self.tokens
+        tokens = self.tokens  # Not `self`, or a reference cycle would keep its KV cache alive.
         self._rule = StopRule(request, lambda: codec.decode(tokens), self._opening)
         # One random stream per request, so that neither batching nor resuming changes a sample.
         self._stream = None
@@ -82,7 +87,9 @@ class SequenceState:
 
     def uniforms(self, count: int) -> np.ndarray:
         """The next random numbers for sampling; zeros for a greedy request."""
-        return self._stream.random(count) if self._stream else np.zeros(count)
+        if self._stream is None:
+            return np.zeros(count)
+        return self._stream.random(count)
 
     def extend(
         self, tokens: Iterable[int], logprobs: Sequence[float] = (), states: Any = None
@@ -121,7 +128,9 @@ class SequenceState:
     @property
     def is_complete(self) -> bool:
         """Whether it has finished, and so has all that goes on from it."""
-        return bool(self.finish) and (self._next is None or self._next.is_complete)
+        if not self.finish:
+            return False
+        return self._next is None or self._next.is_complete
 
     def unfinished(self) -> "SequenceState | None":
         """Itself or, once it has finished, the sequence that goes on from it, if there is one."""
@@ -136,20 +145,26 @@ class SequenceState:
         return self._next.unfinished()
 
     def reply(self) -> Reply:
-        request, tokens = self.request, self.tokens[: self.request.stop_after]
-        continuation = state = None
+        request = self.request
+        tokens = self.tokens[: request.stop_after]
+        state = None
         if request.hidden_state:
             state = ((self.first_state.float() + self.last_state) / 2).half().numpy()
-        if more := self._follow_up:
-            continuation = replace(more.reply(), prompt_tokens=len(more.prompt) - more.cached)
+        logprobs = None
+        if request.logprobs:
+            logprobs = tuple(self.logprobs[: len(tokens)])
+        continuation = None
+        if self._follow_up:
+            tokens_read = len(self._follow_up.prompt) - self._follow_up.cached
+            continuation = replace(self._follow_up.reply(), prompt_tokens=tokens_read)
         reply = self.codec.reply(self.prompt, tokens, cast(Finish, self.finish))
         if request.branch:
             written = len(self.prompt.lead) + len(tokens)
             reply = replace(reply, prompt_tokens=len(self.prompt.prompt), new_tokens=written)
         return replace(
             reply,
-            candidate_probabilities=tuple(map(math.exp, self.candidate_logprobs)),
-            logprobs=tuple(self.logprobs[: len(tokens)]) if request.logprobs else None,
+            candidate_probabilities=tuple(math.exp(value) for value in self.candidate_logprobs),
+            logprobs=logprobs,
             hidden_state=state,
             resumable=self.resumable and request.stop_after is not None,
             continuation=continuation,
@@ -157,9 +172,11 @@ class SequenceState:
 
     @cached_property
     def _next(self) -> "SequenceState | None":
+        """Once it has finished: the sequence that goes on from it, if there is one."""
         if self.then or not follow_up_tokens(self.request):
             return self.then
-        if request := follow_up_of(self.request, self.reply()):
+        request = follow_up_of(self.request, self.reply())
+        if request:
             prompt = self.codec.encode(request.prompt, request.max_new_tokens)
             # One that would overrun its place in the cache is asked for separately.
             if positions_for(request, prompt) <= self.positions:
@@ -167,9 +184,11 @@ class SequenceState:
         return self._follow_up
 
     def _resume(self, earlier: "SequenceState") -> None:
-        if (earlier.request.plain, earlier.prompt) == (self.request.plain, self.prompt):
-            self.uniforms(len(earlier.tokens))
-            self.first_state, self.last_state = earlier.first_state, earlier.last_state
+        """Takes over an earlier sequence's KV cache and, if it is the same reply, its tokens."""
+        if earlier.request.plain == self.request.plain and earlier.prompt == self.prompt:
+            self.uniforms(len(earlier.tokens))  # Skips the draws that chose those tokens.
+            self.first_state = earlier.first_state
+            self.last_state = earlier.last_state
             self.candidate_logprobs = earlier.candidate_logprobs
             self.extend(earlier.tokens, earlier.logprobs)
         if self.codec.encoder_decoder:  # Only the encoder's output is kept.
@@ -186,11 +205,19 @@ class SequenceState:
             return Finish.PAUSED
         if token in self.codec.end_tokens:
             return Finish.END
-        if finish := self._rule.after(token, self.codec.piece(token)):
+        finish = self._rule.after(token, self.codec.piece(token))
+        if finish:
             return finish
-        return Finish.LENGTH if len(self.tokens) >= self.request.max_new_tokens else None
+        if len(self.tokens) >= self.request.max_new_tokens:
+            return Finish.LENGTH
+        return None
 
 
 def unfinished(seqs: Iterable[SequenceState]) -> list[SequenceState]:
     """What is still to be written, of these sequences and those that go on from them."""
-    return [rest for seq in seqs if (rest := seq.unfinished())]
+    remaining = []
+    for seq in seqs:
+        rest = seq.unfinished()
+        if rest:
+            remaining.append(rest)
+    return remaining

@@ -9,6 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 
 def streamline(model: Any) -> None:
+    """Gives each decoder block the cheaper cross-attention below."""
     for block in model.decoder.block:
         attention = block.layer[1].EncDecAttention
         attention.forward = partial(_cross_attention, attention)
@@ -17,25 +18,32 @@ def streamline(model: Any) -> None:
 def encode_packed(encoder: Any, prompts: Sequence[Sequence[int]]) -> list[torch.Tensor]:
     """Encodes prompts end to end in one row: no padding, and no mask to build in each layer."""
     lengths = [len(prompt) for prompt in prompts]
-    hidden = encoder.embed_tokens(torch.tensor([token for prompt in prompts for token in prompt]))
-    bias = encoder.block[0].layer[0].SelfAttention.compute_bias(max(lengths), max(lengths))
+    longest = max(lengths)
+    ids = torch.tensor([token for prompt in prompts for token in prompt])
+    hidden = encoder.embed_tokens(ids)
+    bias = encoder.block[0].layer[0].SelfAttention.compute_bias(longest, longest)
     bias = bias.contiguous()
     for block in encoder.block:
         attention = block.layer[0].SelfAttention
         normed = block.layer[0].layer_norm(hidden)
-        queries, keys, values = (
-            project(normed)
-            .view(1, len(hidden), attention.n_heads, -1)
-            .transpose(1, 2)
-            .split(lengths, 2)
-            for project in (attention.q, attention.k, attention.v)
-        )
-        mixed = [
-            scaled_dot_product_attention(q, k, v, bias[:, :, :n, :n], scale=1.0)[0].transpose(0, 1)
-            for q, k, v, n in zip(queries, keys, values, lengths, strict=True)
-        ]
-        hidden = block.layer[-1](hidden + attention.o(torch.cat(mixed).flatten(1)))
+        queries = _by_prompt(attention.q(normed), attention.n_heads, lengths)
+        keys = _by_prompt(attention.k(normed), attention.n_heads, lengths)
+        values = _by_prompt(attention.v(normed), attention.n_heads, lengths)
+        mixed = []
+        for q, k, v, length in zip(queries, keys, values, lengths, strict=True):
+            out = scaled_dot_product_attention(q, k, v, bias[:, :, :length, :length], scale=1.0)
+            mixed.append(out[0].transpose(0, 1))
+        hidden = hidden + attention.o(torch.cat(mixed).flatten(1))
+        feed_forward = block.layer[-1]
+        hidden = feed_forward(hidden)
     return list(encoder.final_layer_norm(hidden).split(lengths))
+
+
+def _by_prompt(states: torch.Tensor, heads: int, lengths: list[int]) -> Sequence[torch.Tensor]:
+    """Tokens × width, as one tensor of 1 × heads × tokens × head width for each prompt."""
+    by_head = states.view(1, len(states), heads, -1).transpose(1, 2)
+    by_prompt: Sequence[torch.Tensor] = by_head.split(lengths, 2)
+    return by_prompt
 
 
 def _cross_attention(
@@ -46,7 +54,8 @@ def _cross_attention(
     q·(W s) = (Wᵀ q)·s, so the encoder's states are attended to as they are, and nothing is cached.
     """
     rows, length, width = hidden.shape
-    heads, head_width = module.n_heads, module.key_value_proj_dim
+    heads = module.n_heads
+    head_width = module.key_value_proj_dim
     adapted = type(module.k) is not torch.nn.Linear or type(module.v) is not torch.nn.Linear
     offloaded = module.k.weight.device != hidden.device
     if adapted or offloaded or length > head_width:
@@ -65,7 +74,8 @@ def _attend(queries: torch.Tensor, states: torch.Tensor, mask: torch.Tensor | No
     scores = queries @ states.mT
     if mask is not None:
         mask = mask[:, 0, :1].to(scores.device)
-        scores = (
-            scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
-        )
+        if mask.dtype == torch.bool:
+            scores = scores.masked_fill(~mask, -torch.inf)
+        else:
+            scores = scores + mask
     return scores.softmax(-1, dtype=torch.float32).to(states.dtype) @ states

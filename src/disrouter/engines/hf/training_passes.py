@@ -1,7 +1,7 @@
 """Fits a training step into memory, by gradient accumulation and then by gradient checkpointing."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 from transformers.modeling_layers import GradientCheckpointingLayer
@@ -24,32 +24,38 @@ class TrainingPasses:
     """
 
     def __init__(self, model: Any, recompute: bool | None) -> None:
-        self.model, self.recompute = model, recompute
-        self._fitting = hardware.activation_tokens(model)
-        self._budget, self._share = _EFFICIENT_TOKENS, 1.0
+        self.model = model
+        self.recompute = recompute
+        # The tokens whose activations fit in memory without checkpointing.
+        self._fitting_tokens = hardware.activation_tokens(model)
+        # A pass has `_share` of `_budget` tokens. The share halves whenever memory runs out.
+        self._budget = _EFFICIENT_TOKENS
+        self._share = 1.0
 
     def split(
         self, network: DecoderOnly | EncoderDecoder, lengths: Sequence[int]
     ) -> Iterator[list[int]]:
         """Yields each pass's rows. Run its forward and backward before taking the next."""
-        self._budget = min(network.training_tokens, max(self._fitting, _EFFICIENT_TOKENS))
+        self._budget = min(network.training_tokens, max(self._fitting_tokens, _EFFICIENT_TOKENS))
         for rows in network.training_passes(lengths, int(self._share * self._budget)):
             recompute = self.recompute
             if recompute is None:
+                tokens = sum(lengths[row] for row in rows)
                 # After running out of memory, the estimate is not to be trusted.
-                recompute = sum(lengths[row] for row in rows) > self._share**2 * self._fitting
-            recompute = recompute and self.model.supports_gradient_checkpointing
-            with _checkpointing(self.model) if recompute else nullcontext():
+                recompute = tokens > self._share**2 * self._fitting_tokens
+            if recompute and self.model.supports_gradient_checkpointing:
+                with _checkpointing(self.model):
+                    yield rows
+            else:
                 yield rows
 
     def shrink(self) -> None:
         """Halves the tokens in a pass, after the device has run out of memory."""
         if self._share * self._budget < _LEAST_TOKENS:
-            unset = "Set training.gradient_checkpointing=true, or lower"
-            raise InputError(
-                "One training example does not fit in the device's memory. "
-                f"{'Lower' if self.recompute else unset} engine.max_prompt_tokens."
-            )
+            fix = "Set training.gradient_checkpointing=true, or lower engine.max_prompt_tokens"
+            if self.recompute:
+                fix = "Lower engine.max_prompt_tokens"
+            raise InputError(f"One training example does not fit in the device's memory. {fix}.")
         self._share /= 2
         hardware.release_memory()
         log.warning("Out of memory; going on with %d tokens a pass", self._share * self._budget)
@@ -58,9 +64,13 @@ class TrainingPasses:
 @contextmanager
 def _checkpointing(model: Any) -> Iterator[None]:
     # transformers renamed these methods during version 5.
-    renamed = hasattr(model, "activation_checkpointing_enable")
-    switch = "activation_checkpointing" if renamed else "gradient_checkpointing"
-    getattr(model, f"{switch}_enable")({"use_reentrant": False})
+    if hasattr(model, "activation_checkpointing_enable"):
+        enable = model.activation_checkpointing_enable
+        disable = model.activation_checkpointing_disable
+    else:
+        enable = model.gradient_checkpointing_enable
+        disable = model.gradient_checkpointing_disable
+    enable({"use_reentrant": False})
     # A layer recomputes only while training. Setting its own flag alone leaves dropout off.
     layers = [
         module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)
@@ -72,5 +82,5 @@ def _checkpointing(model: Any) -> Iterator[None]:
     finally:
         for layer in layers:
             layer.training = False
-        getattr(model, f"{switch}_disable")()
+        disable()
         model.disable_input_require_grads()

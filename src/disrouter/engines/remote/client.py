@@ -26,6 +26,7 @@ _RATE_LIMIT_PATIENCE = 8
 _RETRIED_STATUSES = {408, 409, 429}
 # Every server that takes a temperature takes this one.
 _MIDDLING_TEMPERATURE = 0.5
+# What follows, for the log, if a server refuses one of these fields.
 _CONSEQUENCES = {
     "temperature": "its answers and its labels are both drawn in the one way that it has",
     "logprobs": "a verdict by prompt is only 0 or 1",
@@ -140,13 +141,15 @@ class Client:
             if attempt == self.server.retries and blank:
                 return blank
             if attempt == self.server.retries or abandoned.wait(self._wait(attempt, failure)):
-                limit = "Check your rate limit and quota there, or raise server.retries"
-                raise self.failure(problem, limit if is_limited else "")
+                if is_limited:
+                    fix = "Check your rate limit and quota there, or raise server.retries"
+                    raise self.failure(problem, fix)
+                raise self.failure(problem)
             attempt += 1
 
-    def failure(self, problem: str, fix: str = "") -> ServerError:
+    def failure(self, problem: str, fix: str = "Check the server") -> ServerError:
         return ServerError(
-            f"{self.name} at {self.server.url} failed ({problem}). {fix or 'Check the server'}, "
+            f"{self.name} at {self.server.url} failed ({problem}). {fix}, "
             "then run the same command; finished work is kept."
         )
 
@@ -181,22 +184,25 @@ class Client:
             if field not in self.dialect.refused:
                 fix = "Give labels.temperature, or server.extra.temperature, a value that it takes"
                 raise self.failure(reason(error, self.api), fix) from None
-        if field and self.dialect.leave_out(field) and field in _CONSEQUENCES:
+        if field is None:
+            return False
+        is_news = self.dialect.leave_out(field)
+        if is_news and field in _CONSEQUENCES:
             log.warning("%s's server takes no %s, so %s.", self.name, field, _CONSEQUENCES[field])
-        return field is not None
+        return True
 
     def _raise_if_final(self, error: openai.APIStatusError) -> None:
         """Raises unless another attempt may do better."""
         if is_transient(error):
             return
         status = error.status_code
-        said = dialect.complaint_in(error.response.text)
+        complaint = dialect.complaint_in(error.response.text)
         problem = reason(error, self.api)
-        if dialect.is_rate_limit(said):
+        if dialect.is_rate_limit(complaint):
             raise self.failure(problem, "Check your rate limit and quota there") from None
-        if status == 413 or (status in (400, 422) and dialect.is_too_long(said)):
+        if status == 413 or (status in (400, 422) and dialect.is_too_long(complaint)):
             raise TooLongError(problem) from None
-        if status in (400, 403, 422) and dialect.is_filtered(said):
+        if status in (400, 403, 422) and dialect.is_filtered(complaint):
             raise FilteredError(problem) from None
         if not self._responses:  # Whatever was left out on a guess was not the cause.
             self.dialect = Dialect(self.server.extra)
@@ -208,9 +214,10 @@ class Client:
     def _wait(self, attempt: int, failure: openai.APIStatusError | None) -> float:
         """The seconds before the next attempt: a back-off, or longer if the server asks."""
         wait: float = self.first_wait * 2**attempt * random.uniform(1, 1.5)
-        asked = failure.response.headers.get("retry-after", "") if failure else ""
-        if re.fullmatch(r"\d+(\.\d+)?", asked):
-            wait = max(wait, float(asked))
-        elif failure and failure.status_code == 429:
-            wait *= _RATE_LIMIT_PATIENCE
+        if failure:
+            retry_after = failure.response.headers.get("retry-after", "")
+            if re.fullmatch(r"\d+(\.\d+)?", retry_after):
+                wait = max(wait, float(retry_after))
+            elif failure.status_code == 429:
+                wait *= _RATE_LIMIT_PATIENCE
         return min(wait, _LONGEST_WAIT_SECONDS)

@@ -82,18 +82,18 @@ class Completion:
 
     def _body(self, prompt: Prompt) -> Fields:
         messages = prompt.messages
-        more = {}
+        continuation_fields = {}
         if prompt.earlier:
             # Most servers cannot continue a reply, so the follow-up is the next turn.
-            asking = f'Now write only "{prompt.lead}" and your final answer.'
+            instruction = f'Now write only "{prompt.lead}" and your final answer.'
             messages += [
                 {"role": "assistant", "content": prompt.earlier},
-                {"role": "user", "content": asking},
+                {"role": "user", "content": instruction},
             ]
         elif prompt.lead and self.continues:
             messages.append({"role": "assistant", "content": prompt.lead})
-            more = {"continue_final_message": True, "add_generation_prompt": False}
-        return {"messages": messages} | self.fields | more
+            continuation_fields = {"continue_final_message": True, "add_generation_prompt": False}
+        return {"messages": messages} | self.fields | continuation_fields
 
 
 def _is_answered(choices: list[Choice]) -> bool:

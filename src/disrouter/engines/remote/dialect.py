@@ -47,18 +47,29 @@ _FILTERED = re.compile(
 )
 # Any other reason for a reply's end, such as "error" or "abort", means that it broke off.
 _FINISHES = {
-    reason: finish
-    for finish, reasons in {
-        Finish.END: "stop stop_sequence eos eos_token end_turn complete completed tool_calls "
-        "function_call",
-        Finish.LENGTH: "length max_tokens max_output_tokens model_length",
-        Finish.REFUSED: "refusal recitation prohibited_content blocklist spii sensitive "
-        "guardrail_intervened",
-    }.items()
-    for reason in reasons.split()
+    "stop": Finish.END,
+    "stop_sequence": Finish.END,
+    "eos": Finish.END,
+    "eos_token": Finish.END,
+    "end_turn": Finish.END,
+    "complete": Finish.END,
+    "completed": Finish.END,
+    "tool_calls": Finish.END,
+    "function_call": Finish.END,
+    "length": Finish.LENGTH,
+    "max_tokens": Finish.LENGTH,
+    "max_output_tokens": Finish.LENGTH,
+    "model_length": Finish.LENGTH,
+    "refusal": Finish.REFUSED,
+    "recitation": Finish.REFUSED,
+    "prohibited_content": Finish.REFUSED,
+    "blocklist": Finish.REFUSED,
+    "spii": Finish.REFUSED,
+    "sensitive": Finish.REFUSED,
+    "guardrail_intervened": Finish.REFUSED,
 }
+_UNSUPPORTED = re.compile("unsupported|not supported|unknown|unrecognized", re.IGNORECASE)
 _CHARACTERS_IN_A_TOKEN = 4
-_OLDER_COLUMNS = ("tokens", "token_logprobs", "top_logprobs")
 _AROUND_A_CANDIDATE = " \n()[]*."
 _ERROR_KEYS = ("error", "message", "detail", "msg", "loc", "code", "type", "param")
 
@@ -99,25 +110,37 @@ class Dialect:
             body["generation_config"] = json.dumps(generation | NO_PENALTY)
         body |= self._extra
         body = {name: value for name, value in body.items() if value is not None}
-        return {n: v for n, v in body.items() if n != "top_logprobs" or body.get("logprobs")}
+        if not body.get("logprobs"):
+            body.pop("top_logprobs", None)
+        return body
 
     def blamed(self, sent: Fields, complaint: str, guesses: bool = True) -> str | None:
         """The optional field that an error names or, with `guesses`, that it may be about."""
-        optional = [n for n in _OPTIONAL_FIELDS if n in sent and self._extra.get(n) is None]
-        named = [n for n in optional if re.search(rf"(?<![\w\\]){n}\b", complaint, re.IGNORECASE)]
+        optional = [
+            name for name in _OPTIONAL_FIELDS if name in sent and self._extra.get(name) is None
+        ]
+        suspects = []
+        for name in optional:
+            if re.search(rf"(?<![\w\\]){name}\b", complaint, re.IGNORECASE):
+                suspects.append(name)
         if "logprobs" in optional and re.search(r"log[ _-]?prob", complaint, re.IGNORECASE):
-            named.append("logprobs")
+            suspects.append("logprobs")
         # If max_tokens is merely too high, do not switch to max_completion_tokens.
-        if "max_completion_tokens" not in complaint and not re.search(
-            "(?i)unsupported|not supported|unknown|unrecognized", complaint
-        ):
-            named = [name for name in named if name != "max_tokens"]
+        if "max_completion_tokens" not in complaint and not _UNSUPPORTED.search(complaint):
+            suspects = [name for name in suspects if name != "max_tokens"]
         if guesses:
             # Servers word their limit on choices in many ways, and may not name an unknown field.
-            untried = [n for n in (*NO_PENALTY, "generation_config") if n not in self.accepted]
-            named += [name for name in ("n", *untried) if name in optional]
-        field = next(iter(named), None)
-        return "logprobs" if field == "top_logprobs" and sent[field] == _FEWER_LOGPROBS else field
+            if "n" in optional:
+                suspects.append("n")
+            for name in ("repetition_penalty", "generation_config"):
+                if name in optional and name not in self.accepted:
+                    suspects.append(name)
+        if not suspects:
+            return None
+        field = suspects[0]
+        if field == "top_logprobs" and sent[field] == _FEWER_LOGPROBS:
+            return "logprobs"  # Asking for fewer has been tried.
+        return field
 
     def leave_out(self, field: str) -> bool:
         """Marks a field as refused. Returns whether that is news."""
@@ -216,27 +239,37 @@ def choices_in(response: Mapping[str, Any]) -> list[Choice]:
     read, written = _counts(response.get("usage") or {})
     messages = [choice.get("message") or {"content": choice.get("text")} for choice in listed]
     texts = [_text_of(message.get("content")) for message in messages]
-    found = []
+    total_length = sum(len(text) + 1 for text in texts)
+    choices = []
     for choice, message, text in zip(listed, messages, texts, strict=True):
         finish = Finish.REFUSED if message.get("refusal") else _finish_of(choice)
-        parts = message.get("content") if isinstance(message.get("content"), list) else []
-        reasoning = message.get("reasoning_content") or message.get("reasoning")
-        share = (len(text) + 1) / (sum(map(len, texts)) + len(texts))
+        share = (len(text) + 1) / total_length
         tokens = _tokens(choice.get("logprobs") or {})
-        reasoned_apart = bool(reasoning) or "thinking" in str(parts)
-        found.append(
+        first_alternatives = tokens[0].alternatives if tokens else ()
+        reasoned_apart = _has_separate_reasoning(message)
+        if reasoned_apart:
+            tokens = _after_reasoning(tokens, text)
+        choices.append(
             Choice(
                 text,
                 finish,
                 thought=reasoned_apart or is_thinking(text[:20]),
-                first=tokens[0].alternatives if tokens else (),
+                first=first_alternatives,
                 prompt_tokens=read,
                 new_tokens=round(written * share),
-                tokens=_after_reasoning(tokens, text) if reasoned_apart else tokens,
+                tokens=tokens,
                 from_cascade="disrouter" in response,
             )
         )
-    return found
+    return choices
+
+
+def _has_separate_reasoning(message: Mapping[str, Any]) -> bool:
+    """Whether a message has reasoning outside its text: in a field, or as a part of its content."""
+    if message.get("reasoning_content") or message.get("reasoning"):
+        return True
+    content = message.get("content")
+    return isinstance(content, list) and "thinking" in str(content)
 
 
 def cut_choice(sent: Fields) -> Choice:
@@ -261,19 +294,27 @@ def _counts(usage: Mapping[str, Any]) -> tuple[int, int]:
     """The tokens read and written. Some servers leave reasoning out of `completion_tokens`."""
     read = usage.get("prompt_tokens") or usage.get("input_tokens") or 0
     written = usage.get("completion_tokens") or usage.get("output_tokens") or 0
-    reasoned = (usage.get("completion_tokens_details") or {}).get("reasoning_tokens") or 0
+    details = usage.get("completion_tokens_details") or {}
+    reasoned = details.get("reasoning_tokens") or 0
     if reasoned > written:
         written += reasoned
-    return read, max(written, (usage.get("total_tokens") or 0) - read if read else 0)
+    if read:
+        total = usage.get("total_tokens") or 0
+        written = max(written, total - read)
+    return read, written
 
 
 def _text_of(content: Any) -> str:
-    if isinstance(content, list):
-        parts = [part if isinstance(part, dict) else {"text": part} for part in content]
-        return "".join(
-            p.get("text") or "" for p in parts if p.get("type", "text") in ("text", "output_text")
-        )
-    return content or ""
+    """The text of a message's content, which may be a list of parts."""
+    if not isinstance(content, list):
+        return content or ""
+    texts = []
+    for part in content:
+        if not isinstance(part, dict):
+            texts.append(part or "")
+        elif part.get("type", "text") in ("text", "output_text"):
+            texts.append(part.get("text") or "")
+    return "".join(texts)
 
 
 def _tokens(logprobs: Mapping[str, Any]) -> tuple[Token, ...]:
@@ -282,8 +323,10 @@ def _tokens(logprobs: Mapping[str, Any]) -> tuple[Token, ...]:
         top = [(other["token"], other["logprob"]) for other in entry.get("top_logprobs") or []]
         listed.append((entry.get("token"), entry.get("logprob"), top))
     if not listed:  # As the older completions API gives them.
-        columns = (logprobs.get(name) or [] for name in _OLDER_COLUMNS)
-        for text, logprob, likeliest in zip_longest(*columns):
+        texts = logprobs.get("tokens") or []
+        token_logprobs = logprobs.get("token_logprobs") or []
+        top_logprobs = logprobs.get("top_logprobs") or []
+        for text, logprob, likeliest in zip_longest(texts, token_logprobs, top_logprobs):
             listed.append((text, logprob, list((likeliest or {}).items())))
     tokens = []
     for text, logprob, top in listed:
@@ -304,7 +347,7 @@ def _after_reasoning(tokens: tuple[Token, ...], text: str) -> tuple[Token, ...]:
 
 
 def candidate_probabilities(candidates: Sequence[str], choice: Choice) -> tuple[float, ...]:
-    """Each candidate's, at the first token that spells one, with or without a bracket or bold.
+    """Each candidate's probability at the first token that spells one, in brackets, bold or plain.
 
     Candidates that the server did not list there share what probability it left.
     """
@@ -318,34 +361,57 @@ def candidate_probabilities(candidates: Sequence[str], choice: Choice) -> tuple[
         found[text.strip(_AROUND_A_CANDIDATE)] += chance
     unlisted = [text for text in candidates if text not in found]
     left = max(1 - sum(listed.values()), 0.0)
-    return tuple(found[text] if text in found else left / len(unlisted) for text in candidates)
+    for text in unlisted:
+        found[text] = left / len(unlisted)
+    return tuple(found[text] for text in candidates)
 
 
 def probability(probe: Probe, choice: Choice, trained: bool) -> float | None:
-    """The probe's P(yes), from the first token's top log-probabilities, or else from the text.
+    """The probe's P(yes), from the first token's top log-probabilities, or else from the text."""
+    if probe.yes and (trained or not choice.thought):
+        yes = _side_probability(probe.yes, choice, trained)
+        no = _side_probability(probe.no, choice, trained)
+        least_total = 0.1 if probe.must_be_read else 0
+        if yes + no > least_total:
+            # A side that is not among the alternatives is less likely than any of them.
+            unlisted = 0.0
+            if len(choice.first) >= _FEWER_LOGPROBS:
+                unlisted = min(chance for _, chance in choice.first) / 2
+            yes = yes or unlisted
+            no = no or unlisted
+            return yes / (yes + no)
+    return _probability_from_text(probe, choice)
+
+
+def _side_probability(side: str, choice: Choice, trained: bool) -> float:
+    """The probability that the first token starts this side: the probe's yes, or its no.
 
     A `trained` adapter has one token for each side; a prompted model may spell it several ways.
     """
+    if trained:
+        longest = ""
+        its_chance = 0.0
+        for token, chance in choice.first:
+            if side.startswith(token) and len(token) > len(longest):
+                longest = token
+                its_chance = chance
+        return its_chance
+    chances = []
+    for token, chance in choice.first:
+        spelling = token.strip().lower()
+        if spelling and side.lower().startswith(spelling):
+            chances.append(chance)
+    return sum(chances)
 
-    def mass(side: str) -> float:
-        if trained:
-            starts = [pair for pair in choice.first if pair[0] and side.startswith(pair[0])]
-            return max(starts, key=lambda pair: len(pair[0]), default=("", 0.0))[1]
-        spelled = ((token.strip().lower(), p) for token, p in choice.first)
-        return sum(p for token, p in spelled if token and side.lower().startswith(token))
 
-    if probe.yes and (trained or not choice.thought):
-        yes = mass(probe.yes)
-        no = mass(probe.no)
-        if yes + no > (0.1 if probe.must_be_read else 0):
-            # A side that is not among the alternatives is less likely than any of them.
-            least = min(p for _, p in choice.first)
-            unseen = least / 2 if len(choice.first) >= _FEWER_LOGPROBS else 0.0
-            return (yes or unseen) / ((yes or unseen) + (no or unseen))
+def _probability_from_text(probe: Probe, choice: Choice) -> float | None:
+    """1 for a yes, 0 for a no, and None for a text that is neither."""
     text = answering_part(choice.text).strip(" \n*\"'").lower()
     if not text:
         return None
     if is_rejection(text) or re.match(rf"{re.escape(probe.no.lower())}\b", text):
         return 0.0
     # If the probe's "no" is a rejection, any other text counts as "yes".
-    return 1.0 if text.startswith(probe.yes.lower()) or is_rejection(probe.no) else None
+    if text.startswith(probe.yes.lower()) or is_rejection(probe.no):
+        return 1.0
+    return None

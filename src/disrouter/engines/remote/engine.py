@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate
 from typing import Any, TypeVar, cast
 
 import openai
@@ -39,9 +38,10 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 FIRST_WAIT_SECONDS = 0.5
 _VERDICT_TOKENS = 16
-_EASY = Probe(Prompt("Is water wet? Reply Yes or No."), "Yes", "No")
+# A model that gives no verdict on this gives none at all.
+_EASY_PROBE = Probe(Prompt("Is water wet? Reply Yes or No."), "Yes", "No")
 _ASK_AGAIN = "They count as wrong; `disrouter store prune what=failed` has them asked for again"
-_EMPTY = {
+_WHY_EMPTY = {
     Finish.LENGTH: "reached the token limit before any answer. They count as cut and wrong; raise "
     "generation.max_new_tokens",
     Finish.REFUSED: f"were filtered, or their question alone was too long. {_ASK_AGAIN}",
@@ -66,9 +66,11 @@ class ServerEngine(Engine):
         url = member.server.url.rstrip("/")
         extra = member.server.extra
         self.key_parts = (url, extra) if extra else (url,)
-        self.template = {k: v for k, v in member.chat_template_kwargs.items() if v is not None}
+        self.template = {
+            name: value for name, value in member.chat_template_kwargs.items() if value is not None
+        }
         self.client = Client(name, member.model, member.server, FIRST_WAIT_SECONDS)
-        self._loaded: set[str] = set()
+        self._loaded_adapters: set[str] = set()
 
     @property
     def parameters(self) -> float:
@@ -88,18 +90,20 @@ class ServerEngine(Engine):
     def generate(
         self, requests: Sequence[Request], adapter: Adapter | None = None
     ) -> Iterator[dict[int, Reply]]:
-        call = partial(self._replies, self._serving(adapter), requests)
+        call = partial(self._replies, self._served_name(adapter), requests)
         empty = Counter[Finish]()
         for batch in self._concurrently(call, _groups(requests)):
-            empty.update(r.finish for r in batch.values() if not r.text and r.finish in _EMPTY)
+            for reply in batch.values():
+                if not reply.text and reply.finish in _WHY_EMPTY:
+                    empty[reply.finish] += 1
             yield batch
         for finish, count in empty.items():
-            log.warning("%s: %d replies %s.", self.name, count, _EMPTY[finish])
+            log.warning("%s: %d replies %s.", self.name, count, _WHY_EMPTY[finish])
 
     def verdicts(
         self, probes: Sequence[Probe], adapter: Adapter | None = None
     ) -> Iterator[dict[int, Verdict]]:
-        model = self._serving(adapter)
+        model = self._served_name(adapter)
 
         def call(index: int, abandoned: threading.Event) -> dict[int, Verdict]:
             return {index: self._verdict(model, probes[index], abandoned)}
@@ -119,7 +123,7 @@ class ServerEngine(Engine):
         self, calls: Sequence[Any], adapter: Adapter | None, abandoned: threading.Event
     ) -> Iterator[Mapping[int, Reply | Verdict]]:
         """Makes one caller's requests, or probes, in turn. Yields each result as its call ends."""
-        model = self._serving(adapter)
+        model = self._served_name(adapter)
         if isinstance(calls[0], Probe):
             for index, probe in enumerate(calls):
                 yield {index: self._verdict(model, probe, abandoned)}
@@ -144,15 +148,17 @@ class ServerEngine(Engine):
         return replies
 
     def _verdict(self, model: str, probe: Probe, abandoned: threading.Event) -> Verdict:
-        choice, value = self._read(model, probe, abandoned)
-        if value is not None:
-            return Verdict(value, choice.prompt_tokens, choice.shortened)
+        choice, p_yes = self._read(model, probe, abandoned)
+        if p_yes is not None:
+            return Verdict(p_yes, choice.prompt_tokens, choice.shortened)
         # The server has been shown to work if it declined this one query.
         if not choice.is_declined:
             if probe.must_be_read or choice.thought:
                 raise self._unreadable(probe, choice)
-            if self.client.sends_greetings and self._read(model, _EASY, abandoned)[1] is None:
-                raise self._unreadable(probe, choice)
+            if self.client.sends_greetings:
+                _, easy_p_yes = self._read(model, _EASY_PROBE, abandoned)
+                if easy_p_yes is None:
+                    raise self._unreadable(probe, choice)
         return NoVerdict(0.0, choice.prompt_tokens)
 
     def _read(
@@ -160,14 +166,18 @@ class ServerEngine(Engine):
     ) -> tuple[Choice, float | None]:
         """The server's reply to a probe, and the probability of its `yes` if that can be read."""
         fields = LOGPROBS | {"max_tokens": _VERDICT_TOKENS, "temperature": 0}
-        choice = self._completion(model, fields, abandoned, _VERDICT_TOKENS).of(probe.prompt)[0]
+        completion = self._completion(model, fields, abandoned, _VERDICT_TOKENS)
+        choice = completion.of(probe.prompt)[0]
         if choice.finish == Finish.REFUSED:  # Its text, if any, is the filter's.
             return choice, None
         return choice, probability(probe, choice, trained=model != self.model)
 
     def try_logprobs(self) -> None:
-        trial = Request(_EASY.prompt, _VERDICT_TOKENS, logprobs=True, stop_after=_VERDICT_TOKENS)
-        if not in_order(self.generate([trial]))[0].logprobs:
+        trial = Request(
+            _EASY_PROBE.prompt, _VERDICT_TOKENS, logprobs=True, stop_after=_VERDICT_TOKENS
+        )
+        reply = in_order(self.generate([trial]))[0]
+        if not reply.logprobs:
             raise self._no_logprobs()
 
     def _no_logprobs(self) -> ServerError:
@@ -191,9 +201,12 @@ class ServerEngine(Engine):
     def _write(
         self, model: str, request: Request, samples: int, abandoned: threading.Event
     ) -> list[Choice]:
-        """Up to this many samples, from the request's own on."""
+        """Up to this many samples, from the request's `sample` on."""
         limit = max(request.most_tokens, 1)
-        fields = (SAMPLING if request.temperature else {}) | {
+        fields: Fields = {}
+        if request.temperature:
+            fields |= SAMPLING
+        fields |= {
             "max_tokens": limit,
             "logprobs": request.logprobs or None,
             "temperature": request.temperature,
@@ -206,7 +219,7 @@ class ServerEngine(Engine):
         completion = self._completion(model, fields, abandoned, limit)
         choices = completion.of(request.prompt)
         must_write = self.client.sends_greetings and _is_a_whole_answer(request)
-        if must_write and all(map(_is_cut_before_it_starts, choices)):
+        if must_write and all(_is_cut_before_it_starts(choice) for choice in choices):
             ran_out = all(choice.thought or choice.new_tokens >= limit for choice in choices)
             if not (ran_out and self.client.has_written):
                 completion.must_write()
@@ -226,8 +239,10 @@ class ServerEngine(Engine):
         """After a failure, starts nothing new, yields what was under way, and then raises."""
 
         def guarded(item: Item) -> dict[int, Result]:
+            if abandoned.is_set():
+                return {}
             try:
-                return {} if abandoned.is_set() else call(item, abandoned)
+                return call(item, abandoned)
             except ServerError:
                 abandoned.set()
                 raise
@@ -247,13 +262,13 @@ class ServerEngine(Engine):
         if failure:
             raise failure
 
-    def _serving(self, adapter: Adapter | None) -> str:
+    def _served_name(self, adapter: Adapter | None) -> str:
         """The name to ask for. vLLM caches adapters by name, so the name holds the digest."""
         if adapter is None:
             return self.model
         name = f"disrouter-{adapter.digest}"
         api = self.client.api
-        if name in self._loaded:
+        if name in self._loaded_adapters:
             return name
         try:
             if name not in [model.id for model in api.models.list()]:
@@ -265,11 +280,15 @@ class ServerEngine(Engine):
                 f"Start vLLM with --enable-lora --lora-modules {name}=<the adapter's folder>, or "
                 "give the member `weights`, so that its adapter runs here."
             ) from None
-        self._loaded.add(name)
+
+        def read_verdict(probe: Probe) -> Verdict:
+            return in_order(self.verdicts([probe], adapter))[0]
+
+        self._loaded_adapters.add(name)  # First, since the check asks for it by name.
         try:
-            check_adapter(self.name, adapter, lambda p: in_order(self.verdicts([p], adapter))[0])
+            check_adapter(self.name, adapter, read_verdict)
         except ServerError:
-            self._loaded.discard(name)
+            self._loaded_adapters.discard(name)
             raise
         return name
 
@@ -293,18 +312,31 @@ def _is_cut_before_it_starts(choice: Choice) -> bool:
 
 
 def _reply(request: Request, choice: Choice) -> Reply:
-    text, finish = stop_text(request, choice.text if request.most_tokens else "")
-    starts = accumulate((len(token.text) for token in choice.tokens), initial=0)
-    pairs = zip(starts, choice.tokens, strict=False)
-    kept = [token.logprob for start, token in pairs if not finish or start < len(text)]
-    if not finish and choice.finish == Finish.LENGTH and request.most_tokens == request.stop_after:
+    """The server's choice as a reply, cut where the stop rule ends it."""
+    written = choice.text if request.most_tokens else ""
+    text, stopped = stop_text(request, written)
+    logprobs = None
+    if request.logprobs:
+        kept = []
+        start = 0
+        for token in choice.tokens:
+            if stopped and start >= len(text):
+                break
+            kept.append(token.logprob)
+            start += len(token.text)
+        logprobs = tuple(kept[: request.stop_after])
+    if stopped:
+        finish = stopped
+    elif choice.finish == Finish.LENGTH and request.most_tokens == request.stop_after:
         finish = Finish.PAUSED
+    else:
+        finish = choice.finish
     return Reply(
         text.strip(),
-        finish or choice.finish,
+        finish,
         prompt_tokens=choice.prompt_tokens,
         new_tokens=choice.new_tokens,
         shortened=choice.shortened,
-        logprobs=tuple(kept[: request.stop_after]) if request.logprobs else None,
+        logprobs=logprobs,
         candidate_probabilities=candidate_probabilities(request.candidates, choice),
     )

@@ -153,11 +153,12 @@ class LiveClient(Client):
         if status == 429 or (status < 500 and dialect.is_rate_limit(complaint)):
             retry_after = error.response.headers.get("retry-after")
             return BusyError(f"{self.name}'s server is over its limit ({problem}).", retry_after)
-        if status == 413 or (status in _BAD_REQUEST and dialect.is_too_long(complaint)):
+        is_bad_request = status in _BAD_REQUEST
+        if status == 413 or (is_bad_request and dialect.is_too_long(complaint)):
             return TooLongError(problem)
-        if status in (*_BAD_REQUEST, 403) and dialect.is_filtered(complaint):
+        if (is_bad_request or status == 403) and dialect.is_filtered(complaint):
             return FilteredError(problem)
-        if status in (*_BAD_REQUEST, _NOT_IMPLEMENTED):
+        if is_bad_request or status == _NOT_IMPLEMENTED:
             return self._refusal(problem)
         return self._outage(reason(error, self.api), was_worked_on=False)
 
