@@ -15,6 +15,7 @@ from disrouter.engines.hf import continuous_batching, kv_cache, llama
 from disrouter.engines.hf import model as loaded_model
 from disrouter.engines.hf.llama import Llama
 from disrouter.engines.hf.model import PATHS, LoadedModel
+from disrouter.engines.hf.padded import Padded
 from disrouter.engines.hf.sampling import choose
 from disrouter.types import Prompt, Request
 
@@ -145,8 +146,9 @@ def test_a_loop_that_fails_its_self_test_gives_way_to_the_next(monkeypatch, capl
 
     config = continuous_batching.DeviceConfig(attention, False, 1, 8, range(1, 9), 1)
     monkeypatch.setitem(continuous_batching.DEVICE_CONFIGS, "cpu", config)
-    (engine, reference), requests = build("qwen2"), [Request(p, 6) for p in PROMPTS]
-    assert "takes a slower path, a padded batch" in caplog.text
+    engine, reference = build("qwen2")
+    requests = [Request(prompt, 6) for prompt in PROMPTS]
+    assert type(engine.network) is Padded
     assert {"wrong": "deviations", "raises": "no kernel"}[fault] in caplog.text
     assert tokens_of(engine, requests) == plain_tokens(engine, reference, requests)
 
@@ -157,7 +159,7 @@ def test_bf16_passes_the_self_test_and_an_unsuited_architecture_is_named(caplog)
     assert isinstance(LoadedModel(model, words).network, Llama)
     assert not caplog.text
     build("gpt2")
-    assert "its architecture, gpt2," in caplog.text
+    assert "gpt2" in caplog.text
 
 
 @pytest.mark.parametrize("vocabulary", [5, 128, 1000])

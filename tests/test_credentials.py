@@ -26,7 +26,9 @@ def with_server(**fields):
 
 
 def pool_of(**servers):
-    members = {name: {"model": "m", "cost": 1, "server": own} for name, own in servers.items()}
+    members = {
+        name: {"model": "m", "cost": 1, "server": server} for name, server in servers.items()
+    }
     return {"name": "mine", "members": members}
 
 
@@ -107,13 +109,14 @@ def test_an_override_is_refused_before_hydra_can_quote_it(override):
 def test_what_a_file_holds_is_refused_before_anything_is_written(
     tmp_path, monkeypatch, capsys, words, preset
 ):
-    (path := tmp_path / "conf/experiment/mine.yaml").parent.mkdir(parents=True)
+    path = tmp_path / "conf/experiment/mine.yaml"
+    path.parent.mkdir(parents=True)
     path.write_text("# @package _global_\n" + yaml.safe_dump(preset))
     monkeypatch.chdir(tmp_path)
     with pytest.raises(SystemExit, match=r"keyy is not a setting|a credential") as stopped:
         main(["plan", "--config-dir", "conf", *words.split()])
     assert PLAIN not in "".join(capsys.readouterr()) + str(stopped.value)
-    assert [own.name for own in tmp_path.iterdir()] == ["conf"]
+    assert [entry.name for entry in tmp_path.iterdir()] == ["conf"]
 
 
 @pytest.mark.parametrize(

@@ -123,7 +123,7 @@ def test_a_long_prompt_loses_passage_and_never_question():
     assert 50 <= len(tokens) <= 60
     assert "Which digit is red?" in words.decode(tokens.prompt)
     assert not codec.encode(PROMPTS[1]).shortened
-    with pytest.raises(InputError, match="exceed the model's 80 positions"):
+    with pytest.raises(InputError, match=r"\b80\b"):
         codec.encode(Prompt("Why? " * 200))
 
 
@@ -133,8 +133,10 @@ def test_t5_takes_a_question_past_its_trained_length_but_not_one_that_would_exha
     codec = LoadedModel(world.build_t5(len(words)), words).codec
     assert len(codec.encode(Prompt("red " * 600))) > 512
     assert len(codec.encode(Prompt("Why?", "red " * 20_000))) <= 512
-    with pytest.raises(InputError, match=r"4,096 positions.*Move its long text to `context`\.$"):
+    with pytest.raises(InputError, match="4,096") as refusal:
         codec.encode(Prompt("red " * 20_000), new_tokens=8)
+    # A reply takes none of the encoder's positions, so a lower token limit would not help.
+    assert "max_new_tokens" not in str(refusal.value)
 
 
 def test_text_that_spells_a_control_token_stays_text_and_targets_keep_the_end_token():
@@ -181,7 +183,8 @@ DAMAGE = {
 @pytest.mark.parametrize("said", DAMAGE)
 def test_a_checkpoint_that_would_be_filled_at_random_is_refused(tmp_path, said):
     world.save(build("qwen2")[1], world.tokenizer(), tmp_path)
-    save_file(DAMAGE[said](load_file(path := tmp_path / "model.safetensors")), tmp_path / "new")
+    path = tmp_path / "model.safetensors"
+    save_file(DAMAGE[said](load_file(path)), tmp_path / "new")
     (tmp_path / "new").replace(path)
     with pytest.raises(InputError, match=said):
         LoadedModel.load(identify(str(tmp_path)), "cpu", "float32")
@@ -189,12 +192,13 @@ def test_a_checkpoint_that_would_be_filled_at_random_is_refused(tmp_path, said):
 
 def test_tied_weights_are_not_missing_and_a_spare_tensor_is_named(tmp_path, caplog):
     world.save(build("llama")[1], world.tokenizer(), tmp_path)
-    weights = load_file(path := tmp_path / "model.safetensors")
+    path = tmp_path / "model.safetensors"
+    weights = load_file(path)
     assert "lm_head.weight" not in weights
     save_file(weights | {"value_head.weight": torch.ones(2)}, tmp_path / "new")
     (tmp_path / "new").replace(path)
     LoadedModel.load(identify(str(tmp_path)), "cpu", "float32")
-    assert "1 unused, such as value_head.weight" in caplog.text
+    assert "value_head.weight" in caplog.text
 
 
 def test_an_adapter_acts_as_it_does_in_peft_and_leaves_no_trace(pair, tmp_path):

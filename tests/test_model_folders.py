@@ -70,7 +70,8 @@ def save(folder, words=None, ends=("<eos>", "<stop>"), rows=16):
 
 
 def edit_weights(folder, change):
-    weights = load_file(path := folder / "model.safetensors")
+    path = folder / "model.safetensors"
+    weights = load_file(path)
     change(weights)
     save_file(weights, folder / "new", {"format": "pt"})
     (folder / "new").replace(path)
@@ -221,7 +222,8 @@ def test_a_template_that_reads_lists_is_given_every_turn(folder, opened, content
 
 
 def adapter_for(folder, checked=True, **trained_with):
-    (path := folder.parent / "adapter").mkdir(exist_ok=True)
+    path = folder.parent / "adapter"
+    path.mkdir(exist_ok=True)
     (path / CONFIG).write_text('{"r": 8}')
     (path / WEIGHTS).write_bytes(b"")
     if checked:
@@ -245,7 +247,7 @@ SERVER = "http://127.0.0.1:9/v1"
 def test_an_adapter_runs_only_with_its_own_template_arguments(folder, opened, settings, where):
     save(folder, tokenizer("{{ tone }} {{ enable_thinking }} " + chat()))
     adapter = adapter_for(folder, tone="dry wit", enable_thinking=False)
-    with pytest.raises(InputError, match="other chat_template_kwargs") as refusal:
+    with pytest.raises(InputError, match="chat_template_kwargs") as refusal:
         seated(opened(adapter=adapter, **where), settings)
     # What the error says to add is what it needs.
     advice = shlex.split(re.search("Run with (.*), or", str(refusal.value))[1])

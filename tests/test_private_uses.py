@@ -83,6 +83,7 @@ def test_recomputing_sets_training_on_each_gradient_checkpointing_layer_without_
     model.model.layers[0].mlp.register_forward_pre_hook(lambda *_: passes.append(1))
     ids = torch.tensor([[5, 6, 7]])
     with _checkpointing(model):
-        (logits := model(ids, use_cache=False).logits).sum().backward()
+        logits = model(ids, use_cache=False).logits
+        logits.sum().backward()
     assert len(passes) == 2
     assert logits.equal(model(ids, use_cache=False).logits)

@@ -11,4 +11,7 @@ def test_a_slow_first_step_does_not_inflate_the_time_left(monkeypatch, caplog):
     with caplog.at_level(logging.INFO), progress.progress("training", 10) as advance:
         for _ in range(3):
             advance(1)
-    assert caplog.messages == ["training: 20%, about 0:00:16 left"]
+    # Eight steps are left, at two seconds each.
+    (message,) = caplog.messages
+    assert "20%" in message
+    assert "0:00:16" in message

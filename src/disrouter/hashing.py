@@ -57,7 +57,7 @@ def users_classes(kind: type) -> list[type]:
 
 
 @cache  # A class keeps its code when its file is edited, until it is imported again.
-def digest_source(kind: type) -> str:
+def digest_code(kind: type) -> str:
     """A digest of the code outside this package that defines a class; empty if there is none."""
     paths = set()
     bodies = []

@@ -36,7 +36,7 @@ _SMALL_FILES = (
 )
 # transformers would apply an adapter that it finds beside a model, so such a model is refused.
 _ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
-# Formats 1 to 3 knew a folder by all its files of these types.
+# Earlier releases knew a folder by all its files of these types.
 _FORMER_SUFFIXES = (".safetensors", ".json", ".model", ".txt", ".jinja")
 
 

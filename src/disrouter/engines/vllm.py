@@ -65,7 +65,7 @@ class VllmEngine(HfEngine):
             for name, value in self.settings.vllm.items()
             if name not in _SPEED_ARGUMENTS
         }
-        if "max_model_len" in keyed_arguments:  # Format 2 keyed replies by it.
+        if "max_model_len" in keyed_arguments:  # An earlier release keyed replies by it.
             former = (*self.key_parts, "vllm", dict(keyed_arguments))
             self.former_key_parts = (former,)
         # The positions that vLLM is started with. It grows if a call needs more.

@@ -9,7 +9,7 @@ from disrouter.types import Finish, Reply, Result, Verdict
 
 Values = dict[str, Any]
 _REPLY_FIELDS = ("text", "finish", "prompt_tokens", "new_tokens", "shortened")
-# Set on a server's result, to tell it from those of formats 1 to 4, which may have broken off.
+# Set on a server's result, to tell it from those of early releases, which may have broken off.
 VETTED = "vetted"
 UNREAD = "unread"
 

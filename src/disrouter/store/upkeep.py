@@ -100,7 +100,7 @@ def prune_failed(store: Store, model: str | None) -> int:
 def _failed_keys(store: Store, model: str) -> list[str]:
     """The keys of a model's refused and empty replies, and of the verdicts that it did not give.
 
-    Formats 1 to 4 did not record a server's failures, so there they are told by their looks.
+    Early releases did not record a server's failures, so theirs are told by their looks.
     """
     devices = [timing.device for timing in store.timings.read() if timing.model == model]
     was_served = any(_A_SERVER.fullmatch(device) for device in devices)

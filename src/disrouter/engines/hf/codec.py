@@ -108,7 +108,8 @@ class Codec:
         """The most that a reply can have without shortening the prompt more than `least` does."""
         if self.encoder_decoder:
             return None
-        return int(self.context - len(self.encode(prompt, least)))
+        room: int = self.context - len(self.encode(prompt, least))
+        return room
 
     def fitted(self, request: Request) -> Request:
         """The request, with a chat's token limit lowered to the room that is left."""

@@ -84,7 +84,7 @@ def head(model: Any, hidden: torch.Tensor) -> torch.Tensor:
     logits: torch.Tensor = model.get_output_embeddings()(hidden)
     scale = getattr(model.config, "logits_scaling", None)
     if scale:
-        return logits / scale
+        logits = logits / scale
     return logits
 
 

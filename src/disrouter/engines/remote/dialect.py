@@ -392,7 +392,7 @@ def _side_probability(side: str, choice: Choice, trained: bool) -> float:
         longest = ""
         its_chance = 0.0
         for token, chance in choice.first:
-            if side.startswith(token) and len(token) > len(longest):
+            if token and side.startswith(token) and len(token) > len(longest):
                 longest = token
                 its_chance = chance
         return its_chance
