@@ -18,7 +18,7 @@ from replay_rows import COSTS, recorded
 import disrouter
 from disrouter import Cascade
 from disrouter.errors import InputError
-from disrouter.hashing import digest_source
+from disrouter.hashing import digest_code
 from disrouter.routers import Router
 
 QUICK = [COSTS, "alpha=0.5", "member_worth=false", "fit_repeats=0"]
@@ -66,7 +66,7 @@ def test_a_class_from_a_notebook_is_told_from_its_edited_self():
     def defined(pick):
         cell = {"__name__": "__notebook__", "Router": Router}
         exec(f"class Mine(Router):\n def route(self, queries, weights): return {pick}", cell)
-        return digest_source(cell["Mine"])
+        return digest_code(cell["Mine"])
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(sys.modules, "__notebook__", type(sys)("__notebook__"))

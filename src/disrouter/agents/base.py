@@ -12,7 +12,7 @@ import numpy as np
 from disrouter.config import Settings
 from disrouter.errors import InputError
 from disrouter.grading import Grader, grade_all
-from disrouter.hashing import digest_source
+from disrouter.hashing import digest_code
 from disrouter.store.store import Arrays
 from disrouter.tasks import prompts
 from disrouter.training.labels import Label
@@ -203,7 +203,7 @@ class Agent(ABC):
     @property
     def code_digest(self) -> str:
         """A digest of a user's code for this kind; empty for the package's own kinds."""
-        return digest_source(type(self))
+        return digest_code(type(self))
 
     @staticmethod
     def signal_of(name: str) -> str:

@@ -13,7 +13,7 @@ from disrouter.engines.memory import check_fits
 from disrouter.engines.remote.engine import ServerEngine
 from disrouter.engines.stats import RunStats
 from disrouter.errors import InputError
-from disrouter.hashing import digest, digest_source
+from disrouter.hashing import digest, digest_code
 from disrouter.metrics.utility import Weights
 from disrouter.routers.agent_router import AgentRouter
 from disrouter.routers.chain import Chain, Step
@@ -384,7 +384,7 @@ def _check_placement(
 def _check_code(config: CascadeConfig, name: str, router: AgentRouter) -> None:
     """Refuses a user's class that has changed, since the rule was fitted to what it gave then."""
     digests = {router.agent.name: router.agent.code_digest}
-    digests[f"router.{name}"] = digest_source(type(router))
+    digests[f"router.{name}"] = digest_code(type(router))
     for key, now in digests.items():
         if config.sources.get(key, now) != now:
             setting = key if "." in key else f"agent.{key}"

@@ -11,7 +11,7 @@ import numpy as np
 from disrouter.config import Member, Settings
 from disrouter.engines.cached import CachedModel
 from disrouter.evaluation.fitted_routers import FittedRouters
-from disrouter.hashing import digest_source
+from disrouter.hashing import digest_code
 from disrouter.outcomes.evidence import Evidence
 from disrouter.pool.inference import MemberResults
 from disrouter.progress import log
@@ -142,7 +142,7 @@ def _router_fields(settings: Settings, routers: Mapping[str, AgentRouter]) -> Fi
         # With its options, since it may have taken its scenarios from another kind.
         agents[router.method] = settings.agent[router.method] | dict(router.agent.options)
         code_digests[router.method] = router.agent.code_digest
-        code_digests[f"router.{name}"] = digest_source(type(router))
+        code_digests[f"router.{name}"] = digest_code(type(router))
         if router.fitted_state():
             kept[name] = packed(router.fitted_state())
     return {"routers": specs, "agents": agents, "sources": code_digests, "kept": kept}

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from disrouter import __version__
 from disrouter.config import Settings
 from disrouter.files import atomic
-from disrouter.hashing import digest, digest_source, users_classes
+from disrouter.hashing import digest, digest_code, users_classes
 
 _LIBRARIES = (
     "torch",
@@ -59,7 +59,7 @@ def own_code(settings: Settings, verb: str) -> dict[str, OwnCode]:
     return found
 
 
-@cache  # As for `digest_source`, a later edit of the file is not the code that runs.
+@cache  # As for `digest_code`, a later edit of the file is not the code that runs.
 def _code_of(defined: Any) -> OwnCode:
     files: dict[str, str] = {}
     for part in users_classes(defined) if inspect.isclass(defined) else [defined]:
@@ -71,7 +71,7 @@ def _code_of(defined: Any) -> OwnCode:
             functions = filter(inspect.isfunction, [part, *vars(part).values()])
             with suppress(OSError):
                 files[f"{part.__qualname__}.py"] = "\n".join(map(inspect.getsource, functions))
-    version = digest(files) if inspect.isroutine(defined) else digest_source(defined)
+    version = digest(files) if inspect.isroutine(defined) else digest_code(defined)
     return OwnCode(version[:12], files)
 
 
