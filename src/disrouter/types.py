@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 __all__ = ["Example", "Finish", "Probe", "Prompt", "Query", "Reply", "Request", "Verdict"]
 
+# The names of the kinds of answer. `grading.answer_kind` gives each one's behaviour.
 Kind = Literal["choice", "number", "span", "math", "judge"]
 Normaliser = Literal["drop", "squad", "signs"]
 PromptStyle = Literal["cot", "direct"]
@@ -75,13 +76,19 @@ class Prompt:
 
     @property
     def text(self) -> str:
-        return f"{self.passage}\n\n{self.body}" if self.passage else self.body
+        if not self.passage:
+            return self.body
+        return f"{self.passage}\n\n{self.body}"
 
     @property
     def messages(self) -> list[dict[str, str]]:
-        system = [("system", self.system)] if self.system else []
-        turns = [*system, *self.turns, ("user", self.text)]
-        return [{"role": role, "content": text} for role, text in turns]
+        messages = []
+        if self.system:
+            messages.append({"role": "system", "content": self.system})
+        for role, text in self.turns:
+            messages.append({"role": role, "content": text})
+        messages.append({"role": "user", "content": self.text})
+        return messages
 
 
 @dataclass
@@ -126,9 +133,15 @@ class Request:
     branch: str = ""
 
     DIGESTED_IF_SET: ClassVar = (
-        *("follow_up", "free", "watch"),
-        *("logprobs", "hidden_state", "stop_after", "session"),
-        *("candidates", "branch"),
+        "follow_up",
+        "free",
+        "watch",
+        "logprobs",
+        "hidden_state",
+        "stop_after",
+        "session",
+        "candidates",
+        "branch",
     )
 
     @property
@@ -140,8 +153,9 @@ class Request:
     @property
     def most_tokens(self) -> int:
         """The most that it writes, before it pauses or is cut."""
-        limit = self.max_new_tokens
-        return limit if self.stop_after is None else min(self.stop_after, limit)
+        if self.stop_after is None:
+            return self.max_new_tokens
+        return min(self.stop_after, self.max_new_tokens)
 
     @property
     def plain(self) -> "Request":
@@ -150,7 +164,7 @@ class Request:
 
     @property
     def trunk(self) -> "Request":
-        """The plain request that it branches from, or its own if it is no branch."""
+        """The plain request that it branches from, or `plain` if it is no branch."""
         if self.branch:
             return replace(self.plain, branch="", candidates=())
         return self.plain
@@ -256,14 +270,16 @@ Result = Reply | Verdict
 
 def tokens_of(result: Result) -> tuple[float, float]:
     """The tokens read and the tokens written. NaN if a server reported no counts."""
-    written = result.new_tokens if isinstance(result, Reply) else 1
-    # A call that was turned away used none.
-    refused = (
-        result.finish == Finish.REFUSED if isinstance(result, Reply) else not result.probability
-    )
-    return (
-        (result.prompt_tokens, written) if result.prompt_tokens or refused else (math.nan, math.nan)
-    )
+    if isinstance(result, Reply):
+        written = result.new_tokens
+        refused = result.finish == Finish.REFUSED
+    else:
+        written = 1
+        refused = not result.probability
+    # A call that was turned away used none, so its count of 0 is true.
+    if result.prompt_tokens or refused:
+        return result.prompt_tokens, written
+    return math.nan, math.nan
 
 
 @dataclass(frozen=True)
@@ -276,5 +292,7 @@ class Adapter:
 
 def total_tokens(results: Sequence[Result]) -> tuple[float, float]:
     """The tokens read and the tokens written, summed over the results."""
-    counts = list(map(tokens_of, results))
-    return sum(read for read, _ in counts), sum(written for _, written in counts)
+    counts = [tokens_of(result) for result in results]
+    total_read = sum(read for read, _ in counts)
+    total_written = sum(written for _, written in counts)
+    return total_read, total_written

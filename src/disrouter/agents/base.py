@@ -171,8 +171,10 @@ class Agent(ABC):
 
     def recipe(self, settings: Settings) -> dict[str, Any]:
         """The settings that `objective` reads, for the adapter's key. By default, all it may."""
-        sections = ("sft", "rl", "calibrated")
-        values = {f"{s}.{name}": value for s in sections for name, value in getattr(settings, s)}
+        values = {}
+        for section in ("sft", "rl", "calibrated"):
+            for name, value in getattr(settings, section):
+                values[f"{section}.{name}"] = value
         return values | reward_recipe(settings)
 
     def training_tokens(self, settings: Settings, rows: int, prompt: float, reply: float) -> float:
@@ -180,7 +182,7 @@ class Agent(ABC):
         return rows * (prompt + reply)
 
     def diverged(self, history: Sequence[dict[str, float]]) -> bool:
-        """Whether a finished training's own curves show that it blew up."""
+        """Whether a finished training's curves show that it blew up."""
         return False
 
     def training_warning(self, history: Sequence[dict[str, float]]) -> str | None:
@@ -190,7 +192,9 @@ class Agent(ABC):
     @property
     def purpose(self) -> str:
         """For the adapter's model card."""
-        return " ".join(inspect.cleandoc(type(self).__doc__ or "").split("\n\n")[0].split())
+        docstring = inspect.cleandoc(type(self).__doc__ or "")
+        first_paragraph = docstring.split("\n\n")[0]
+        return " ".join(first_paragraph.split())
 
     @property
     def trains(self) -> bool:
@@ -202,7 +206,7 @@ class Agent(ABC):
 
     @property
     def code_digest(self) -> str:
-        """A digest of a user's code for this kind; empty for the package's own kinds."""
+        """A digest of a user's code for this kind; empty for the packaged kinds."""
         return digest_source(type(self))
 
     @staticmethod
@@ -217,12 +221,18 @@ class Agent(ABC):
     @property
     def signals(self) -> dict[str, Scenario | None]:
         """Its keys in a router's `signals`: one for each scenario."""
-        return {f"{self.signal}/{s.slug}": s for s in self.scenarios} or {self.signal: None}
+        if not self.scenarios:
+            return {self.signal: None}
+        return {f"{self.signal}/{scenario.slug}": scenario for scenario in self.scenarios}
 
     def signal_at(self, alpha: float) -> str:
         """The signal of the scenario nearest α. A tie goes to the lower α."""
-        by_alpha = {s.alpha if s else 0.0: name for name, s in self.signals.items()}
-        return by_alpha[min(sorted(by_alpha), key=lambda own: round(abs(own - alpha), 9))]
+        by_alpha = {}
+        for signal, scenario in self.signals.items():
+            scenario_alpha = scenario.alpha if scenario else 0.0
+            by_alpha[scenario_alpha] = signal
+        nearest = min(sorted(by_alpha), key=lambda candidate: round(abs(candidate - alpha), 9))
+        return by_alpha[nearest]
 
     @property
     def middle_signal(self) -> str:
@@ -243,9 +253,10 @@ class Agent(ABC):
         calls = list(self.calls(seat, _blinded(query), response))
         if not all(isinstance(call, Call) for call in calls):
             raise InputError(f"agent.{self.name}: `calls` must return Requests and Probes.")
-        if any(isinstance(c, Request) and len(c.candidates) > MOST_CANDIDATES for c in calls):
+        requests = [call for call in calls if isinstance(call, Request)]
+        if any(len(request.candidates) > MOST_CANDIDATES for request in requests):
             raise InputError(f"agent.{self.name}: give at most {MOST_CANDIDATES} `candidates`.")
-        if self.charge == 0 and any(isinstance(c, Request) and c.stop_after != 0 for c in calls):
+        if self.charge == 0 and any(request.stop_after != 0 for request in requests):
             raise InputError(
                 f"agent.{self.name} writes replies to find its confidence, and they are not free. "
                 "Set its `charge`: 1 for each whole answer, or None to have it measured."
@@ -254,26 +265,24 @@ class Agent(ABC):
 
     def starts_answer(self, seat: Seat, query: Query, calls: Sequence[Call]) -> bool:
         """Whether its only call looks into the member's answer, or into the start of it."""
-        if len(calls) != 1 or not isinstance(call := calls[0], Request) or not call.looks_inside:
+        call = _only_request(calls)
+        if call is None or not call.looks_inside:
             return False
         answer, adapter = self.answer(seat, query)
         ends_alike = call.stop_after is not None or call.follow_up == answer.follow_up
-        return ends_alike and (call.plain, seat.adapter) == (answer.plain, adapter)
+        return ends_alike and call.plain == answer.plain and seat.adapter == adapter
 
     def branches_from_answer(self, seat: Seat, query: Query, calls: Sequence[Call]) -> bool:
         """Whether its only call is a side reply that shares the prefill of the member's answer."""
-        call = calls[0] if len(calls) == 1 else None
-        if not isinstance(call, Request) or not call.branch:
+        call = _only_request(calls)
+        if call is None or not call.branch or call.stop_after is None:
             return False
         answer, adapter = self.answer(seat, query)
-        return call.stop_after is not None and (call.trunk, seat.adapter) == (answer.plain, adapter)
+        return call.trunk == answer.plain and seat.adapter == adapter
 
     def validated_features(self, query: Query, results: Sequence[Result]) -> Features:
         found = self.features(_blinded(query), results)
-        usable = isinstance(found, Features) and (
-            found.hidden_state is not None or len(found.values)
-        )
-        if not usable or not all(map(math.isfinite, found.values)):
+        if not _is_usable(found):
             raise InputError(
                 f"agent.{self.name}: `features` must return Features with a hidden state or with "
                 "finite values. Check that its calls ask for `hidden_state` or `logprobs`."
@@ -283,7 +292,7 @@ class Agent(ABC):
     def validated_confidence(
         self, query: Query, results: Sequence[Result], probe: Arrays | None = None
     ) -> float:
-        """`probe` is the member's own, for a kind that has `features`."""
+        """`probe` is the member's fitted probe, for a kind that has `features`."""
         if probe:
             return probe_confidence(probe, self.validated_features(query, results))
         value = self.confidence(_blinded(query), results)
@@ -299,11 +308,36 @@ def is_reused(call: Any, result: Any) -> bool:
 
 def reward_recipe(settings: Settings) -> dict[str, Any]:
     """What a training that writes replies and grades them depends on."""
-    style, generation, judge = settings.prompt, settings.generation, settings.judge
-    optional = {"follow_up": generation.follow_up_limit(style), "judge": judge.model}
-    return {"gamma": settings.gamma, "max_new_tokens": generation.limit(style)} | {
-        name: value for name, value in optional.items() if value
+    recipe: dict[str, Any] = {
+        "gamma": settings.gamma,
+        "max_new_tokens": settings.generation.limit(settings.prompt),
     }
+    follow_up = settings.generation.follow_up_limit(settings.prompt)
+    if follow_up:
+        recipe["follow_up"] = follow_up
+    if settings.judge.model:
+        recipe["judge"] = settings.judge.model
+    return recipe
+
+
+def last_fifth(history: Sequence[dict[str, float]]) -> Sequence[dict[str, float]]:
+    """The steps by which a finished training is judged."""
+    return history[-max(1, len(history) // 5) :]
+
+
+def _only_request(calls: Sequence[Call]) -> Request | None:
+    """The one call, if there is just one and it is a request."""
+    if len(calls) == 1 and isinstance(calls[0], Request):
+        return calls[0]
+    return None
+
+
+def _is_usable(features: object) -> bool:
+    if not isinstance(features, Features):
+        return False
+    if features.hidden_state is None and len(features.values) == 0:
+        return False
+    return all(math.isfinite(value) for value in features.values)
 
 
 def _blinded(query: Query) -> Query:

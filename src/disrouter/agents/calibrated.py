@@ -5,7 +5,7 @@ from dataclasses import replace
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
-from disrouter.agents.base import Agent, Seat
+from disrouter.agents.base import Agent, Seat, last_fifth
 from disrouter.config import Settings
 from disrouter.tasks import prompts
 from disrouter.training.labels import Label
@@ -38,28 +38,31 @@ class CalibratedAgent(Agent):
     Yes against No in the reply's first token. Turn its adapter off to get the answer itself.
     """
 
-    learns_from_words = needs_varied_labels = True
+    learns_from_words = True
+    needs_varied_labels = True
     version = 2
     # Version 1 had its readout in the output head.
     former_version = 1
 
     def calls(self, seat: Seat, query: Query, response: str | None) -> list[Probe]:
-        return [confidence_probe(query, seat.style, seat.encoder_decoder and bool(seat.adapter))]
+        if not seat.adapter:
+            return [asked_if_able(query)]
+        return [confidence_probe(query, seat.style, seat.encoder_decoder)]
 
     def objective(
         self, model: "LoadedModel", seat: Seat, labels: Sequence[Label], settings: Settings
     ) -> "Objective":
         from disrouter.training.log_score import predict
 
-        probes = [confidence_probe(x.query, seat.style, seat.encoder_decoder) for x in labels]
+        queries = [label.query for label in labels]
+        probes = [confidence_probe(query, seat.style, seat.encoder_decoder) for query in queries]
         shares = [label.p for label in labels]
-        ids = [label.query.id for label in labels]
+        ids = [query.id for query in queries]
         schedule = dict(settings.calibrated)
         return predict(model, probes, shares, seed=seat.seed, query_ids=ids, **schedule)
 
     def diverged(self, history: Sequence[dict[str, float]]) -> bool:
-        last = history[-max(1, len(history) // 5) :]
-        return fmean(step["loss"] for step in last) > _DIVERGED_LOSS
+        return fmean(step["loss"] for step in last_fifth(history)) > _DIVERGED_LOSS
 
     def recipe(self, settings: Settings) -> dict[str, Any]:
         return {f"calibrated.{name}": value for name, value in settings.calibrated}

@@ -27,5 +27,7 @@ class EarlyExitAgent(Agent):
         return [replace(answer, stop_after=self.tokens, hidden_state=True, logprobs=True)]
 
     def features(self, query: Query, replies: Sequence[Reply]) -> Features:
-        logprobs = replies[0].logprobs or (0.0,)
-        return Features(replies[0].hidden_state, [sum(logprobs) / len(logprobs), min(logprobs)])
+        reply = replies[0]
+        logprobs = reply.logprobs or (0.0,)
+        mean = sum(logprobs) / len(logprobs)
+        return Features(reply.hidden_state, [mean, min(logprobs)])

@@ -15,7 +15,9 @@ def build_agent(name: str, specs: Specs, stored: bool = False) -> Agent:
         raise InputError(f"There is no agent {name!r}. Choose from {', '.join(specs)}.")
     agent = instantiate_as(f"agent.{name}", specs[name], Agent, stored)  # type: ignore[type-abstract]
     options = {key: value for key, value in specs[name].items() if key != "_target_"}
-    if not (agent.charge or 0) >= agent.reads_answer:
+    charge = agent.charge or 0
+    least_charge = 1 if agent.reads_answer else 0
+    if not charge >= least_charge:  # Written so, it refuses NaN too.
         raise InputError(
             f"agent.{name} has the charge {agent.charge}. Make it at least 0, or at least 1 with "
             "`reads_answer`, since an answer that is written is paid for."
@@ -24,7 +26,9 @@ def build_agent(name: str, specs: Specs, stored: bool = False) -> Agent:
         raise InputError(f"agent.{name} starts from itself. Change its `starts_from`.")
 
     def build(other: str) -> Agent | None:
-        return build_agent(other, specs, stored) if other in specs else None
+        if other not in specs:
+            return None
+        return build_agent(other, specs, stored)
 
     agent.configure(name, options, build)
     return agent

@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Annotated, Any, cast
 import numpy as np
 from pydantic import ConfigDict, Field, validate_call
 
-from disrouter.agents.base import Agent, Seat, reward_recipe
+from disrouter.agents.base import Agent, Seat, last_fifth, reward_recipe
 from disrouter.config import Section, Settings
 from disrouter.errors import InputError
-from disrouter.grading.markers import REJECTION
+from disrouter.grading.markers import OPENERS, REJECTION
 from disrouter.hashing import derive_seed
 from disrouter.tasks import prompts
 from disrouter.training.labels import RAREST_BALANCED_SHARE, Label
@@ -32,6 +32,7 @@ SCENARIOS = (
     Scenario("Cost First", 0.8, "Answer if you have any real chance"),
 )
 _COLLAPSE_MARGIN = 0.02
+# A training query in one scenario.
 Case = tuple[Label, Scenario]
 
 
@@ -49,18 +50,21 @@ class ScenarioSettings(Section):
 class SftAgent(Agent):
     """An agent that answers or says "I don't know", told a scenario: DiSRouter's SFT stage.
 
-    The target is the rejection where p < 1 − α, and elsewhere one of its own right answers.
+    It learns to reject where p < 1 − α, and elsewhere to give one of the model's right answers.
     """
 
     scenarios: Sequence[Scenario] = SCENARIOS
-    own_answers = needs_varied_labels = True
+    own_answers = True
+    needs_varied_labels = True
     threshold = 0.5
     version = 1
 
     @validate_call
     def __init__(self, *, scenarios: list[ScenarioSettings] | None = None) -> None:
         if scenarios is not None:
-            self.scenarios = tuple(Scenario(s.name, s.alpha, s.advice) for s in scenarios)
+            self.scenarios = tuple(
+                Scenario(given.name, given.alpha, given.advice) for given in scenarios
+            )
 
     def configure(
         self, name: str, options: Mapping[str, Any], build: Callable[[str], Agent | None]
@@ -71,7 +75,8 @@ class SftAgent(Agent):
                 self.scenarios = earlier.scenarios
         slugs = {scenario.slug for scenario in self.scenarios}
         alphas = {scenario.alpha for scenario in self.scenarios}
-        if not 0 < len(self.scenarios) == len(slugs) == len(alphas):
+        count = len(self.scenarios)
+        if count == 0 or len(slugs) < count or len(alphas) < count:
             raise InputError(
                 f"agent.{name}.scenarios must list one or more, each with a name and an alpha of "
                 "its own."
@@ -84,11 +89,13 @@ class SftAgent(Agent):
 
     def calls(self, seat: Seat, query: Query, response: str | None) -> list[Probe]:
         # Untrained, it has no fixed opener: anything but a rejection is an answer.
-        opener = prompts.OPENERS[seat.style] if seat.adapter else ""
+        opener = OPENERS[seat.style] if seat.adapter else ""
         return [Probe(in_scenario(seat, query), opener, REJECTION)]
 
     def request(self, seat: Seat, query: Query) -> Request:
-        return _forced(seat, query) if seat.adapter else seat.request(query)
+        if not seat.adapter:
+            return seat.request(query)
+        return _forced(seat, query)
 
     def unforced(self, seat: Seat, query: Query) -> Request:
         return seat.request(query, in_scenario(seat, query))
@@ -102,15 +109,15 @@ class SftAgent(Agent):
         examples = []
         for label, scenario in balanced(labels, self.scenarios, settings.sft.examples, rng):
             prompt = in_scenario(replace(seat, scenario=scenario), label.query)
-            target = REJECTION if label.rejects(scenario) else rng.choice(label.targets)
-            examples.append(Example(prompt, target, label.query.id, scenario.slug, label.p))
+            reply = REJECTION if label.rejects(scenario) else rng.choice(label.targets)
+            examples.append(Example(prompt, reply, label.query.id, scenario.slug, label.p))
         return imitate(model, examples, settings.sft.batch_size, settings.sft.learning_rate)
 
     def recipe(self, settings: Settings) -> dict[str, Any]:
         return {f"sft.{name}": value for name, value in settings.sft}
 
     def training_tokens(self, settings: Settings, rows: int, prompt: float, reply: float) -> float:
-        return settings.sft.examples * (prompt + reply / 2)  # Half of the targets are rejections.
+        return settings.sft.examples * (prompt + reply / 2)  # Half of the replies are rejections.
 
 
 class RlAgent(SftAgent):
@@ -126,8 +133,11 @@ class RlAgent(SftAgent):
     former_version = 2
 
     def rollouts(self, seat: Seat, labels: Sequence[Label], settings: Settings) -> list[Request]:
-        drawn = self._cases(seat, labels, settings)
-        return [_forced(replace(seat, scenario=told), label.query) for label, told in drawn]
+        requests = []
+        for label, scenario in self._cases(seat, labels, settings):
+            told = replace(seat, scenario=scenario)
+            requests.append(_forced(told, label.query))
+        return requests
 
     def objective(
         self, model: "LoadedModel", seat: Seat, labels: Sequence[Label], settings: Settings
@@ -141,7 +151,7 @@ class RlAgent(SftAgent):
             told = replace(seat, scenario=scenario)
             episode = Episode(
                 query=label.query,
-                probe=Probe(in_scenario(told, label.query), prompts.OPENERS[seat.style], REJECTION),
+                probe=Probe(in_scenario(told, label.query), OPENERS[seat.style], REJECTION),
                 request=_forced(told, label.query),
                 rejection_reward=_rejection_reward(told, settings),
                 weight=weight,
@@ -169,29 +179,32 @@ class RlAgent(SftAgent):
         return settings.rl.examples * (prompt + reply)
 
     def training_warning(self, history: Sequence[dict[str, float]]) -> str | None:
-        last = history[-max(1, len(history) // 5) :]
+        last = last_fifth(history)
 
         def mean(curve: str) -> float:
             return sum(step.get(curve, 0.0) for step in last) / len(last)
 
-        if not _COLLAPSE_MARGIN < mean("answer_rate") < 1 - _COLLAPSE_MARGIN:
+        answer_rate = mean("answer_rate")
+        if not _COLLAPSE_MARGIN < answer_rate < 1 - _COLLAPSE_MARGIN:
+            how_often = "always" if answer_rate > 0.5 else "never"
             return (
-                f"collapsed to {'always' if mean('answer_rate') > 0.5 else 'never'} answering in "
-                "RL. Raise rl.kl or lower rl.learning_rate, unless the model really is that good "
-                "or that weak."
+                f"collapsed to {how_often} answering in RL. Raise rl.kl or lower "
+                "rl.learning_rate, unless the model really is that good or that weak."
             )
-        fixed = max(mean("reward_always_answering"), mean("reward_always_rejecting"))
-        if fixed - mean("reward") > _COLLAPSE_MARGIN:
+        best_fixed_reward = max(mean("reward_always_answering"), mean("reward_always_rejecting"))
+        shortfall = best_fixed_reward - mean("reward")
+        if shortfall > _COLLAPSE_MARGIN:
             return (
-                f"earned {fixed - mean('reward'):.3f} less in RL than by always answering or "
-                "always rejecting. Raise rl.examples, or lower rl.learning_rate."
+                f"earned {shortfall:.3f} less in RL than by always answering or always rejecting. "
+                "Raise rl.examples, or lower rl.learning_rate."
             )
         return None
 
 
 def in_scenario(seat: Seat, query: Query) -> Prompt:
     """The query's prompt, with the instruction of the seat's scenario."""
-    prompt, scenario = prompts.answering(query, seat.style), seat.scenario
+    prompt = prompts.answering(query, seat.style)
+    scenario = seat.scenario
     if scenario is None:
         raise ValueError("the paper's agents need a scenario")
     if seat.encoder_decoder:
@@ -202,13 +215,14 @@ def in_scenario(seat: Seat, query: Query) -> Prompt:
 
 
 def _rejection_reward(seat: Seat, settings: Settings) -> float:
-    return float((1 - cast(Scenario, seat.scenario).alpha) ** settings.gamma)
+    scenario = cast(Scenario, seat.scenario)
+    return float((1 - scenario.alpha) ** settings.gamma)
 
 
 def _forced(seat: Seat, query: Query) -> Request:
     """The request for an answer that is already opened, so that the agent cannot reject."""
     asked = in_scenario(seat, query)
-    opened = replace(asked, lead=f"{asked.lead} {prompts.OPENERS[seat.style]}".strip())
+    opened = replace(asked, lead=f"{asked.lead} {OPENERS[seat.style]}".strip())
     return seat.request(query, opened)
 
 
@@ -221,7 +235,9 @@ def balanced(
     answers = [(label, scenario) for label, scenario in pairs if not label.rejects(scenario)]
     if min(len(rejections), len(answers)) < RAREST_BALANCED_SHARE * len(pairs):
         return _draw(pairs, size, rng)
-    drawn = _draw(answers, size // 2, rng) + _draw(rejections, size - size // 2, rng)
+    half = size // 2
+    drawn = _draw(answers, half, rng)
+    drawn += _draw(rejections, size - half, rng)
     return rng.sample(drawn, size)
 
 
@@ -229,7 +245,7 @@ def natural_weights(
     labels: Sequence[Label], scenarios: Sequence[Scenario], drawn: Sequence[Case]
 ) -> list[float]:
     """For each drawn example, what restores answers and rejections to their shares in `labels`."""
-    natural = Counter(label.rejects(s) for label in labels for s in scenarios)
+    natural = Counter(label.rejects(scenario) for label in labels for scenario in scenarios)
     sides = [label.rejects(scenario) for label, scenario in drawn]
     counts = Counter(sides)
     return [natural[side] / natural.total() * len(sides) / counts[side] for side in sides]
@@ -237,5 +253,7 @@ def natural_weights(
 
 def _draw(pairs: list[Case], size: int, rng: Random) -> list[Case]:
     """Uses every pair once before any is repeated."""
-    rounds = size // len(pairs) + 1
-    return [pair for _ in range(rounds) for pair in rng.sample(pairs, len(pairs))][:size]
+    drawn = []
+    for _ in range(size // len(pairs) + 1):
+        drawn += rng.sample(pairs, len(pairs))
+    return drawn[:size]

@@ -41,8 +41,9 @@ class PeekAgent(Agent):
         return [replace(peek, branch="Answer:")]
 
     def features(self, query: Query, replies: Sequence[Reply]) -> Features:
-        """The log-odds of its answer. Options get a line of their own in the calibration."""
-        sureness = min(max(_probability(replies[0]), _LEAST_DOUBT), 1 - _LEAST_DOUBT)
+        """The log-odds of its answer. Questions with options are calibrated apart."""
+        probability = _probability(replies[0])
+        sureness = min(max(probability, _LEAST_DOUBT), 1 - _LEAST_DOUBT)
         log_odds = float(logit(sureness))
         has_options = bool(query.choices)
         return Features(values=[log_odds, has_options, has_options * log_odds])
@@ -52,7 +53,9 @@ def _probability(peek: Reply) -> float:
     """That of the likeliest letter among the letters, or else that of the tokens written."""
     if peek.candidate_probabilities:
         total = sum(peek.candidate_probabilities)
-        return max(peek.candidate_probabilities) / total if total else 0.0
+        if not total:
+            return 0.0
+        return max(peek.candidate_probabilities) / total
     if not peek.logprobs:  # A server refused the query.
         return 0.0
     return math.exp(sum(peek.logprobs))

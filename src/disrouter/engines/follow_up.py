@@ -3,15 +3,13 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from disrouter.grading import extract_answer, is_rejection
+from disrouter.grading import answer_kind, extract_answer, is_rejection
 from disrouter.grading.markers import ANSWER_LABEL, first_line, stated_answers
 from disrouter.grading.reply import answering_part, closing_tag
 from disrouter.types import Finish, Reply, Request
 
 Generate = Callable[[list[Request]], Sequence[Reply]]
 LEAD = "Answer:"
-# An expression or a sentence takes more tokens than a letter, a number or a phrase.
-_LONGER = {"math": 2, "judge": 4}
 
 
 def with_follow_ups(
@@ -21,16 +19,20 @@ def with_follow_ups(
 
     `generate` writes the follow-ups that did not come with their replies.
     """
-    asked = {
-        index: request
-        for index, reply in enumerate(replies)
-        if not reply.continuation and (request := follow_up_of(requests[index], reply))
-    }
-    written = dict(zip(asked, generate(list(asked.values())) if asked else [], strict=True))
-    return [
-        _joined(reply, more) if (more := reply.continuation or written.get(index)) else reply
-        for index, reply in enumerate(replies)
-    ]
+    continued = list(replies)
+    missing: dict[int, Request] = {}
+    for index, reply in enumerate(replies):
+        if reply.continuation:
+            continued[index] = _joined(reply, reply.continuation)
+            continue
+        request = follow_up_of(requests[index], reply)
+        if request:
+            missing[index] = request
+    if missing:
+        follow_ups = generate(list(missing.values()))
+        for index, follow_up in zip(missing, follow_ups, strict=True):
+            continued[index] = _joined(replies[index], follow_up)
+    return continued
 
 
 def follow_up_of(request: Request, reply: Reply) -> Request | None:
@@ -53,7 +55,7 @@ def follow_up_tokens(request: Request) -> int:
     """The most that a follow-up may write. A branch, or the start of a reply, gets none."""
     if request.branch or request.stop_after is not None:
         return 0
-    return request.follow_up * _LONGER.get(request.kind or "", 1)
+    return request.follow_up * answer_kind(request.kind or "span").follow_up_multiple
 
 
 def _lacks_an_answer(request: Request, reply: Reply) -> bool:
@@ -62,19 +64,24 @@ def _lacks_an_answer(request: Request, reply: Reply) -> bool:
     text = answering_part(reply.text)
     if not stated_answers(text):
         return True
-    # "Answer: none of these" has had its say.
-    concluded = ANSWER_LABEL.match(text.rpartition("\n")[2]) and not reply.cut
-    return not concluded and extract_answer(text, request.kind or "span", request.choices) is None
+    last_line = text.rpartition("\n")[2]
+    if ANSWER_LABEL.match(last_line) and not reply.cut:  # "Answer: none of these" has had its say.
+        return False
+    return extract_answer(text, request.kind or "span", request.choices) is None
 
 
-def _joined(reply: Reply, more: Reply) -> Reply:
-    line = first_line(ANSWER_LABEL.sub("", more.text))
+def _joined(reply: Reply, follow_up: Reply) -> Reply:
+    """One reply that ends in the follow-up's answer line, and counts the tokens of both."""
+    line = first_line(ANSWER_LABEL.sub("", follow_up.text))
+    logprobs = reply.logprobs
+    if logprobs is not None and follow_up.logprobs:
+        logprobs = logprobs + follow_up.logprobs
     return replace(
         reply,
         text=f"{reply.text}{closing_tag(reply.text)}\n{LEAD} {line}".strip(),
-        prompt_tokens=reply.prompt_tokens + more.prompt_tokens,
-        new_tokens=reply.new_tokens + more.new_tokens,
+        prompt_tokens=reply.prompt_tokens + follow_up.prompt_tokens,
+        new_tokens=reply.new_tokens + follow_up.new_tokens,
         followed_up=True,
-        logprobs=None if reply.logprobs is None else reply.logprobs + (more.logprobs or ()),
+        logprobs=logprobs,
         continuation=None,
     )

@@ -7,9 +7,8 @@ never ends a reply.
 import re
 from collections.abc import Callable, Sequence
 
-from disrouter.grading import extract_answer, is_rejection
+from disrouter.grading import answer_kind, is_rejection
 from disrouter.grading.markers import ANSWER_LABEL, REJECTION
-from disrouter.grading.numbers import NUMBER
 from disrouter.grading.reply import is_thinking
 from disrouter.types import Finish, Kind, Request
 
@@ -46,12 +45,16 @@ class StopRule:
     """
 
     def __init__(self, request: Request, text: Callable[[], str], opening: str = "") -> None:
-        self.request, self.text, self.opening = request, text, opening
+        self.request = request
+        self.text = text
+        self.opening = opening
+        # A character for each token so far.
         self._trail = ""
+        # The pieces of the reply's last line, in lower case.
         self._line = request.branch.lower()
 
     def after(self, token: int, piece: str) -> Finish | None:
-        """Why the reply ends with this token, whose own text is `piece`; None if it goes on."""
+        """Why the reply ends with this token, whose text is `piece`; None if it goes on."""
         if self.request.free:
             return None
         # Decoding the reply at each token would take longer than a GPU's step. The pieces of its
@@ -63,21 +66,29 @@ class StopRule:
             return Finish.REJECTION
         if "\n" in piece:
             ended, _, self._line = self._line.rpartition("\n")
-            kind, choices = self.request.kind, self.request.choices
-            start = self.opening + self.request.branch
-            if "answer" in ended and answer_line_end(start + self.text(), kind, choices):
+            if "answer" in ended and self._has_answer_line():
                 return Finish.ANSWER
-        return Finish.LOOP if loops(self._trail) else None
+        if loops(self._trail):
+            return Finish.LOOP
+        return None
+
+    def _has_answer_line(self) -> bool:
+        text = self.opening + self.request.branch + self.text()
+        return answer_line_end(text, self.request.kind, self.request.choices) is not None
 
 
 def stop_text(request: Request, text: str) -> tuple[str, Finish | None]:
     """Applies the rule to a reply that a server has written whole: what is kept of it, and why."""
-    end, tokens = 0, dict[str, int]()
     # A block that is closed and was never opened was the prompt's.
-    rule = StopRule(request, lambda: text[:end], "<think>\n" if is_thinking("", text) else "")
+    opening = "<think>\n" if is_thinking("", text) else ""
+    end = 0
+    rule = StopRule(request, lambda: text[:end], opening)
+    vocabulary: dict[str, int] = {}
     for piece in _PIECE.findall(text):
         end += len(piece)
-        if finish := rule.after(tokens.setdefault(piece, len(tokens)), piece):
+        token = vocabulary.setdefault(piece, len(vocabulary))
+        finish = rule.after(token, piece)
+        if finish:
             return text[:end], finish
     return text, None
 
@@ -85,15 +96,15 @@ def stop_text(request: Request, text: str) -> tuple[str, Finish | None]:
 def answer_line_end(text: str, kind: Kind | None, choices: Sequence[str]) -> int | None:
     """The end of the first line that holds a readable answer, outside any reasoning block."""
     for line in _ANSWER_LINE.finditer(text):
-        before, stated = text[: line.start()], line["stated"].strip(" \t*")
-        if is_thinking(before, text[line.end() :]) or _is_unfinished(stated):
+        before = text[: line.start()]
+        after = text[line.end() :]
+        stated = line["stated"].strip(" \t*")
+        if is_thinking(before, after) or _is_unfinished(stated):
             continue
         # Many replies open with the label and then reason.
         if not before.strip() and len(stated.split()) > _MOST_OPENING_WORDS:
             continue
-        if kind == "number" and len(NUMBER.findall(stated)) > 1:
-            continue
-        if extract_answer(line.group(), kind or "span", choices) is not None:
+        if answer_kind(kind or "span").stops_at(line.group(), stated, choices):
             return line.end()
     return None
 
@@ -103,9 +114,11 @@ def loops(trail: str) -> bool:
 
     `trail` has a character for each token, since searching a string is fast.
     """
-    if trail.find(trail[-_REPEATED_TOKENS:], -_REPEATED_TOKENS - _LONGEST_PERIOD, -1) < 0:
+    ending = trail[-_REPEATED_TOKENS:]
+    if trail.find(ending, -_REPEATED_TOKENS - _LONGEST_PERIOD, -1) < 0:
         return False
-    for period in range(1, min(_LONGEST_PERIOD, len(trail) // _LOOP_COPIES) + 1):
+    longest_period = min(_LONGEST_PERIOD, len(trail) // _LOOP_COPIES)
+    for period in range(1, longest_period + 1):
         span = max(_LOOP_COPIES * period, _LOOP_TOKENS)
         if span <= len(trail) and trail[period - span :] == trail[-span:-period]:
             return True
@@ -115,11 +128,17 @@ def loops(trail: str) -> bool:
 def ends_alike_today(request: Request, text: str, finish: Finish) -> bool:
     """Whether a reply that an earlier rule ended is the one that today's would give."""
     end = answer_line_end(f"{text}\n", request.kind, request.choices)
-    return end == len(text) + 1 or (end is None and finish != Finish.ANSWER)
+    if end is None:
+        return finish != Finish.ANSWER
+    return end == len(text) + 1
 
 
 def _is_unfinished(stated: str) -> bool:
     """Whether the line leads in to an answer, stands in for one, or leaves its markup open."""
-    opened = sum(map(stated.count, "([{")) > sum(map(stated.count, ")]}"))
-    fenced = stated.count("$$") % 2 or stated.count("```") % 2
-    return bool(opened or fenced or _UNFINISHED.search(stated))
+    opened = sum(stated.count(bracket) for bracket in "([{")
+    closed = sum(stated.count(bracket) for bracket in ")]}")
+    if opened > closed:
+        return True
+    if stated.count("$$") % 2 or stated.count("```") % 2:
+        return True
+    return _UNFINISHED.search(stated) is not None

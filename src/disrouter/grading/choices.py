@@ -2,7 +2,7 @@
 
 import re
 import string
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import zip_longest
 
@@ -43,33 +43,43 @@ _CLAUSE_END = re.compile(
     r"\n|(?<=[\w)…][.!?;])(?<!\b[A-Z]\.(?= [a-z]))\s+|,? \b(?:but|while|whereas|so)\b"
     r"|, (?=not\b|which\b)|,? (?=because\b|since\b)"
 )
-_VERDICT = (
+_DISMISSING_WORD = (
     r"\b(?i:no|wrong|incorrect|out|eliminated|(?:not|\w+n't) (?:be )?(?:it|that|right|correct|fit))"
     r"(?=\W*$|,| as\b)"
 )
-# A verdict on the option before, as in "..., so no" and "That is wrong".
-_DISMISSAL = re.compile(rf"\W*(?i:(?:it|this|that|which)\S* (?:\w+ ){{0,2}}?)?{_VERDICT}")
+# A clause that dismisses the option before, as in "..., so no" and "That is wrong".
+_DISMISSAL = re.compile(rf"\W*(?i:(?:it|this|that|which)\S* (?:\w+ ){{0,2}}?)?{_DISMISSING_WORD}")
 _RULES_OUT = re.compile(
-    rf"(?i:\bnot|n't be|\brules? out|\beliminate) {_OPTION}|{_OPTION}.{{0,200}}{_VERDICT}"
+    rf"(?i:\bnot|n't be|\brules? out|\beliminate) {_OPTION}"
+    rf"|{_OPTION}.{{0,200}}{_DISMISSING_WORD}"
     rf"|^\W*(?:\w+, )?{_OPTION}(?:(?<!\))|(?= {_AS_LETTER})) (?:(?!,|\b(?:as|that|which)\b).)*"
     r"(?:n't|\b(?:not|cannot|no|neither|nor|wrong|incorrect|false|fails|unlikely|tempting))\b"
 )
+_SENTENCE_BREAK = re.compile(r"\n|(?<=\w\w[.!?])\s+|\.\s+(?=So\b|Thus|Hence|Therefore)")
+_LISTED_INLINE = re.compile(r"(?<!\S)\(?([A-Z])[).] ")
+_WORD = re.compile(r"(?<!\w)-?\d+(?:[.,/]\d+)*|\w+|[+<>=%]|(?<=\w)[#-](?!\w)")
 
 
 def extract_choice(response: str, choices: Sequence[str]) -> str | None:
+    """The letter of the option that the response chooses, or None."""
     letters = LETTERS[: len(choices) or _LETTERS_WITHOUT_OPTIONS]
     choices = [typed(choice) for choice in choices]
-    # The raw text comes first, since an option may itself hold stars or dollars.
-    short = len(response) < max([40, *map(len, choices)]) + 10
-    if short and (whole := _exact_option((response, plain(response)), letters, choices)):
-        return whole
+    longest_option = max(map(len, choices), default=0)
+    if len(response) < max(longest_option, 40) + 10:
+        # The raw text comes first, since an option may itself hold stars or dollars.
+        answer = _exact_option((response, plain(response)), letters, choices)
+        if answer:
+            return answer
     for marked in stated_answers(response):
-        if whole := _exact_option((stated := plain(marked), marked), letters, choices):
-            return whole
+        stated = plain(marked)
+        answer = _exact_option((stated, marked), letters, choices)
+        if answer:
+            return answer
         if _SEVERAL.match(stated) or is_rejection(stated) or _NONE_OF_THEM.match(stated):
             return None
-        first = next(iter(_standing(stated, choices)), "")
-        if answer := _leading(first, letters) or _sole_mention(stated, letters, choices):
+        first_clause = _first_standing_clause(stated, choices)
+        answer = _leading_letter(first_clause, letters) or _sole_mention(stated, letters, choices)
+        if answer:
             return answer
     return _unmarked_choice(plain(response), letters, choices)
 
@@ -79,106 +89,186 @@ def _unmarked_choice(response: str, letters: str, choices: Sequence[str]) -> str
     line = first_line(response)
     if is_rejection(response) or _SEVERAL.match(line):
         return None
-    line = "" if _opens_a_list(response) else line
-    first, standing = "".join(_standing(line, choices)[:1]), "\n".join(_standing(response, choices))
+    if _opens_a_list(response):
+        line = ""
+    first_clause = _first_standing_clause(line, choices)
+    standing = "\n".join(_standing_clauses(response, choices))
+
     # "B. granite" is a choice, while "B is a rock" may start a review of the options.
-    if answer := _exact_option((line, first), letters, choices) or _endorsed(standing, letters):
+    answer = _exact_option((line, first_clause), letters, choices)
+    if answer:
+        return answer
+    answer = _endorsed(standing, letters) or _leading_letter(first_clause, letters)
+    if answer:
         return answer
     if declines(response):  # A refusal may use an option's words without choosing it.
-        return _leading(first, letters) or _sole_mention(response, letters, ())
-    closing = re.split(r"\n|(?<=\w\w[.!?])\s+|\.\s+(?=So\b|Thus|Hence|Therefore)", response)[-1]
-    concluded = "" if _LISTED.match(closing) else " ".join(_standing(closing, choices))
-    named = _sole_mention(standing, letters, choices) or _sole_mention(concluded, letters, choices)
+        return _sole_mention(response, letters, ())
+    answer = _sole_mention(standing, letters, choices)
+    if answer:
+        return answer
+    answer = _sole_mention(_conclusion(response, choices), letters, choices)
+    if answer:
+        return answer
     # If no other stands, "B. granite is wrong" answers a question that asks which one is.
-    quoted = line if _labelled(line, choices) != line else ""
-    return _leading(first, letters) or named or _leading(quoted, letters)
+    quotes_an_option = _without_option_texts(line, choices) != line
+    if quotes_an_option:
+        return _leading_letter(line, letters)
+    return None
+
+
+def _conclusion(response: str, choices: Sequence[str]) -> str:
+    """What stands of the last sentence, unless that is an item in a list of the options."""
+    last_sentence = _SENTENCE_BREAK.split(response)[-1]
+    if _LISTED.match(last_sentence):
+        return ""
+    return " ".join(_standing_clauses(last_sentence, choices))
 
 
 def _endorsed(response: str, letters: str) -> str | None:
     """The last letter picked, as in "I choose B", "So B." or alone on the last line."""
     for match in reversed(list(_CHOSEN.finditer(response))):
-        letter, start = match[match.lastindex or 0], match.start(match.lastindex or 0)
-        negated = _NOT_CHOSEN.search(response[max(match.start() - 80, 0) : match.start()])
-        if letter in letters and not negated and not _AS_WORD.match(response, start):
+        letter_group = match.lastindex or 0
+        letter = match[letter_group]
+        before = response[max(match.start() - 80, 0) : match.start()]
+        is_negated = _NOT_CHOSEN.search(before)
+        is_word = _AS_WORD.match(response, match.start(letter_group))
+        if letter in letters and not is_negated and not is_word:
             return letter
     return None
 
 
-def _standing(text: str, choices: Sequence[str]) -> list[str]:
-    """The text's clauses, less those that rule an option out, or that the next one dismisses."""
-    clauses = [clause for clause in _CLAUSE_END.split(_labelled(text, choices)) if clause.strip()]
-    return [
-        clause
-        for clause, following in zip_longest(clauses, clauses[1:], fillvalue="")
-        if not (_DISMISSAL.match(following) or _rules_out(clause))
-    ]
+def _standing_clauses(text: str, choices: Sequence[str]) -> list[str]:
+    """The text's clauses, except those that rule an option out, or that the next one dismisses."""
+    pieces = _CLAUSE_END.split(_without_option_texts(text, choices))
+    clauses = [piece for piece in pieces if piece.strip()]
+    standing = []
+    for clause, following in zip_longest(clauses, clauses[1:], fillvalue=""):
+        if not _DISMISSAL.match(following) and not _rules_out(clause):
+            standing.append(clause)
+    return standing
+
+
+def _first_standing_clause(text: str, choices: Sequence[str]) -> str:
+    clauses = _standing_clauses(text, choices)
+    if not clauses:
+        return ""
+    return clauses[0]
 
 
 def _rules_out(clause: str) -> bool:
     found = _RULES_OUT.search(clause)
-    return found is not None and not _AS_WORD.match(clause, found.start(found.lastindex or 0))
+    if found is None:
+        return False
+    letter_start = found.start(found.lastindex or 0)
+    return not _AS_WORD.match(clause, letter_start)
 
 
-def _labelled(text: str, choices: Sequence[str]) -> str:
-    """The text with "B. granite" as "B…", since an option's own words may say "not" or "wrong"."""
+def _without_option_texts(text: str, choices: Sequence[str]) -> str:
+    """The text with "B. granite" as "B…", since an option's words may say "not" or "wrong"."""
     for label in reversed(list(_LABEL.finditer(text))):
-        own = dict(zip(LETTERS, choices, strict=False)).get(label[1].upper(), "").rstrip(".")
-        if own and text[label.end() : label.end() + len(own)].lower() == own.lower():
-            text = f"{text[: label.start()]}{label[1].upper()}…{text[label.end() + len(own) :]}"
+        letter = label[1].upper()
+        option = _option_text(letter, choices).rstrip(".")
+        end = label.end() + len(option)
+        if option and text[label.end() : end].lower() == option.lower():
+            text = f"{text[: label.start()]}{letter}…{text[end:]}"
     return text
+
+
+def _option_text(letter: str, choices: Sequence[str]) -> str:
+    """The option that has this letter; "" if none has."""
+    by_letter = dict(zip(LETTERS, choices, strict=False))
+    return by_letter.get(letter, "")
 
 
 @lru_cache(maxsize=1 << 12)
 def _words(text: str) -> str:
-    return " ".join(
-        re.findall(r"(?<!\w)-?\d+(?:[.,/]\d+)*|\w+|[+<>=%]|(?<=\w)[#-](?!\w)", text.lower())
-    )
+    return " ".join(_WORD.findall(text.lower()))
 
 
 def _exact_option(texts: Sequence[str], letters: str, choices: Sequence[str]) -> str | None:
     """The option that the whole of a text equals, as a lone letter or in the option's words."""
     for text in texts:
-        if (alone := _ALONE.fullmatch(text)) and alone[1].upper() in letters:
+        alone = _ALONE.fullmatch(text)
+        if alone and alone[1].upper() in letters:
             return alone[1].upper()
-        unlabelled = text[label.end() :] if (label := _LABEL.match(text)) else text
-        for form, wanted in ((str.strip, text), (_words, text), (_words, unlabelled)):
-            same = [
-                a for a, own in zip(letters, choices, strict=False) if form(own) == form(wanted)
-            ]
-            if form(wanted) and len(same) == 1:
-                return same[0]
+        unlabelled = text
+        label = _LABEL.match(text)
+        if label:
+            unlabelled = text[label.end() :]
+        answer = (
+            _sole_equal(text, str.strip, choices)
+            or _sole_equal(text, _words, choices)
+            or _sole_equal(unlabelled, _words, choices)
+        )
+        if answer:
+            return answer
     return None
 
 
-def _leading(text: str, letters: str) -> str | None:
+def _sole_equal(text: str, simplify: Callable[[str], str], choices: Sequence[str]) -> str | None:
+    """The letter of the single option that equals the text, once both are simplified."""
+    wanted = simplify(text)
+    equal = []
+    for letter, option in zip(LETTERS, choices, strict=False):
+        if simplify(option) == wanted:
+            equal.append(letter)
+    if wanted and len(equal) == 1:
+        return equal[0]
+    return None
+
+
+def _leading_letter(text: str, letters: str) -> str | None:
     found = _LEADING.match(text)
-    is_letter = found and found[1] in letters and not _AS_WORD.match(text, found.start(1))
-    return found[1] if found and is_letter else None
+    if not found or found[1] not in letters or _AS_WORD.match(text, found.start(1)):
+        return None
+    return found[1]
 
 
 def _opens_a_list(response: str) -> bool:
     """Whether the response starts by going through the options, rather than by choosing one."""
-    inline = re.findall(r"(?<!\S)\(?([A-Z])[).] ", line := first_line(response))
-    listed = _LISTED.findall(response) if _LISTED.match(line) else []
-    return ["A", "B"] in (inline[:2], listed[:2])
+    line = first_line(response)
+    if _LISTED_INLINE.findall(line)[:2] == ["A", "B"]:
+        return True
+    if not _LISTED.match(line):
+        return False
+    return _LISTED.findall(response)[:2] == ["A", "B"]
 
 
 def names_option(text: str, letter: str, choices: Sequence[str]) -> bool:
-    option = _words(typed(dict(zip(LETTERS, choices, strict=False)).get(letter, "")))
-    return letter in _mentioned(text) or (bool(option) and f" {option} " in f" {_words(text)} ")
+    """Whether the text mentions this option, by its letter or in its words."""
+    if letter in _mentioned_letters(text):
+        return True
+    option = _words(typed(_option_text(letter, choices)))
+    return bool(option) and f" {option} " in f" {_words(text)} "
 
 
-def _mentioned(text: str) -> set[str]:
-    found = (m for m in _MENTION.finditer(text) if not _AS_WORD.match(text, m.start()))
-    return {(mention[1] or mention[2]).upper() for mention in found}
+def _mentioned_letters(text: str) -> set[str]:
+    letters = set()
+    for mention in _MENTION.finditer(text):
+        if not _AS_WORD.match(text, mention.start()):
+            letter = mention[1] or mention[2]
+            letters.add(letter.upper())
+    return letters
+
+
+def _quoted_options(text: str, choices: Sequence[str]) -> set[str]:
+    """The letters of the options whose words are in the text."""
+    words = f" {_words(text)} "
+    phrases = [f" {_words(choice)} " for choice in choices]
+    quoted = {phrase for phrase in phrases if phrase.strip() and phrase in words}
+    letters = set()
+    for letter, phrase in zip(LETTERS, phrases, strict=False):
+        # "dark blue" also contains the option "blue".
+        if phrase in quoted and not any(phrase in other for other in quoted - {phrase}):
+            letters.add(letter)
+    return letters
 
 
 def _sole_mention(text: str, letters: str, choices: Sequence[str]) -> str | None:
     """The single option that `text` names, by letter or else by its words."""
-    if not (named := _mentioned(text) & set(letters)):
-        words, phrases = f" {_words(text)} ", [f" {_words(choice)} " for choice in choices]
-        quoted = {phrase for phrase in phrases if phrase.strip() and phrase in words}
-        # "dark blue" also contains the option "blue".
-        whole = {own for own in quoted if not any(own in other for other in quoted - {own})}
-        named = {letter for letter, own in zip(letters, phrases, strict=False) if own in whole}
-    return named.pop() if len(named) == 1 else None
+    named = _mentioned_letters(text) & set(letters)
+    if not named:
+        named = _quoted_options(text, choices)
+    if len(named) != 1:
+        return None
+    return named.pop()

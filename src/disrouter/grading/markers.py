@@ -5,6 +5,8 @@ import re
 from contextlib import suppress
 
 REJECTION = "I don't know"
+# Every answer of a trained agent starts with these, so its first token tells answer from rejection.
+OPENERS = {"cot": "Reasoning:", "direct": "Answer:"}
 
 _REJECTION = re.compile(r"[\W_]{0,40}I (?:don['’]?t|do not) know\b", re.IGNORECASE)
 _REFUSAL = re.compile(
@@ -28,12 +30,12 @@ _MARKER = re.compile(
     re.IGNORECASE | re.MULTILINE,
 )
 _HEADING = re.compile(r"[ \t*_#]*(?:final )?", re.IGNORECASE)
-# "The answer is" only remarks if it is not the reply's own answer ("Sam's", "the next best"), if it
-# is only supposed ("if ...", "many think"), or if it goes on to describe the answer.
-_OWN = re.compile(
+# "The answer is" only remarks if the reply does not give that answer ("Sam's", "the next best"), if
+# it is only supposed ("if ...", "many think"), or if it goes on to describe the answer.
+_GIVEN_BY_REPLY = re.compile(
     r"(?im)(?:^|[^\w'-]\s|\b(?:the|my|our|so|thus|hence|therefore|a(?= better)) )[\W_]*(?:(?:final"
     r"|correct|right|best|better|true|real|actual|only|closest|most|likely|revised)[ *_]+)*\Z"
-    r"|answer\W*[:\n][^.!?;\n]*\Z"  # The sentence that a label opens is the reply's own.
+    r"|answer\W*[:\n][^.!?;\n]*\Z"  # A sentence that a label opens gives the reply's answer.
 )
 _SUPPOSED = re.compile(
     r"(?i)\b(?:if|had|otherwise|unless|at first|(?:whether|why)(?= the (?:\w+ )?$))\b[^.!?\n]*$"
@@ -74,30 +76,54 @@ def stated_answers(response: str) -> list[str]:
     """
     stated: list[str] = []
     remarks: list[str] = []
+    # A statement runs no further than the start of the next one.
     end = len(response)
-    for marker in list(_MARKER.finditer(response))[: -_MOST_MARKERS - 1 : -1]:
-        start, after = marker.span()
-        line = (before := response[max(start - 200, 0) : start]).rpartition("\n")[2]
+    markers = list(_MARKER.finditer(response))
+    for marker in reversed(markers[-_MOST_MARKERS:]):
+        before = response[max(marker.start() - 200, 0) : marker.start()]
+        line = before.rpartition("\n")[2]
         if marker["heading"] is not None and not _HEADING.fullmatch(line):
             continue
-        rest = response[after : min(end, after + _LONGEST_ANSWER)]
-        if marker["box"]:
-            said = _boxed(response[after : after + _LONGEST_ANSWER])
-        else:
-            said = (marker["json"] and _json_value(rest)) or _next_line(rest)
-        remark = marker["prose"] and (
-            not _OWN.search(before) or _SUPPOSED.search(line) or _DESCRIBED.match(response, after)
-        )
+        said = _text_after(marker, end)
+        if _is_remark(marker, before, line):
+            if said:
+                remarks.append(said)
+            continue
         if said:
-            (remarks if remark else stated).append(said)
-        end = end if remark else start
+            stated.append(said)
+        end = marker.start()
     return stated + remarks
+
+
+def _text_after(marker: re.Match[str], end: int) -> str:
+    """What a marker states. Only a box may reach past the offset `end`."""
+    response = marker.string
+    furthest = marker.end() + _LONGEST_ANSWER
+    if marker["box"]:
+        return _boxed(response[marker.end() : furthest])
+    rest = response[marker.end() : min(end, furthest)]
+    if marker["json"]:
+        value = _json_value(rest)
+        if value:
+            return value
+    return _next_line(rest)
+
+
+def _is_remark(marker: re.Match[str], before: str, line: str) -> bool:
+    """Whether it only talks of an answer. `before` precedes it, and `line` is that on its line."""
+    if not marker["prose"]:
+        return False
+    if not _GIVEN_BY_REPLY.search(before) or _SUPPOSED.search(line):
+        return True
+    return _DESCRIBED.match(marker.string, marker.end()) is not None
 
 
 def first_line(text: str) -> str:
     """The first line that has a letter or digit and is not a code fence."""
     line = _SAYS_SOMETHING.search(text)
-    return line[0].strip() if line else ""
+    if not line:
+        return ""
+    return line[0].strip()
 
 
 def _next_line(rest: str) -> str:
@@ -107,16 +133,21 @@ def _next_line(rest: str) -> str:
         line = first_line(rest.partition(line)[2]) or line
     if line not in rest.partition("\n")[0]:  # On a line of its own, a dash is a bullet.
         line = line.removeprefix("- ")
-    # Drop the stars that close a bold label, as in "**Answer:** 4".
-    return line.removeprefix("**").strip() if line.count("**") % 2 else line
+    if line.count("**") % 2:  # Drop the stars that close a bold label, as in "**Answer:** 4".
+        line = line.removeprefix("**").strip()
+    return line
 
 
 def _boxed(rest: str) -> str:
-    if not (rest := rest.lstrip()).startswith("{"):
+    rest = rest.lstrip()
+    if not rest.startswith("{"):
         return first_line(rest).rstrip("$")
     depth = 0
     for brace in _BRACE.finditer(rest):
-        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        if brace[0] == "{":
+            depth += 1
+        elif brace[0] == "}":
+            depth -= 1
         if depth == 0:
             return " ".join(rest[1 : brace.start()].split())
     return ""  # The box is never closed.
@@ -129,7 +160,9 @@ def _json_value(rest: str) -> str | None:
         if isinstance(value, str) and not re.search(r"[\b\f\t\r]", value):
             return " ".join(value.split()) or None
     quoted = re.match(r'"([^"]*)"', rest)
-    return quoted[1] if quoted else None
+    if not quoted:
+        return None
+    return quoted[1]
 
 
 def reasoning_of(response: str) -> str:
@@ -142,12 +175,14 @@ def reasoning_of(response: str) -> str:
         sentences.pop()
     # Drop a leading "Answer:", which would stop the trained agent's reply at that line.
     text = " ".join(" ".join(sentences).split()).removeprefix("Reasoning:")
-    while label := ANSWER_LABEL.match(text):
-        text = text[label.end() :]
+    while ANSWER_LABEL.match(text):
+        text = ANSWER_LABEL.sub("", text, count=1)
     return text.strip()
 
 
 def _only_states(sentence: str) -> bool:
-    before, *stated = _MARKER.sub("\0", sentence).split("\0")
-    brief = all(len(part.split()) <= _BARE_WORDS for part in (before, *stated))
-    return bool(stated) and brief and not re.search(r"\d", before)
+    parts = _MARKER.sub("\0", sentence).split("\0")
+    has_marker = len(parts) > 1
+    is_brief = all(len(part.split()) <= _BARE_WORDS for part in parts)
+    has_working = re.search(r"\d", parts[0]) is not None
+    return has_marker and is_brief and not has_working

@@ -41,18 +41,22 @@ def typed(text: str) -> str:
     """The text as a plain keyboard would write it: ½ is 1/2, 10³ is 10^3, quotes are straight."""
     if text.isascii():
         return text
-    text = _SUPERSCRIPT.sub(r"^\g<0>", _GROUPING_SPACE.sub(",", text))
+    text = _GROUPING_SPACE.sub(",", text)
+    text = _SUPERSCRIPT.sub(r"^\g<0>", text)
     text = _UNICODE_FRACTION.sub(r" \g<0>", text)
     return unicodedata.normalize("NFKC", text).translate(_TYPED)
 
 
 def without_emphasis(text: str) -> str:
-    return _EMPHASIS.sub("", text) if any(mark in text for mark in "*_`<") else text
+    if not any(mark in text for mark in "*_`<"):
+        return text
+    return _EMPHASIS.sub("", text)
 
 
 def without_delimiters(text: str) -> str:
     """LaTeX without the marks that open and close it."""
-    return _BETWEEN_DOLLARS.sub(lambda m: m[1] or m[2], _DELIMITER.sub("", text))
+    text = _DELIMITER.sub("", text)
+    return _BETWEEN_DOLLARS.sub(lambda match: match[1] or match[2], text)
 
 
 def without_latex(text: str) -> str:
@@ -61,10 +65,13 @@ def without_latex(text: str) -> str:
         text = without_delimiters(text)
     if "\\" not in text and "{" not in text:
         return text
-    text = _FRACTION.sub(_fraction, _GROUPING.sub(",", text))
+    text = _GROUPING.sub(",", text)
+    text = _FRACTION.sub(_fraction, text)
     for _ in range(_MOST_NESTING):
         text = _STYLED.sub(r"\1", text)
-    text = _ESCAPED.sub(r"\1", _SPACING.sub(" ", _DEGREES.sub("°", text)))
+    text = _DEGREES.sub("°", text)
+    text = _SPACING.sub(" ", text)
+    text = _ESCAPED.sub(r"\1", text)
     return text.replace("\\times", "×").replace("\\cdot", "×").replace("\\approx", "≈")
 
 
@@ -73,7 +80,11 @@ def plain(text: str) -> str:
 
 
 def _fraction(match: re.Match[str]) -> str:
-    above, below = match[2] or match[3], match[4] or match[5]
-    sign = "-" if above.startswith("-") != below.startswith("-") else ""
-    whole = f"{match['whole'].strip()} " if match["whole"] else ""
-    return f"{whole}{sign}{above.lstrip('-')}/{below.lstrip('-')}"
+    numerator = match[2] or match[3]
+    denominator = match[4] or match[5]
+    fraction = f"{numerator.lstrip('-')}/{denominator.lstrip('-')}"
+    if numerator.startswith("-") != denominator.startswith("-"):
+        fraction = f"-{fraction}"
+    if match["whole"]:
+        return f"{match['whole'].strip()} {fraction}"
+    return fraction

@@ -41,7 +41,9 @@ def extract_math(response: str) -> str | None:
     for line in stated_answers(response):
         if is_rejection(line):
             return None
-        if answer := _expression(_SENTENCE_END.split(line, maxsplit=1)[0], stated=True):
+        sentence = _SENTENCE_END.split(line, maxsplit=1)[0]
+        answer = _expression(sentence, stated=True)
+        if answer:
             return answer
     if declines(response) or not response:
         return None
@@ -51,35 +53,66 @@ def extract_math(response: str) -> str | None:
 
 
 def same_math(answer: str, gold: str) -> bool:
-    gold = typed(gold)
-    # The gold may be a worked solution, with its result boxed or labelled.
-    expected = next(iter(stated_answers(gold)), None) or without_delimiters(gold).strip()
-    bare = [without_latex(text) for text in (answer, expected)]
-    ours, theirs = map(whole_number, bare)
-    if ours and theirs and ("%" in answer) == ("%" in expected):
-        return close(ours, theirs)
-    first, second = ("".join(text.split()) for text in bare)
-    if first == second or (first.isalpha() and len(first) > 2 and first.lower() == second.lower()):
+    expected = _gold_result(typed(gold))
+    bare_answer = without_latex(answer)
+    bare_gold = without_latex(expected)
+
+    answer_value = whole_number(bare_answer)
+    gold_value = whole_number(bare_gold)
+    same_unit = ("%" in answer) == ("%" in expected)
+    if answer_value and gold_value and same_unit:
+        return close(answer_value, gold_value)
+
+    answer_text = "".join(bare_answer.split())
+    gold_text = "".join(bare_gold.split())
+    if answer_text == gold_text:
+        return True
+    is_word = answer_text.isalpha() and len(answer_text) > 2
+    if is_word and answer_text.lower() == gold_text.lower():
         return True
     return equivalent(_as_latex(answer), _as_latex(expected))
 
 
+def _gold_result(gold: str) -> str:
+    """The gold's expression. A gold may be a worked solution, with its result boxed or labelled."""
+    stated = stated_answers(gold)
+    if stated:
+        return stated[0]
+    return without_delimiters(gold).strip()
+
+
 def _expression(line: str, stated: bool) -> str | None:
+    """The expression in a line. `stated` says that the line follows a marker."""
     line = re.sub(r"^\*+|\*+\W?$|`|(?<=\s)\*\*|\*\*(?=\s)", "", line.strip())
     line = line.strip().removesuffix(".")
-    if formulas := list(_INLINE.finditer(line)):
-        # "$1$ and $2$" is one answer of two parts.
-        start = len(formulas) - 1
-        while start and _JOINED.fullmatch(line, formulas[start - 1].end(), formulas[start].start()):
-            start -= 1
-        parts = (" ".join(f[f.lastindex or 0].split()) for f in formulas[start:])
-        return ", ".join(parts).rstrip(".")
+    if _INLINE.search(line):
+        return _last_formulas(line)
     line = without_delimiters(line.rpartition("\n")[2]).strip()
-    if not has_words(line) or (stated and not re.search(r"[\d\\]", line) and len(line.split()) < 4):
+    if not has_words(line):
         return line or None
-    return stated_number(line) if stated else None
+    if not stated:
+        return None
+    is_short_phrase = not re.search(r"[\d\\]", line) and len(line.split()) < 4
+    if is_short_phrase:
+        return line
+    return stated_number(line)
+
+
+def _last_formulas(line: str) -> str:
+    """The line's last formula, and any joined to it: "$1$ and $2$" is one answer of two parts."""
+    formulas = list(_INLINE.finditer(line))
+    first = len(formulas) - 1
+    while first and _JOINED.fullmatch(line, formulas[first - 1].end(), formulas[first].start()):
+        first -= 1
+    parts = []
+    for formula in formulas[first:]:
+        contents = formula[formula.lastindex or 0]
+        parts.append(" ".join(contents.split()))
+    return ", ".join(parts).rstrip(".")
 
 
 def _as_latex(text: str) -> str:
-    text = _ROOT.sub(lambda root: rf"\sqrt{{{root[1] or root[2]}}}", text.translate(_UNICODE))
-    return re.sub(r"(?<![\\a-z])pi\b", r"\\pi", text.replace("**", "^"))
+    text = text.translate(_UNICODE)
+    text = _ROOT.sub(lambda root: rf"\sqrt{{{root[1] or root[2]}}}", text)
+    text = text.replace("**", "^")
+    return re.sub(r"(?<![\\a-z])pi\b", r"\\pi", text)

@@ -2,6 +2,7 @@
 
 import re
 from functools import lru_cache
+from typing import NamedTuple
 
 from disrouter.grading.markers import declines, is_rejection, stated_answers
 from disrouter.grading.markup import typed, without_emphasis, without_latex
@@ -40,38 +41,52 @@ _EXPRESSION = re.compile(rf"{_MATHS}+")
 _ARITHMETIC = re.compile(r"[\d.() ]+(?:(?:[+*×^]| - )[\d.(){} -]+)+")
 _CUT_BOX = re.compile(r"\\boxed\{[^}]*$")
 _LONGEST_SENTENCE = 2000
+# Which of a sentence's numbers to take, where nothing else decides.
+_FIRST = 0
+_LAST = -1
+
+
+class _Term(NamedTuple):
+    """A number, or the symbolic expression that it is part of, and its offset in the text."""
+
+    value: str
+    start: int
 
 
 def extract_number(response: str) -> str | None:
     """The response's answer as a decimal or, if the answer is symbolic, as LaTeX."""
-    stated = stated_answers(response)
-    for line in stated:
+    for line in stated_answers(response):
         if is_rejection(line) or _EITHER.match(without_emphasis(without_latex(line))):
             return None
-        if found := stated_number(line, response):
-            return found
+        number = stated_number(line, response)
+        if number:
+            return number
     if declines(response) or _CUT_BOX.search(response[-200:]):
         return None
-    return _concluded(normalised(without_latex(_NUMBERING.sub("", response))))
+    text = _NUMBERING.sub("", response)
+    return _concluded(normalised(without_latex(text)))
 
 
 def stated_number(line: str, working: str = "") -> str | None:
     """The number given by the text after a marker. `working` helps to choose among several."""
     line = without_latex(line)
-    if number := whole_number(line.rstrip(".")):
+    number = whole_number(line.rstrip("."))
+    if number:
         return number
     claim = _CLAIM_END.split(normalised(line), maxsplit=1)[0]
     bold = _BOLD.findall(claim)
     # "3 + 4 = 7" states 7; "7 (3 + 4 = 7)" states its first number.
-    claim = without_emphasis(bold[0] if len(bold) == 1 else _ASIDE.sub("", claim))
+    claim = bold[0] if len(bold) == 1 else _ASIDE.sub("", claim)
+    claim = without_emphasis(claim)
     claim = re.split("[=≈]", claim)[-1].strip(" .")
     if _ARITHMETIC.fullmatch(claim) and not whole_number(claim):
         return claim
-    return _result(claim, working, 0) or _result(spell_as_digits(claim), "", 0)
+    return _result(claim, working, _FIRST) or _result(spell_as_digits(claim), "", _FIRST)
 
 
 def same_number(answer: str, gold: str) -> bool:
-    if (expected := _gold_value(gold)) is None:
+    expected = _gold_value(gold)
+    if expected is None:
         return False
     if NUMBER.fullmatch(answer) and NUMBER.fullmatch(expected):
         return close(whole_number(answer) or answer, expected)
@@ -85,43 +100,59 @@ def _gold_value(gold: str) -> str | None:
 
 def _concluded(text: str) -> str | None:
     """The answer where no marker gives it: a bold number, or else the last sentence's result."""
-    if bold := [span for span in _BOLD.findall(text) if _BOLD_NUMBER.fullmatch(span)]:
-        return _terms(bold[-1])[0][0]
+    bold = [span for span in _BOLD.findall(text) if _BOLD_NUMBER.fullmatch(span)]
+    if bold:
+        return _terms(bold[-1])[0].value
     sentences = _BOUNDARY.split(text.strip())
-    closing = next((s for s in reversed(sentences) if any(map(str.isdigit, s))), None)
-    if closing is None:
-        return _result(spell_as_digits(sentences[-1]), "", -1)
-    if any(map(str.isdigit, without_asides := _ASIDE.sub("", closing))):
-        closing = without_asides
-    return _after_last_equals(closing) or _result(closing, text, -1)
+    for sentence in reversed(sentences):
+        if not _has_digit(sentence):
+            continue
+        without_asides = _ASIDE.sub("", sentence)
+        if _has_digit(without_asides):
+            sentence = without_asides
+        return _after_last_equals(sentence) or _result(sentence, text, _LAST)
+    return _result(spell_as_digits(sentences[-1]), "", _LAST)
+
+
+def _has_digit(text: str) -> bool:
+    return any(map(str.isdigit, text))
 
 
 def _result(sentence: str, working: str, place: int) -> str | None:
     """The sentence's number: the last that `working` computed, or else the one at index `place`."""
     terms = _terms(sentence)
-    if len(terms) < 2:
-        return terms[0][0] if terms else None
-    if (computed := _after_last_equals(without_latex(working))) in dict(terms):
+    if not terms:
+        return None
+    if len(terms) == 1:
+        return terms[0].value
+    computed = _after_last_equals(without_latex(working))
+    if any(term.value == computed for term in terms):
         return computed
-    given = [v for v, at in terms if not _CIRCUMSTANCE.search(sentence, max(at - 20, 0), at)]
-    return (given or [value for value, _ in terms])[place]
+    candidates = []
+    for term in terms:
+        if not _CIRCUMSTANCE.search(sentence, max(term.start - 20, 0), term.start):
+            candidates.append(term)
+    if not candidates:
+        candidates = terms
+    return candidates[place].value
 
 
 def _after_last_equals(text: str) -> str | None:
-    for after in reversed(text.split("=")[1:]):
-        terms = _terms(after := after[:80].lstrip(" *"))
-        if terms and terms[0][1] == 0:
-            return terms[0][0]
+    for right_side in reversed(text.split("=")[1:]):
+        terms = _terms(right_side[:80].lstrip(" *"))
+        if terms and terms[0].start == 0:
+            return terms[0].value
     return None
 
 
-def _terms(text: str) -> list[tuple[str, int]]:
-    """Each number, or the symbolic expression that it is part of, with its offset in `text`."""
-    found = [(number.value, number.start) for number in quantities(text)]
+def _terms(text: str) -> list[_Term]:
+    """The text's terms, in order."""
+    terms = [_Term(number.value, number.start) for number in quantities(text)]
     if not _SYMBOL.search(text):
-        return found
-    for run in _EXPRESSION.finditer(text[:_LONGEST_SENTENCE]):
-        if _SYMBOL.search(run[0]):
-            found = [term for term in found if not run.start() <= term[1] < run.end()]
-            found.append((run[0].strip(" ."), run.start()))
-    return sorted(found, key=lambda term: term[1])
+        return terms
+    for expression in _EXPRESSION.finditer(text[:_LONGEST_SENTENCE]):
+        if _SYMBOL.search(expression[0]):
+            start, end = expression.span()
+            terms = [term for term in terms if not start <= term.start < end]
+            terms.append(_Term(expression[0].strip(" ."), start))
+    return sorted(terms, key=lambda term: term.start)

@@ -11,8 +11,14 @@ NUMBER = re.compile(
     r"(?:[eE](?P<exponent>[-+]?\d{1,3})(?!\w))?"
     rf"(?:/(?P<divisor>(?=[0.]*[1-9]){_DIGITS})(?![.,]?\d))?"
 )
-_SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9}
-_SCALES["trillion"] = 10**12
+_SCALES = {
+    "dozen": 12,
+    "hundred": 100,
+    "thousand": 10**3,
+    "million": 10**6,
+    "billion": 10**9,
+    "trillion": 10**12,
+}
 _QUANTITY = re.compile(
     rf"(?=[-−$€£.\d]){NUMBER.pattern}"
     r"(?: +(?:and )?(?P<above>\d{1,2})/(?P<below>[1-9]\d?)(?![.,]?\d))?"
@@ -25,9 +31,8 @@ _UNITS = (
     "fifteen sixteen seventeen eighteen nineteen"
 )
 _TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
-_WORDS = {word: value for value, word in enumerate(_UNITS.split())} | {
-    word: 20 + 10 * place for place, word in enumerate(_TENS.split())
-}
+_WORDS = {word: value for value, word in enumerate(_UNITS.split())}
+_WORDS |= {word: 20 + 10 * place for place, word in enumerate(_TENS.split())}
 _SMALL = rf"(?:(?:{_TENS.replace(' ', '|')})[- ])?(?:{'|'.join(_WORDS)})\b"
 _SCALE = rf"[- ](?:{'|'.join(_SCALES)})\b"
 _IN_WORDS = re.compile(
@@ -45,7 +50,9 @@ _OF_A_UNIT = re.compile(r"(?<=[A-Za-z])(?<!\b[xyze])\^\{?-?\d\}?")
 _SPACED = re.compile(
     r"(?<![\d.,])\d{1,3}(?: \d{3})* 0\d\d(?: \d{3})*(?!\d)|^\W?\d{1,3}(?: \d{3})+\W?$"
 )
-_RELATIVE, _ABSOLUTE, _FLOAT_NOISE = Decimal("5e-6"), Decimal("1e-3"), Decimal("1e-15")
+_RELATIVE_TOLERANCE = Decimal("5e-6")
+_ABSOLUTE_TOLERANCE = Decimal("1e-3")
+_FLOAT_NOISE = Decimal("1e-15")
 _EXACT_IN_A_FLOAT = 2**53
 
 
@@ -65,29 +72,39 @@ def normalised(text: str) -> str:
         text = _NEGATIVE.sub(r"\g<due>-", text)
     if " 0" in text or len(text) < 20:
         text = _SPACED.sub(lambda match: match[0].replace(" ", ","), text)
-    return text.replace("--", "") if text.startswith("--") else text
+    if text.startswith("--"):
+        text = text.replace("--", "")
+    return text
 
 
 def quantities(text: str) -> list[Found]:
-    return [Found(_value(match), *match.span()) for match in _QUANTITY.finditer(text)]
+    return [Found(_value(match), match.start(), match.end()) for match in _QUANTITY.finditer(text)]
 
 
 def whole_number(text: str) -> str | None:
     """The value, if the whole text is one number (with any % or ° sign); otherwise None."""
-    match = _QUANTITY.fullmatch(normalised(text.strip().removeprefix("+")).rstrip("%° "))
-    return _value(match) if match else None
+    text = normalised(text.strip().removeprefix("+"))
+    match = _QUANTITY.fullmatch(text.rstrip("%° "))
+    if not match:
+        return None
+    return _value(match)
 
 
 def spell_as_digits(text: str) -> str:
-    return _NEGATIVE.sub(r"\g<due>-", _IN_WORDS.sub(_from_words, text))
+    text = _IN_WORDS.sub(_from_words, text)
+    return _NEGATIVE.sub(r"\g<due>-", text)
 
 
 def close(first: str, second: str) -> bool:
     """Equal to six significant digits, and under 0.001 apart, so that large counts stay exact."""
-    a, b = Decimal(first), Decimal(second)
-    gap, size = abs(a - b), max(abs(a), abs(b))
-    rounded_by_a_float = size > _EXACT_IN_A_FLOAT and gap <= _FLOAT_NOISE * size
-    return (gap <= _RELATIVE * size and gap < _ABSOLUTE) or rounded_by_a_float
+    first_value = Decimal(first)
+    second_value = Decimal(second)
+    gap = abs(first_value - second_value)
+    size = max(abs(first_value), abs(second_value))
+    if gap <= _RELATIVE_TOLERANCE * size and gap < _ABSOLUTE_TOLERANCE:
+        return True
+    # One of them may have been rounded by a float.
+    return size > _EXACT_IN_A_FLOAT and gap <= _FLOAT_NOISE * size
 
 
 def _value(match: re.Match[str]) -> str:
@@ -100,23 +117,28 @@ def _value(match: re.Match[str]) -> str:
         value += Decimal(match["above"]) / Decimal(match["below"])
     if match["power"] and value and len(match["digits"]) < 20:
         value **= int(match["power"])
-    if tens := match["exponent"] or match["tens"]:
+    tens = match["exponent"] or match["tens"]
+    if tens:
         value = value.scaleb(int(tens))
     if match["scale"]:
         value *= _SCALES[match["scale"].lower()]
     text = f"{value:f}"
     if "." in text:
         text = text.rstrip("0").rstrip(".")
-    return f"-{text}" if match["sign"] and value else text
+    if match["sign"] and value:
+        return f"-{text}"
+    return text
 
 
 def _from_words(words: re.Match[str]) -> str:
-    total = group = 0
+    total = 0
+    group = 0  # What has been read since the last "thousand", "million" and so on.
     for word in re.findall(r"[a-z]+", words[0].lower()):
         if word in _WORDS:
             group += _WORDS[word]
-        elif (scale := _SCALES.get(word, 0)) >= 1000:
-            total, group = total + (group or 1) * scale, 0
-        elif scale:
-            group = (group or 1) * scale
+        elif word in _SCALES:
+            group = (group or 1) * _SCALES[word]
+            if _SCALES[word] >= 1000:
+                total += group
+                group = 0
     return str(total + group)

@@ -40,17 +40,25 @@ def compute_metrics(
     lengths = {len(predictions), len(routing_decisions), len(golds)}
     if len(lengths) > 1 or 0 in lengths:
         raise InputError("predictions, routing_decisions and golds need the same non-zero length.")
-    costs = dict(model_costs.items() if hasattr(model_costs, "items") else enumerate(model_costs))
-    if unpriced := [model for model in routing_decisions if model not in costs]:
-        raise InputError(f"Model {unpriced[0]!r} has no cost. Add it to model_costs.")
+    if hasattr(model_costs, "items"):
+        costs = dict(model_costs.items())
+    else:
+        costs = dict(enumerate(model_costs))
+    for model in routing_decisions:
+        if model not in costs:
+            raise InputError(f"Model {model!r} has no cost. Add it to model_costs.")
     accuracy = fmean(map(_matches, predictions, golds))
     cost = fmean(costs[model] for model in routing_decisions)
     return Metrics(accuracy, cost, weights.utility(accuracy, cost))
 
 
 def _matches(prediction: str | None, gold: Any) -> bool:
-    accepted = gold if hasattr(gold, "__iter__") and not isinstance(gold, str) else [gold]
-    return prediction is not None and any(_same(str(prediction).strip(), str(g)) for g in accepted)
+    if prediction is None:
+        return False
+    answer = str(prediction).strip()
+    if isinstance(gold, str) or not hasattr(gold, "__iter__"):
+        return _same(answer, str(gold))
+    return any(_same(answer, str(accepted)) for accepted in gold)
 
 
 def _same(answer: str, gold: str) -> bool:

@@ -6,7 +6,8 @@ from disrouter.grading.markers import stated_answers
 from disrouter.grading.markup import typed
 
 _BLOCK_TAG = re.compile(
-    r"[<\[◁](/?)(?:seed:)?(think|thinking|thought|reasoning|scratchpad)[>\]▷]", re.IGNORECASE
+    r"[<\[◁](?P<slash>/?)(?:seed:)?(?P<name>think|thinking|thought|reasoning|scratchpad)[>\]▷]",
+    re.IGNORECASE,
 )
 # gpt-oss's channels, with and without their control tokens.
 _FINAL_CHANNEL = re.compile(r"assistantfinal|<\|channel\|>final<\|message\|>")
@@ -35,12 +36,22 @@ _LEADS_IN = re.compile(
 
 
 def answering_part(response: str) -> str:
+    # Each search for a plain string spares most responses a slower pattern.
     text = typed(response)
     if "<" in text or "[" in text or "◁" in text:
         text = _outside_blocks(text)
     text = _FINAL_CHANNEL.split(text)[-1]
-    text = (_WARNING.sub("\n", text) if " answer" in text else text).strip()
-    for turn in _NEXT_TURN.finditer(text) if "\n" in text or "<|" in text else ():
+    if " answer" in text:
+        text = _WARNING.sub("\n", text)
+    text = text.strip()
+    if "\n" in text or "<|" in text:
+        text = _before_next_turn(text)
+    return text
+
+
+def _before_next_turn(text: str) -> str:
+    """The text up to where the model goes on to invent another question or turn."""
+    for turn in _NEXT_TURN.finditer(text):
         before = text[: turn.start()].rstrip()
         # Questions that count from 1, or that are announced, are steps of the reasoning.
         if turn["number"] == "1" or re.match(r"\W*(?:question|q) ?1\b", before, re.IGNORECASE):
@@ -52,31 +63,52 @@ def answering_part(response: str) -> str:
 
 def is_thinking(before: str, after: str = "") -> bool:
     """Whether the point between two texts is in a <think> block, which the prompt may open."""
-    earlier, later = _BLOCK_TAG.findall(before), _BLOCK_TAG.findall(after)
-    return bool(earlier and not earlier[-1][0]) or bool(later and later[0][0])
+    if _open_tag(before):
+        return True
+    next_tag = _BLOCK_TAG.search(after)
+    return bool(next_tag and next_tag["slash"])
 
 
 def opened_block(prompt: str) -> str:
     """The opening tag of a reasoning block, if the prompt ends with one; otherwise ""."""
-    last = "".join(prompt.split()[-1:])
-    return f"{last}\n" if is_thinking(last) else ""
+    words = prompt.split()
+    if words and is_thinking(words[-1]):
+        return f"{words[-1]}\n"
+    return ""
 
 
 def closing_tag(response: str) -> str:
     """The tag that closes a reasoning block that the response left open; otherwise ""."""
-    tags = list(_BLOCK_TAG.finditer(response))
-    return f"\n{tags[-1][0][0]}/{tags[-1][0][1:]}" if tags and not tags[-1][1] else ""
+    tag = _open_tag(response)
+    if not tag:
+        return ""
+    bracket = tag[0]
+    return f"\n{bracket}/{tag[1:]}"
+
+
+def _open_tag(text: str) -> str:
+    """The text's last tag, if that opens a block; otherwise ""."""
+    tags = list(_BLOCK_TAG.finditer(text))
+    if not tags or tags[-1]["slash"]:
+        return ""
+    return tags[-1].group()
 
 
 def _outside_blocks(text: str) -> str:
     kept: list[str] = []
-    start, opened = 0, None
+    start = 0
+    open_block = ""
     for tag in _BLOCK_TAG.finditer(text):
-        if tag[1]:
-            # With no opening tag, the prompt held it, so all that came before was reasoning.
-            kept, start, opened = kept if opened else [], tag.end(), None
-        elif opened is None:
+        if tag["slash"]:
+            if not open_block:  # The prompt opened it, so all that came before was reasoning.
+                kept = []
+            start = tag.end()
+            open_block = ""
+        elif not open_block:
             kept.append(text[start : tag.start()])
-            start, opened = tag.end(), tag[2].lower()
+            start = tag.end()
+            open_block = tag["name"].lower()
     # An unclosed block is dropped, except for [Reasoning], which may be only a heading.
-    return "\n".join(kept if opened and opened != "reasoning" else [*kept, text[start:]])
+    if open_block in ("", "reasoning"):
+        kept.append(text[start:])
+    return "\n".join(kept)

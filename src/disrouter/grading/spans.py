@@ -49,17 +49,29 @@ def span_readings(response: str) -> list[str]:
     """
     stated = stated_answers(response)
     line = stated[0] if stated else first_line(response)
-    readings = [whole := plain(line)]
+    whole = plain(line)
+    readings = []
+    yes_or_no = _YES_OR_NO.match(whole)
+    if yes_or_no:
+        readings.append(yes_or_no[1])
     if stated:
         sentence = _SENTENCE_END.split(whole, maxsplit=1)[0]
         bold = [plain(span) for span in _BOLD.findall(line)]
-        point = bold if len(bold) == 1 and bold[0] in sentence else []
-        readings = [*point, _EXPLANATION.sub("", sentence), sentence, whole]
-    if opening := _YES_OR_NO.match(whole):
-        readings.insert(0, opening[1])
-    spans = (text.strip(_WRAPPING).removesuffix(".").strip(_WRAPPING) for text in readings)
-    starred = [line.rstrip(".")] if line.count("*") == 1 else []  # The star of A* is no markup.
-    return [span for span in dict.fromkeys([*spans, *starred]) if span and not is_rejection(span)]
+        if len(bold) == 1 and bold[0] in sentence:
+            readings.append(bold[0])
+        readings.append(_EXPLANATION.sub("", sentence))
+        readings.append(sentence)
+    readings.append(whole)
+
+    spans = [_unwrapped(reading) for reading in readings]
+    if line.count("*") == 1:  # The star of A* is no markup.
+        spans.append(line.rstrip("."))
+    return [span for span in dict.fromkeys(spans) if span and not is_rejection(span)]
+
+
+def _unwrapped(text: str) -> str:
+    """The text without the quotes, stars and full stop around it."""
+    return text.strip(_WRAPPING).removesuffix(".").strip(_WRAPPING)
 
 
 def has_sign(gold: str) -> bool:
@@ -83,16 +95,24 @@ def normalise(text: str, normaliser: Normaliser) -> list[str]:
 
 def same_span(answer: str, gold: str, normaliser: Normaliser | None = None) -> bool:
     """Whether two phrases are equal. With no `normaliser`, as in DROP, except that signs count."""
-    answer, gold = typed(answer), plain(typed(gold)) if "\\" in gold else typed(gold)
+    answer = typed(answer)
+    has_latex = "\\" in gold
+    gold = typed(gold)
+    if has_latex:
+        gold = plain(gold)
     if normaliser in ("drop", None) and NUMBER.fullmatch(gold.strip()):
         # DROP's scorer drops the sign and marks "two" and "14 yards" wrong; compare the numbers.
         digits = answer if answer.isdigit() else spell_as_digits(answer)
-        if given := _NUMBER_WITH_UNIT.fullmatch(digits):
+        given = _NUMBER_WITH_UNIT.fullmatch(digits)
+        if given:
             return close(str(whole_number(given["number"])), str(whole_number(gold)))
-    normaliser = normaliser or ("signs" if has_sign(gold) or _SUFFIX.search(answer) else "drop")
+    if not normaliser:
+        signs_matter = has_sign(gold) or _SUFFIX.search(answer)
+        normaliser = "signs" if signs_matter else "drop"
     if _SIGNED_WORD.fullmatch(answer) and not has_sign(gold):
         return False  # The official scorers drop the sign, so "C++" would match "C".
-    if not (expected := normalise(gold, normaliser)):
+    expected = normalise(gold, normaliser)
+    if not expected:
         return answer.strip().lower() == gold.strip().lower()
     return normalise(answer, normaliser) == expected and _same_decimals(answer, gold)
 
@@ -101,25 +121,36 @@ def _same_decimals(answer: str, gold: str) -> bool:
     """Whether the numbers agree. The official scorers drop "." and "/", so 2.5 would match 25."""
     if not _SPLIT_NUMBER.search(f"{answer} {gold}"):
         return True
-    ours, theirs = ([n.value.lstrip("-") for n in quantities(text)] for text in (answer, gold))
-    return ours == theirs
+    return _unsigned_numbers(answer) == _unsigned_numbers(gold)
+
+
+def _unsigned_numbers(text: str) -> list[str]:
+    return [number.value.lstrip("-") for number in quantities(text)]
 
 
 def token_f1(answer: str, gold: str, normaliser: Normaliser) -> float:
-    given, expected = normalise(answer, normaliser), normalise(gold, normaliser)
+    given = normalise(answer, normaliser)
+    expected = normalise(gold, normaliser)
     if normaliser == "drop":
         # DROP compares sets of tokens, and gives nothing to an answer that misses the number.
         numbers = {token for token in expected if _as_float(token)}
         if numbers and not numbers & set(given):
             return 0.0
-        given, expected = list(set(given)), list(set(expected))
-    shared = sum((Counter(given) & Counter(expected)).values())
-    return 2 * shared / (len(given) + len(expected)) if shared else 0.0
+        given = list(set(given))
+        expected = list(set(expected))
+    shared = (Counter(given) & Counter(expected)).total()
+    if not shared:
+        return 0.0
+    return 2 * shared / (len(given) + len(expected))
 
 
 def contains(response: str, gold: str, normaliser: Normaliser) -> bool:
+    """Whether the gold's tokens appear in the response, one after another."""
     wanted = " ".join(normalise(gold, normaliser))
-    return bool(wanted) and f" {wanted} " in f" {' '.join(normalise(response, normaliser))} "
+    if not wanted:
+        return False
+    given = " ".join(normalise(response, normaliser))
+    return f" {wanted} " in f" {given} "
 
 
 def _as_float(token: str) -> str | None:

@@ -1,6 +1,6 @@
 """Asks math-verify whether two expressions are equal, in a subprocess with a time limit.
 
-math-verify's own time limit is an alarm signal, which works only in the main thread and cannot
+math-verify limits its time by an alarm signal, which works only in the main thread and cannot
 interrupt a long calculation on big integers. Run as a program, this file is that subprocess.
 """
 
@@ -50,8 +50,10 @@ def equivalent(answer: str, gold: str) -> bool:
 
 def _start() -> "subprocess.Popen[str]":
     # -P keeps this folder, whose numbers.py has the name of a standard module, off the path.
-    command, pipe = [sys.executable, "-P", __file__], subprocess.PIPE
-    return subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, start_new_session=True)
+    command = [sys.executable, "-P", __file__]
+    return subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, start_new_session=True
+    )
 
 
 def _stop(worker: "subprocess.Popen[str]") -> None:
@@ -61,8 +63,9 @@ def _stop(worker: "subprocess.Popen[str]") -> None:
 
 
 @atexit.register
-def _stop_own() -> None:
-    if worker := _workers.pop(os.getpid(), None):
+def _stop_at_exit() -> None:
+    worker = _workers.pop(os.getpid(), None)
+    if worker:
         _stop(worker)
 
 
@@ -73,7 +76,9 @@ def _serve() -> None:
     from sympy.parsing import sympy_parser
 
     logging.disable()
-    replies, sys.stdout = sys.stdout, sys.stderr
+    # Whatever a library prints must not be read as a reply.
+    replies = sys.stdout
+    sys.stdout = sys.stderr
     evaluate = sympy_parser.parse_expr
 
     def atoms_only(text: str, *arguments: Any, **options: Any) -> Any:

@@ -1,7 +1,7 @@
 """Which option an answer names: by its letter, its text or its index."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from disrouter.grading import LETTERS
@@ -28,7 +28,9 @@ class Key:
     options: Options
 
     def letter(self, reading: str) -> str:
-        if len(letters := self.readings(reading)) > 1:
+        """The letter of the one option that the answer names, when read in this way."""
+        letters = self.readings(reading)
+        if len(letters) > 1:
             raise ValueError(
                 f"the answer {self.answer!r} could be option {' or '.join(sorted(letters))}. Put "
                 f"its letter in brackets, as in ({min(letters)})."
@@ -42,55 +44,88 @@ class Key:
 
     def readings(self, reading: str) -> set[str]:
         """The letters of all the options that the answer could name, when read in this way."""
-        answer, options = self.answer, dict(zip(LETTERS, self.options.texts, strict=False))
+        answer = self.answer
+        options = dict(zip(LETTERS, self.options.texts, strict=False))
         for names in (self.options.labels[: len(options)], self.options.written):
             if answer in names:
                 return {LETTERS[names.index(answer)]}
-        if reading in _FIRST_INDEX and (index := _INDEX.fullmatch(answer)):
-            place = int(index[1]) - _FIRST_INDEX[reading]
-            return {LETTERS[place]} if 0 <= place < len(options) else set()
-        letters = {letter for letter, option in options.items() if option == answer} or {
-            letter for letter, option in options.items() if option.casefold() == answer.casefold()
-        }
-        if (letter := self._placed(bare_letter(answer))) in options:
-            letters.add(letter)
-        if (both := _LABELLED.fullmatch(answer)) and (
-            options.get(letter := self._placed(both[1].upper())) == both[2]
-        ):
-            letters.add(letter)
-        return letters or {own for own, text in options.items() if text.lower() in synonyms(answer)}
 
-    def _placed(self, letter: str) -> str:
-        """The prompt's letter for one of the row's own, which may be in another order."""
-        own = [label.upper() for label in self.options.labels[: len(self.options.texts)]]
-        return LETTERS[own.index(letter)] if letter and letter in own else letter
+        index = _INDEX.fullmatch(answer)
+        if index and reading in _FIRST_INDEX:
+            place = int(index[1]) - _FIRST_INDEX[reading]
+            if 0 <= place < len(options):
+                return {LETTERS[place]}
+            return set()
+
+        letters = self._letters_by_text(options) | self._letters_by_label(options)
+        if letters:
+            return letters
+        return {letter for letter, text in options.items() if text.lower() in synonyms(answer)}
+
+    def _letters_by_text(self, options: Mapping[str, str]) -> set[str]:
+        """The options that the answer equals, or else those that it equals but for case."""
+        letters = {letter for letter, text in options.items() if text == self.answer}
+        if letters:
+            return letters
+        folded = self.answer.casefold()
+        return {letter for letter, text in options.items() if text.casefold() == folded}
+
+    def _letters_by_label(self, options: Mapping[str, str]) -> set[str]:
+        """The options that the answer names as "B" or as "B. granite"."""
+        letters = set()
+        letter = self._prompt_letter(bare_letter(self.answer))
+        if letter in options:
+            letters.add(letter)
+        labelled = _LABELLED.fullmatch(self.answer)
+        if labelled:
+            letter = self._prompt_letter(labelled[1].upper())
+            if options.get(letter) == labelled[2]:
+                letters.add(letter)
+        return letters
+
+    def _prompt_letter(self, letter: str) -> str:
+        """The prompt's letter for one of the row's labels, which may be in another order."""
+        labels = [label.upper() for label in self.options.labels[: len(self.options.texts)]]
+        if letter and letter in labels:
+            return LETTERS[labels.index(letter)]
+        return letter
 
 
 def bare_letter(answer: str) -> str:
     """The capital in an answer such as b or (B); empty if the answer is not just a letter."""
-    return found[1].upper() if (found := _LETTER.fullmatch(answer)) else ""
+    found = _LETTER.fullmatch(answer)
+    if not found:
+        return ""
+    return found[1].upper()
 
 
 def names_any(answer: str, options: Options, letters: Sequence[str]) -> bool:
     """Whether the answer names one of those options, in any of the `MEANINGS`."""
-    return any(Key(answer, options).readings(way) & set(letters) for way in MEANINGS)
+    key = Key(answer, options)
+    return any(key.readings(reading) & set(letters) for reading in MEANINGS)
 
 
 def possible_readings(keys: Sequence[Key]) -> tuple[list[str], int]:
     """The `MEANINGS` that fit a file's answers, and the index of a key on which they disagree."""
-    unclear = {
-        position: key
-        for position, key in enumerate(keys)
-        if key.answer not in key.options.labels and not _LETTER.fullmatch(key.answer)
-    }
+    unclear = {}
+    for position, key in enumerate(keys):
+        if key.answer not in key.options.labels and not _LETTER.fullmatch(key.answer):
+            unclear[position] = key
     if not unclear or not all(_INDEX.fullmatch(key.answer) for key in unclear.values()):
         return ["text"], 0
-    letters = {way: [key.readings(way) for key in unclear.values()] for way in MEANINGS}
-    fitting = [way for way in _FIRST_INDEX if all(letters[way])]
+
+    # For each reading, the letters that each unclear key would name.
+    letters = {}
+    for reading in MEANINGS:
+        letters[reading] = [key.readings(reading) for key in unclear.values()]
+    fitting = [reading for reading in _FIRST_INDEX if all(letters[reading])]
     # If most answers are an option's text, the rest may be typos.
-    if not fitting or 2 * sum(map(bool, letters["text"])) >= len(unclear):
+    found_as_text = sum(bool(named) for named in letters["text"])
+    if not fitting or 2 * found_as_text >= len(unclear):
         fitting.insert(0, "text")
+
     for row, position in enumerate(unclear):
-        if len({frozenset(letters[way][row]) for way in fitting}) > 1:
+        named_by_each = {frozenset(letters[reading][row]) for reading in fitting}
+        if len(named_by_each) > 1:
             return fitting, position
     return fitting[:1], 0

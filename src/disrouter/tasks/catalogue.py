@@ -21,7 +21,7 @@ Row = dict[str, Any]
 
 @dataclass(frozen=True)
 class Benchmark:
-    """A built-in benchmark's source on the hub, and the converter for its rows."""
+    """A built-in benchmark's place on the hub, and the converter for its rows."""
 
     hub_id: str
     configs: tuple[str, ...]
@@ -132,34 +132,52 @@ class BenchmarkTask(Task):
     """The task for one of `BENCHMARKS`, read from the hub or from a mirror."""
 
     def read(self, data: Data) -> Rows:
-        scored, *fitted = (read_split(self.name, split, data.root) for split in self._split_names)
-        train = [query for queries in fitted for query in queries]
-        return Rows(scored, train, scored_split=self._split_names[0])
+        eval_split = BENCHMARKS[self.name].eval_split
+        rows = Rows(test=read_split(self.name, eval_split, data.root), scored_split=eval_split)
+        for split in self._train_splits():
+            rows.train += read_split(self.name, split, data.root)
+        return rows
 
     def _downloads(self) -> list[HubSplit]:
-        return [part for split in self._split_names for part in _hub_splits(self.name, split)]
+        downloads = list(_hub_splits(self.name, BENCHMARKS[self.name].eval_split))
+        for split in self._train_splits():
+            downloads += _hub_splits(self.name, split)
+        return downloads
 
-    @property
-    def _split_names(self) -> tuple[str, ...]:
-        """The evaluation split, then any training splits."""
-        benchmark = BENCHMARKS[self.name]
-        return benchmark.eval_split, *(benchmark.train_splits if self.fitted_on else ())
+    def _train_splits(self) -> tuple[str, ...]:
+        if not self.fitted_on:
+            return ()
+        return BENCHMARKS[self.name].train_splits
 
 
 def read_split(name: str, split: str, root: Path | None) -> list[Query]:
-    return [query for part in _hub_splits(name, split) for query in part.read(part.locate(root))]
+    queries: list[Query] = []
+    for part in _hub_splits(name, split):
+        queries += part.read(part.locate(root))
+    return queries
 
 
 def _hub_splits(name: str, split: str) -> Iterator[HubSplit]:
+    """A split's parts: one for each of the benchmark's configs."""
     benchmark = BENCHMARKS[name]
     for config in benchmark.configs:
-        stem = f"{name}/{config}/{split}" if len(benchmark.configs) > 1 else f"{name}/{split}"
-        revision, convert = benchmark.parquet_revision, partial(_convert, name, stem)
-        yield HubSplit(name, benchmark.hub_id, config, split, revision, f"{stem}.parquet", convert)
+        stem = f"{name}/{split}"
+        if len(benchmark.configs) > 1:
+            stem = f"{name}/{config}/{split}"
+        yield HubSplit(
+            task=name,
+            hub_id=benchmark.hub_id,
+            config=config,
+            split=split,
+            revision=benchmark.parquet_revision,
+            place=f"{stem}.parquet",
+            check=partial(_convert, name, stem),
+        )
 
 
 def _convert(name: str, stem: str, table: pa.Table) -> list[Query]:
-    convert, queries = BENCHMARKS[name].convert, []
+    convert = BENCHMARKS[name].convert
+    queries = []
     for index, row in enumerate(table.to_pylist()):
         try:
             queries.append(Query(id=f"{stem}/{index}", benchmark=name, **convert(row)))

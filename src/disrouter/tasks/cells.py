@@ -3,7 +3,7 @@
 import ast
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -29,7 +29,8 @@ def at(row: Mapping[Any, Any], column: str) -> Any:
         return row[column]
     cell: Any = row
     for part in column.split("."):
-        cell = _parsed(cell) if isinstance(cell, str) else cell
+        if isinstance(cell, str):
+            cell = _parsed(cell)
         try:
             cell = [_field(item, part) for item in cell] if is_list(cell) else _field(cell, part)
         except (AttributeError, KeyError):
@@ -43,30 +44,36 @@ def is_list(cell: Any) -> bool:
 
 def text(cell: Any) -> str:
     """The cell as text. Refuses a spreadsheet's error value, such as #REF!."""
-    if _SPREADSHEET_ERROR.fullmatch(value := plain(cell)):
-        raise ValueError(f"{value} is a spreadsheet's error. Mend the formula, or type the value.")
+    value = plain(cell)
+    if _SPREADSHEET_ERROR.fullmatch(value):
+        raise ValueError(f"{value} is a spreadsheet's error. Fix the formula, or type the value.")
     return value
 
 
 def structure(cell: Any) -> Any:
     """The cell as a list or dict if it is one, or is one written out as text; else as it is."""
     if isinstance(cell, str):
-        return cell if (parsed := _parsed(cell.strip())) is None else parsed
+        parsed = _parsed(cell.strip())
+        return cell if parsed is None else parsed
     if not is_list(cell):
         return cell
-    is_map = len(cell) and all(isinstance(item, tuple) and len(item) == 2 for item in cell)
-    return dict(cell) if is_map else list(cell)  # Parquet gives a mapping as pairs.
+    # Parquet gives a mapping as pairs.
+    if len(cell) and all(isinstance(item, tuple) and len(item) == 2 for item in cell):
+        return dict(cell)
+    return list(cell)
 
 
 def answers(cell: Any, lists_in_text: bool, literal_key: str) -> list[str]:
     """The cell's accepted answers. With `lists_in_text`, as for a CSV, a|b is two answers."""
     if is_list(cell):
-        return [*map(plain, cell)]
+        return plain_items(cell)
     written = text(cell)
     if not lists_in_text:
         return [written]
-    if _QUOTED_LIST.fullmatch(written) and isinstance(parsed := _parsed(written), list):
-        return [*map(plain, parsed)]
+    if _QUOTED_LIST.fullmatch(written):
+        parsed = _parsed(written)
+        if isinstance(parsed, list):
+            return plain_items(parsed)
     if _NUMBER_LIST.fullmatch(written):
         raise ValueError(
             f"the answer {written[:60]!r} may be one answer or a list of accepted ones. Write a "
@@ -74,11 +81,15 @@ def answers(cell: Any, lists_in_text: bool, literal_key: str) -> list[str]:
         )
     parts = [part.strip() for part in written.split("|")]
     # The bars in |x| and P(A|B) are not separators.
-    return parts if all(part and _is_balanced(part) for part in parts) else [written]
+    if all(part and _is_balanced(part) for part in parts):
+        return parts
+    return [written]
 
 
 def _is_balanced(part: str) -> bool:
-    return sum(map(part.count, "([{")) == sum(map(part.count, ")]}"))
+    opened = sum(part.count(bracket) for bracket in "([{")
+    closed = sum(part.count(bracket) for bracket in ")]}")
+    return opened == closed
 
 
 def _parsed(written: str) -> Any:
@@ -90,13 +101,14 @@ def _parsed(written: str) -> Any:
     with suppress(ValueError, SyntaxError, RecursionError, TypeError, MemoryError):
         if _WITHOUT_COMMAS.fullmatch(written):
             return [ast.literal_eval(item) for item in re.findall(_QUOTED, written)]
-        if isinstance(value := ast.literal_eval(_as_python(written)), list | dict):
+        value = ast.literal_eval(_as_python(written))
+        if isinstance(value, list | dict):
             return value
     return None
 
 
 def _as_python(written: str) -> str:
-    """Mends what NumPy prints: array(…) around a list, and no comma between two mappings."""
+    """Fixes what NumPy prints: array(…) around a list, and no comma between two mappings."""
     if "array(" in written:
         written = _ARRAY_CALL.sub(lambda found: found["text"] or "", written)
     return _BETWEEN_MAPPINGS.sub(lambda found: found["text"] or "}, {", written)
@@ -107,9 +119,16 @@ def _field(cell: Any, name: str) -> Any:
 
 
 def plain(cell: Any) -> str:
+    """A single value as text; "" for an empty cell."""
     if is_list(cell) or isinstance(cell, dict):
         raise ValueError(
             f"expected text, not {str(cell)[:60]!r}. Flatten the value, or name its part in the "
             "task's columns, as in answers.text."
         )
-    return "" if pd.isna(cell) else str(cell).replace("\r\n", "\n").strip()
+    if pd.isna(cell):
+        return ""
+    return str(cell).replace("\r\n", "\n").strip()
+
+
+def plain_items(items: Iterable[Any]) -> list[str]:
+    return [plain(item) for item in items]

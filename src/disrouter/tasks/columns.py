@@ -1,10 +1,12 @@
 """Maps a table's columns to roles such as question: as the task says, or by the usual names."""
 
 import re
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from itertools import chain
 
 from disrouter.config import Role, TaskSettings
-from disrouter.grading import LETTERS
+from disrouter.grading import LETTERS, answer_kind
 from disrouter.tables import column_name
 
 _USUAL_NAMES: dict[Role, str] = {
@@ -26,17 +28,28 @@ _RARER_NAMES: dict[Role, str] = {
 _WRONG = re.compile(r"(?:distractor|(?:incorrect|wrong)(?:_answer|_option)?)(?:s|_?\d{1,2})")
 # One column for each option: a, b, …; option_a; choice1; answer0; opa.
 OPTION = re.compile(r"((?:option|choice|answer|ending|opt?)_?|)\(?([a-z]|\d{1,2})\)?")
+# The ways in which such columns count.
+_OPTION_MARKS: list[Sequence[str]] = [
+    LETTERS.lower(),
+    [str(number) for number in range(26)],
+    [str(number) for number in range(1, 27)],
+]
+# The columns that a task names for each role.
 Given = Mapping[Role, Sequence[str] | None]
 
 
 def may_be_read(name: str, given: Given) -> bool:
-    named = {_root(column) for columns in given.values() for column in columns or ()}
-    usual = any(name in _names(role) for role in _USUAL_NAMES)
-    return usual or name in named or bool(OPTION.fullmatch(name) or _WRONG.fullmatch(name))
+    """Whether a column of this name could get a role."""
+    if any(name in _names(role) for role in _USUAL_NAMES):
+        return True
+    if name in _roots(given):
+        return True
+    return bool(OPTION.fullmatch(name) or _WRONG.fullmatch(name))
 
 
 def may_be_question(name: str, given: Given) -> bool:
-    return name in [*map(_root, given.get("question") or ()), *_names("question")]
+    named = [_root(column) for column in given.get("question") or ()]
+    return name in named or name in _names("question")
 
 
 def assign(
@@ -46,9 +59,33 @@ def assign(
 
     There may be no answer column, since messages or scored options can hold the answer.
     """
-    given = task.columns
-    roles = {role: [*map(column_name, columns or ())] for role, columns in given.items()}
-    for role, columns in roles.items():
+    roles = _named_roles(header, task.columns, key)
+    taken = _roots(roles)
+    free = [name for name in header if name not in taken]
+    _add_usual_roles(roles, free, key, golds)
+
+    # An `input` beside an `instruction` is only what that instruction is about.
+    found_input = "question" not in task.columns and roles.get("question") == ["input"]
+    if found_input and "instruction" in free:
+        roles["question"] = ["instruction", "input"]
+    if "answer" not in roles:
+        roles["answer"] = _answer_among(roles.get("choices", []))
+    if "choices" not in roles:
+        roles["choices"] = _option_columns(free)
+        wrong = [name for name in free if _WRONG.fullmatch(name)]
+        may_have_options = task.kind is None or answer_kind(task.kind).has_options
+        if wrong and may_have_options and not roles["choices"] and len(roles["answer"]) == 1:
+            roles["choices"] = roles["answer"] + wrong
+    if not roles.get("question"):
+        raise ValueError(missing("question", header, key))
+    return {role: columns for role, columns in roles.items() if columns}
+
+
+def _named_roles(header: Collection[str], given: Given, key: str) -> dict[Role, list[str]]:
+    """The roles whose columns the task names, checked against the header."""
+    roles = {}
+    for role, names in given.items():
+        columns = [column_name(name) for name in names or ()]
         for column in columns:
             if column not in header and _root(column) not in header:
                 raise ValueError(
@@ -56,51 +93,51 @@ def assign(
                 )
         if len(columns) > 1 and role in ("split", "id", "benchmark"):
             raise ValueError(f"can have one {role} column. Name only one in {key}.{role}.")
-    taken = {_root(column) for columns in roles.values() for column in columns}
-    free = [name for name in header if name not in taken]
-    for role, names in [*_USUAL_NAMES.items(), *_RARER_NAMES.items()]:
+        roles[role] = columns
+    return roles
+
+
+def _add_usual_roles(
+    roles: dict[Role, list[str]], free: Collection[str], key: str, golds: bool
+) -> None:
+    """Gives each role that has no column the free one that has a usual name for it."""
+    for role, names in chain(_USUAL_NAMES.items(), _RARER_NAMES.items()):
         found = [name for name in names.split() if name in free]
         if role in roles or not found:
             continue
-        if len(found) > 1 and found[0] != role:
-            if role == "id" or (role == "answer" and not golds):
-                continue
+        is_ambiguous = len(found) > 1 and found[0] != role
+        is_optional = role == "id" or (role == "answer" and not golds)
+        if not is_ambiguous:
+            roles[role] = found[:1]
+        elif not is_optional:
             raise ValueError(
                 f"has {_list(found)}, and any may be the {role}. Choose with +{key}.{role}=NAME."
             )
-        roles[role] = found[:1]
-    # An `input` beside an `instruction` is only what that instruction is about.
-    if "question" not in given and roles.get("question") == ["input"] and "instruction" in free:
-        roles["question"] = ["instruction", "input"]
-    if "answer" not in roles:  # The right option may be named as one of the choices.
-        own = roles.get("choices", [])
-        roles["answer"] = [name for name in own if name in _names("answer") and len(own) > 1][:1]
-    if "choices" not in roles:
-        roles["choices"] = _option_columns(free)
-        wrong = [*filter(_WRONG.fullmatch, free)]
-        if (
-            wrong
-            and not roles["choices"]
-            and len(roles["answer"]) == 1
-            and task.kind in (None, "choice")
-        ):
-            roles["choices"] = [*roles["answer"], *wrong]
-    if not roles.get("question"):
-        raise ValueError(missing("question", header, key))
-    return {role: columns for role, columns in roles.items() if columns}
+
+
+def _answer_among(choice_columns: Sequence[str]) -> list[str]:
+    """The column of the right option, where it is named as one of several choices."""
+    if len(choice_columns) < 2:
+        return []
+    return [name for name in choice_columns if name in _names("answer")][:1]
 
 
 def unused(header: Collection[str], roles: Mapping[Role, Sequence[str]]) -> list[str]:
-    used = {name for columns in roles.values() for c in columns for name in (c, _root(c))}
+    used = _roots(roles)
+    for columns in roles.values():
+        used.update(columns)
     return [name for name in header if name and name not in used]
 
 
 def missing(role: Role, header: Collection[str], key: str) -> str:
-    reference = " If there are no answers, take a member's as the golds with reference=MEMBER."
-    return (
+    """The message for a file that has no column for this role."""
+    message = (
         f"has no {role!r} column; it has {_list(header)}. Rename one, or name it with "
-        f"+{key}.{role}=NAME.{reference if role == 'answer' else ''}"
+        f"+{key}.{role}=NAME."
     )
+    if role == "answer":
+        message += " If there are no answers, take a member's as the golds with reference=MEMBER."
+    return message
 
 
 def _names(role: Role) -> list[str]:
@@ -109,17 +146,35 @@ def _names(role: Role) -> list[str]:
 
 def _option_columns(header: Sequence[str]) -> list[str]:
     """The longest run of two or more names that count up from a, 0 or 1, such as opa, opb."""
-    found = {match.groups(): name for name in header if (match := OPTION.fullmatch(name))}
-    runs = []
-    for prefix in dict.fromkeys(prefix for prefix, _ in found):
-        for marks in (LETTERS.lower(), map(str, range(26)), map(str, range(1, 27))):
-            names = [found.get((prefix, mark)) for mark in marks]
-            runs.append([str(name) for name in names[: [*names, None].index(None)]])
-    return longest if len(longest := max(runs, key=len, default=[])) > 1 else []
+    by_prefix: dict[str, dict[str, str]] = defaultdict(dict)
+    for name in header:
+        match = OPTION.fullmatch(name)
+        if match:
+            prefix, mark = match.groups()
+            by_prefix[prefix][mark] = name
+    longest: list[str] = []
+    for by_mark in by_prefix.values():
+        for marks in _OPTION_MARKS:
+            run = []
+            for mark in marks:
+                if mark not in by_mark:
+                    break
+                run.append(by_mark[mark])
+            if len(run) > max(len(longest), 1):
+                longest = run
+    return longest
 
 
 def _root(column: str) -> str:
+    """The table's column that a dotted name reaches into."""
     return column_name(column).partition(".")[0]
+
+
+def _roots(roles: Given) -> set[str]:
+    roots: set[str] = set()
+    for columns in roles.values():
+        roots.update(_root(column) for column in columns or ())
+    return roots
 
 
 def _list(names: Collection[str]) -> str:

@@ -46,7 +46,8 @@ class HubSplit:
     def locate(self, root: Path | None) -> Path:
         if root is None:
             return self._from_hub()
-        if not (path := root / self.place).is_file():
+        path = root / self.place
+        if not path.is_file():
             raise InputError(
                 f"{path} is missing. Fetch it with `disrouter mirror dir={root}`, point data.root "
                 f"at a mirror that has it, or leave {self.task} out of benchmarks."
@@ -68,12 +69,16 @@ class HubSplit:
 
     def save(self, folder: Path, root: Path | None) -> None:
         """Adds the split to the mirror in `folder`, or checks the copy that is there."""
-        target = folder / self.place
-        source = target if target.is_file() else self.locate(None if root == folder else root)
-        self.read(source)
-        if source != target:
-            with atomic(target) as scratch:
-                scratch.write_bytes(source.read_bytes())
+        copy = folder / self.place
+        if copy.is_file():
+            self.read(copy)
+            return
+        # A mirror cannot be filled from itself.
+        original = self.locate(None if root == folder else root)
+        self.read(original)
+        if original != copy:
+            with atomic(copy) as scratch:
+                scratch.write_bytes(original.read_bytes())
 
     def _from_hub(self) -> Path:
         import datasets
@@ -118,15 +123,18 @@ class HubSplit:
         return self.is_read(column_name(column))
 
     def _check_size(self, table: pa.Table) -> None:
-        if table.select([*filter(self._is_read, table.column_names)]).nbytes > MOST_BYTES:
+        columns = [name for name in table.column_names if self._is_read(name)]
+        if table.select(columns).nbytes > MOST_BYTES:
             raise too_large(f"{self.hub_id} ({self.split})", MOST_BYTES)
 
     def _download(self, scratch: str) -> pa.Table:
         import datasets
 
         builder = _builder(self.hub_id, self.config, self.revision)
-        files, split = builder.config.data_files, self.split
-        if split not in (offered := files or builder.info.splits):
+        split = self.split
+        files = builder.config.data_files
+        offered = files or builder.info.splits
+        if split not in offered:
             raise _Unusable(f"it has no such split, only {', '.join(map(str, offered))}")
         if not files:  # Offline, `datasets` offers what an earlier `load_dataset` cached.
             return builder.as_dataset(split).data.table
@@ -151,11 +159,14 @@ def _builder(hub_id: str, config: str | None, revision: str | None) -> Any:
     import datasets
     from huggingface_hub import dataset_info
 
-    if not (offline := datasets.config.HF_HUB_OFFLINE):
+    offline = datasets.config.HF_HUB_OFFLINE
+    if not offline:
         # `datasets` retries for minutes, so first try the hub with a short timeout. Pinning the
         # commit also stops `datasets` from contacting the data viewer, which is another host.
         revision = dataset_info(hub_id, revision=revision, timeout=HUB_TIMEOUT_SECONDS).sha
     try:
         return datasets.load_dataset_builder(hub_id, config, revision=revision)
     except (ValueError, RuntimeError) as error:  # No such config; a loading script.
-        raise (FileNotFoundError if offline else _Unusable)(first_line(error)) from error
+        if offline:
+            raise FileNotFoundError(first_line(error)) from error
+        raise _Unusable(first_line(error)) from error

@@ -13,9 +13,14 @@ from disrouter.types import Query
 # The keys of a message's role and text: OpenAI's, Gemini's and ShareGPT's.
 _KEYS = (("role", "content"), ("role", "parts"), ("from", "value"))
 _ROLES = {
-    **dict.fromkeys(["system", "developer"], "system"),
-    **dict.fromkeys(["user", "human"], "user"),
-    **dict.fromkeys(["assistant", "gpt", "model", "bot"], "assistant"),
+    "system": "system",
+    "developer": "system",
+    "user": "user",
+    "human": "user",
+    "assistant": "assistant",
+    "gpt": "assistant",
+    "model": "assistant",
+    "bot": "assistant",
 }
 # Text that starts as a list of messages, unless that list closes and a question about it follows.
 _BROKEN_MESSAGES = re.compile(
@@ -36,15 +41,18 @@ class Conversation:
 
 def conversation(cell: Any) -> Conversation:
     """The chat in a question's cell. Plain text is a question alone."""
-    if (given := turns(cell)) is None:
+    given = turns(cell)
+    if given is None:
         return Conversation(cells.text(cell))
     system = "\n\n".join(text for role, text in given if role == "system" and text)
     spoken = [(role, text) for role, text in given if role != "system"]
-    if not (asked := [place for place, (role, _) in enumerate(spoken) if role == "user"]):
+    asked = [place for place, (role, _) in enumerate(spoken) if role == "user"]
+    if not asked:
         raise ValueError("none of its chat messages is the user's. Give the question that role.")
     last = asked[-1]
+    _, question = spoken[last]
     reply = "\n".join(text for _, text in spoken[last + 1 :])
-    return Conversation(spoken[last][1], system, transcript(spoken[:last]), reply)
+    return Conversation(question, system, transcript(spoken[:last]), reply)
 
 
 def turns(cell: Any) -> Turns | None:
@@ -54,11 +62,15 @@ def turns(cell: Any) -> Turns | None:
         raise ValueError("its chat messages cannot be read. Write them as a whole JSON list.")
     if isinstance(value, dict):  # A whole request, or a single message.
         value = cells.structure(value.get("messages", [value]))
-    if not (isinstance(value, list) and value and all(isinstance(m, dict) for m in value)):
+    if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
         return None
-    given = [{str(key).lower(): part for key, part in message.items()} for message in value]
-    keys = next((pair for pair in _KEYS if any(set(pair) <= set(m) for m in given)), None)
-    return None if keys is None else [_turn(message, *keys) for message in given]
+    messages = []
+    for item in value:
+        messages.append({str(key).lower(): part for key, part in item.items()})
+    for role_key, text_key in _KEYS:
+        if any(role_key in message and text_key in message for message in messages):
+            return [_turn(message, role_key, text_key) for message in messages]
+    return None
 
 
 def with_earlier_turns(queries: Sequence[Query], earlier: Sequence[str]) -> list[Query]:
@@ -91,6 +103,8 @@ def _turn(message: dict[str, Any], role_key: str, text_key: str) -> tuple[str, s
 
 
 def _text_of(part: Any) -> str:
-    if isinstance(part, dict) and (part := part.get("text")) is None:
-        raise ValueError("a chat message has a part that is not text. Leave that row out.")
+    if isinstance(part, dict):
+        part = part.get("text")
+        if part is None:
+            raise ValueError("a chat message has a part that is not text. Leave that row out.")
     return cells.plain(part)

@@ -1,31 +1,25 @@
-"""How a query is put to a model, and the form of a trained agent's answer."""
+"""How a query is put to a model."""
 
 import re
 from collections.abc import Iterable
-from itertools import product
 from typing import get_args
 
-from disrouter.grading import LETTERS
+from disrouter.grading import KINDS, LETTERS, answer_kind
 from disrouter.types import Kind, Prompt, PromptStyle, Query, Request
 
 __all__ = ["about"]
 
-_WANTED: dict[Kind, str] = {
-    "choice": "the letter of the right option",
-    "number": "a number",
-    "span": "a short phrase or a number",
-    "math": "a number or an expression in LaTeX",
-    "judge": "a sentence or two",
-}
-# Every answer of a trained agent starts with these, so its first token tells answer from rejection.
-OPENERS = {"cot": "Reasoning:", "direct": "Answer:"}
+# How `question_text` starts a list of options.
+_FIRST_OPTION = "\nOptions:\n(A) "
 
 
 def question_text(query: Query) -> str:
-    options = [
-        f"({letter}) {choice}" for letter, choice in zip(LETTERS, query.choices, strict=False)
-    ]
-    return "\n".join([query.question, *(["Options:", *options] if options else [])])
+    lines = [query.question]
+    if query.choices:
+        lines.append("Options:")
+    for letter, choice in zip(LETTERS, query.choices, strict=False):
+        lines.append(f"({letter}) {choice}")
+    return "\n".join(lines)
 
 
 def routed_text(query: Query) -> str:
@@ -39,21 +33,15 @@ def transcript(turns: Iterable[tuple[str, str]]) -> str:
 
 def about(query: Query, asking: str, lead: str = "") -> Prompt:
     """A prompt with the query's system prompt, passage and question, followed by `asking`."""
-    return Prompt(
-        f"Question: {question_text(query)}\n\n{asking}", query.context, lead, query.system
-    )
+    body = f"Question: {question_text(query)}\n\n{asking}"
+    return Prompt(body, query.context, lead, query.system)
 
 
 def answering(query: Query, style: PromptStyle) -> Prompt:
-    # Asked for a bare number, small models still start to reason and hit the token limit.
-    lead = "The answer:" if style == "direct" and query.kind == "number" else ""
-    return about(query, query.instruction or instruction(query.kind, style), lead)
-
-
-def instruction(kind: Kind, style: PromptStyle) -> str:
-    if style == "direct":
-        return f"Give only the answer, as {_WANTED[kind]}."
-    return f'End with "Answer:" and {_WANTED[kind]}. Let\'s think step by step.'
+    """The prompt that asks for the query's answer."""
+    kind = answer_kind(query.kind)
+    instruction = query.instruction or kind.instruction(style)
+    return about(query, instruction, kind.lead(style))
 
 
 def request(prompt: Prompt, query: Query, limit: int, follow_up: int = 0) -> Request:
@@ -61,28 +49,49 @@ def request(prompt: Prompt, query: Query, limit: int, follow_up: int = 0) -> Req
     return Request(prompt, limit, kind=query.kind, choices=query.choices, follow_up=follow_up)
 
 
-def target(reasoning: str, answer: str, style: PromptStyle) -> str:
-    line = f"Answer: {answer}"
-    return line if style == "direct" else f"{OPENERS[style]} {reasoning}\n{line}"
-
-
 def unwrapped(
-    text: str, own: Iterable[str] = (), own_style: PromptStyle = "cot"
+    text: str, custom_instructions: Iterable[str] = (), custom_style: PromptStyle = "cot"
 ) -> tuple[Query, PromptStyle] | None:
     """Parses a prompt that `answering` made, as another pool sends it. None if `text` is not one.
 
-    `own` lists custom instructions to recognise. They do not tell a number from a span.
+    `custom_instructions` are recognised too. They do not tell a number from a span.
     """
-    own_kind: Kind = "choice" if "\nOptions:\n(A) " in text else "span"
-    usual = product(_WANTED, get_args(PromptStyle), [""])
-    for kind, style, wording in [*((own_kind, own_style, words) for words in own), *usual]:
-        if text.endswith(ending := f"\n\n{wording or instruction(kind, style)}"):
-            passage, _, question = f"\n\n{text[: -len(ending)]}".rpartition("\n\nQuestion: ")
-            options = []
-            if kind == "choice" and "\nOptions:\n(A) " in question:
-                question, _, listed = question.rpartition("\nOptions:\n(A) ")
-                options = re.split(r"\n\([B-Z]\) ", listed)
-            query = Query("", "", question, kind, (), tuple(options), passage[2:], "drop", wording)
-            if answering(query, style).text == text:
+    custom_kind: Kind = "choice" if _FIRST_OPTION in text else "span"
+    for instruction in custom_instructions:
+        query = _query_in(text, custom_kind, custom_style, instruction)
+        if query:
+            return query, custom_style
+    for kind in KINDS:
+        for style in get_args(PromptStyle):
+            query = _query_in(text, kind, style, "")
+            if query:
                 return query, style
     return None
+
+
+def _query_in(text: str, kind: Kind, style: PromptStyle, custom_instruction: str) -> Query | None:
+    """The query of this kind and wording whose prompt is exactly `text`, if there is one."""
+    instruction = custom_instruction or answer_kind(kind).instruction(style)
+    ending = f"\n\n{instruction}"
+    if not text.endswith(ending):
+        return None
+    # With a blank line in front, a prompt that has no passage splits as the others do.
+    padded = "\n\n" + text.removesuffix(ending)
+    passage, _, question = padded.rpartition("\n\nQuestion: ")
+    options = []
+    if answer_kind(kind).has_options and _FIRST_OPTION in question:
+        question, _, listed = question.rpartition(_FIRST_OPTION)
+        options = re.split(r"\n\([B-Z]\) ", listed)
+    query = Query(
+        id="",
+        benchmark="",
+        question=question,
+        kind=kind,
+        golds=(),
+        choices=tuple(options),
+        context=passage.removeprefix("\n\n"),
+        instruction=custom_instruction,
+    )
+    if answering(query, style).text != text:
+        return None
+    return query

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from disrouter.errors import InputError
+from disrouter.grading import answer_kind
 from disrouter.tasks.answer_keys import bare_letter
 from disrouter.tasks.positions import fixed_place
 from disrouter.tasks.task import Task
@@ -13,7 +14,9 @@ from disrouter.types import Query
 # An answer of more words than this is a sentence, which a right reply would word differently.
 _MOST_EXACT_WORDS = 6
 _SHORT_SENTENCE = re.compile(r"[A-Z]\S*(?: \S+){2,} [a-z]+[.!]|.{12,}\u3002")
-_MOST_SENTENCES_IN_SPANS, _MOST_SENTENCES_IN_ROWS = 0.2, 0.01
+# The shares of the spans, and of all rows, that may be sentences.
+_MOST_SENTENCES_IN_SPANS = 0.2
+_MOST_SENTENCES_IN_ROWS = 0.01
 _OPTION_LETTERS = frozenset("ABCDEFGHIJ")
 _SAYS_OPTIONS = re.compile(r"(?<![a-z])(?:choice|option|ending|candidate|alternative)")
 _ENDS_IN_MARK = re.compile(r"(?:\d|_[a-h])$")
@@ -22,7 +25,9 @@ _ENDS_IN_MARK = re.compile(r"(?:\d|_[a-h])$")
 def check_benchmark(task: Task, queries: Sequence[Query], unused: Sequence[str]) -> None:
     """Checks one benchmark's queries. `unused` are the columns that were not read."""
     name = queries[0].benchmark
-    if place := fixed_place([query for query in queries if query.kind == "choice"]):
+    with_options = [query for query in queries if answer_kind(query.kind).has_options]
+    place = fixed_place(with_options)
+    if place:
         raise InputError(
             f"{name}: {place} is nearly always the right option, so always saying it would score "
             "well. The options cannot be shuffled, since their letters are in the text. Give them "
@@ -30,20 +35,23 @@ def check_benchmark(task: Task, queries: Sequence[Query], unused: Sequence[str])
         )
     if not task.settings.grader:
         _refuse_sentences(task, queries)
-    if not (task.settings.kind or task.has_own_grader):
+    if not (task.settings.kind or task.has_user_grader):
         _refuse_unread_options(task, queries, unused)
 
 
 def sentences_among(queries: Sequence[Query]) -> list[Query]:
     """The queries whose golds are sentences under exact match, if there are more than a few."""
     spans = [query for query in queries if query.kind == "span"]
-    found = [q for q in spans if all(_is_sentence(gold, q) for gold in q.golds)]
+    found = [query for query in spans if all(_is_sentence(gold, query) for gold in query.golds)]
     few = max(_MOST_SENTENCES_IN_SPANS * len(spans), _MOST_SENTENCES_IN_ROWS * len(queries))
-    return found if len(found) > few else []
+    if len(found) <= few:
+        return []
+    return found
 
 
 def _refuse_sentences(task: Task, queries: Sequence[Query]) -> None:
-    if found := sentences_among(queries):
+    found = sentences_among(queries)
+    if found:
         raise InputError(
             f"{found[0].benchmark}: {len(found)} of the answers are whole sentences, such as "
             f"{found[0].golds[0][:50]!r}, and exact match would mark a right paraphrase wrong. "
@@ -60,19 +68,22 @@ def _is_sentence(gold: str, query: Query) -> bool:
 
 
 def _refuse_unread_options(task: Task, queries: Sequence[Query], unused: Sequence[str]) -> None:
-    name, golds = queries[0].benchmark, [q.golds[0] for q in queries if q.kind != "choice"]
+    name = queries[0].benchmark
+    golds = [query.golds[0] for query in queries if not answer_kind(query.kind).has_options]
     fix = (
         f"but no options were read. Name their column with {task.override('columns.choices=NAME')}"
         ", or several as [FIRST,SECOND]."
     )
-    if 2 * sum(bare_letter(gold) in _OPTION_LETTERS for gold in golds) > len(queries):
+    letters = [gold for gold in golds if bare_letter(gold) in _OPTION_LETTERS]
+    if 2 * len(letters) > len(queries):
         raise InputError(
             f"{name}: the answers are letters, {fix} If the questions list them, add "
             f"{task.override('kind=choice')}; if they have none, {task.override('kind=span')}."
         )
     if len(golds) < len(queries) or "choices" in task.settings.columns:
         return
-    if indexed := _columns_indexed_by(golds, unused):
+    indexed = _columns_indexed_by(golds, unused)
+    if indexed:
         raise InputError(
             f"{name}: the answers may be indices into {', '.join(indexed)}, {fix} If there are "
             f"none, add {task.override('kind=number')}."
@@ -85,9 +96,10 @@ def _columns_indexed_by(golds: Sequence[str], unused: Sequence[str]) -> list[str
         return []
     highest = max(map(int, golds))
     runs = Counter(name[:-1] for name in unused if _ENDS_IN_MARK.search(name))
-    return [
-        name
-        for name in unused
-        if runs[name[:-1]] >= max(2, highest)
-        or (_SAYS_OPTIONS.search(name) and highest <= len(_OPTION_LETTERS))
-    ]
+    indexed = []
+    for name in unused:
+        is_in_a_run = runs[name[:-1]] >= max(2, highest)
+        is_named_for_options = _SAYS_OPTIONS.search(name) and highest <= len(_OPTION_LETTERS)
+        if is_in_a_run or is_named_for_options:
+            indexed.append(name)
+    return indexed

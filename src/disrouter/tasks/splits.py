@@ -11,9 +11,16 @@ from disrouter.types import Query
 CALIBRATION_SHARE = 0.25
 # What a user's `split` column may say, and what it means.
 SPLIT_NAMES = {
-    **dict.fromkeys(["train", "training"], "train"),
-    **dict.fromkeys(["calibration", "validation", "valid", "val", "dev"], "calibration"),
-    **dict.fromkeys(["test", "eval", "evaluation"], "test"),
+    "train": "train",
+    "training": "train",
+    "calibration": "calibration",
+    "validation": "calibration",
+    "valid": "calibration",
+    "val": "calibration",
+    "dev": "calibration",
+    "test": "test",
+    "eval": "test",
+    "evaluation": "test",
 }
 
 
@@ -36,8 +43,9 @@ class Splits:
     @cached_property
     def fingerprints(self) -> dict[str, str]:
         return {
-            name: digest(getattr(self, name))[:12]
-            for name in ("train", "calibration", "evaluation")
+            "train": digest(self.train)[:12],
+            "calibration": digest(self.calibration)[:12],
+            "evaluation": digest(self.evaluation)[:12],
         }
 
 
@@ -49,18 +57,26 @@ def stem(query: Query) -> str:
 
 def with_options(query: Query) -> str:
     """The stem and the options, sorted so that shuffling them gives the same text."""
-    options = () if query.context else sorted(choice.casefold() for choice in query.choices)
+    if query.context:
+        return stem(query)
+    options = sorted(choice.casefold() for choice in query.choices)
     return "\n".join([stem(query), *options])
 
 
 def topic(query: Query) -> str:
     """The text by which duplicates are found: no two splits may share a topic."""
-    return with_options(query) if query.shares_stem else stem(query)
+    if query.shares_stem:
+        return with_options(query)
+    return stem(query)
 
 
 def topics(queries: Iterable[Query]) -> set[str]:
     """Each query's topic, and its stem with options, which may be its topic in another task."""
-    return {text for query in queries for text in (topic(query), with_options(query))}
+    found = set()
+    for query in queries:
+        found.add(topic(query))
+        found.add(with_options(query))
+    return found
 
 
 def unit_hash(text: str, seed: int, purpose: str) -> float:
@@ -69,7 +85,12 @@ def unit_hash(text: str, seed: int, purpose: str) -> float:
 
 
 def sample(queries: Iterable[Query], size: int | None, seed: int) -> list[Query]:
-    return sorted(queries, key=lambda q: digest(seed, q.context, q.question, q.choices))[:size]
+    """The first `size` queries in an order that the seed fixes; all of them with None."""
+
+    def rank(query: Query) -> str:
+        return digest(seed, query.context, query.question, query.choices)
+
+    return sorted(queries, key=rank)[:size]
 
 
 def carve_calibration(queries: Iterable[Query], seed: int) -> tuple[list[Query], list[Query]]:
@@ -77,11 +98,17 @@ def carve_calibration(queries: Iterable[Query], seed: int) -> tuple[list[Query],
     train: list[Query] = []
     calibration: list[Query] = []
     for query in queries:
-        held_out = unit_hash(topic(query), seed, "calibration") < CALIBRATION_SHARE
-        (calibration if held_out else train).append(query)
+        if unit_hash(topic(query), seed, "calibration") < CALIBRATION_SHARE:
+            calibration.append(query)
+        else:
+            train.append(query)
     return train, calibration
 
 
 def without_topics(queries: Iterable[Query], others: Iterable[Query]) -> list[Query]:
     taken = topics(others)
-    return [q for q in queries if topic(q) not in taken and with_options(q) not in taken]
+    kept = []
+    for query in queries:
+        if topic(query) not in taken and with_options(query) not in taken:
+            kept.append(query)
+    return kept

@@ -23,7 +23,7 @@ _TOWNS = [
 _GOODS = [
     "pens", "cups", "books", "stamps", "coins", "apples", "shells", "cards", "marbles", "candles",
 ]  # fmt: skip
-_KINDS = {
+_CATEGORIES = {
     "an animal": ["goat", "horse", "tiger", "rabbit", "sheep", "camel", "wolf", "monkey"],
     "a fruit": ["pear", "mango", "lemon", "cherry", "banana", "peach", "plum", "melon"],
     "a tool": ["hammer", "wrench", "drill", "chisel", "shovel", "screwdriver", "saw", "rake"],
@@ -38,23 +38,30 @@ _KINDS = {
 
 
 def _word_problem(rng: Random, level: int) -> dict[str, Any]:
-    (owner, other), (good, extra) = rng.sample(_WORKERS, 2), rng.sample(_GOODS, 2)
+    owner, other = rng.sample(_WORKERS, 2)
+    good, extra = rng.sample(_GOODS, 2)
     counts = rng.sample(range(2, 30), 3)
     facts = [
         f"The {owner} has {counts[0]} {good}.",
         f"The {other} has {counts[1]} {extra}.",
         f"The {other} has {counts[2]} {good}.",
     ][: level + 1]
-    question, answer = f"How many {good} does the {owner} have?", counts[0]
     if level == 3:
-        question, answer = f"How many {good} do they have together?", counts[0] + counts[2]
+        question = f"How many {good} do they have together?"
+        answer = counts[0] + counts[2]
+    else:
+        question = f"How many {good} does the {owner} have?"
+        answer = counts[0]
     rng.shuffle(facts)
-    return {"question": " ".join([*facts, question]), "kind": "number", "golds": (str(answer),)}
+    story = " ".join(facts)
+    return {"question": f"{story} {question}", "kind": "number", "golds": (str(answer),)}
 
 
 def _option_question(rng: Random, level: int) -> dict[str, Any]:
+    # The right option is the first of `things`.
     if level < 2:
-        workers, things = rng.sample(_WORKERS, level + 1), rng.sample(_TOWNS, 4)
+        workers = rng.sample(_WORKERS, level + 1)
+        things = rng.sample(_TOWNS, 4)
         facts = [
             f"The {worker} sells {rng.choice(_GOODS)} and lives in {town}."
             for worker, town in zip(workers, things, strict=False)
@@ -62,11 +69,12 @@ def _option_question(rng: Random, level: int) -> dict[str, Any]:
         context = " ".join(rng.sample(facts, len(facts)))
         question = f"Where does the {workers[0]} live?"
     else:
-        kinds = rng.sample(list(_KINDS), 4)
-        things = [rng.choice(_KINDS[kind]) for kind in kinds]
-        question = f"Which one is {kinds[0]}?"
+        categories = rng.sample(list(_CATEGORIES), 4)
+        things = [rng.choice(_CATEGORIES[category]) for category in categories]
+        question = f"Which one is {categories[0]}?"
         if level == 3:
-            things[1:], question = rng.sample(_KINDS[kinds[1]], 3), f"Which one is not {kinds[1]}?"
+            things[1:] = rng.sample(_CATEGORIES[categories[1]], 3)
+            question = f"Which one is not {categories[1]}?"
         context = f"A picture shows these: {', '.join(rng.sample(things, 4))}."
     options = tuple(rng.sample(things, 4))
     golds = (LETTERS[options.index(things[0])],)
@@ -80,11 +88,14 @@ def _option_question(rng: Random, level: int) -> dict[str, Any]:
 
 
 def _passage_question(rng: Random, level: int) -> dict[str, Any]:
-    workers, towns = rng.sample(_WORKERS, 4), rng.sample(_TOWNS, 3)
+    workers = rng.sample(_WORKERS, 4)
+    towns = rng.sample(_TOWNS, 3)
     facts = [f"The {who} lives in {town}." for who, town in zip(workers, towns, strict=False)]
-    question, answer = f"Where does the {workers[0]} live?", towns[0]
+    question = f"Where does the {workers[0]} live?"
+    answer = towns[0]
     if level == 1:
-        question, answer = f"Who lives in {towns[0]}?", workers[0]
+        question = f"Who lives in {towns[0]}?"
+        answer = workers[0]
     if level == 2:
         facts[0] = f"The {workers[0]} left {towns[1]} for {towns[0]} last year."
     if level == 3:
@@ -105,14 +116,19 @@ TASKS: dict[str, Callable[[Random, int], dict[str, Any]]] = {
 def generate(name: str) -> tuple[list[Query], list[Query]]:
     """A task's training and evaluation rows. An id holds the row's level, from 0 to 3."""
     rng = Random(name)
-    queries = [
-        Query(id=f"{name}/level{index % 4}/{index}", benchmark=name, **TASKS[name](rng, index % 4))
-        for index in range(_ROWS_GENERATED)
-    ]
+    by_topic = {}
+    for index in range(_ROWS_GENERATED):
+        level = index % 4
+        fields = TASKS[name](rng, level)
+        query = Query(id=f"{name}/level{level}/{index}", benchmark=name, **fields)
+        by_topic[topic(query)] = query
     train: list[Query] = []
     evaluation: list[Query] = []
-    for text, query in {topic(query): query for query in queries}.items():
-        (evaluation if unit_hash(text, 0, "test") < _EVALUATION_SHARE else train).append(query)
+    for text, query in by_topic.items():
+        if unit_hash(text, 0, "test") < _EVALUATION_SHARE:
+            evaluation.append(query)
+        else:
+            train.append(query)
     return train, evaluation
 
 

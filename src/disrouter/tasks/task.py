@@ -7,7 +7,7 @@ from typing import Any, ClassVar, get_args
 
 from disrouter.config import Data, TaskSettings
 from disrouter.errors import InputError
-from disrouter.grading import own_grader
+from disrouter.grading import load_grader
 from disrouter.tasks.hub_splits import HubSplit
 from disrouter.types import Normaliser, PromptStyle, Query
 
@@ -19,13 +19,13 @@ class Rows:
     test: list[Query] = field(default_factory=list)
     train: list[Query] = field(default_factory=list)
     calibration: list[Query] = field(default_factory=list)  # If empty, taken from `train`.
-    scored_split: str = "test"  # The source's name for the split in `test`.
-    shuffled: bool = False  # Whether some options are not in the source's order.
+    scored_split: str = "test"  # The data set's name for the split in `test`.
+    shuffled: bool = False  # Whether some options are not in the data set's order.
 
 
 @dataclass(frozen=True)
 class Task(ABC):
-    """A source of questions, with its prompt and grader. Subclasses implement `read`."""
+    """A set of questions, with its prompt and grader. Subclasses implement `read`."""
 
     name: str
     settings: TaskSettings = field(default_factory=TaskSettings)
@@ -34,8 +34,8 @@ class Task(ABC):
     synthetic: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
-        if self.has_own_grader:
-            own_grader(self.settings.grader)
+        if self.has_user_grader:
+            load_grader(self.settings.grader)
 
     @abstractmethod
     def read(self, data: Data) -> Rows:
@@ -43,8 +43,12 @@ class Task(ABC):
 
     def files(self, data: Data) -> list[Path]:
         """The local files that the rows come from, so that a cache can see them change."""
-        own = [path for paths in self.settings.file.values() for path in paths]
-        return own + [data.root / split.place for split in self._downloads() if data.root]
+        files: list[Path] = []
+        for paths in self.settings.file.values():
+            files += paths
+        if data.root:
+            files += [data.root / split.place for split in self._downloads()]
+        return files
 
     def mirror(self, folder: Path, root: Path | None) -> bool:
         """Saves the task's hub splits in `folder`. Returns whether it has any."""
@@ -61,7 +65,7 @@ class Task(ABC):
         return self.settings.domain != "out"
 
     @property
-    def has_own_grader(self) -> bool:
+    def has_user_grader(self) -> bool:
         """Whether a user's function grades it, and not one of the ways to compare phrases."""
         return self.settings.grader not in ("", *get_args(Normaliser))
 
@@ -71,17 +75,27 @@ class Task(ABC):
 
     def with_wording(self, queries: list[Query], style: PromptStyle) -> list[Query]:
         """The queries with this task's instruction, system prompt and grader; golds if wanted."""
-        own = self.settings
-        if own.instruction and style not in own.instruction:
+        settings = self.settings
+        if settings.instruction and style not in settings.instruction:
             raise InputError(f"task.{self.name}.instruction has none for prompt={style}. Add it.")
-        rule = "grader" if self.has_own_grader else "normaliser"
-        changes = {"instruction": own.instruction.get(style), rule: own.grader}
-        given: dict[str, Any] = {name: value for name, value in changes.items() if value}
-        if own.system:  # A row of chat messages may have its own too.
-            queries = [
-                replace(q, system="\n\n".join(filter(None, (own.system, q.system))))
-                for q in queries
-            ]
+        changes: dict[str, Any] = {}
+        if settings.instruction.get(style):
+            changes["instruction"] = settings.instruction[style]
+        if self.has_user_grader:
+            changes["grader"] = settings.grader
+        elif settings.grader:
+            changes["normaliser"] = settings.grader
         if not self.golds:
-            given["golds"] = ()
-        return [replace(query, **given) for query in queries] if given else queries
+            changes["golds"] = ()
+        if changes:
+            queries = [replace(query, **changes) for query in queries]
+        if settings.system:
+            queries = [_with_system(query, settings.system) for query in queries]
+        return queries
+
+
+def _with_system(query: Query, system: str) -> Query:
+    """The query with the task's system prompt, ahead of any that its row's messages gave it."""
+    if query.system:
+        system = f"{system}\n\n{query.system}"
+    return replace(query, system=system)

@@ -17,7 +17,8 @@ def save_checkpoint(path: Path, optimiser: torch.optim.Optimizer, history: list[
     tensors = {}
     for index, weight in enumerate(_weights(optimiser)):
         tensors[f"{index}.weight"] = weight.detach()
-        tensors |= {f"{index}.{name}": value for name, value in optimiser.state[weight].items()}
+        for name, value in optimiser.state[weight].items():
+            tensors[f"{index}.{name}"] = value
     with atomic(path) as scratch:
         scratch.write_bytes(save(tensors, {"history": json.dumps(history)}))
 
@@ -32,13 +33,14 @@ def resume(path: Path, optimiser: torch.optim.Optimizer) -> list[Metrics]:
             history: list[Metrics] = json.loads(file.metadata()["history"])
             for key in list(file.keys()):
                 index, name = key.split(".")
-                state.setdefault(int(index), {})[name] = file.get_tensor(key).clone()
+                of_weight = state.setdefault(int(index), {})
+                of_weight[name] = file.get_tensor(key).clone()
     except SafetensorError:
         log.warning("%s is damaged; training starts again", path)
         return []
     for position, weight in enumerate(_weights(optimiser)):
         weight.data.copy_(state[position].pop("weight"))
-    optimiser.load_state_dict({**optimiser.state_dict(), "state": state})
+    optimiser.load_state_dict(optimiser.state_dict() | {"state": state})
     log.info("Resuming after step %d", len(history))
     return history
 

@@ -41,10 +41,11 @@ def fit_adapter(
             f"{stage} cannot start, since part of the model is offloaded. Free the card's memory, "
             "then run the same command; its labels are kept."
         )
-    source = start or lora.new_config(model, settings.lora)
+    adapter_or_config = start or lora.new_config(model, settings.lora)
     torch.manual_seed(settings.seed)
-    with loaded.adapted(source) as wrapper:
-        if not (objective := build_objective()).steps:
+    with loaded.adapted(adapter_or_config) as wrapper:
+        objective = build_objective()
+        if not objective.steps:
             raise InputError(f"{stage} has no examples. Give it more training rows.")
         hardware.release_memory()
         loaded.training_passes = TrainingPasses(model, settings.training.gradient_checkpointing)
@@ -55,9 +56,14 @@ def fit_adapter(
             torch.manual_seed(derive_seed("dropout", settings.seed, index))
             return _step_that_fits(objective, loaded, weights, index)
 
-        every = settings.training.checkpoint_every
         history = optimise(
-            weights, replace(objective, step=step), checkpoint, every, report, stage, validate
+            weights,
+            replace(objective, step=step),
+            checkpoint,
+            settings.training.checkpoint_every,
+            report,
+            stage,
+            validate,
         )
         wrapper.save_pretrained(str(folder), save_embedding_layers=False)
     if objective.examples:
@@ -67,9 +73,13 @@ def fit_adapter(
 
 def _as_seen(examples: Sequence[Example], codec: Codec) -> pd.DataFrame:
     """The examples, with each prompt as the model read it: shortened, and in its chat template."""
+    prompts = []
+    for example in examples:
+        reply_length = len(codec.target(example.target))
+        tokens = codec.encode(example.prompt, reply_length)
+        prompts.append(codec.tokenizer.decode(list(tokens.followed_by())))
     table = pd.DataFrame(examples)
-    prompts = [codec.encode(e.prompt, len(codec.target(e.target))) for e in examples]
-    table["prompt"] = [codec.tokenizer.decode(list(tokens.followed_by())) for tokens in prompts]
+    table["prompt"] = prompts
     return table[["query_id", "scenario", "prompt", "target", "p"]]
 
 
@@ -90,14 +100,17 @@ def _loss_scaled_step(
     objective: Objective, loaded: LoadedModel, weights: Sequence[torch.Tensor], index: int
 ) -> Metrics:
     """Unlike torch's GradScaler it keeps no state, so a resumed run equals an unbroken one."""
-    for scale in _LOSS_SCALES if loaded.model.dtype == torch.float16 else [1.0]:
+    scales = _LOSS_SCALES if loaded.model.dtype == torch.float16 else (1.0,)
+    for scale in scales:
         for weight in weights:
             weight.grad = None
         loaded.network.head.loss_scale = scale
         metrics = objective.step(index)
         if scale == 1:
             break
-        gradients = [weight.grad.div_(scale) for weight in weights if weight.grad is not None]
+        gradients = [weight.grad for weight in weights if weight.grad is not None]
+        for gradient in gradients:
+            gradient.div_(scale)
         if torch.nn.utils.get_total_norm(gradients).isfinite():
             break
     return metrics

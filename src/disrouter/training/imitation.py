@@ -23,13 +23,19 @@ def imitate(
 
     def step(index: int) -> Metrics:
         batch = ordered[index * batch_size : (index + 1) * batch_size]
-        targets = [codec.target(example.target) for example in batch]
-        inputs = [codec.encode(e.prompt, len(t)) for e, t in zip(batch, targets, strict=True)]
-        lengths = [len(p) + len(t) for p, t in zip(inputs, targets, strict=True)]
+        prompts = []
+        replies = []
+        lengths = []
+        for example in batch:
+            reply = codec.target(example.target)
+            prompt = codec.encode(example.prompt, len(reply))
+            prompts.append(prompt)
+            replies.append(reply)
+            lengths.append(len(prompt) + len(reply))
         total = 0.0
         for rows in micro_batches(model, lengths):
             log_probs = reply_log_probs(
-                model, [inputs[i] for i in rows], [targets[i] for i in rows]
+                model, [prompts[row] for row in rows], [replies[row] for row in rows]
             )
             # Summed over tokens: a mean for each reply would favour the short rejections.
             loss = -log_probs.sum() / len(batch)
@@ -37,4 +43,5 @@ def imitate(
             total += loss.item()
         return {"loss": total, "tokens": sum(lengths)}
 
-    return Objective(math.ceil(len(examples) / batch_size), learning_rate, step, ordered)
+    steps = math.ceil(len(examples) / batch_size)
+    return Objective(steps, learning_rate, step, ordered)

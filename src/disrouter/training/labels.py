@@ -10,8 +10,8 @@ from disrouter.config import Settings
 from disrouter.engines.cached import CachedModel
 from disrouter.engines.executor import is_placeholder
 from disrouter.engines.sampling_check import check_it_samples
-from disrouter.grading import Grade
-from disrouter.grading.markers import reasoning_of
+from disrouter.grading import Grade, answer_kind
+from disrouter.grading.markers import OPENERS, reasoning_of
 from disrouter.tasks import prompts
 from disrouter.types import PromptStyle, Query, Reply, Scenario
 
@@ -90,52 +90,77 @@ def sample_labels(
     model: CachedModel, queries: Sequence[Query], settings: Settings
 ) -> tuple[list[Label], LabelSummary | None]:
     """Samples and grades answers to each query. A dry run that lacks some gets no summary."""
-    count, style = settings.labels.samples, settings.prompt
-    limit, temperature = settings.generation.limit(style), settings.labels.temperature
+    style = settings.prompt
+    count = settings.labels.samples
+    temperature = settings.labels.temperature
+    limit = settings.generation.limit(style)
     follow_up = settings.generation.follow_up_limit(style)
-    greedy = [prompts.request(prompts.answering(q, style), q, limit, follow_up) for q in queries]
+    greedy = []
+    for query in queries:
+        prompt = prompts.answering(query, style)
+        greedy.append(prompts.request(prompt, query, limit, follow_up))
 
     def build() -> pd.DataFrame:
-        requests = [
-            replace(request, temperature=temperature, seed=settings.seed, sample=sample)
-            for request in greedy
-            for sample in range(count)
-        ]
+        requests = []
+        asked = []
+        for query, request in zip(queries, greedy, strict=True):
+            drawn = replace(request, temperature=temperature, seed=settings.seed)
+            for sample in range(count):
+                requests.append(replace(drawn, sample=sample))
+                asked.append(query)
         check_it_samples(model, requests, count)
         replies = model.generate("labelling", requests)
-        grades = model.grade([r.text for r in replies], [q for q in queries for _ in range(count)])
-        own = [slice(start, start + count) for start in range(0, len(replies), count)]
-        return pd.DataFrame(
-            _row(q, replies[s], grades[s], style) for q, s in zip(queries, own, strict=True)
-        )
+        grades = model.grade([reply.text for reply in replies], asked)
+        rows = []
+        for index, query in enumerate(queries):
+            samples = slice(index * count, (index + 1) * count)
+            rows.append(_row(query, replies[samples], grades[samples], style))
+        return pd.DataFrame(rows)
 
     parts = ["labels", queries, greedy, count, temperature, settings.seed]
     table = model.cached_table(parts, build, queries)
-    p = table["p"]
-    labels = list(map(Label, queries, p.tolist(), map(tuple, table["targets"])))
+    labels = []
+    for query, p, targets in zip(queries, table["p"].tolist(), table["targets"], strict=True):
+        labels.append(Label(query, p, tuple(targets)))
     if table["placeholder"].any():
         return labels, None
-    shares = p == 0, p.between(0, 1, "neither"), p == 1, table["unreadable"], table["cut"]
-    means = [float(share.mean()) for share in shares]
-    return labels, LabelSummary(len(p), float(p.mean()), float(p.std(ddof=0)), *means)
+    return labels, _summary(table)
+
+
+def _summary(table: pd.DataFrame) -> LabelSummary:
+    p = table["p"]
+    return LabelSummary(
+        rows=len(p),
+        accuracy=float(p.mean()),
+        deviation=float(p.std(ddof=0)),
+        never_right=float((p == 0).mean()),
+        sometimes_right=float(p.between(0, 1, "neither").mean()),
+        always_right=float((p == 1).mean()),
+        unreadable=float(table["unreadable"].mean()),
+        cut=float(table["cut"].mean()),
+    )
 
 
 def _row(
     query: Query, samples: Sequence[Reply], grades: Sequence[Grade], style: PromptStyle
 ) -> dict[str, object]:
-    right = [(reply, answer) for reply, (answer, ok) in zip(samples, grades, strict=True) if ok]
-    whole = [(reply, answer) for reply, answer in right if not reply.cut] or right
-    targets = [
-        # Only the reply as it stands is known to satisfy a task's own grader.
-        f"{prompts.OPENERS[style]} {reply.text}"
-        if query.grader
-        else prompts.target(reasoning_of(reply.text), str(answer), style)
-        for reply, answer in whole
-    ]
+    """One query's row in the table of labels."""
+    right = []
+    for reply, (answer, is_right) in zip(samples, grades, strict=True):
+        if is_right:
+            right.append((reply, answer))
+    # A reply that was cut off is imitated only if there is no other.
+    imitated = [(reply, answer) for reply, answer in right if not reply.cut] or right
     return {
         "p": len(right) / len(samples),
-        "targets": targets,
-        "unreadable": fmean(answer is None and not ok for answer, ok in grades),
+        "targets": [_training_target(query, reply, answer, style) for reply, answer in imitated],
+        "unreadable": fmean(answer is None and not is_right for answer, is_right in grades),
         "cut": fmean(reply.cut for reply in samples),
         "placeholder": any(map(is_placeholder, samples)),
     }
+
+
+def _training_target(query: Query, reply: Reply, answer: str | None, style: PromptStyle) -> str:
+    if query.grader:  # Only the reply as it stands is known to satisfy a user's grader.
+        return f"{OPENERS[style]} {reply.text}"
+    return answer_kind(query.kind).training_target(reasoning_of(reply.text), str(answer), style)

@@ -34,16 +34,19 @@ def fit_probe(features: Sequence[Features], correct: np.ndarray, groups: Sequenc
     from sklearn.linear_model import LogisticRegression
 
     if len(set(groups)) < _FOLDS or correct.all() or not correct.any():
-        return {"bias": np.array([logit((correct.sum() + 1) / (len(correct) + 2))])}
-    values = np.array([own.values for own in features], dtype=float)
-    centre, spread = values.mean(0), _spread(values)
+        usual_chance = (correct.sum() + 1) / (len(correct) + 2)
+        return {"bias": np.array([logit(usual_chance)])}
+    values = np.array([row.values for row in features], dtype=float)
+    centre = values.mean(0)
+    spread = _spread(values)
     probe: Arrays = {}
     if features[0].hidden_state is not None:
-        states = np.array([own.hidden_state for own in features])
+        states = np.array([row.hidden_state for row in features])
         probe, scores = _fit_ridge(states, correct.astype(float), groups)
         values = np.column_stack([values, scores])
+        centre = np.append(centre, scores.mean())
         # Not standardised: a score that hardly varies has nothing to say, and must stay so.
-        centre, spread = np.append(centre, scores.mean()), np.append(spread, 1 / _SCORE_SCALE)
+        spread = np.append(spread, 1 / _SCORE_SCALE)
     fit = LogisticRegression().fit((values - centre) / spread, correct)
     weights = fit.coef_[0] / spread
     return probe | {"weights": weights, "bias": fit.intercept_ - weights @ centre}
@@ -54,28 +57,41 @@ def probe_confidence(probe: Arrays, features: Features) -> float:
     if "layer" in probe and features.hidden_state is not None:
         state = features.hidden_state[probe["layer"][0]]
         values.append(state.astype(float) @ probe["direction"] + probe["offset"][0])
-    return float(expit(np.dot(probe.get("weights", []), values) + probe["bias"][0]))
+    log_odds = np.dot(probe.get("weights", []), values) + probe["bias"][0]
+    return float(expit(log_odds))
 
 
 def _fit_ridge(
-    states: np.ndarray, targets: np.ndarray, groups: Sequence[Any]
+    states: np.ndarray, correct: np.ndarray, groups: Sequence[Any]
 ) -> tuple[Arrays, np.ndarray]:
     """The fit, and each row's cross-validated score. `states` is rows × layers × width."""
     from sklearn.linear_model import Ridge, RidgeCV
     from sklearn.model_selection import PredefinedSplit, cross_val_predict
 
-    def scaled(layer: int) -> tuple[np.ndarray, np.ndarray]:
-        columns = states[:, layer].astype(float)
-        return columns / (spread := _spread(columns)), spread
+    _, layers, width = states.shape
+    fits = []
+    for layer in range(layers):
+        columns, _ = _scaled(states[:, layer])
+        fits.append(RidgeCV(_PENALTIES * width).fit(columns, correct))
+    best_layer = int(np.argmax([fit.best_score_ for fit in fits]))
+    best = fits[best_layer]
 
-    penalties = _PENALTIES * states.shape[2]
-    fits = [RidgeCV(penalties).fit(scaled(layer)[0], targets) for layer in range(states.shape[1])]
-    layer = int(np.argmax([fit.best_score_ for fit in fits]))
-    (columns, spread), best = scaled(layer), fits[layer]
+    columns, spread = _scaled(states[:, best_layer])
     split = PredefinedSplit(folds(groups, _FOLDS))
-    probe = {"layer": [layer], "direction": best.coef_ / spread, "offset": [best.intercept_]}
-    scores = cross_val_predict(Ridge(best.alpha_), columns, targets, cv=split)
-    return {name: np.asarray(array) for name, array in probe.items()}, scores
+    scores = cross_val_predict(Ridge(best.alpha_), columns, correct, cv=split)
+    probe = {
+        "layer": np.asarray([best_layer]),
+        "direction": np.asarray(best.coef_ / spread),
+        "offset": np.asarray([best.intercept_]),
+    }
+    return probe, scores
+
+
+def _scaled(columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The columns divided by their spread, and that spread."""
+    columns = columns.astype(float)
+    spread = _spread(columns)
+    return columns / spread, spread
 
 
 def _spread(columns: np.ndarray) -> np.ndarray:

@@ -39,8 +39,10 @@ def predict(
 ) -> Objective:
     """The objective that makes each probe's verdict its `p`. All probes have the same two sides."""
     inputs = [model.codec.encode(probe.prompt) for probe in probes]
-    rng, everyone = Random(seed), range(len(probes))
-    order = [index for _ in range(epochs) for index in rng.sample(everyone, len(probes))]
+    rng = Random(seed)
+    order: list[int] = []
+    for _ in range(epochs):
+        order += rng.sample(range(len(probes)), len(probes))
     readout = lora.last_writer(model.model)
     is_solved = False
 
@@ -48,16 +50,17 @@ def predict(
         nonlocal is_solved
         batch = order[index * batch_size : (index + 1) * batch_size]
         lengths = [len(inputs[example]) for example in batch]
-        tokens, total = sum(lengths), 0.0
+        tokens = sum(lengths)
         if index == 0 and readout:
             if not is_solved:  # A step that runs out of memory is taken again.
                 _solve(model, readout, inputs, probes, p)
             is_solved = True
             tokens += sum(map(len, inputs))
+        total = 0.0
         for positions in micro_batches(model, lengths):
             rows = [batch[position] for position in positions]
-            margins = model.margins([inputs[i] for i in rows], [probes[i] for i in rows])
-            wanted = margins.new_tensor([p[i] for i in rows])
+            margins = model.margins([inputs[row] for row in rows], [probes[row] for row in rows])
+            wanted = margins.new_tensor([p[row] for row in rows])
             loss = log_loss(margins, wanted, reduction="sum") / len(batch)
             loss.backward()
             total += loss.item()
@@ -65,11 +68,13 @@ def predict(
             readout.zero_grad()
         return {"loss": total, "tokens": tokens}
 
-    examples = [
-        Example(probe.prompt, probe.yes, query_id, p=share)
-        for probe, share, query_id in zip(probes, p, query_ids or [""] * len(p), strict=True)
-    ]
-    return Objective(math.ceil(len(order) / batch_size), learning_rate, step, examples)
+    if not query_ids:
+        query_ids = [""] * len(p)
+    examples = []
+    for probe, share, query_id in zip(probes, p, query_ids, strict=True):
+        examples.append(Example(probe.prompt, probe.yes, query_id, p=share))
+    steps = math.ceil(len(order) / batch_size)
+    return Objective(steps, learning_rate, step, examples)
 
 
 def _solve(
@@ -85,14 +90,18 @@ def _solve(
     margin is then nearly linear in its row of A, which a logistic regression can solve for.
     """
     down, up = lora.factors(layer)
-    yes, no = model.model.get_output_embeddings().weight[list(model.codec.sides(probes[0]))]
+    sides = list(model.codec.sides(probes[0]))
+    yes, no = model.model.get_output_embeddings().weight[sides]
     with torch.no_grad():
-        down.weight[0], up.weight[:, 0] = 0, (yes.float() - no.float()).to(up.weight)
-    features, untuned = torch.zeros(len(inputs), down.in_features), torch.zeros(len(inputs))
+        down.weight[0] = 0
+        up.weight[:, 0] = (yes.float() - no.float()).to(up.weight)
+    features = torch.zeros(len(inputs), down.in_features)
+    untuned = torch.zeros(len(inputs))
     with progress("fitting the readout", len(inputs)) as advance:
         for rows in micro_batches(model, list(map(len, inputs))):
-            asked = [inputs[row] for row in rows], [probes[row] for row in rows]
-            features[rows], untuned[rows] = _linearised(model, down, *asked)
+            batch_inputs = [inputs[row] for row in rows]
+            batch_probes = [probes[row] for row in rows]
+            features[rows], untuned[rows] = _linearised(model, down, batch_inputs, batch_probes)
             advance(len(rows))
     with torch.no_grad():
         groups = [probe.prompt.passage or probe.prompt.body for probe in probes]
@@ -110,13 +119,14 @@ def _linearised(
     seen = []
 
     def tap(_: Any, given: tuple[torch.Tensor], output: torch.Tensor) -> torch.Tensor:
-        seen.extend([given[0], output.requires_grad_()])
+        output.requires_grad_()
+        seen.append((given[0], output))
         return output
 
     with lora.frozen(model.model), down.register_forward_hook(tap):
         hidden = model.network.read(inputs, [()] * len(inputs))
         margins = model.network.head.margins(hidden.values, model.sides(probes))
-        layer_input, rank_values = seen[:2]
+        layer_input, rank_values = seen[0]
         (slopes,) = torch.autograd.grad(margins.sum() / model.network.head.loss_scale, rank_values)
     positions = hidden.positions.to(slopes.device)
     # Equal prompts share a position, where their slopes add up.

@@ -71,7 +71,8 @@ def optimise(
                 if not math.isfinite(float(norm) + metrics.get("loss", 0)):
                     raise NotFiniteError
                 optimiser.step()
-                metrics = metrics | (validate() if step in validated else {})
+                if step in validated:
+                    metrics = metrics | validate()
             except NotFiniteError:
                 checkpoint.unlink(missing_ok=True)
                 raise NotFiniteError(

@@ -47,21 +47,23 @@ def fit_readout(
 
     def objective() -> torch.Tensor:
         free.grad = None
-        total: torch.Tensor = (losses() * ~held).sum() + (
-            penalties * (free * scale).square()
-        ).sum() / 2
+        training_loss = (losses() * ~held).sum()
+        penalty = (penalties * (free * scale).square()).sum() / 2
+        total: torch.Tensor = training_loss + penalty
         total.backward()
         return total
 
-    torch.optim.LBFGS(
+    optimiser = torch.optim.LBFGS(
         [free],
         max_iter=_MOST_ITERATIONS,
         tolerance_grad=1e-4,
         history_size=20,
         line_search_fn="strong_wolfe",
-    ).step(objective)
+    )
+    optimiser.step(objective)
     with torch.no_grad():
-        best = int((losses() * held).sum((0, 1)).argmin())
+        held_out_losses = (losses() * held).sum((0, 1))
+        best = int(held_out_losses.argmin())
         weights = (free * scale)[:, -1, best]
         if start is not None:
             # `start` has no noise, so it is cancelled far more closely than p is fitted.

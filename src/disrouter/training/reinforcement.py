@@ -11,6 +11,7 @@ rejection's reward.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 
@@ -30,13 +31,14 @@ __all__ = ["reinforce"]
 # The KL penalty is estimated on one example in this many. Reading an answer under two policies
 # costs several times what its verdict does.
 _KL_STRIDE = 4
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Episode:
     """One RL example: a query in a scenario, with the reward for rejecting it.
 
-    `request` continues the probe's `yes`. Each `group` gets curves of its own. `p` is the query's
+    `request` continues the probe's `yes`. Each `group` gets separate curves. `p` is the query's
     label, which is only shown.
     """
 
@@ -66,8 +68,10 @@ def reward_surrogate(
     if uniforms is None:
         return margins.sigmoid() * gains
     answers = uniforms < margins.detach().sigmoid()[:, None]
-    log_probs = torch.nn.functional.logsigmoid(torch.where(answers, 1, -1) * margins[:, None])
-    return (leave_one_out(answers * gains[:, None]) * log_probs).mean(1)
+    signs = torch.where(answers, 1, -1)
+    log_probs = torch.nn.functional.logsigmoid(signs * margins[:, None])
+    advantages = leave_one_out(answers * gains[:, None])
+    return (advantages * log_probs).mean(1)
 
 
 def reinforce(
@@ -82,59 +86,52 @@ def reinforce(
 
     `replies` are that adapter's, to each episode's request. By default they are written now.
     """
-    size, reference = settings.batch_size, _ReferencePolicy(model)
-
-    def write(requests: list[Request]) -> list[Reply]:
-        return in_order(model.generate(requests))
-
+    size = settings.batch_size
+    starting_policy = _StartingPolicy(model)
     if not replies:
-        requests = [episode.request for episode in episodes]
-        replies = with_follow_ups(requests, write(requests), write)
+        replies = _write_replies(model, episodes)
     grades = grade([reply.text for reply in replies], [episode.query for episode in episodes])
     rewards = torch.tensor([right for _, right in grades]).float()
 
     def step(index: int) -> Metrics:
         chosen = slice(index * size, (index + 1) * size)
-        batch, answering = episodes[chosen], rewards[chosen]
+        batch = episodes[chosen]
+        answering = rewards[chosen]
         rejecting = torch.tensor([episode.rejection_reward for episode in batch])
+        gains = answering - rejecting
         importance = torch.tensor([episode.weight for episode in batch])
         uniforms = None
         if settings.rollouts:
             stream = torch.Generator().manual_seed(derive_seed(seed, index))
             uniforms = torch.rand(len(batch), settings.rollouts, generator=stream)
+        kl_sample = _kl_sample(batch, index)
+        prompts, answers = _tokenised(model, batch, replies[chosen], kl_sample)
+        lengths = [len(prompts[row]) + len(answers[row]) for row in range(len(batch))]
 
-        # A row is read up to its verdict, or through its answer if it is in the KL sample.
-        sampled = _kl_sample(batch, index)
-        answers = [
-            model.codec.plain(f"{e.probe.yes} {reply.text}")[: e.request.max_new_tokens]
-            if row in sampled
-            else ()
-            for row, (e, reply) in enumerate(zip(batch, replies[chosen], strict=True))
-        ]
-        prompts = [
-            model.codec.encode(e.probe.prompt, len(a)) for e, a in zip(batch, answers, strict=True)
-        ]
-        lengths = [len(p) + len(a) for p, a in zip(prompts, answers, strict=True)]
-        margins, kl, total = torch.zeros(len(batch)), torch.full([len(batch)], math.nan), 0.0
+        margins = torch.zeros(len(batch))
+        kl = torch.full([len(batch)], math.nan)
+        total = 0.0
         for rows in micro_batches(model, lengths):
-            held = [row for row in rows if row in sampled]
-            before = reference.read([prompts[i] for i in held], [answers[i] for i in held])
-            hidden = model.network.read([prompts[i] for i in rows], [answers[i] for i in rows])
+            kl_rows = [row for row in rows if row in kl_sample]
+            starting_states = starting_policy.read(_take(prompts, kl_rows), _take(answers, kl_rows))
+            hidden = model.network.read(_take(prompts, rows), _take(answers, rows))
+            # Each row has a state at its verdict, and then one for each token of its answer.
             counts = [len(answers[row]) + 1 for row in rows]
             states = dict(zip(rows, hidden.values.split(counts), strict=True))
-            firsts = torch.stack([states[row][0] for row in rows])
-            own = model.network.head.margins(firsts, model.sides([batch[i].probe for i in rows]))
-            gains, own = (answering - rejecting)[rows], own.cpu()
-            earned = reward_surrogate(own, gains, None if uniforms is None else uniforms[rows])
+
+            verdict_states = torch.stack([states[row][0] for row in rows])
+            sides = model.sides([batch[row].probe for row in rows])
+            row_margins = model.network.head.margins(verdict_states, sides).cpu()
+            row_uniforms = None if uniforms is None else uniforms[rows]
+            earned = reward_surrogate(row_margins, gains[rows], row_uniforms)
             loss = -importance[rows] @ earned / len(batch)
-            if held:
-                now = [states[row] for row in held]
-                drift = kl_divergence(model.network.head, torch.cat(now), before)
-                drift = sum_by_row(drift, list(map(len, now))).cpu()
-                loss = loss + settings.kl * importance[held] @ drift / len(sampled)
-                kl[held] = drift.detach()
+            if kl_rows:
+                drift = _drift(model, [states[row] for row in kl_rows], starting_states)
+                loss = loss + settings.kl * importance[kl_rows] @ drift / len(kl_sample)
+                kl[kl_rows] = drift.detach()
             loss.backward()
-            margins[rows], total = own.detach(), total + loss.item()
+            margins[rows] = row_margins.detach()
+            total += loss.item()
 
         curves = {
             "reward": torch.where(margins >= 0, answering, rejecting),
@@ -146,7 +143,45 @@ def reinforce(
         return _by_group(curves, importance, batch) | {"loss": total, "tokens": sum(lengths)}
 
     examples = list(map(_example, episodes, replies, rewards.tolist()))
-    return Objective(math.ceil(len(episodes) / size), settings.learning_rate, step, examples)
+    steps = math.ceil(len(episodes) / size)
+    return Objective(steps, settings.learning_rate, step, examples)
+
+
+def _write_replies(model: LoadedModel, episodes: Sequence[Episode]) -> list[Reply]:
+    def write(requests: list[Request]) -> list[Reply]:
+        return in_order(model.generate(requests))
+
+    requests = [episode.request for episode in episodes]
+    return with_follow_ups(requests, write(requests), write)
+
+
+def _tokenised(
+    model: LoadedModel, batch: Sequence[Episode], replies: Sequence[Reply], kl_sample: list[int]
+) -> tuple[list[Tokens], list[Sequence[int]]]:
+    """Each row's prompt and answer. Outside the KL sample, a row is read only up to its verdict."""
+    prompts = []
+    answers = []
+    for row, (episode, reply) in enumerate(zip(batch, replies, strict=True)):
+        answer: Sequence[int] = ()
+        if row in kl_sample:
+            answer = model.codec.plain(f"{episode.probe.yes} {reply.text}")
+            answer = answer[: episode.request.max_new_tokens]
+        prompts.append(model.codec.encode(episode.probe.prompt, len(answer)))
+        answers.append(answer)
+    return prompts, answers
+
+
+def _take(values: Sequence[T], rows: Sequence[int]) -> list[T]:
+    return [values[row] for row in rows]
+
+
+def _drift(
+    model: LoadedModel, states: list[torch.Tensor], starting_states: torch.Tensor
+) -> torch.Tensor:
+    """Each row's KL divergence from the starting policy, summed over its tokens."""
+    by_token = kl_divergence(model.network.head, torch.cat(states), starting_states)
+    counts = [len(row_states) for row_states in states]
+    return sum_by_row(by_token, counts).cpu()
 
 
 def _example(episode: Episode, reply: Reply, reward: float) -> Example:
@@ -161,7 +196,8 @@ def _example(episode: Episode, reply: Reply, reward: float) -> Example:
 def _kl_sample(batch: Sequence[Episode], step: int) -> list[int]:
     """The rows on which a step's KL penalty is estimated: a systematic sample across the groups."""
     stride = min(_KL_STRIDE, len(batch))
-    return sorted(range(len(batch)), key=lambda row: batch[row].group)[step % stride :: stride]
+    by_group = sorted(range(len(batch)), key=lambda row: batch[row].group)
+    return by_group[step % stride :: stride]
 
 
 def _by_group(
@@ -169,16 +205,19 @@ def _by_group(
 ) -> Metrics:
     """Each curve's weighted mean, over the batch and over each group. NaN rows are left out."""
     groups = {"": torch.ones(len(batch), dtype=torch.bool)}
-    groups |= {f"{e.group}/": torch.tensor([x.group == e.group for x in batch]) for e in batch}
-    return {
-        f"{prefix}{name}": float((values * importance)[rows].sum() / importance[rows].sum())
-        for prefix, inside in groups.items()
-        for name, values in curves.items()
-        if (rows := inside & ~values.isnan()).any()
-    }
+    for group in dict.fromkeys(episode.group for episode in batch):
+        groups[f"{group}/"] = torch.tensor([episode.group == group for episode in batch])
+    means = {}
+    for prefix, in_group in groups.items():
+        for name, values in curves.items():
+            rows = in_group & ~values.isnan()
+            if rows.any():
+                weighted = values * importance
+                means[f"{prefix}{name}"] = float(weighted[rows].sum() / importance[rows].sum())
+    return means
 
 
-class _ReferencePolicy:
+class _StartingPolicy:
     """The attached adapter as it was before RL. It shares the model, by swapping weights in."""
 
     def __init__(self, model: LoadedModel) -> None:

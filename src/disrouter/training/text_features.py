@@ -23,31 +23,33 @@ def fit_text_features(
 
     `held_out` has each row's cross-fitted features: from the folds that did not see it.
     """
-    from sklearn.linear_model import LogisticRegression, Ridge
+    from sklearn.linear_model import Ridge
 
     if len(set(groups)) < _LEAST_ROWS:
         return {}
-    _, topic, sizes = np.unique(benchmarks, return_inverse=True, return_counts=True)
-    topic = np.minimum(np.argsort(np.argsort(-sizes, kind="stable")), _MOST_TOPICS - 1)[topic]
-    topics = np.eye(topic.max() + 1)[topic]
-    ease = ease - (np.bincount(topic, ease) / np.bincount(topic))[topic]
+    topic = _topic_numbers(benchmarks)
+    topic_count = topic.max() + 1
+    usual_ease = np.bincount(topic, ease) / np.bincount(topic)
+    # A column for each topic, and then one for the ease beyond the topic's usual.
+    wanted = np.column_stack([np.eye(topic_count)[topic], ease - usual_ease[topic]])
+    penalties = np.append(np.ones(topic_count), 10.0)
+
     counts = _counts(questions)
-    rarity = np.log((1 + len(topic)) / (1 + np.bincount(counts.indices, minlength=_BUCKETS))) + 1
-    words, targets = _weighted(counts, rarity), np.column_stack([topics, ease])
-    penalties = np.array([*[1.0] * topics.shape[1], 10.0])
+    rows_with_word = np.bincount(counts.indices, minlength=_BUCKETS)
+    rarity = np.log((1 + len(topic)) / (1 + rows_with_word)) + 1
+    words = _weighted(counts, rarity)
+
     fold_of = folds(groups, _FOLDS)
-    scores = np.zeros(targets.shape)
-    weights, offsets = np.zeros((_BUCKETS, len(penalties))), np.zeros(len(penalties))
-    for held in (fold_of == fold for fold in range(_FOLDS)):
-        fit = Ridge(penalties).fit(words[~held], targets[~held])
+    scores = np.zeros(wanted.shape)
+    weights = np.zeros((_BUCKETS, len(penalties)))
+    offsets = np.zeros(len(penalties))
+    for fold in range(_FOLDS):
+        held = fold_of == fold
+        fit = Ridge(penalties).fit(words[~held], wanted[~held])
         scores[held] = fit.predict(words[held])
-        weights, offsets = weights + fit.coef_.T / _FOLDS, offsets + fit.intercept_ / _FOLDS
-    # Rows: the scores, and then 1. With two topics, scikit-learn gives only the second's column.
-    to_topics = np.zeros((len(penalties), topics.shape[1]))
-    if topics.shape[1] > 1:
-        odds = LogisticRegression(C=10, class_weight="balanced", max_iter=300)
-        odds.fit(scores[:, :-1], topic)
-        to_topics[:, -len(odds.coef_) :] = np.vstack([odds.coef_.T, odds.intercept_])
+        weights = weights + fit.coef_.T / _FOLDS
+        offsets = offsets + fit.intercept_ / _FOLDS
+    to_topics = _fit_topic_odds(scores[:, :-1], topic)
     return {
         "rarity": rarity.astype(np.float32),
         "weights": weights.astype(np.float32),
@@ -55,6 +57,28 @@ def fit_text_features(
         "to_topics": to_topics,
         "held_out": _features(scores, to_topics),
     }
+
+
+def _topic_numbers(benchmarks: Sequence[str]) -> np.ndarray:
+    """Each row's topic, numbered from the largest. The smallest share the last number."""
+    _, benchmark_of, sizes = np.unique(benchmarks, return_inverse=True, return_counts=True)
+    largest_first = np.argsort(-sizes, kind="stable")
+    ranks = np.argsort(largest_first)
+    return np.asarray(np.minimum(ranks, _MOST_TOPICS - 1)[benchmark_of])
+
+
+def _fit_topic_odds(scores: np.ndarray, topic: np.ndarray) -> np.ndarray:
+    """The matrix that turns the topics' scores into their logits. Its last row is the intercept."""
+    from sklearn.linear_model import LogisticRegression
+
+    topic_count = scores.shape[1]
+    to_topics = np.zeros((topic_count + 1, topic_count))
+    if topic_count > 1:
+        odds = LogisticRegression(C=10, class_weight="balanced", max_iter=300)
+        odds.fit(scores, topic)
+        # With two topics, scikit-learn gives only the second's column.
+        to_topics[:, -len(odds.coef_) :] = np.vstack([odds.coef_.T, odds.intercept_])
+    return to_topics
 
 
 def text_features(fitted: Arrays, questions: Sequence[str]) -> np.ndarray:
