@@ -40,6 +40,7 @@ from disrouter.engines.hf.model import LoadedModel
 from disrouter.engines.hf.sequence import SequenceState
 from disrouter.engines.identity import ModelIdentity
 from disrouter.engines.memory import needed_bytes, weight_bytes
+from disrouter.grading import answer_kind
 from disrouter.routers import Signal
 from disrouter.routers.chain import Chain, at_least
 from disrouter.tasks import prompts
@@ -261,7 +262,7 @@ def measure(engine, queries, limit):
         counts += [reply.new_tokens for reply in in_order(engine.generate(requests))]
 
     # Random weights are never right, so the labels are planted.
-    target = prompts.target(queries[0].context, "Paris", "cot")
+    target = answer_kind("span").training_target(queries[0].context, "Paris", "cot")
     labels = [Label(query, index % 3 / 2, (target,)) for index, query in enumerate(queries)]
     with TemporaryDirectory() as scratch:
         adapters, seat = {}, Seat("cot", limit, False)

@@ -22,6 +22,7 @@ from disrouter.agents.calibrated import asked_if_able
 from disrouter.agents.paper import SCENARIOS, in_scenario
 from disrouter.engines.hf.batching import pad
 from disrouter.engines.hf.codec import Codec
+from disrouter.grading import answer_kind
 from disrouter.grading.markers import REJECTION
 from disrouter.tasks import prompts
 from disrouter.types import Query
@@ -69,7 +70,7 @@ class Pupil:
             slipped = rng.random() < self.slips
             digit = rng.randrange(10) if slipped else self.table[digit, operation]
             steps += [operation, f"={digit}"]
-        return prompts.target(" ".join(steps), str(digit), "cot")
+        return answer_kind("number").training_target(" ".join(steps), str(digit), "cot")
 
 
 POOL = {

@@ -133,7 +133,8 @@ def test_a_users_file_reads_alike_however_it_was_saved(tmp_path, form):
     ids=lambda value: str(value)[-24:],
 )
 def test_an_ambiguous_file_is_refused_with_the_reason(tmp_path, text, reason):
-    (path := tmp_path / "mine.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
+    path = tmp_path / "mine.csv"
+    path.write_bytes(text if isinstance(text, bytes) else text.encode())
     with pytest.raises(InputError, match=reason):
         load(f"data.file={path}")
 
@@ -150,7 +151,8 @@ def test_an_ambiguous_file_is_refused_with_the_reason(tmp_path, text, reason):
 )
 def test_a_faulty_json_line_is_refused_by_its_row(tmp_path, line, reason):
     whole = json.dumps({"question": "Why \N{GOAT}?", "answer": "x"})
-    (path := tmp_path / "mine.jsonl").write_text(f"{whole}\n\n{line}\n")
+    path = tmp_path / "mine.jsonl"
+    path.write_text(f"{whole}\n\n{line}\n")
     with pytest.raises(InputError, match=f"row 3: {reason}"):
         load(f"data.file={path}")
 
@@ -174,9 +176,8 @@ def test_signs_count_in_a_file_whose_answers_hold_them(tmp_path):
 
 
 def test_a_file_without_splits_is_split_by_seed_and_can_join_the_benchmarks(tmp_path, mirror):
-    (path := tmp_path / "my questions.csv").write_text(
-        "question,answer\n" + "".join(f"Why {n}?,{n}\n" for n in range(200))
-    )
+    path = tmp_path / "my questions.csv"
+    path.write_text("question,answer\n" + "".join(f"Why {n}?,{n}\n" for n in range(200)))
     alone = load(f"data.file='{path}'")
     assert len(alone.train) + len(alone.calibration) + len(alone.evaluation) == 200
     assert 35 < len(alone.evaluation) < 65

@@ -19,13 +19,13 @@ from disrouter.config import Member
 from disrouter.engines.cached import CachedModel
 from disrouter.engines.stats import RunStats
 from disrouter.errors import InputError
+from disrouter.grading import answer_kind
 from disrouter.routers.chain import Chain
 from disrouter.routers.factory import build_router
 from disrouter.routers.self_routing import SelfRouter
 from disrouter.serving.app import create_app
 from disrouter.serving.cascade_file import CascadeConfig
 from disrouter.store import Store
-from disrouter.tasks import prompts
 
 DOCS = Path(__file__).parents[1] / "docs"
 PAIR = ("pool.use=[middle,large]", "pool.members.middle.cost=0.01", "control=false")
@@ -231,7 +231,7 @@ def test_the_manual_shows_the_prompts_as_they_are():
     manual = (DOCS / "data.md").read_text()
     for style in ("cot", "direct"):
         for kind in ("choice", "number", "span", "math", "judge"):
-            assert prompts.instruction(kind, style) in manual
+            assert answer_kind(kind).instruction(style) in manual
 
 
 def test_the_manuals_probe_agent_runs_and_is_served(example, finished):

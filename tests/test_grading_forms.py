@@ -283,15 +283,15 @@ def test_no_text_makes_the_grader_fail(kind, monkeypatch):
     ],
 )
 def test_a_remark_does_not_replace_the_stated_answer(remark):
-    for kind, own, other in (
+    for kind, stated, other in (
         ("choice", "C", "F"),
         ("number", "31", "13"),
         ("span", "Porto", "Braga"),
         ("math", "31", "13"),
     ):
         for joint in (". ", "\n\n"):
-            response = f"The answer is {own}{joint}{remark.replace('@', other)}"
-            assert extract_answer(response, kind, TREES) == own, response
+            response = f"The answer is {stated}{joint}{remark.replace('@', other)}"
+            assert extract_answer(response, kind, TREES) == stated, response
 
 
 @pytest.mark.parametrize(

@@ -141,13 +141,13 @@ def test_the_hub_gives_a_mirrors_queries_online_and_then_offline(hub, fresh, tmp
 @pytest.mark.long
 def test_a_users_hub_task_loads_and_is_mirrored_for_use_offline(hub, fresh, workspace, tmp_path):
     task = "{hub:allenai/ai2_arc,subset:ARC-Easy,splits:{train:train,test:validation}}"
-    own = (f"+task.science={task}", "data.file=null", "pool.use=[large]", "routers=[largest]")
+    overrides = (f"+task.science={task}", "data.file=null", "pool.use=[large]", "routers=[largest]")
     hub.push("datasets/lab/quiz", {"test.csv": b"prompt,A,B,label\nWhich?,None,tin,A\n"})
-    own += ("+task.quiz={hub:lab/quiz,domain:out}", "alpha=0.5")
-    fresh(COMMAND, *workspace.arguments("mirror", "dir=copy", *own))
+    overrides += ("+task.quiz={hub:lab/quiz,domain:out}", "alpha=0.5")
+    fresh(COMMAND, *workspace.arguments("mirror", "dir=copy", *overrides))
     hub.requests = 0
     offline = {"HF_HOME": str(tmp_path / "node"), "HF_HUB_OFFLINE": "1"}
-    fresh(COMMAND, *workspace.arguments("run", "data.root=copy", "launch=x", *own), **offline)
+    fresh(COMMAND, *workspace.arguments("run", "data.root=copy", "launch=x", *overrides), **offline)
     outcomes = pd.read_parquet(tmp_path / "outputs/x/outcomes.parquet").query("split == 'test'")
     assert outcomes.groupby("benchmark").size().to_dict() == {"quiz": 1, "science": 16}
     right = [f"({row.gold}) blue" in row.question for row in outcomes.itertuples()]
@@ -219,8 +219,8 @@ def test_each_failure_is_told_as_what_it_is(hub, fresh, tmp_path):
             assert reason in message
             assert "\n" not in message and len(message) < 450
 
-    own = "import datasets; datasets.config.USE_PARQUET_EXPORT = False\n"
-    check(online, own + "datasets.load_dataset('allenai/ai2_arc', 'ARC-Easy')" + READ)
+    setup = "import datasets; datasets.config.USE_PARQUET_EXPORT = False\n"
+    check(online, setup + "datasets.load_dataset('allenai/ai2_arc', 'ARC-Easy')" + READ)
     offline = dict.fromkeys(cold, "not in the cache, and HF_HUB_OFFLINE is set")
     check(offline | {("arc", "test"): "not in the cache"}, HF_HUB_OFFLINE="1")
     # What the user's own `load_dataset` had cached, ARC-Easy alone, did serve offline.

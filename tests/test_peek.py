@@ -19,7 +19,7 @@ from disrouter.agents import Seat
 from disrouter.agents.peek import PeekAgent
 from disrouter.engines.base import in_order
 from disrouter.engines.hf.decoder_only import Batched
-from disrouter.tasks import prompts
+from disrouter.grading import answer_kind
 from disrouter.types import Query
 
 pytestmark = pytest.mark.xdist_group("peek")
@@ -119,7 +119,7 @@ def test_a_server_is_asked_for_the_answer_alone(member, mock, tokens, expected):
     assert reply.candidate_probabilities == pytest.approx(expected)
     assert not reply.resumable
     assert mock.bodies[0]["messages"][0]["content"].endswith(
-        prompts.instruction("choice", "direct")
+        answer_kind("choice").instruction("direct")
     )
 
 

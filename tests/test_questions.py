@@ -68,8 +68,8 @@ def test_a_benchmark_that_is_not_scored_sets_no_price(workspace):
     wordy["query_id"] += "w"
     wordy.loc[wordy["model"] == "weak", "cost_usd"] = 1.0
     pd.concat([table, wordy]).to_csv(workspace.root / "t.csv", index=False)
-    own = "cost_by=dollars", "pool.use=[big,weak]", "routers=[best_single]", "alpha=0.8"
-    (job,) = workspace.jobs("replay", "-m", "table=t.csv", *own)
+    overrides = "cost_by=dollars", "pool.use=[big,weak]", "routers=[best_single]", "alpha=0.8"
+    (job,) = workspace.jobs("replay", "-m", "table=t.csv", *overrides)
     assert (job.facts["pool"], job.facts["costs"]) == ("t:weak+big", "0.001, 1")
     assert set(job.rows("decisions")["model"]) == {"weak"}
 

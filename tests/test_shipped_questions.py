@@ -60,8 +60,8 @@ def test_earlier_turns_are_a_passage_unless_they_are_everyones_examples(tmp_path
             for n in range(40)
         ]
 
-    own = read_all(saved(tmp_path, rows(lambda n: f"Half of {n}?")))[4]
-    assert (own.context, own.question) == ("User: Half of 4?\nAssistant: 2", "And 4?")
+    query = read_all(saved(tmp_path, rows(lambda n: f"Half of {n}?")))[4]
+    assert (query.context, query.question) == ("User: Half of 4?\nAssistant: 2", "And 4?")
     task = TaskSettings(file=str(saved(tmp_path, rows(lambda n: "1+1?"))), system="Be brief.")
     splits = load_splits(None, EVERY_ROW, {"q": task})
     assert splits.train and splits.calibration
@@ -162,7 +162,8 @@ PASSAGE, LIMIT = "the red box " * 100, 100_000
 def test_the_size_limit_counts_what_a_parquet_file_unpacks_to(tmp_path, cell, options):
     def rows_read(rows, *columns):
         table = pa.table({"question": ["Why?"] * rows, "context": [cell] * rows})
-        pq.write_table(table, path := tmp_path / "q.parquet", row_group_size=50, **options)
+        path = tmp_path / "q.parquet"
+        pq.write_table(table, path, row_group_size=50, **options)
         assert path.stat().st_size < LIMIT / 2
         return len(read_columns(path, columns.__contains__, LIMIT)[0])
 
@@ -182,7 +183,8 @@ def test_too_many_rows_are_refused(tmp_path, monkeypatch, form):
 
 def test_a_hub_set_is_read_and_limited_as_a_file_is(tmp_path, monkeypatch):
     def mirrored(**columns):
-        (folder := tmp_path / "hub/lab/quiz/default@main").mkdir(parents=True, exist_ok=True)
+        folder = tmp_path / "hub/lab/quiz/default@main"
+        folder.mkdir(parents=True, exist_ok=True)
         pd.DataFrame({"messages": [ASKED] * 100} | columns).to_parquet(folder / "test.parquet")
 
     data = EVERY_ROW.model_copy(update={"root": tmp_path})

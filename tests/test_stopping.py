@@ -1,4 +1,5 @@
 from random import Random
+from typing import get_args
 
 import pytest
 import world
@@ -7,8 +8,8 @@ from shapes import build_qwen
 from disrouter.engines.hf.codec import Codec, Tokens
 from disrouter.engines.hf.sequence import SequenceState
 from disrouter.engines.stopping import answer_line_end, loops, stop_text
-from disrouter.grading import grade_all, is_rejection
-from disrouter.types import Finish, Prompt, Query, Request
+from disrouter.grading import KINDS, answer_kind, grade_all, is_rejection
+from disrouter.types import Finish, Kind, Prompt, Query, Request
 
 METALS = ("wood", "glass", "an iron nail")
 
@@ -139,3 +140,28 @@ def test_a_served_and_a_local_reply_end_alike_and_get_one_grade(codec, text, fin
     served, why = stop_text(request, text)
     assert why == sequence.finish == finish
     assert [ok for _, ok in grade_all([served, sequence.reply().text], [query] * 2)] == [right] * 2
+
+
+ANSWERS = {
+    "choice": "C",
+    "number": "12.5",
+    "span": "an iron nail",
+    "math": r"\sqrt{2}",
+    "judge": "It rusts.",
+}
+
+
+def test_every_name_of_a_kind_has_its_object():
+    assert tuple(KINDS) == get_args(Kind)
+
+
+@pytest.mark.parametrize("style", ["cot", "direct"])
+@pytest.mark.parametrize("name", get_args(Kind))
+def test_a_training_target_stops_at_its_end_and_is_graded_right(name, style):
+    kind = answer_kind(name)
+    answer = ANSWERS[name]
+    choices = METALS if name == "choice" else ()
+    reply = kind.training_target("Of 3 things, 2 float.", answer, style) + "\n"
+    request = Request(Prompt("?"), 99, kind=name, choices=choices)
+    assert stop_text(request, f"{reply}Question: And then?") == (reply, Finish.ANSWER)
+    assert kind.grade(reply, [answer], choices, "drop") == (answer, True)

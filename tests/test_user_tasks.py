@@ -196,10 +196,13 @@ def test_a_gold_is_read_as_its_writer_meant_it(read, gold, right, wrong):
 def test_one_of_the_ten_can_be_reworded_regraded_and_held_out(mirror):
     chosen = (f"data.root={mirror}", "benchmarks=[drop,gsm8k]", "prompt=direct")
     words = "instruction:{direct:'One word.',cot:Think.},system:'Be brief.'"
-    plain, own = load(*chosen), load(*chosen, f"+task.drop={{{words},grader:signs,domain:out}}")
-    assert [q.id for q in own.evaluation] == [q.id for q in plain.evaluation]
-    assert (own.out_of_domain, {q.benchmark for q in own.train}) == ({"drop"}, {"gsm8k"})
-    query, prompt = own.evaluation[0], prompts.answering(own.evaluation[0], "direct")
+    plain, reworded = (
+        load(*chosen),
+        load(*chosen, f"+task.drop={{{words},grader:signs,domain:out}}"),
+    )
+    assert [q.id for q in reworded.evaluation] == [q.id for q in plain.evaluation]
+    assert (reworded.out_of_domain, {q.benchmark for q in reworded.train}) == ({"drop"}, {"gsm8k"})
+    query, prompt = reworded.evaluation[0], prompts.answering(reworded.evaluation[0], "direct")
     assert (prompt.system, prompt.body) == ("Be brief.", f"Question: {query.question}\n\nOne word.")
     assert (grade("blue+ !", plain.evaluation[0])[1], grade("blue+ !", query)[1]) == (True, False)
-    assert own.evaluation[-1] == plain.evaluation[-1]
+    assert reworded.evaluation[-1] == plain.evaluation[-1]

@@ -76,7 +76,7 @@ class Seat:
         )
 
     def request(self, query: Query, prompt: Prompt | None = None) -> Request:
-        """A greedy answer; by default, to the task's own prompt."""
+        """A greedy answer; by default, to the task's prompt."""
         prompt = prompt or prompts.answering(query, self.style)
         return prompts.request(prompt, query, self.max_new_tokens, self.follow_up)
 

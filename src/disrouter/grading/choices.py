@@ -1,4 +1,4 @@
-"""Multiple-choice answers, given as a letter or as the option's own text."""
+"""Multiple-choice answers, given as a letter or as the option's text."""
 
 import re
 import string

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-from disrouter.grading import Grade
-from disrouter.grading.mentions import mentions_gold
+from disrouter.grading import Grade, mentions_gold
 from disrouter.grading.spans import contains, same_span, token_f1
 from disrouter.types import Finish, Query, Reply, tokens_of
 

@@ -11,10 +11,10 @@ from disrouter.agents import Agent
 from disrouter.engines.base import in_order
 from disrouter.engines.follow_up import with_follow_ups
 from disrouter.grading import extract_answer, is_rejection
+from disrouter.grading.markers import OPENERS
 from disrouter.metrics.assessment import within_auroc
 from disrouter.pool.member import PoolMember
 from disrouter.progress import log
-from disrouter.tasks.prompts import OPENERS
 from disrouter.types import Adapter, Probe, PromptStyle, Query, Reply, Request
 
 if TYPE_CHECKING:

@@ -1,1 +1,1 @@
-"""Benchmarks, built-in tasks and users' own rows, as queries in three disjoint splits."""
+"""Benchmarks, built-in tasks and users' rows, as queries in three disjoint splits."""
