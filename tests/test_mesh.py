@@ -16,8 +16,19 @@ WEIGHTS = Weights.of("paper", 0.3)
 
 
 def fitted(rows, store, kind=Mesh):
-    (router := kind()).fit(rows, rows, store)
+    router = kind()
+    router.fit(rows, rows, store)
     return router
+
+
+def stepped(router, confidences):
+    """Routes one query step by step. Returns the last step, and the members that were asked."""
+    gathered = {}
+    step = router.step("", gathered, WEIGHTS)
+    while not step.answers:
+        gathered[step.member] = confidences[step.member]
+        step = router.step("", gathered, WEIGHTS)
+    return step, list(gathered)
 
 
 def topical(seed, count=1200):
@@ -45,8 +56,8 @@ def test_with_free_true_confidences_it_nears_the_best_possible_rule(context):
     chain = fitted(simulated(0), context, SelfRouter).route(test.blinded(), WEIGHTS)
     assert earned(routes, test, WEIGHTS) > earned(chain, test, WEIGHTS) + 0.005
     assert (routes.charged.sum(1) == 1).all()
-    dearest_heard = (routes.read * np.arange(3)).max(1)
-    assert (routes.model < dearest_heard).mean() > 0.1  # It goes back to a cheaper member.
+    most_expensive_asked = (routes.read * np.arange(3)).max(1)
+    assert (routes.model < most_expensive_asked).mean() > 0.1  # It goes back to a cheaper member.
 
 
 @pytest.mark.parametrize("charge", [0.0, 1.0])
@@ -55,11 +66,12 @@ def test_one_query_at_a_time_goes_the_same_way_and_pays_for_what_was_written(con
     routes, said = router.route(test.blinded(), WEIGHTS), test.signals["confidence"].values
     paths = np.split(routes.paths, routes.path_lengths.cumsum()[:-1])
     for row, path in enumerate(paths):
-        heard = {}
-        while not (step := router.step("", heard, WEIGHTS)).answers:
-            heard[step.member] = said[row, step.member]
-        assert [*heard, *[step.member] * (step.member not in list(heard)[-1:])] == list(path)
-        written = {step.member, *(heard if charge else ())}
+        step, asked = stepped(router, said[row])
+        if asked and asked[-1] == step.member:
+            assert list(path) == asked
+        else:
+            assert list(path) == [*asked, step.member]
+        written = {step.member, *(asked if charge else ())}
         assert routes.charged[row] @ COSTS == pytest.approx(COSTS[list(written)].sum())
     assert routes.read.any()
 
@@ -105,10 +117,8 @@ def test_a_large_pools_query_stays_on_its_shortlist_and_goes_the_same_way_live(c
     ideal = WEIGHTS.utility(said, test.costs)
     assert ideal[np.arange(300), routes.model].mean() > ideal.max(1).mean() - 0.015
     for row in range(20):
-        heard = {}
-        while not (step := router.step("", heard, WEIGHTS)).answers:
-            heard[step.member] = said[row, step.member]
-        assert (step.member, set(heard)) == (
+        step, asked = stepped(router, said[row])
+        assert (step.member, set(asked)) == (
             routes.model[row],
             set(np.flatnonzero(routes.read[row])),
         )

@@ -7,7 +7,7 @@ from sklearn.metrics import f1_score, roc_auc_score
 from disrouter.evaluation.self_assessment import assessment_tables
 from disrouter.metrics import curves
 from disrouter.metrics.assessment import assess
-from disrouter.metrics.scopes import Scopes, outcome
+from disrouter.metrics.scopes import Scopes, significance_mark
 from disrouter.metrics.utility import Weights
 from disrouter.outcomes.evidence import SelfAssessment
 
@@ -40,7 +40,12 @@ def test_intervals_match_scipys_stratified_bootstrap():
         rng=rng,
     )
     assert ours == pytest.approx(tuple(theirs.confidence_interval), abs=0.006)
-    assert [outcome(0.01, 0.2), outcome(-0.01, 0.2), outcome(0, 0), outcome(-0.2, -0.01)] == [
+    assert [
+        significance_mark(0.01, 0.2),
+        significance_mark(-0.01, 0.2),
+        significance_mark(0, 0),
+        significance_mark(-0.2, -0.01),
+    ] == [
         "better",
         "tie",
         "tie",

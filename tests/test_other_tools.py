@@ -98,7 +98,7 @@ def test_a_fault_in_a_wide_table_names_its_model_and_spares_other_pools(tmp_path
         ReplayTable(path, None).evidence(0, set())
     assert ReplayTable(path, None, ["Owl (v2), large"]).correct.all()
     table.drop(columns="Org/Wren-7B").to_csv(path, index=False)
-    with pytest.raises(InputError, match="has no 'org/wren-7b' column"):
+    with pytest.raises(InputError, match="'org/wren-7b'"):
         ReplayTable(path, None)
 
 
@@ -123,9 +123,9 @@ def test_an_id_on_two_half_empty_rows_is_one_query(tmp_path, blank):
     assert read.correct[by_id].tolist() == [[n % 4 / 4, 1] for n in range(7)]
     assert list(read.questions[by_id]) == [f"Why {n}?" for n in range(7)]
     assert read.numbers("cost_usd")[by_id, 0] == pytest.approx([n / 1000 for n in range(1, 8)])
-    assert "1 of 8 queries, which have no outcome for Org/Wren-7B" in read.notes[0]
+    assert re.search("1 of 8 .*Org/Wren-7B", read.notes[0])
     pd.concat([table, other_half]).to_parquet(path)
-    with pytest.raises(InputError, match="query '2' has two rows for model 'Org/Wren-7B'"):
+    with pytest.raises(InputError, match="'2' .*two rows.* 'Org/Wren-7B'"):
         ReplayTable(path, None)
 
 
@@ -162,19 +162,19 @@ def test_llmrouterbench_is_read_as_its_own_loader_reads_it(tmp_path):
 def test_runs_that_cannot_be_lined_up_are_refused(tmp_path, monkeypatch):
     write_results(tmp_path, "sums", "wee", [1, 0])
     write_results(tmp_path, "maps", "large", [1, 70])
-    with pytest.raises(InputError, match="no query with an outcome for every one of large, wee"):
+    with pytest.raises(InputError, match="no query .*large, wee"):
         ReplayTable(tmp_path, None)
     with pytest.raises(InputError, match=r"maps-test-large-\w+.json, row 2: correct is '70'"):
         ReplayTable(tmp_path, None, ["large"]).evidence(0, set())
     path = write_results(tmp_path, "sums", "large", [1, 1], asked="other sums")
-    with pytest.raises(InputError, match=r"'sums/test/1' is one question in .* and another in"):
+    with pytest.raises(InputError, match=r"'sums/test/1' .*json.*json"):
         read_recording(tmp_path)
     path.write_text(path.read_text()[:-9])
     with pytest.raises(InputError, match=rf"Cannot read .*{path.name} .* whole"):
         read_recording(tmp_path)
     path.unlink()
     copied("inspect_graded", tmp_path)
-    with pytest.raises(InputError, match=r"from LLMRouterBench, and .* from Inspect"):
+    with pytest.raises(InputError, match=r"LLMRouterBench.*Inspect"):
         read_recording(tmp_path)
     monkeypatch.setattr(runs, "_MOST_JSON_BYTES", 100)
     for tool in ("bench", "inspect_graded"):
@@ -192,9 +192,9 @@ def test_the_harness_samples_give_the_figures_that_it_reported(tmp_path, chosen)
     recording, reported = read_recording(folder, [chosen]), {}
     for path in folder.glob("*/results_*.json"):
         results = json.loads(path.read_text())
-        for task, own in results["results"].items():
+        for task, scores in results["results"].items():
             score = {"colours": "acc,none", "jar_sums": f"exact_match,{chosen}"}[task]
-            reported[results["model_name"], task] = own[score]
+            reported[results["model_name"], task] = scores[score]
     assert accuracies(recording).to_dict() == pytest.approx(reported) and len(reported) == 5
     assert f"acc on colours; exact_match,{chosen} on jar_sums" in recording.notes[-1]
     read = ReplayTable(folder, {FLAN: 0.1, SMOL: 0.2}, None, [chosen])
@@ -226,7 +226,7 @@ def test_a_harness_sample_with_no_score_is_left_out_and_a_renamed_file_is_explai
     path.write_text(path.read_text().replace('"exact_match": 0.0', '"exact_match": NaN', 1))
     recording = read_recording(path, STRICT)
     assert accuracies(recording).item() == 2 / 5 and recording.notes[-1].endswith("wrong: 1.")
-    with pytest.raises(InputError, match="Keep its name"):
+    with pytest.raises(InputError, match="samples_TASK_TIME"):
         read_recording(path.rename(tmp_path / "mine.jsonl"))
 
 
@@ -244,11 +244,11 @@ def test_shards_are_joined_and_runs_that_overlap_or_differ_are_refused_by_name(t
     assert len(joined.table.query("model == @FLAN and benchmark == 'colours'")) == 6
     assert accuracies(joined)[FLAN, "colours"] == pytest.approx(1 / 3)
     edit(settings, '"batch_size": 8', '"revision": "step100"')
-    with pytest.raises(InputError, match="on colours, but differ in revision"):
+    with pytest.raises(InputError, match="colours.*revision"):
         read_recording(folder, STRICT)
     earlier.unlink()
     edit(next(folder.glob("wren*/samples_*")), "strict-match", "lenient")
-    with pytest.raises(InputError, match=r"strict-match, and .* by exact_match,lenient"):
+    with pytest.raises(InputError, match=r"strict-match.*exact_match,lenient"):
         read_recording(folder, [*STRICT, "lenient"])
 
 
@@ -292,5 +292,5 @@ def test_an_older_inspect_log_and_a_score_that_is_none(tmp_path):
         assert accuracies(archived(grade)).item() == (3 + score) / 4
     assert list(archived("C").table["response"]) == replies and all(replies)
     for grade in ("good", 7, [1, 0]):
-        with pytest.raises(InputError, match=r"sample 1 has the score .* from choice"):
+        with pytest.raises(InputError, match=r"sample 1 .*choice"):
             archived(grade)

@@ -51,7 +51,8 @@ def brute_force(rows, weights, charge):
 )
 def test_the_fitted_rule_matches_brute_force(context, formula, alpha, charge):
     router, weights, test = SelfRouter(), Weights.of(formula, alpha), simulated(1, 20_000, charge)
-    router.fit(rows := simulated(0, 20_000, charge), rows, context)
+    rows = simulated(0, 20_000, charge)
+    router.fit(rows, rows, context)
     assert earned(router.route(test.blinded(), weights), test, weights) == pytest.approx(
         brute_force(test, weights, charge), abs=0.006
     )
@@ -59,13 +60,15 @@ def test_the_fitted_rule_matches_brute_force(context, formula, alpha, charge):
 
 def test_an_agent_that_does_not_pay_for_itself_is_left_out(context):
     router = SelfRouter()
-    router.fit(rows := simulated(0, charge=1.0, skills=(0.5, -4, 2.5)), rows, context)
+    rows = simulated(0, charge=1.0, skills=(0.5, -4, 2.5))
+    router.fit(rows, rows, context)
     assert router.describe(Weights.of("paper", 0.3))["chain"] == "small > large"
 
 
 def test_the_local_rule_is_the_papers_threshold(context):
     router = SelfRouter(rule="local")
-    router.fit(rows := simulated(0, 20_000), rows, context)
+    rows = simulated(0, 20_000)
+    router.fit(rows, rows, context)
     p = rows.signals["confidence"].values[:, 0]
     clear = abs(p - 0.8) > 0.02
     for weights in (Weights.of("paper", 0.36), Weights.of("blend", 0.64)):
@@ -84,7 +87,35 @@ def test_a_chain_charges_answers_and_counts_the_compute_of_rejections():
     assert chain.route(Signal(values, 2.0)).charged @ COSTS == pytest.approx([0.2, 0.8, 1.7])
 
 
-def test_the_reference_routers(context):
+@pytest.mark.parametrize(
+    ("terms", "compute", "on_branch", "passing", "answering"),
+    [
+        ({"charge": 0}, 110, 0, (0, 110), (1, 250)),
+        (
+            {"charge": 0.1, "includes_answer": False, "prepays": True, "shared": True},
+            104,
+            0,
+            (0.1, 104),
+            (1, 140),
+        ),
+        ({"charge": 0.1, "includes_answer": False, "shared": True}, 104, 4, (0.1, 104), (1.1, 144)),
+        ({"charge": 1, "includes_answer": True}, 0, 0, (1, 140), (1, 140)),
+    ],
+    ids=["verdict", "started answer", "branch", "whole answer"],
+)
+def test_the_worked_examples_of_a_signal(terms, compute, on_branch, passing, answering):
+    """The first model passes one query on, and answers another. The second model uses nothing."""
+    both_queries = np.array([[1.0, 0.0], [1.0, 0.0]])
+    usage = {"branch_compute": on_branch * both_queries}
+    signal = Signal(both_queries, compute=compute * both_queries, usage=usage, **terms)
+    routes = signal.routes(np.array([1, 0]), both_queries > 0, "base")
+    charged = routes.charged[:, 0]
+    used = routes.used("compute", 140 * both_queries)
+    assert (charged[0], used[0]) == pytest.approx(passing)
+    assert (charged[1], used[1]) == pytest.approx(answering)
+
+
+def test_the_simplest_routers(context):
     rows, weights = simulated(0), Weights.of("paper", 0.5)
     cheapest_right = np.where(rows.correct.any(1), rows.correct.argmax(1), 0)
     assert (Oracle().route(rows, weights) == cheapest_right).all()
@@ -150,7 +181,8 @@ def test_a_learned_baseline_finds_the_topics_and_stores_its_fit(models, context,
     fit_on = digits(160, 0), digits(80, 200)
     if name == "cluster":  # The tiny encoder is untrained, and would cluster by the box's number.
         test, *fit_on = map(unnumbered, (test, *fit_on))
-    (router := learned(name, models)).fit(*fit_on, context)
+    router = learned(name, models)
+    router.fit(*fit_on, context)
     routes = router.route(test.blinded(), weights)
     # The best single model earns 0.48 and the oracle 0.645. RouteLLM has two models to choose from,
     # and can reach 0.555 at best. FrugalGPT pays for what it discards, and can reach 0.525.
@@ -159,7 +191,8 @@ def test_a_learned_baseline_finds_the_topics_and_stores_its_fit(models, context,
     assert earned(routes, test, weights) > reachable - (0.04 if name == "knn" else 0.02)
 
     stored = {path: path.stat().st_mtime_ns for path in context.store.root.glob("fits/*/*")}
-    (again := learned(name, models)).fit(*fit_on, context)
+    again = learned(name, models)
+    again.fit(*fit_on, context)
     assert (again.route(test.blinded(), weights).model == routes.model).all()
     if name != "graphrouter":
         again.route(test.blinded(), Weights.of("paper", 1.0))  # Another α refits nothing.
@@ -173,19 +206,22 @@ def test_a_baseline_learns_from_soft_labels_and_without_a_signal_is_the_best_sin
     rng, weights, test = np.random.default_rng(0), Weights.of("paper", 0.3), digits(80, 300)
     train = digits(160, 0)
     misleading = replace(train, correct=~train.correct, labels=train.correct.astype(float))
-    (router := learned(name, models)).fit(misleading, digits(80, 200), context)
+    router = learned(name, models)
+    router.fit(misleading, digits(80, 200), context)
     assert earned(router.route(test.blinded(), weights), test, weights) > 0.53
 
     # The cheapest right model is most often small, but large is the best in expectation.
     noise = [
         replace(digits(300, n), correct=rng.random((300, 3)) < [0.55, 0.55, 0.95]) for n in (0, 300)
     ]
-    (router := learned(name, models)).fit(*noise, context)
+    router = learned(name, models)
+    router.fit(*noise, context)
     assert (router.route(test.blinded(), Weights.of("paper", 0.2)).model == 2).mean() > 0.85
 
 
 def test_the_prefill_routers_pass_counts_towards_spend(models, context):
-    (router := learned("prefill", models)).fit(digits(160, 0), digits(80, 200), context)
+    router = learned("prefill", models)
+    router.fit(digits(160, 0), digits(80, 200), context)
     test, weights = digits(8, 300), Weights.of("paper", 0.3)
     tokens = AutoTokenizer.from_pretrained(models["large"])(list(test.questions))["input_ids"]
     size = AutoModel.from_pretrained(models["large"]).num_parameters()
@@ -202,7 +238,8 @@ def test_a_cluster_goes_by_what_its_answers_really_cost(models, context):
         real = np.where(rows.correct[:, :1], [1.0, 0.5], [0.1, 0.5])
         return replace(unnumbered(rows), correct=np.ones_like(rows.correct), real_costs=real)
 
-    (router := learned("cluster", models)).fit(priced(160, 0), priced(80, 200), context)
+    router = learned("cluster", models)
+    router.fit(priced(160, 0), priced(80, 200), context)
     chosen = router.route(priced(80, 300).blinded(), Weights.of("paper", 0.5)).model
     assert list(chosen) == list(digits(80, 300).correct[:, 0])
 
@@ -285,7 +322,8 @@ def test_a_hopeless_query_is_left_with_the_cheap_model(context):
         simulated(0, 3000), correct=rng.random(p.shape) < p, signals={"confidence": said}
     )
     for two_sided, wanted in ((True, [0, 2, 0]), (False, [2, 2, 0])):
-        (router := SelfRouter(two_sided=two_sided)).fit(rows, rows, context)
+        router = SelfRouter(two_sided=two_sided)
+        router.fit(rows, rows, context)
         chosen = router.route(rows.blinded(), Weights.of("paper", 0.3)).model
         assert [np.median(chosen[level == place]) for place in range(3)] == wanted
 
@@ -293,6 +331,7 @@ def test_a_hopeless_query_is_left_with_the_cheap_model(context):
 def test_best_per_benchmark_falls_back_on_the_best_single_model(context):
     correct = np.array([[1, 0, 1], [0, 0, 1], [0, 0, 1]], dtype=bool)
     rows = Outcomes(tuple("xyz"), COSTS, pd.Series(list("abb")), correct=correct)
-    (router := BestPerBenchmark()).fit(rows, rows, context)
+    router = BestPerBenchmark()
+    router.fit(rows, rows, context)
     unseen = replace(rows, benchmarks=pd.Series(list("bac"))).blinded()
     assert list(router.route(unseen, Weights.of("paper", 0.1))) == [2, 0, 2]

@@ -46,7 +46,7 @@ def test_ten_equal_routers_seldom_earn_a_mark():
             [scopes.paired(coin_flips(0.3)(rng, 500), 1, None, comparisons) for _ in range(10)]
             for _ in range(200)
         )
-        return np.mean([any(own["all"].outcome != "tie" for own in table) for table in tables])
+        return np.mean([any(lead["all"].outcome != "tie" for lead in table) for table in tables])
 
     assert share_marked(10) <= 0.07 and share_marked(1) > 0.25
 

@@ -11,7 +11,8 @@ _COST = re.compile(rf"""\s*("[^"]*"|'[^']*'|.+?)\s*:\s*({_NUMBER})\s*(?:,|$)""")
 
 def join_members(names: Iterable[str]) -> str:
     """As in small+large. A name that holds a + is put in quotes."""
-    csv.writer(label := io.StringIO(), delimiter="+").writerow(names)
+    label = io.StringIO()
+    csv.writer(label, delimiter="+").writerow(names)
     return label.getvalue().removesuffix("\r\n")
 
 
@@ -24,9 +25,15 @@ def read_costs(text: str) -> list[tuple[str, float]] | None:
 
     A name may be in quotes, or have Hydra's backslashes.
     """
-    if not re.fullmatch(r"{.+}", text) or _COST.sub("", text[1:-1]).strip():
+    if not re.fullmatch(r"{.+}", text):
         return None
-    return [
-        (re.sub(r"\\(\W)", r"\1", re.sub(r"""^(["'])(.*)\1$""", r"\2", name)), float(cost))
-        for name, cost in _COST.findall(text[1:-1])
-    ]
+    entries = text[1:-1]
+    left_over = _COST.sub("", entries)
+    if left_over.strip():
+        return None
+    costs = []
+    for name, cost in _COST.findall(entries):
+        unquoted = re.sub(r"""^(["'])(.*)\1$""", r"\2", name)
+        unescaped = re.sub(r"\\(\W)", r"\1", unquoted)
+        costs.append((unescaped, float(cost)))
+    return costs

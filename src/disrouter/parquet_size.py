@@ -14,23 +14,33 @@ _BATCH_ROWS = 64
 def fits(path: Path, columns: Collection[str], most_bytes: int) -> bool:
     """Whether those columns take at most `most_bytes` in memory. It stops at the first excess."""
     file = pq.ParquetFile(path)
-    nested = tuple(f"{name}." for name in columns)
-    groups = map(file.metadata.row_group, range(file.num_row_groups))
-    chunks = [
-        chunk
-        for group in groups
-        for chunk in map(group.column, range(group.num_columns))
-        if chunk.path_in_schema in columns or chunk.path_in_schema.startswith(nested)
-    ]
+    chunks = _column_chunks(file.metadata, columns)
     total = _BYTES_PER_VALUE * sum(chunk.num_values for chunk in chunks)
-    if max(total, sum(chunk.total_uncompressed_size for chunk in chunks)) > most_bytes:
+    uncompressed = sum(chunk.total_uncompressed_size for chunk in chunks)
+    if max(total, uncompressed) > most_bytes:
         return False
     # That counted a text once however many rows repeat it, so the texts are measured too.
-    for table in _compact_parts(path, [*columns], chunks):
-        total += sum(_text_bytes(part) for column in table.columns for part in column.chunks)
+    for table in _compact_parts(path, list(columns), chunks):
+        for column in table.columns:
+            total += sum(_text_bytes(part) for part in column.chunks)
         if total > most_bytes:
             return False
     return True
+
+
+def _column_chunks(
+    metadata: pq.FileMetaData, columns: Collection[str]
+) -> list[pq.ColumnChunkMetaData]:
+    """What the file's footer says of these columns, and of those nested in them."""
+    nested = tuple(f"{name}." for name in columns)
+    chunks = []
+    for group_index in range(metadata.num_row_groups):
+        group = metadata.row_group(group_index)
+        for column_index in range(group.num_columns):
+            chunk = group.column(column_index)
+            if chunk.path_in_schema in columns or chunk.path_in_schema.startswith(nested):
+                chunks.append(chunk)
+    return chunks
 
 
 def _compact_parts(
@@ -42,19 +52,23 @@ def _compact_parts(
         for batch in pq.ParquetFile(path).iter_batches(_BATCH_ROWS, columns=columns):
             yield pa.table(batch)
         return
-    file = pq.ParquetFile(path, read_dictionary=[*{chunk.path_in_schema for chunk in chunks}])
+    leaves = {chunk.path_in_schema for chunk in chunks}
+    file = pq.ParquetFile(path, read_dictionary=list(leaves))
     for group in range(file.num_row_groups):
         yield file.read_row_group(group, columns)
 
 
 def _text_bytes(values: pa.Array) -> int:
     if isinstance(values, pa.DictionaryArray) and _is_text(values.dictionary):
-        return pc.sum(pc.binary_length(values.dictionary).take(values.indices)).as_py() or 0
+        lengths = pc.binary_length(values.dictionary).take(values.indices)
+        return pc.sum(lengths).as_py() or 0
     if isinstance(values, pa.StructArray):
         return sum(map(_text_bytes, values.flatten()))
     if pa.types.is_nested(values.type):
         return _text_bytes(values.values)
-    return values.nbytes if _is_text(values) else 0
+    if _is_text(values):
+        return int(values.nbytes)
+    return 0
 
 
 def _is_text(values: pa.Array) -> bool:

@@ -1,4 +1,4 @@
-"""Reads the tables that users bring, and writes the ones that they open in a spreadsheet."""
+"""Reads the tables that users bring: CSV, TSV, JSON Lines and Parquet."""
 
 import csv
 import json
@@ -8,7 +8,7 @@ from functools import cache
 from itertools import islice, product
 from pathlib import Path
 from statistics import mode
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -20,7 +20,9 @@ from disrouter.errors import InputError, first_line
 from disrouter.progress import log
 
 Wanted = Callable[[str], bool]
-_CSV, _JSON_LINES = (".csv", ".tsv"), (".jsonl", ".ndjson")
+_CSV = (".csv", ".tsv")
+_JSON_LINES = (".jsonl", ".ndjson")
+_SUFFIXES = (*_CSV, *_JSON_LINES, ".parquet")
 _SEPARATORS = ",;\t"
 _NO_SEPARATOR = "\x1f"
 _HEADER_WITHIN_LINES = 10
@@ -32,11 +34,13 @@ def read_table(
 ) -> pd.DataFrame:
     """Reads the known columns, among them the required ones, and drops empty rows."""
     table, header = read_columns(path, is_known, most_bytes)
-    if missing := [name for name in required if name not in table]:
-        raise InputError(
-            f"{path} has no {missing[0]!r} column. Its header must name {', '.join(required)}."
-        )
-    if unused := [name for name in header if name and not is_known(name)]:
+    for name in required:
+        if name not in table:
+            raise InputError(
+                f"{path} has no {name!r} column. Its header must name {', '.join(required)}."
+            )
+    unused = [name for name in header if name and not is_known(name)]
+    if unused:
         log.info("%s: these columns are not used: %s", path, ", ".join(unused))
     return without_empty_rows(table, path)
 
@@ -58,7 +62,8 @@ def read_columns(
         raise InputError(f"{path} is not a file. Check the path.")
     if path.stat().st_size > most_bytes:
         raise too_large(path, most_bytes)
-    if (suffix := path.suffix.lower()) not in (*_CSV, *_JSON_LINES, ".parquet"):
+    suffix = path.suffix.lower()
+    if suffix not in _SUFFIXES:
         raise InputError(
             f"Cannot read {path.name}. Save it as .csv, .tsv, .jsonl or .parquet, and not in an "
             "archive."
@@ -88,14 +93,14 @@ def read_columns(
 
 def read_parquet(path: Path, wanted: Wanted, most_bytes: int) -> pa.Table:
     """The wanted columns of a Parquet file, unless they would take over `most_bytes`."""
-    columns = [*filter(wanted, pq.read_schema(path).names)]
+    columns = [name for name in pq.read_schema(path).names if wanted(name)]
     if not parquet_size.fits(path, columns, most_bytes):
         raise too_large(f"{path}, once unpacked,", most_bytes)
     return pq.read_table(path, columns=columns, partitioning=None)
 
 
-def too_large(source: object, most_bytes: int) -> InputError:
-    return InputError(f"{source} is over the limit of {most_bytes >> 30} GiB. Use a sample of it.")
+def too_large(what: object, most_bytes: int) -> InputError:
+    return InputError(f"{what} is over the limit of {most_bytes >> 30} GiB. Use a sample of it.")
 
 
 def without_empty_rows(table: pd.DataFrame, path: Path) -> pd.DataFrame:
@@ -105,7 +110,9 @@ def without_empty_rows(table: pd.DataFrame, path: Path) -> pd.DataFrame:
             empty[empty] = as_text(table.loc[empty, name]) == ""
     if empty.all():
         raise InputError(f"{path} has no rows. Add some under the header.")
-    return table[~empty] if empty.any() else table
+    if empty.any():
+        return table[~empty]
+    return table
 
 
 def as_text(column: pd.Series) -> pd.Series:
@@ -127,6 +134,9 @@ def _read_csv(
     with path.open(encoding="utf-8-sig", newline="") as file:
         lines = list(islice(file, _HEADER_WITHIN_LINES)) or [""]
     skipped, separator = _find_header([line[:10_000] for line in lines], wanted, in_header)
+    rows_to_read = most_rows
+    if most_rows:
+        rows_to_read = most_rows + 2  # With the header, and one row too many.
     table = pd.read_csv(
         path,
         sep=separator,
@@ -137,41 +147,60 @@ def _read_csv(
         keep_default_na=False,
         skip_blank_lines=False,
         skipinitialspace=True,
-        nrows=most_rows and most_rows + 2,  # With the header, and one row too many.
+        nrows=rows_to_read,
     )
     _check_rows(len(table) - 1, most_rows, path)
     table.index += skipped + 1
-    header, table = list(table.iloc[0]), table.iloc[1:]
+    header = list(table.iloc[0])
+    table = table.iloc[1:]
     if len(header) > 1:
         _refuse_merged_rows(table, path, separator, spaced=f"{separator} " in lines[skipped])
     kept = [wanted(name) for name in header]
     return table.set_axis(header, axis="columns").loc[:, kept], header
 
 
+class _Reading(NamedTuple):
+    """A CSV file's first rows, if its header is on the line `start` and it has this separator."""
+
+    start: int
+    separator: str
+    rows: list[list[str]]
+
+    @property
+    def header(self) -> list[str]:
+        return self.rows[0]
+
+    def starts_table(self) -> bool:
+        """Whether the header has several names, and is as wide as most rows below it."""
+        widths = [len(row) for row in self.rows[1:] if row] or [len(self.header)]
+        names = [name for name in self.header if name]
+        return len(names) > 1 and len(self.header) == mode(widths)
+
+
 def _find_header(lines: list[str], wanted: Wanted, in_header: Wanted) -> tuple[int, str]:
     """The number of lines above the header, such as a title, and the separator."""
-    # Each line and separator, with the rows from that line on.
-    readings = {
-        (start, separator): [*csv.reader(lines[start:], delimiter=separator, skipinitialspace=True)]
-        for start, separator in product(range(len(lines)), _SEPARATORS)
-    }
+    readings = []
+    for start, separator in product(range(len(lines)), _SEPARATORS):
+        rows = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True)
+        readings.append(_Reading(start, separator, list(rows)))
 
-    def known_names(reading: tuple[int, str]) -> int:
-        names = set(readings[reading][0])
-        return sum(map(wanted, names)) if any(in_header(column_name(n)) for n in names) else 0
-
-    def starts_table(reading: tuple[int, str]) -> bool:
-        first, *rest = readings[reading]
-        widths = [len(row) for row in rest if row] or [len(first)]
-        return sum(map(bool, first)) > 1 and len(first) == mode(widths)
+    def known_names(reading: _Reading) -> int:
+        names = set(reading.header)
+        if not any(in_header(column_name(name)) for name in names):
+            return 0
+        return sum(map(wanted, names))
 
     best = max(readings, key=known_names)
-    # One known name may be a cell of a row, below a header whose names are all unknown.
     if known_names(best) < 2:
-        above = [reading for reading in readings if reading[0] < best[0] or not known_names(best)]
-        best = next(filter(starts_table, above), best)
+        candidates = readings
+        if known_names(best) == 1:
+            # That name may be a cell of a row, below a header whose names are all unknown.
+            candidates = [reading for reading in readings if reading.start < best.start]
+        best = next((reading for reading in candidates if reading.starts_table()), best)
+    if len(best.header) > 1:
+        return best.start, best.separator
     # In a file of one column, commas are part of the text.
-    return best if len(readings[best][0]) > 1 else (best[0], _NO_SEPARATOR)
+    return best.start, _NO_SEPARATOR
 
 
 def _refuse_merged_rows(table: pd.DataFrame, path: Path, separator: str, spaced: bool) -> None:
@@ -180,14 +209,20 @@ def _refuse_merged_rows(table: pd.DataFrame, path: Path, separator: str, spaced:
     In such a cell, unlike a real one of several lines, each line has a whole row's separators.
     A comma with a space or an indented line after it is taken for prose.
     """
-    divider = re.compile(separator if spaced or separator == "\t" else f"{separator}(?!\r?\n? )")
-    broken = np.any([table[name].str.contains("\n", regex=False) for name in table], axis=0)
-    for number, *row in table[broken].fillna("").itertuples():
-        lines = "\0".join(divider.sub("\0", cell) for cell in row).splitlines()
-        *counts, last = [line.count("\0") + 1 for line in lines if line.strip()]
-        if set(counts) == {len(row)} and last >= len(row):
+    if spaced or separator == "\t":
+        divider = re.compile(separator)
+    else:
+        divider = re.compile(f"{separator}(?!\r?\n? )")
+    by_column = [table[name].str.contains("\n", regex=False) for name in table]
+    has_line_break = np.any(by_column, axis=0)
+    for number, *row in table[has_line_break].fillna("").itertuples():
+        # The row as it was written, with \0 for each separator.
+        written = "\0".join(divider.sub("\0", cell) for cell in row)
+        widths = [line.count("\0") + 1 for line in written.splitlines() if line.strip()]
+        earlier = widths[:-1]
+        if set(earlier) == {len(row)} and widths[-1] >= len(row):
             raise InputError(
-                f"{path}, row {number}: a cell that starts with a quote runs over {len(counts)} "
+                f"{path}, row {number}: a cell that starts with a quote runs over {len(earlier)} "
                 'more rows. To keep a quote as text, write "5"" wide" for 5" wide. If the cell '
                 "does hold those lines, save the file as JSON Lines."
             )
@@ -196,11 +231,9 @@ def _refuse_merged_rows(table: pd.DataFrame, path: Path, separator: str, spaced:
 def _read_json_lines(
     path: Path, wanted: Wanted, most_rows: int | None
 ) -> tuple[pd.DataFrame, list[str]]:
-    # Python writes a missing value from pandas as a bare NaN.
-    decoder = json.JSONDecoder(
-        parse_float=str, parse_int=str, parse_constant=lambda word: None if word == "NaN" else word
-    )
-    numbers, records = [], []
+    decoder = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=_json_constant)
+    numbers = []
+    records = []
     header: dict[str, Any] = {}
     with path.open(encoding="utf-8-sig") as file:
         for number, line in enumerate(file, 1):
@@ -214,7 +247,8 @@ def _read_json_lines(
                 ) from error
             header.update(fields)
             named = [(column_name(key), value) for key, value in fields if wanted(key)]
-            if len(record := dict(named)) < len(named):
+            record = dict(named)
+            if len(record) < len(named):
                 name = mode(name for name, _ in named)
                 raise InputError(f"{path}, row {number}: two keys mean {name!r}. Remove one.")
             if "\\u" in line and _LONE_SURROGATE.search(json.dumps(record, ensure_ascii=False)):
@@ -226,6 +260,13 @@ def _read_json_lines(
             records.append(record)
             _check_rows(len(records), most_rows, path)
     return pd.DataFrame(records, index=numbers), list(header)
+
+
+def _json_constant(word: str) -> str | None:
+    """Python writes a missing value from pandas as a bare NaN."""
+    if word == "NaN":
+        return None
+    return word
 
 
 def _read_parquet(

@@ -15,34 +15,44 @@ UNSEEN = 3.84
 
 def folds(groups: Any, count: int) -> np.ndarray:
     """Each row's fold for cross-validation, from 0 to `count` − 1."""
-    codes, names = pd.factorize(pd.Series(groups))
-    return np.asarray(np.random.default_rng(0).permutation(len(names))[codes] % count)
+    group_of_row, names = pd.factorize(pd.Series(groups))
+    shuffled = np.random.default_rng(0).permutation(len(names))
+    return np.asarray(shuffled[group_of_row] % count)
 
 
 def hold_out(groups: Any, share: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
     """About `share` of the rows, and the rest, each shuffled. One group gives no rest."""
-    codes, names = pd.factorize(pd.Series(groups))
-    places = np.random.default_rng(seed).permutation(len(names)).argsort()[codes]
-    order, ends = places.argsort(kind="stable"), np.bincount(places).cumsum()
-    cuts = ends[:-1] if len(names) > 1 else ends
-    cut = cuts[abs(cuts - round(share * len(codes))).argmin()]
+    group_of_row, names = pd.factorize(pd.Series(groups))
+    shuffled = np.random.default_rng(seed).permutation(len(names))
+    place_of_row = shuffled.argsort()[group_of_row]
+    order = place_of_row.argsort(kind="stable")
+    # The cut is at the end of a group, and leaves at least one on each side if it can.
+    cuts = np.bincount(place_of_row).cumsum()
+    if len(names) > 1:
+        cuts = cuts[:-1]
+    wanted = round(share * len(group_of_row))
+    cut = cuts[abs(cuts - wanted).argmin()]
     return order[:cut], order[cut:]
 
 
 def bootstrap(groups: Any, benchmarks: Any, repeat: int) -> np.ndarray:
     """The rows of one resample: each benchmark's groups, drawn with replacement."""
-    rng, benchmark = np.random.default_rng(repeat), pd.factorize(benchmarks)[0]
-    times = np.zeros(len(benchmark), dtype=int)
-    for own in (benchmark == index for index in range(benchmark.max(initial=-1) + 1)):
-        codes, names = pd.factorize(np.asarray(groups)[own])
-        times[own] = rng.multinomial(len(names), np.full(len(names), 1 / len(names)))[codes]
-    return np.repeat(np.arange(len(times)), times)
+    rng = np.random.default_rng(repeat)
+    benchmark_of_row, benchmark_names = pd.factorize(benchmarks)
+    times_drawn = np.zeros(len(benchmark_of_row), dtype=int)
+    for benchmark in range(len(benchmark_names)):
+        in_benchmark = benchmark_of_row == benchmark
+        group_of_row, names = pd.factorize(np.asarray(groups)[in_benchmark])
+        equal_chances = np.full(len(names), 1 / len(names))
+        times_by_group = rng.multinomial(len(names), equal_chances)
+        times_drawn[in_benchmark] = times_by_group[group_of_row]
+    return np.repeat(np.arange(len(times_drawn)), times_drawn)
 
 
 def standard_error(
     values: np.ndarray, weights: np.ndarray, groups: np.ndarray, unseen: float = 0.0
 ) -> float:
-    """That of a weighted mean, clustered by group. `groups` are whole numbers from 0.
+    """The standard error of a weighted mean, clustered by group. `groups` are whole numbers from 0.
 
     A few rows that vary hide how far another might. So unless all are equal, the variance gets that
     of `unseen` more rows, which each move by 1, as correctness does.
@@ -50,5 +60,6 @@ def standard_error(
     centred = weights * (values - weights @ values)
     if abs(centred).max() < 1e-12:
         return 0.0
-    typical = (weights**2).sum() / weights.sum()
-    return float(np.sqrt((np.bincount(groups, centred) ** 2).sum() + unseen * typical**2))
+    variance = (np.bincount(groups, centred) ** 2).sum()
+    typical_weight = (weights**2).sum() / weights.sum()
+    return float(np.sqrt(variance + unseen * typical_weight**2))

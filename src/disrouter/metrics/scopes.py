@@ -25,9 +25,10 @@ class FitSpread(NamedTuple):
 
 
 class Difference(NamedTuple):
-    """A paired difference with its 95% interval, and its mark.
+    """A paired difference with its 95% interval, and its significance mark.
 
-    The `outcome` is "better", "worse" or "tie"; or "untested", where a router was not refitted.
+    The mark is "better", "worse" or "tie"; or "untested", where a router was not refitted. Its
+    field is called `outcome`, as its column is in the tables that jobs have stored.
     """
 
     difference: float
@@ -46,41 +47,57 @@ class Scopes:
     def __init__(
         self, benchmarks: Any, out_of_domain: Collection[str] = (), passages: Any = None
     ) -> None:
-        codes, names = pd.factorize(pd.Series(benchmarks))
-        self.benchmarks = {str(name): np.flatnonzero(codes == i) for i, name in enumerate(names)}
+        benchmark_of_row, names = pd.factorize(pd.Series(benchmarks))
+        self._benchmark_of_row = benchmark_of_row
+        self._benchmark_sizes = np.bincount(benchmark_of_row)
+        # The rows of each benchmark.
+        self.benchmarks = {
+            str(name): np.flatnonzero(benchmark_of_row == index) for index, name in enumerate(names)
+        }
+        # The benchmarks of each group that has any.
         groups = {
             "in_domain": [name for name in self.benchmarks if name not in out_of_domain],
             "out_of_domain": [name for name in self.benchmarks if name in out_of_domain],
             "all": list(self.benchmarks),
         }
         self.groups = {group: members for group, members in groups.items() if members}
-        self.rows = self.benchmarks | {
-            group: np.concatenate([self.benchmarks[name] for name in members])
-            for group, members in self.groups.items()
-        }
-        self._benchmark, self._sizes = codes, np.bincount(codes)
-        # Sorted, so that the order of the rows changes no interval.
-        own = np.arange(len(codes)) if passages is None else pd.factorize(passages, sort=True)[0]
-        keys, self._passage = np.unique(codes * len(codes) + own, return_inverse=True)
-        self._home = keys // max(len(codes), 1)
-        # Scopes × benchmarks: each one's share.
-        members = [self.groups.get(scope, [scope]) for scope in self.rows]
-        inside = np.array([[name in own for name in self.benchmarks] for own in members])
+        # The rows of each scope.
+        self.rows = dict(self.benchmarks)
+        for group, members in self.groups.items():
+            self.rows[group] = np.concatenate([self.benchmarks[name] for name in members])
+
+        # Passages are numbered by benchmark and then in sorted order, so that the order of the rows
+        # changes no interval.
+        row_count = len(benchmark_of_row)
+        passage_codes = np.arange(row_count)
+        if passages is not None:
+            passage_codes, _ = pd.factorize(passages, sort=True)
+        row_keys = benchmark_of_row * row_count + passage_codes
+        passage_keys, self._passage_of_row = np.unique(row_keys, return_inverse=True)
+        self._benchmark_of_passage = passage_keys // max(row_count, 1)
+
+        # Scopes × benchmarks: each benchmark's share of each scope's mean.
+        membership = []
+        for scope in self.rows:
+            members = self.groups.get(scope, [scope])
+            membership.append([name in members for name in self.benchmarks])
+        inside = np.array(membership)
         self._shares = inside / np.maximum(inside.sum(-1, keepdims=True), 1)
 
     @property
     def passages(self) -> np.ndarray:
         """Each row's passage, as a number."""
-        return self._passage
+        return self._passage_of_row
 
     def means(self, values: np.ndarray) -> dict[str, float]:
-        """NaN marks a query that a measure does not apply to."""
+        """Each scope's mean. NaN marks a query that has no such value, and is left out."""
         known = ~np.isnan(values)
-        counts = np.bincount(self._benchmark, known)
-        each = np.bincount(self._benchmark, np.where(known, values, 0)) / np.maximum(counts, 1)
+        counts = np.bincount(self._benchmark_of_row, known)
+        sums = np.bincount(self._benchmark_of_row, np.where(known, values, 0))
+        by_benchmark = sums / np.maximum(counts, 1)
         shares = self._shares * (counts > 0)
         with np.errstate(invalid="ignore"):
-            means = (shares @ each / shares.sum(1)).tolist()
+            means = (shares @ by_benchmark / shares.sum(1)).tolist()
         # To twelve digits, so that a long sum's rounding shows in no table.
         return {scope: float(f"{mean:.12g}") for scope, mean in zip(self.rows, means, strict=True)}
 
@@ -93,28 +110,50 @@ class Scopes:
         by a right answer, which is worth `accuracy_weight`. It adds, on both sides, the share of
         such passages that could have gone unseen: Clopper and Pearson's bound for none in so many.
         """
-        counts = np.bincount(self._home)
-        blocks = np.minimum(counts, _MOST_BLOCKS)
-        place = np.arange(len(self._home)) - (counts.cumsum() - counts)[self._home]
-        starts = blocks.cumsum() - blocks
-        block = (starts[self._home] + place % _MOST_BLOCKS)[self._passage]
-        sums = np.stack([np.bincount(block), *(np.bincount(block, v) for v in series)], axis=1)
-        drawn = np.stack(
-            [
-                _resamples(int(size), name) @ sums[start : start + size]
-                for name, start, size in zip(self.benchmarks, starts, blocks, strict=True)
-            ]
-        )
-        by_benchmark = drawn[..., 1:] / drawn[..., :1]
-        means = np.tensordot(self._shares, by_benchmark, axes=1)
-        low, middle, high = np.percentile(means, [2.5, 50, 97.5], axis=1)
+        by_benchmark = self._resampled_means(series)
+        by_scope = np.tensordot(self._shares, by_benchmark, axes=1)
+        low, middle, high = np.percentile(by_scope, [2.5, 50, 97.5], axis=1)
+
         is_flat = np.ptp(by_benchmark, axis=1) < _ROUNDING
-        margins = is_flat * accuracy_weight * (1 - 0.025 ** (1 / counts))[:, None]
+        unseen_share = 1 - 0.025 ** (1 / self._passage_counts)
+        margins = is_flat * accuracy_weight * unseen_share[:, None]
         unseen = np.sqrt(self._shares**2 @ margins**2)
         low = middle - np.hypot(middle - low, unseen)
         high = middle + np.hypot(high - middle, unseen)
-        bounds = np.stack([low, high]).T.round(12).tolist()
-        return [dict(zip(self.rows, map(tuple, pairs), strict=True)) for pairs in bounds]
+
+        intervals = []
+        for bounds in np.stack([low, high]).T.round(12).tolist():
+            intervals.append(dict(zip(self.rows, map(tuple, bounds), strict=True)))
+        return intervals
+
+    @property
+    def _passage_counts(self) -> np.ndarray:
+        """How many passages each benchmark has."""
+        return np.bincount(self._benchmark_of_passage)
+
+    def _resampled_means(self, series: Iterable[np.ndarray]) -> np.ndarray:
+        """Benchmarks × resamples × series."""
+        benchmark = self._benchmark_of_passage
+        passage_counts = self._passage_counts
+        first_passages = passage_counts.cumsum() - passage_counts
+        place_in_benchmark = np.arange(len(benchmark)) - first_passages[benchmark]
+
+        block_counts = np.minimum(passage_counts, _MOST_BLOCKS)
+        first_blocks = block_counts.cumsum() - block_counts
+        block_of_passage = first_blocks[benchmark] + place_in_benchmark % _MOST_BLOCKS
+        block_of_row = block_of_passage[self._passage_of_row]
+
+        # For each block: its number of rows, and then its sum of each series.
+        columns = [np.bincount(block_of_row)]
+        for values in series:
+            columns.append(np.bincount(block_of_row, values))
+        block_sums = np.stack(columns, axis=1)
+
+        by_benchmark = []
+        for name, first, count in zip(self.benchmarks, first_blocks, block_counts, strict=True):
+            by_benchmark.append(_resamples(int(count), name) @ block_sums[first : first + count])
+        sums = np.stack(by_benchmark)
+        return np.asarray(sums[..., 1:] / sums[..., :1])
 
     def paired(
         self,
@@ -126,52 +165,83 @@ class Scopes:
     ) -> dict[str, Difference]:
         """The mean of two routers' difference on each query, with a 95% interval.
 
-        `differences` may have a row for each seed. `accuracy_weight` is what a right answer is
-        worth. Where few queries differ, their spread says little: eight that each saved some cost
-        hide how often a ninth would have lost its answer. So the variance gets that of a few such
-        queries too. It gets that of the `refits` as well. The outcome has Bonferroni's correction
-        for this many `comparisons`; the interval does not. Routers that `may_differ` on other
-        queries get those few even where none differed here.
+        The variance has three parts: from the rows, from the seeds if `differences` has a row for
+        each, and from the `refits`. `accuracy_weight` is what a right answer is worth. Routers that
+        `may_differ` on other queries get some variance even where none differed here. The mark has
+        Bonferroni's correction for this many `comparisons`; the interval does not.
         """
         by_seed = np.atleast_2d(differences)
-        pooled, size = by_seed.mean(0), self._sizes[self._benchmark]
-        each = np.stack([np.bincount(self._benchmark, row / size) for row in by_seed])
-        centred = (pooled - each.mean(0)[self._benchmark]) / size
-        passages = np.bincount(self._home)
-        spread = np.bincount(self._home, np.bincount(self._passage, centred) ** 2)
-        rows = self._shares**2 @ (spread * passages / np.maximum(passages - 1, 1))
-        moved = np.bincount(self._passage, (abs(by_seed) > 1e-12).any(0) / size)
-        # The squared weight of the passage that a typical differing query is in.
-        typical = self._shares**3 @ np.bincount(self._home, moved**3)
-        typical /= self._shares @ np.bincount(self._home, moved) + 1e-300
-        rows += UNSEEN * typical * max(accuracy_weight, abs(pooled).max() / 2) ** 2
-        means, repeats = each @ self._shares.T, len(by_seed)
-        seeds = means.var(0, ddof=1) / repeats if repeats > 1 else np.zeros_like(rows)
-        # The side below, and then the side above.
-        fits = np.array([refits.variances[s] if refits else np.zeros(2) for s in self.rows]).T
+        seed_count = len(by_seed)
+        sizes = self._benchmark_sizes[self._benchmark_of_row]
+        # Seeds × benchmarks, and then seeds × scopes.
+        benchmark_means = np.stack(
+            [np.bincount(self._benchmark_of_row, values / sizes) for values in by_seed]
+        )
+        scope_means = benchmark_means @ self._shares.T
+
+        row_variance = self._variance_from_rows(by_seed, benchmark_means, accuracy_weight)
+        seed_variance = np.zeros_like(row_variance)
+        if seed_count > 1:
+            seed_variance = scope_means.var(0, ddof=1) / seed_count
+        # Sides × scopes: the lower side, and then the upper.
+        fit_variance = np.zeros((2, len(self.rows)))
+        refit_count = 1
+        if refits:
+            fit_variance = np.array([refits.variances[scope] for scope in self.rows]).T
+            refit_count = refits.repeats
         if may_differ:
-            one_query = self._shares**3 @ self._sizes**-2.0
+            one_query = self._shares**3 @ self._benchmark_sizes**-2.0
             unseen = UNSEEN * one_query * accuracy_weight**2
-            rows = np.where(rows + seeds + fits.min(0) < _ROUNDING**2, unseen, rows)
-        total = rows + seeds + fits
+            has_no_spread = row_variance + seed_variance + fit_variance.min(0) < _ROUNDING**2
+            row_variance = np.where(has_no_spread, unseen, row_variance)
+        variance = row_variance + seed_variance + fit_variance
+
         # Welch and Satterthwaite's degrees of freedom.
-        by_seeds, by_fits = seeds / (total + 1e-300), fits / (total + 1e-300)
+        seed_share = seed_variance / (variance + 1e-300)
+        fit_share = fit_variance / (variance + 1e-300)
+        row_degrees = np.maximum((self._shares > 0) @ (self._passage_counts - 1), 1)
         degrees = 1 / (
-            (1 - by_seeds - by_fits) ** 2 / np.maximum((self._shares > 0) @ (passages - 1), 1)
-            + by_seeds**2 / max(repeats - 1, 1)
-            + by_fits**2 / (refits.repeats if refits else 1)
+            (1 - seed_share - fit_share) ** 2 / row_degrees
+            + seed_share**2 / max(seed_count - 1, 1)
+            + fit_share**2 / refit_count
         )
-        centres, sides = means.mean(0), np.sqrt(total) * [[-1], [1]]
-        plain, corrected = (
-            (centres + stdtrit(degrees, 1 - 0.025 / count) * sides).T.tolist()
-            for count in (1, max(comparisons, 1))
-        )
-        return {
-            scope: Difference(mean, low, high, outcome(*wide))
-            for scope, mean, (low, high), wide in zip(
-                self.rows, centres.tolist(), plain, corrected, strict=True
-            )
-        }
+
+        means = scope_means.mean(0)
+        signed_errors = np.sqrt(variance) * [[-1], [1]]
+        intervals = means + stdtrit(degrees, 1 - 0.025) * signed_errors
+        corrected = means + stdtrit(degrees, 1 - 0.025 / max(comparisons, 1)) * signed_errors
+        by_scope = {}
+        for index, scope in enumerate(self.rows):
+            low, high = intervals[:, index].tolist()
+            mark = significance_mark(corrected[0, index], corrected[1, index])
+            by_scope[scope] = Difference(float(means[index]), low, high, mark)
+        return by_scope
+
+    def _variance_from_rows(
+        self, by_seed: np.ndarray, benchmark_means: np.ndarray, accuracy_weight: float
+    ) -> np.ndarray:
+        """For each scope, the variance of a mean difference over samples of passages.
+
+        Where few queries differ, their spread says little: eight that each saved some cost hide how
+        often a ninth would have lost its answer. So it gets the variance of a few such queries too.
+        """
+        differences = by_seed.mean(0)
+        sizes = self._benchmark_sizes[self._benchmark_of_row]
+        passage_counts = self._passage_counts
+        centred = (differences - benchmark_means.mean(0)[self._benchmark_of_row]) / sizes
+        by_passage = np.bincount(self._passage_of_row, centred)
+        squares = np.bincount(self._benchmark_of_passage, by_passage**2)
+        by_benchmark = squares * passage_counts / np.maximum(passage_counts - 1, 1)
+        seen = self._shares**2 @ by_benchmark
+
+        differs = (abs(by_seed) > 1e-12).any(0)
+        differing_weight = np.bincount(self._passage_of_row, differs / sizes)
+        # The squared weight of the passage that a typical differing query is in.
+        cubes = self._shares**3 @ np.bincount(self._benchmark_of_passage, differing_weight**3)
+        total = self._shares @ np.bincount(self._benchmark_of_passage, differing_weight)
+        typical = cubes / (total + 1e-300)
+        largest_move = max(accuracy_weight, abs(differences).max() / 2)
+        return np.asarray(seen + UNSEEN * typical * largest_move**2)
 
 
 def widened(interval: Interval, mean: float, refits: FitSpread | None, scope: str) -> Interval:
@@ -187,23 +257,34 @@ def widened(interval: Interval, mean: float, refits: FitSpread | None, scope: st
 def _resamples(count: int, benchmark: str) -> np.ndarray:
     """Resamples × items: how often each is drawn."""
     rng = np.random.default_rng(list(benchmark.encode()))
-    drawn = rng.integers(count, size=(RESAMPLES, count)) + count * np.arange(RESAMPLES)[:, None]
-    return np.bincount(drawn.ravel(), minlength=drawn.size).reshape(drawn.shape).astype(np.uint8)
+    drawn = rng.integers(count, size=(RESAMPLES, count))
+    # Each resample gets a separate range of numbers, so that one `bincount` counts them all.
+    cells = drawn + count * np.arange(RESAMPLES)[:, None]
+    times_drawn = np.bincount(cells.ravel(), minlength=cells.size)
+    return times_drawn.reshape(cells.shape).astype(np.uint8)
 
 
 def row_weights(benchmarks: Any) -> np.ndarray:
     """Weights, summing to 1, under which a mean over queries is the mean of benchmarks."""
-    codes, names = pd.factorize(pd.Series(benchmarks))
-    return np.asarray(1 / (np.bincount(codes)[codes] * len(names)))
+    benchmark_of_row, names = pd.factorize(pd.Series(benchmarks))
+    sizes = np.bincount(benchmark_of_row)[benchmark_of_row]
+    return np.asarray(1 / (sizes * len(names)))
 
 
 def scored_weights(benchmarks: pd.Series, unscored: Collection[str]) -> np.ndarray:
     """`row_weights` without the benchmarks that are only fitted on, unless they all are."""
     weights = row_weights(benchmarks)
-    kept = weights * ~benchmarks.isin(unscored).to_numpy()
-    return np.asarray(kept / kept.sum() if kept.any() else weights)
+    is_scored = ~benchmarks.isin(unscored).to_numpy()
+    kept = weights * is_scored
+    if not kept.any():
+        return weights
+    return np.asarray(kept / kept.sum())
 
 
-def outcome(low: float, high: float) -> str:
-    """Reads a paired interval. A lead within noise is a tie."""
-    return "better" if low > 1e-12 else "worse" if high < -1e-12 else "tie"
+def significance_mark(low: float, high: float) -> str:
+    """The mark of a paired interval. A lead that is not significant is a tie."""
+    if low > 1e-12:
+        return "better"
+    if high < -1e-12:
+        return "worse"
+    return "tie"

@@ -31,9 +31,10 @@ class Weights:
         if not 0 <= alpha <= 1:
             raise InputError(f"alpha is {alpha}. Give a number from 0 to 1.")
         if formula == "paper":
-            return cls(1.0, alpha)
+            return cls(accuracy=1.0, cost=alpha)
         if formula == "blend":
-            return cls(alpha, round(1 - alpha, 9), round(1 - alpha, 9))
+            cost_weight = round(1 - alpha, 9)
+            return cls(accuracy=alpha, cost=cost_weight, offset=cost_weight)
         raise InputError(f"Unknown utility {formula!r}. Use 'paper' or 'blend'.")
 
     def utility(self, accuracy: Any, cost: Any) -> Any:
@@ -46,7 +47,9 @@ class Weights:
     @property
     def only_member(self) -> str:
         """The member that `only_for` named; empty if the router decides."""
-        return self.favourite if self.bonus == _OUTRIGHT else ""
+        if self.bonus == _OUTRIGHT:
+            return self.favourite
+        return ""
 
     def bonuses(self, models: Sequence[str]) -> list[float]:
         return [self.bonus if model == self.favourite else 0.0 for model in models]

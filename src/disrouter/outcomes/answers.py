@@ -10,22 +10,35 @@ from disrouter.grading.spans import contains, same_span, token_f1
 from disrouter.types import Finish, Query, Reply, tokens_of
 
 _COLUMNS = {
-    "response": "str", "answer": "str", "gold": "str", "correct": bool,
-    "unreadable": bool, "cut": bool, "shortened": bool, "f1": float, "containment": float,
-    "followed_up": bool, "gold_elsewhere": bool, "refused": bool,
-    "tokens_in": float, "tokens_out": float,
-}  # fmt: skip
+    "response": "str",
+    "answer": "str",
+    "gold": "str",
+    "correct": bool,
+    "unreadable": bool,
+    "cut": bool,
+    "shortened": bool,
+    "f1": float,
+    "containment": float,
+    "followed_up": bool,
+    "gold_elsewhere": bool,
+    "refused": bool,
+    "tokens_in": float,
+    "tokens_out": float,
+}
 
 
 def answer_frame(
     queries: Sequence[Query], replies: Sequence[Reply], grades: Sequence[Grade]
 ) -> pd.DataFrame:
-    rows = [_row(*case) for case in zip(queries, replies, grades, strict=True)]
+    rows = []
+    for query, reply, grade in zip(queries, replies, grades, strict=True):
+        rows.append(_row(query, reply, grade))
     return pd.DataFrame(rows, columns=list(_COLUMNS)).astype(_COLUMNS)
 
 
 def _row(query: Query, reply: Reply, grade: Grade) -> dict[str, object]:
-    (answer, correct), (read, written) = grade, tokens_of(reply)
+    answer, correct = grade
+    read, written = tokens_of(reply)
     row: dict[str, object] = {
         "response": reply.text,
         "answer": answer,
@@ -40,11 +53,18 @@ def _row(query: Query, reply: Reply, grade: Grade) -> dict[str, object]:
         "followed_up": reply.followed_up,
         "gold_elsewhere": not correct and mentions_gold(reply.text, query),
     }
-    if query.kind != "span":
-        return row
-    given, golds, rules = answer or "", query.golds, query.normaliser
-    return row | {
-        "gold": next((gold for gold in golds if same_span(given, gold, rules)), golds[0]),
-        "f1": 1.0 if correct else max(token_f1(given, gold, rules) for gold in golds),
-        "containment": float(correct or any(contains(reply.text, gold, rules) for gold in golds)),
-    }
+    if query.kind == "span":
+        row.update(_span_columns(query, reply, answer or "", correct))
+    return row
+
+
+def _span_columns(query: Query, reply: Reply, answer: str, correct: bool) -> dict[str, object]:
+    """The gold span that the answer matches, if any does, and two scores for a near miss."""
+    golds = query.golds
+    rules = query.normaliser
+    shown_gold = next((gold for gold in golds if same_span(answer, gold, rules)), golds[0])
+    if correct:
+        return {"gold": shown_gold, "f1": 1.0, "containment": 1.0}
+    f1 = max(token_f1(answer, gold, rules) for gold in golds)
+    has_gold = any(contains(reply.text, gold, rules) for gold in golds)
+    return {"gold": shown_gold, "f1": f1, "containment": float(has_gold)}

@@ -38,30 +38,41 @@ def assemble(
     """`needs` are the routers'. `measure` is the column that costs come from, unless fixed."""
     needs = list(needs)
     signals = read_signals(table, needs)
+    # The signals whose agents write answers with their adapter on.
     writers = [name for name in signals if columns.of_answer(name, "correct") in table]
     if len(table.models) == 1:  # With no agent, every source is the base model.
         writers = list(signals)
 
     def outcomes(rows: np.ndarray) -> Outcomes:
         given = _given_on(signals, rows)
-        own_correct = {name: _own_correct(table, name)[rows] for name in writers if name in given}
+        agent_correct = {}
+        for name in writers:
+            if name in given:
+                agent_correct[name] = _agent_correct(table, name)[rows]
         questions = None
         if table.questions is not None:
             questions = table.questions.iloc[rows].reset_index(drop=True)
         labels = None
         if "soft_label" in table:
             labels = table.numbers("soft_label", 0, 1)[rows]
+        responses = None
+        if "responses" in needs:
+            responses = _responses(table, rows)
+        correct = table.correct[rows]
+        real_costs = None
+        if measure:
+            real_costs = table.numbers(measure)[rows]
         return Outcomes(
             models=table.models,
             costs=table.costs,
             benchmarks=table.benchmarks.iloc[rows].reset_index(drop=True),
             questions=questions,
-            responses=_responses(table, rows) if "responses" in needs else None,
+            responses=responses,
             signals=given,
-            correct=table.correct[rows],
-            own_correct=own_correct,
+            correct=correct,
+            own_correct=agent_correct,
             labels=labels,
-            real_costs=table.numbers(measure)[rows] if measure else None,
+            real_costs=real_costs,
             group_ids=division.groups[rows],
         )
 
@@ -70,16 +81,20 @@ def assemble(
     if division.train is not division.calibration:
         train = outcomes(division.train)
     scored = division.evaluation
-    fitted_on = {*train.benchmarks.unique(), *calibration.benchmarks.unique()}
+    evaluation = outcomes(scored)
+    answers = {"base": _answers(table, "base", scored)}
+    for name in writers:
+        answers[name] = _answers(table, name, scored)
+    fitted_on = set(train.benchmarks.unique()) | set(calibration.benchmarks.unique())
     return Evidence(
         pool=pool,
         train=train,
         calibration=calibration,
-        evaluation=outcomes(scored),
+        evaluation=evaluation,
         query_ids=table.ids.iloc[scored].reset_index(drop=True),
         passages=division.passages,
-        answers={source: _answers(table, source, scored) for source in ("base", *writers)},
-        out_of_domain=set(table.benchmarks.iloc[scored].unique()) - fitted_on,
+        answers=answers,
+        out_of_domain=set(evaluation.benchmarks.unique()) - fitted_on,
         facts=dict(facts),
     )
 
@@ -92,63 +107,80 @@ def read_signals(table: OutcomeTable, needs: Iterable[str]) -> dict[str, Signal]
             signals[name] = _signal(table, name)
         if agent in ("confidence", "self_check") and agent not in signals and "logprob" in table:
             # A logprob comes after the answer, so reading it is charged as one.
-            signals[agent] = Signal(np.exp(table.numbers("logprob", -np.inf, 0)), charge=1.0)
+            logprobs = table.numbers("logprob", -np.inf, 0)
+            signals[agent] = Signal(np.exp(logprobs), charge=1.0)
     return signals
 
 
 def _signal(table: OutcomeTable, name: str) -> Signal:
     def term(field: str) -> np.ndarray:
-        """Its value for each member; 0 where the table has none."""
+        """One of `columns.TERMS`, for each member; 0 where the table has none."""
         column = columns.of_confidence(name, field)
         if column not in table:
             return np.zeros(len(table.models))
         return np.asarray(np.nan_to_num(table.numbers(column)).max(axis=0))
 
     values = table.numbers(columns.of_confidence(name), 0, 1)
-    amounts = {}
-    for amount in columns.AMOUNTS:
-        column = columns.of_confidence(name, amount)
-        if column in table:
-            used = table.numbers(column)
-            # A blank means that nothing was used, unless the member's answers lack that count too.
-            is_unknown = np.isnan(table.numbers(amount)) & ~np.isnan(values)
-            amounts[amount] = np.where(np.isnan(used) & ~is_unknown, 0.0, used)
-    for part in ON_A_BRANCH.values():
-        column = columns.of_confidence(name, part)
-        if column in table:
-            amounts[part] = np.nan_to_num(table.numbers(column))
+    usage = _usage_of_asking(table, name, values)
+    compute = usage.pop("compute", None)
     charges = term("charge")
+    # The last member gives no confidence, so its charge does not count.
+    charges_differ = len(set(charges[:-1])) > 1
     return Signal(
         values,
-        # The last member gives no confidence, so it has no charge of its own.
-        charge=charges if len(set(charges[:-1])) > 1 else float(charges[0]),
-        compute=amounts.pop("compute", None),
+        charge=charges if charges_differ else float(charges[0]),
+        compute=compute,
         shared=term("shared") > 0,
         includes_answer=bool(term("includes_answer").any()),
-        usage=amounts,
+        usage=usage,
         prepays=term("prepays") > 0,
     )
 
 
+def _usage_of_asking(
+    table: OutcomeTable, signal: str, confidences: np.ndarray
+) -> dict[str, np.ndarray]:
+    """What the confidences used, of each measure that the table has, and on any branch."""
+    usage = {}
+    for measure in columns.AMOUNTS:
+        column = columns.of_confidence(signal, measure)
+        if column in table:
+            used = table.numbers(column)
+            # A blank means that nothing was used, unless the member's answers lack that count too.
+            is_unknown = np.isnan(table.numbers(measure)) & ~np.isnan(confidences)
+            usage[measure] = np.where(np.isnan(used) & ~is_unknown, 0.0, used)
+    for part in ON_A_BRANCH.values():
+        column = columns.of_confidence(signal, part)
+        if column in table:
+            usage[part] = np.nan_to_num(table.numbers(column))
+    return usage
+
+
 def _given_on(signals: Mapping[str, Signal], rows: np.ndarray) -> dict[str, Signal]:
-    """The signals that every member but the last gave on these rows."""
-    taken = {name: signal.take(rows) for name, signal in signals.items()}
-    return {
-        name: signal
-        for name, signal in taken.items()
-        if not np.isnan(signal.values[:, :-1]).all(axis=0).any()
-    }
+    """The signals that every member except the last gave on these rows."""
+    given = {}
+    for name, signal in signals.items():
+        on_rows = signal.take(rows)
+        gave_none = np.isnan(on_rows.values[:, :-1]).all(axis=0)
+        if not gave_none.any():
+            given[name] = on_rows
+    return given
 
 
-def _own_correct(table: OutcomeTable, source: str) -> np.ndarray:
-    """An answer that was not written counts as wrong. No router takes it."""
-    own = table.numbers(columns.of_answer(source, "correct"), 0, 1) == 1
-    return np.column_stack([own[:, :-1], table.correct[:, -1]])
+def _agent_correct(table: OutcomeTable, signal: str) -> np.ndarray:
+    """Whether the agents' answers were right, and the last member's base answer.
+
+    An answer that was not written counts as wrong. No router takes it.
+    """
+    correct = table.numbers(columns.of_answer(signal, "correct"), 0, 1) == 1
+    return np.column_stack([correct[:, :-1], table.correct[:, -1]])
 
 
 def _responses(table: OutcomeTable, rows: np.ndarray) -> pd.DataFrame:
-    places = enumerate(table.models)
-    return pd.DataFrame({name: table.text("response", i, rows).fillna("") for i, name in places})
+    responses = {}
+    for member, name in enumerate(table.models):
+        responses[name] = table.text("response", member, rows).fillna("")
+    return pd.DataFrame(responses)
 
 
 def _answers(table: OutcomeTable, source: str, rows: np.ndarray) -> Answers:
@@ -156,10 +188,10 @@ def _answers(table: OutcomeTable, source: str, rows: np.ndarray) -> Answers:
     names = [name for name in columns.OF_AN_ANSWER if name in table]
     frames = []
     for member in range(len(table.models)):
-        own_source = "base" if member == len(table.models) - 1 else source
+        member_source = "base" if member == len(table.models) - 1 else source
         frame: dict[str, Any] = {}
         for name in names:
-            column = columns.of_answer(own_source, name)
+            column = columns.of_answer(member_source, name)
             if column == "correct":
                 frame[name] = table.correct[rows, member]
             elif name in columns.TEXTS:

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from disrouter.routers import Outcomes, Routes
+from disrouter.routers.base import RouteScores
 
 # A larger change in an agent's accuracy is told beside its router's lead.
 _NOTABLE_CHANGE = 0.02
@@ -37,7 +38,8 @@ class Answers:
     def chosen_text(self, column: str, model: np.ndarray) -> pa.Array:
         if column not in self.frames[0]:
             return pa.nulls(len(model), pa.large_string())
-        return pc.choose(model, *(pa.array(f[column], pa.large_string()) for f in self.frames))
+        by_model = [pa.array(frame[column], pa.large_string()) for frame in self.frames]
+        return pc.choose(model, *by_model)
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,9 @@ class SelfAssessment:
         if self.base_correct is None:
             return np.nan
         gains = self.correct[rows].astype(float) - self.base_correct[rows]
-        return float(gains.mean() if self.forced is None else gains[self.forced[rows]].mean())
+        if self.forced is not None:
+            gains = gains[self.forced[rows]]
+        return float(gains.mean())
 
 
 @dataclass
@@ -78,12 +82,12 @@ class Evidence:
     calibration: Outcomes
     evaluation: Outcomes
     query_ids: pd.Series
-    # Under "base", and under the signal of each agent that writes its own, such as "sft/balance".
+    # Under "base", and under the signal of each agent that writes answers, such as "sft/balance".
     answers: dict[str, Answers]
     out_of_domain: set[str]
     facts: dict[str, Any]
     assessments: list[SelfAssessment] = field(default_factory=list)
-    # On the grading of a run's own replies, by the name of each one's file.
+    # Tables on how a run's replies were graded, by the name of each one's file.
     tables: dict[str, pd.DataFrame] = field(default_factory=dict)
     # Queries with one value here share a passage. Unset, none do.
     passages: pd.Series | None = None
@@ -96,7 +100,8 @@ class Evidence:
     @property
     def unscored(self) -> list[str]:
         """The benchmarks that are only fitted on."""
-        fitted, scored = (set(r.benchmarks.unique()) for r in (self.calibration, self.evaluation))
+        fitted = set(self.calibration.benchmarks.unique())
+        scored = set(self.evaluation.benchmarks.unique())
         return sorted(fitted - scored)
 
     def tuning_note(self, routes: Routes, members: Sequence[str] = ()) -> str:
@@ -107,12 +112,14 @@ class Evidence:
         names = members or self.evaluation.models
         answering = {names[index] for index in np.unique(routes.model)}
         moved = []
-        for own in self.assessments:
-            if own.agent == routes.source and own.model in answering:
-                change = own.accuracy_change()
+        for assessment in self.assessments:
+            if assessment.agent == routes.source and assessment.model in answering:
+                change = assessment.accuracy_change()
                 if round(abs(change), 9) > _NOTABLE_CHANGE:
-                    moved.append(f"{own.model}'s accuracy by {100 * change:+.1f} points")
-        return f"tuning moved {' and '.join(moved)}" if moved else ""
+                    moved.append(f"{assessment.model}'s accuracy by {100 * change:+.1f} points")
+        if not moved:
+            return ""
+        return f"tuning moved {' and '.join(moved)}"
 
     def used(self, routes: Routes, measure: str) -> np.ndarray:
         """Each query's compute, tokens or dollars, over its answers and its confidences."""
@@ -121,21 +128,21 @@ class Evidence:
             return np.full(len(routes.model), np.nan)
         return routes.used(measure, answers.matrix(measure))
 
-    def measured(self, routes: Routes) -> tuple[np.ndarray, np.ndarray]:
+    def score(self, routes: Routes) -> RouteScores:
         """Whether each evaluation query was answered rightly, and what it cost."""
         correct = self.answers[routes.source].chosen("correct", routes.model)
         if self.measure:
-            return correct, self.used(routes, self.measure) / self.unit
-        return correct, routes.cost(self.evaluation.costs)
+            cost = self.used(routes, self.measure) / self.unit
+        else:
+            cost = routes.cost(self.evaluation.costs)
+        return RouteScores(correct, cost)
 
     def only(self, members: Sequence[int]) -> "Evidence":
         """For scoring a smaller pool, whose costs stay as they are."""
-        last = self.answers["base"].frames[members[-1]]
-        return replace(
-            self,
-            evaluation=self.evaluation.only(members),
-            answers={
-                name: Answers([*(own.frames[index] for index in members[:-1]), last])
-                for name, own in self.answers.items()
-            },
-        )
+        last_members_answers = self.answers["base"].frames[members[-1]]
+        kept = {}
+        for source, answers in self.answers.items():
+            frames = [answers.frames[index] for index in members[:-1]]
+            frames.append(last_members_answers)
+            kept[source] = Answers(frames)
+        return replace(self, evaluation=self.evaluation.only(members), answers=kept)

@@ -21,7 +21,7 @@ _MOST_LINES = 40
 
 
 class Logged(NamedTuple):
-    """A row of a log. `options` are those of a column of their own, if it has one."""
+    """A row of a log. `options` are those in its choices column, if it has one."""
 
     id: str
     question: str
@@ -39,7 +39,8 @@ class OtherQuestion(Exception):
     """A query's id stands for another question in the log."""
 
     def __init__(self, query: Query, row: int) -> None:
-        self.query, self.row = query, row
+        self.query = query
+        self.row = row
 
 
 class _Reading(NamedTuple):
@@ -70,16 +71,19 @@ def join(queries: Sequence[Query], log: Sequence[Logged]) -> dict[str, Match]:
 
 def in_our_order(letter: str, logged: Sequence[str], query: Query) -> str:
     """The query's letter for the option that has this letter in the log."""
-    theirs, ours = list(map(_squeezed, logged)), list(map(_squeezed, query.choices))
+    theirs = [_squeezed(option) for option in logged]
+    ours = [_squeezed(option) for option in query.choices]
     if theirs == ours:  # Two options may have one text.
         return letter
-    return LETTERS[ours.index(theirs[LETTERS.index(letter)])]
+    option = theirs[LETTERS.index(letter)]
+    return LETTERS[ours.index(option)]
 
 
 def _checked(query: Query, row: int, logged: Logged) -> Match:
+    """The match with the row that has the query's id, unless that row asks something else."""
     if not logged.question:
         logged = logged._replace(question=query.question)
-    keys = {*_full_keys(query), *_partial_keys(query)}
+    keys = _full_keys(query) | _partial_keys(query)
     for reading in _readings(logged, {len(query.choices)}):
         if reading.key in keys:
             return Match(row, reading.options)
@@ -87,32 +91,45 @@ def _checked(query: Query, row: int, logged: Logged) -> Match:
 
 
 def _by_question(queries: Sequence[Query], log: Sequence[Logged]) -> dict[str, Match]:
-    full, partial = defaultdict[Key, list[Query]](list), defaultdict[Key, list[Query]](list)
+    """The matches by text. One with a row's whole text is best, and a partial one is worst."""
+    by_full_key: dict[Key, list[Query]] = defaultdict(list)
+    by_partial_key: dict[Key, list[Query]] = defaultdict(list)
     for query in queries:
         for key in _full_keys(query):
-            full[key].append(query)
+            by_full_key[key].append(query)
         for key in _partial_keys(query):
-            partial[key].append(query)
+            by_partial_key[key].append(query)
+
     option_counts = {len(query.choices) for query in queries}
     whole: dict[str, Match] = {}
     trimmed: dict[str, Match] = {}
-    vague = defaultdict[str, dict[int, Match]](dict)
+    partial: dict[str, dict[int, Match]] = defaultdict(dict)
     for row, logged in enumerate(log):
         for reading in _readings(logged, option_counts):
-            key, match = reading.key, Match(row, reading.options)
-            for query in full.get(key, []):
-                (whole if reading.is_whole else trimmed).setdefault(query.id, match)
-            if reading.is_whole and key not in full and len(partial.get(key, [])) == 1:
-                query = partial[key][0]
+            key = reading.key
+            match = Match(row, reading.options)
+            for query in by_full_key.get(key, []):
+                if reading.is_whole:
+                    whole.setdefault(query.id, match)
+                else:
+                    trimmed.setdefault(query.id, match)
+            candidates = by_partial_key.get(key, [])
+            if reading.is_whole and key not in by_full_key and len(candidates) == 1:
+                query = candidates[0]
                 if reading.options or not query.shares_stem:
-                    vague[query.id][row] = match
+                    partial[query.id][row] = match
+
     # A row that lacks a query's passage or options stands for it only if no other row could.
-    sure = {name: next(iter(own.values())) for name, own in vague.items() if len(own) == 1}
-    return sure | trimmed | whole
+    unambiguous = {}
+    for query_id, by_row in partial.items():
+        if len(by_row) == 1:
+            unambiguous[query_id] = next(iter(by_row.values()))
+    return unambiguous | trimmed | whole
 
 
 def _full_keys(query: Query) -> set[Key]:
-    question, passage = _plain(query.question), _plain(query.context)
+    question = _plain(query.question)
+    passage = _plain(query.context)
     options = tuple(sorted(map(_squeezed, query.choices)))
     return {(passage + question, options), (question + passage, options)}
 
@@ -128,9 +145,11 @@ def _partial_keys(query: Query) -> set[Key]:
 def _readings(logged: Logged, option_counts: set[int]) -> Iterator[_Reading]:
     """Those that find options come first, and of each kind the one that sets nothing aside."""
     for before, options, after in _divisions(logged, option_counts):
-        lines, rest = list(map(_plain, before.split("\n"))), _plain(after)
+        lines = [_plain(line) for line in before.split("\n")]
+        rest = _plain(after)
         yield _Reading("".join(lines) + rest, options, is_whole=True)
-        for start in sorted({0, *range(max(len(lines) - _MOST_LINES, 0), len(lines))}):
+        last_lines = range(len(lines))[-_MOST_LINES:]
+        for start in sorted({0, *last_lines}):
             question = "".join(lines[start:])
             if question:
                 yield _Reading(question + rest, options, is_whole=False)
@@ -146,11 +165,12 @@ def _divisions(
         for first in re.finditer(marker.format("A"), text):
             options = _lettered(text[first.end() :], marker)
             if len(options) > 1:
-                *others, tail = options
-                yield text[: first.start()], tuple(options), ""
+                question = text[: first.start()]
+                yield question, tuple(options), ""
+                # The last option may be followed by an instruction.
                 for gap in ("\n", "\n\n"):
-                    last, _, after = tail.partition(gap)
-                    yield text[: first.start()], (*others, last), after
+                    last_option, _, after = options[-1].partition(gap)
+                    yield question, (*options[:-1], last_option), after
     if not logged.options:
         lines = text.split("\n")
         for count in option_counts:  # Inspect lists them without letters.
@@ -171,7 +191,8 @@ def _lettered(text: str, marker: str) -> list[str]:
             break
         options.append(text[: following.start()])
         text = text[following.end() :]
-    return [*options, text]
+    options.append(text)
+    return options
 
 
 def _plain(text: str) -> str:

@@ -27,8 +27,8 @@ from disrouter.types import Finish, Query, Reply
 class RecordedMember:
     """One model's rows of a log, joined to a run's queries.
 
-    With `own_grades`, the log's `correct` column counts where it has one. Otherwise each row's
-    `answer` is graded or, failing that, its response.
+    With `use_logged_grades`, the log's `correct` column counts where it has one. Otherwise each
+    row's `answer` is graded or, failing that, its response.
     """
 
     def __init__(
@@ -36,10 +36,11 @@ class RecordedMember:
         name: str,
         config: Member,
         splits: Splits,
-        own_grades: bool,
+        use_logged_grades: bool,
         filters: Sequence[str] = (),
     ) -> None:
-        self.name, self.config = name, config
+        self.name = name
+        self.config = config
         self.path = Path(str(config.recorded)).expanduser()
         recording = read_log(self.path, filters)
         self.has_ids = "query_id" in recording.table
@@ -52,7 +53,7 @@ class RecordedMember:
         queries = splits.train + splits.calibration + splits.evaluation
         self._matches = self._join(queries)
         self._grades = None
-        if own_grades and any(self._texts("correct")):
+        if use_logged_grades and any(self._texts("correct")):
             self._grades = self.table.correct[:, 0]
         else:
             self._check_readable(self.among(queries))
@@ -74,10 +75,12 @@ class RecordedMember:
         rows = [self._matches[query.id].row for query in queries]
         if self._grades is None:
             replies = self.replies(queries)
-            frame = answer_frame(queries, replies, grade([r.text for r in replies], queries))
+            grades = grade([reply.text for reply in replies], queries)
+            frame = answer_frame(queries, replies, grades)
         else:
             blank = [Reply("", Finish.END, 0, 0)] * len(queries)
-            frame = answer_frame(queries, blank, list(map(self._own_grade, queries)))
+            logged_grades = [self._logged_grade(query) for query in queries]
+            frame = answer_frame(queries, blank, logged_grades)
             frame = frame.assign(correct=self._grades[rows], unreadable=False)
         written = [self._responses[row] or self._answers[row] for row in rows]
         return frame.assign(response=pd.Series(written, dtype="str"), **self.usage(queries))
@@ -95,7 +98,9 @@ class RecordedMember:
     def _join(self, queries: Sequence[Query]) -> dict[str, Match]:
         if not self.has_ids and "question" not in self.table:
             raise InputError(f"{self.path} needs a query_id or a question column to be joined by.")
-        ids = self.table.ids if self.has_ids else [""] * len(self.table.ids)
+        ids = [""] * len(self.table.ids)
+        if self.has_ids:
+            ids = list(self.table.ids)
         log = list(map(Logged, ids, self._texts("question"), self._options()))
         try:
             return join(queries, log)
@@ -110,10 +115,11 @@ class RecordedMember:
     def _options(self) -> list[tuple[str, ...]]:
         options = [Options()] * len(self.table.ids)
         for row, text in enumerate(self._texts("choices")):
+            if not text:
+                continue
+            cell = self.table.rows["choices"].iloc[self.table.at[row, 0]]
             try:
-                if text:
-                    cell = self.table.rows["choices"].iloc[self.table.at[row, 0]]
-                    options[row] = in_cell(cell, "choices")
+                options[row] = in_cell(cell, "choices")
             except ValueError as error:
                 raise InputError(f"{self._place(row)}: {error}") from None
         if are_lettered(options):
@@ -121,27 +127,33 @@ class RecordedMember:
         return [row.with_initials().texts for row in options]
 
     def _stated(self, query: Query) -> str:
+        """The logged answer as a reply to grade, with the letter that its option has here."""
         match = self._matches[query.id]
-        answer, response = self._answers[match.row], self._responses[match.row]
-        if query.grader and not query.choices:  # A task's own grader may read any of the reply.
+        answer = self._answers[match.row]
+        response = self._responses[match.row]
+        if query.grader and not query.choices:  # A task's custom grader may read any of the reply.
             return response or answer
         text = f"Answer: {answer}" if answer else response
         if not query.choices:
             return text
-        letter = extract_answer(text, "choice", match.options or query.choices)
+        logged_options = match.options or query.choices
+        letter = extract_answer(text, "choice", logged_options)
         if letter is None:
             return ""
-        return f"Answer: ({in_our_order(letter, match.options or query.choices, query)})"
+        return f"Answer: ({in_our_order(letter, logged_options, query)})"
 
-    def _own_grade(self, query: Query) -> Grade:
-        row, answer = self._matches[query.id].row, None
+    def _logged_grade(self, query: Query) -> Grade:
+        row = self._matches[query.id].row
+        answer = None
         if self._answers[row] and self._knows_order(query):
             answer = extract_answer(self._stated(query), query.kind, query.choices)
         return answer, bool(self.table.correct[row, 0] == 1)
 
     def _knows_order(self, query: Query) -> bool:
         """Whether it is known which of the query's options each of the log's letters means."""
-        return not (query.choices and self._shuffled) or bool(self._matches[query.id].options)
+        if query.choices and self._shuffled:
+            return bool(self._matches[query.id].options)
+        return True
 
     def _check_readable(self, queries: Sequence[Query]) -> None:
         if not all(map(self._knows_order, queries)):
@@ -150,11 +162,11 @@ class RecordedMember:
                 "letters cannot be read. Add a choices column, or put the options in its questions."
             )
         for benchmark in dict.fromkeys(query.benchmark for query in queries):
-            own = [query for query in queries if query.benchmark == benchmark]
-            unread = sum(not self._is_readable(query) for query in own)
-            if 2 * unread > len(own):
+            asked = [query for query in queries if query.benchmark == benchmark]
+            unread = sum(not self._is_readable(query) for query in asked)
+            if 2 * unread > len(asked):
                 raise InputError(
-                    f"No answer can be read in {unread:,} of {self.config.model}'s {len(own):,} "
+                    f"No answer can be read in {unread:,} of {self.config.model}'s {len(asked):,} "
                     f"replies to {benchmark} in {self.path}. Add an `answer` column with each "
                     "reply's final answer or, unless the run has a reference, a `correct` column."
                 )

@@ -4,7 +4,9 @@ import re
 import shlex
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
+from os.path import commonprefix
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -16,9 +18,9 @@ from disrouter.metrics.scopes import scored_weights
 from disrouter.outcomes import columns
 from disrouter.outcomes.assemble import Division, assemble, read_signals
 from disrouter.outcomes.evidence import Evidence, SelfAssessment
-from disrouter.outcomes.questions import without_shared_start
 from disrouter.outcomes.readers.layouts import read_recording
 from disrouter.outcomes.split import (
+    CALIBRATION,
     TEST,
     TRAIN,
     group_ids,
@@ -47,6 +49,12 @@ _NEEDS_BY_COLUMN = {
     "response": ["responses"],
     "logprob": ["confidence", "self_check"],
 }
+_COLUMNS_BY_COST = {"dollars": ["cost_usd"], "compute": ["tokens_in", "tokens_out"]}
+_SPLIT_CODES = {"train": TRAIN, "calibration": CALIBRATION, "test": TEST}
+# Up to this many shared characters of a line stay in a prompt, since questions often open alike.
+_MOST_SHARED_KEPT = 40
+# A longer passage is named by its digest.
+_LONGEST_PASSAGE_NAME = 40
 
 
 class ReplayTable(OutcomeTable):
@@ -71,15 +79,16 @@ class ReplayTable(OutcomeTable):
             self.refuse(
                 too_long, self.at[:, 0], "question", f"at most {MOST_CHARACTERS:,} characters"
             )
-            # A run's own table, which has its grader's remarks, holds what its routers read.
+            # A table that a run wrote has its grader's remarks, and holds what its routers read.
             if "unreadable" not in self:
-                self.questions = without_shared_start(self.questions, self._subjects)
+                self.questions = _without_shared_start(self.questions, self._subjects)
 
     def supported(self, routers: Mapping[str, Router], strict: bool) -> dict[str, Router]:
         """A router that the table cannot serve is refused or, unless `strict`, left out."""
         kept = dict(routers)
         for name, router in routers.items():
-            if lacking := self._lacking_for(router):
+            lacking = self._lacking_for(router)
+            if lacking:
                 problem = f"{name} needs {lacking}, which {self.path.name} lacks."
                 if strict or len(kept) == 1:
                     raise InputError(f"{problem} Leave it out of routers.")
@@ -94,110 +103,145 @@ class ReplayTable(OutcomeTable):
         cost_by: CostBy = "fixed",
         out_of_domain: Collection[str] = (),
     ) -> Evidence:
-        division, how = self._split(seed, out_of_domain)
+        """Splits and checks the table, and assembles what routers with these `needs` read."""
+        division, how_split = self._split(seed, out_of_domain)
         self._read_amounts(cost_by, division)
         if needs & {"confidence", "self_check"}:
             needs = needs | {"confidence"}  # For the self-assessment.
         self._check_confidences(needs, division)
-        contents = digest_files(self.recording.files)[:12]
-        scored = set(self.benchmarks.iloc[division.evaluation].unique())
-        facts = {
-            "prompt": "recorded",
-            "grader.version": "recorded",
-            "synthetic": any(name.startswith("synthetic_") for name in scored),
-            "data.fingerprint": contents,
-            "data.fingerprint.evaluation": f"{contents}, {how}",
-            "data.split": how,
-            "data.rows.train": len(division.train),
-            "data.rows.calibration": len(division.calibration),
-            "data.rows.evaluation": len(division.evaluation),
-            **({"notes": self.notes} if self.notes else {}),
-            **self._reference(),
-        }
-        file = self.path.resolve().name if self.path.is_dir() else self.path.stem
-        # A label's first colon ends the pool's name.
-        pool = f"{file.replace(':', '_')}:{join_members(self.models)}"
-        evidence = assemble(self, division, sorted(needs), MEASURES.get(cost_by), pool, facts)
-        fitted_on = {*evidence.train.benchmarks.unique(), *evidence.calibration.benchmarks.unique()}
-        if fitted_on - scored:
-            log.warning(
-                "%s has no test rows of %s, so no score covers it. It is only fitted on.",
-                self.path.name,
-                ", ".join(sorted(fitted_on - scored)),
-            )
+        facts = self._facts(division, how_split)
+        measure = MEASURES.get(cost_by)
+        evidence = assemble(self, division, sorted(needs), measure, self._pool_label(), facts)
+        self._warn_of_unscored(evidence)
         evidence.assessments = _assessments(evidence.evaluation)
         return evidence
 
+    def _facts(self, division: Division, how_split: str) -> dict[str, Any]:
+        """What the job records about its data."""
+        fingerprint = digest_files(self.recording.files)[:12]
+        scored = self.benchmarks.iloc[division.evaluation].unique()
+        facts: dict[str, Any] = {
+            "prompt": "recorded",
+            "grader.version": "recorded",
+            "synthetic": any(name.startswith("synthetic_") for name in scored),
+            "data.fingerprint": fingerprint,
+            "data.fingerprint.evaluation": f"{fingerprint}, {how_split}",
+            "data.split": how_split,
+            "data.rows.train": len(division.train),
+            "data.rows.calibration": len(division.calibration),
+            "data.rows.evaluation": len(division.evaluation),
+        }
+        if self.notes:
+            facts["notes"] = self.notes
+        # If the run that exported this table had a `reference`, its scores are agreement.
+        references = as_text(self.rows.get("reference_member", pd.Series())).unique()
+        if any(references):
+            facts["reference"] = ", ".join(references)
+        return facts
+
+    def _pool_label(self) -> str:
+        name = self.path.stem
+        if self.path.is_dir():
+            name = self.path.resolve().name
+        name = name.replace(":", "_")  # A label's first colon ends the pool's name.
+        return f"{name}:{join_members(self.models)}"
+
+    def _warn_of_unscored(self, evidence: Evidence) -> None:
+        fitted_on = set(evidence.train.benchmarks.unique())
+        fitted_on.update(evidence.calibration.benchmarks.unique())
+        unscored = fitted_on - set(evidence.evaluation.benchmarks.unique())
+        if unscored:
+            log.warning(
+                "%s has no test rows of %s, so no score covers it. It is only fitted on.",
+                self.path.name,
+                ", ".join(sorted(unscored)),
+            )
+
     def _lacking_for(self, router: Router) -> str | None:
+        """The first thing that the router needs and the table lacks, in words."""
         offered = {"train", "calibration", "labels"}
         for column, needs in _NEEDS_BY_COLUMN.items():
-            offered.update(needs if column in self else [])
+            if column in self:
+                offered.update(needs)
         for need in sorted(router.needs - router.optional - offered):
             signals = columns.signals_among(self.columns, need)
             if not signals:
                 return _LACKING.get(need, "the replies of trained agents")
-            agent = router.agent if isinstance(router, AgentRouter) else None
-            if agent and need == agent.signal and set(signals) != set(agent.signals):
-                return f"the scenarios in agent.{agent.name}.scenarios"
+            if isinstance(router, AgentRouter):
+                agent = router.agent
+                if need == agent.signal and set(signals) != set(agent.signals):
+                    return f"the scenarios in agent.{agent.name}.scenarios"
             if any(map(self._lacks_answers, signals)) and not keeps_to_verdicts(router):
                 return "the answers that an agent would reject"
         return None
 
     def _lacks_answers(self, signal: str) -> bool:
-        """Whether an agent that writes its own answers gave a confidence somewhere, and none."""
+        """Whether an agent that writes answers has a row with a confidence and no answer."""
+        has_confidence = self.numbers(columns.of_confidence(signal), 0, 1) >= 0
         column = columns.of_answer(signal, "correct")
-        confidences = self.numbers(columns.of_confidence(signal), 0, 1)
-        return column in self and bool(np.isnan(self.numbers(column))[confidences >= 0].any())
+        if column not in self:
+            return False
+        lacks_answer = np.isnan(self.numbers(column))
+        return bool(lacks_answer[has_confidence].any())
 
     def _check_confidences(self, needs: set[str], division: Division) -> None:
         """A run's table has confidences on its calibration and test rows only."""
         used = np.concatenate([division.calibration, division.evaluation])
         for name, signal in read_signals(self, sorted(needs)).items():
             column = columns.of_confidence(name)
-            blank = np.isnan(signal.values[used, :-1])
-            shown = column if column in self else "logprob"
-            self.refuse(blank, self.at[used, :-1], shown, "a number")
-
-    def _reference(self) -> dict[str, str]:
-        """The `reference` of the run that exported this table, whose scores are then agreement."""
-        names = as_text(self.rows.get("reference_member", pd.Series())).unique()
-        return {"reference": ", ".join(names)} if any(names) else {}
+            if column not in self:
+                column = "logprob"
+            is_blank = np.isnan(signal.values[used, :-1])
+            self.refuse(is_blank, self.at[used, :-1], column, "a number")
 
     def _read_amounts(self, cost_by: CostBy, division: Division) -> None:
         """Checks what each call used and, unless costs are fixed, orders the members by that."""
         self._require_amounts(cost_by)
         measure = MEASURES.get(cost_by)
-        numeric = (*columns.AMOUNTS, *columns.REMARKS)
-        for column in self.columns:
-            if column.rpartition(".")[2].removeprefix("confidence_") in numeric:
-                try:
-                    self.numbers(column)
-                except InputError as error:
-                    if measure and column.endswith(USAGE):
-                        raise
-                    log.warning("%s Costs do not need that column, so it is left out.", error)
-                    self.rows = self.rows.drop(columns=column)
-        if measure == "compute":  # The costs stand for the models' sizes.
-            for column in self.columns:
-                if column.endswith("tokens_in"):
-                    prefix = column.removesuffix("tokens_in")
-                    written = np.nan_to_num(self.numbers(f"{prefix}tokens_out"))
-                    tokens = self.numbers(column) + written
-                    self.put_numbers(f"{prefix}compute", self.costs * tokens)
+        self._drop_unreadable_columns(measure)
+        if measure == "compute":
+            self._add_compute()
         if measure:
-            fitted, scored = division.calibration, self.benchmarks.iloc[division.evaluation]
-            unscored = set(self.benchmarks.unique()) - set(scored.unique())
-            weights = scored_weights(self.benchmarks.iloc[fitted], unscored)
-            self.reorder(np.argsort(weights @ self.numbers(measure)[fitted], kind="stable"))
+            self._order_members_by(measure, division)
+
+    def _drop_unreadable_columns(self, measure: str | None) -> None:
+        """Leaves out each column of numbers that has a bad cell, unless costs depend on it."""
+        for column in self.columns:
+            name = column.rpartition(".")[2].removeprefix("confidence_")
+            if name not in columns.AMOUNTS and name not in columns.REMARKS:
+                continue
+            try:
+                self.numbers(column)
+            except InputError as error:
+                if measure and column.endswith(USAGE):
+                    raise
+                log.warning("%s Costs do not need that column, so it is left out.", error)
+                self.rows = self.rows.drop(columns=column)
+
+    def _add_compute(self) -> None:
+        """Works out compute wherever tokens are counted. The costs stand for the models' sizes."""
+        for column in self.columns:
+            if column.endswith("tokens_in"):
+                prefix = column.removesuffix("tokens_in")
+                written = np.nan_to_num(self.numbers(f"{prefix}tokens_out"))
+                tokens = self.numbers(column) + written
+                self.put_numbers(f"{prefix}compute", self.costs * tokens)
+
+    def _order_members_by(self, measure: str, division: Division) -> None:
+        """Cheapest first, by their means on the calibration rows."""
+        scored = self.benchmarks.iloc[division.evaluation]
+        unscored = set(self.benchmarks.unique()) - set(scored.unique())
+        weights = scored_weights(self.benchmarks.iloc[division.calibration], unscored)
+        means = weights @ self.numbers(measure)[division.calibration]
+        self.reorder(np.argsort(means, kind="stable"))
 
     def _require_amounts(self, cost_by: CostBy) -> None:
-        wanted = {"dollars": ["cost_usd"], "compute": ["tokens_in", "tokens_out"]}.get(cost_by, [])
-        for name in wanted:
+        for name in _COLUMNS_BY_COST.get(cost_by, []):
             if name not in self and not self.has_costs:
                 example = ",".join(f"{model}:COST" for model in self.models)
                 raise InputError(
                     f"{self.path} has no {name} to take costs from. Give each member's, with about "
-                    f"1 for the dearest: {shlex.quote(f'costs={{{example}}}')}."
+                    f"1 for the most expensive: {shlex.quote(f'costs={{{example}}}')}."
                 )
             if name not in self:
                 raise InputError(f"cost_by={cost_by} needs a {name} column in {self.path.name}.")
@@ -207,7 +251,13 @@ class ReplayTable(OutcomeTable):
 
     @cached_property
     def _passages(self) -> pd.Series | None:
-        return _brief(self.text("passage", 0), self.ids) if "passage" in self.rows else None
+        """A short name for each query's passage. A query with none has its id."""
+        if "passage" not in self:
+            return None
+        passages = as_text(self.text("passage", 0))
+        is_short = passages.str.len() <= _LONGEST_PASSAGE_NAME
+        names = passages.where(is_short, passages.map(digest))
+        return names.where(passages != "", self.ids)
 
     @cached_property
     def groups(self) -> np.ndarray:
@@ -226,37 +276,48 @@ class ReplayTable(OutcomeTable):
 
     def _cluster_names(self, rows: np.ndarray) -> pd.Series:
         """Each query's passage or, where a question is repeated, the least of its ids."""
-        names = (self.ids if self._passages is None else self._passages).iloc[rows]
-        if len(np.unique(groups := self.groups[rows])) < len(rows):
+        names = self.ids if self._passages is None else self._passages
+        names = names.iloc[rows]
+        groups = self.groups[rows]
+        if len(np.unique(groups)) < len(rows):
             names = names.groupby(groups).transform("min")
         return names.reset_index(drop=True)
 
     def _split(self, seed: int, out_of_domain: Collection[str]) -> tuple[Division, str]:
-        kinds = ["train", "calibration", "test"]
-        split = np.full(len(self.at), TEST)
-        if "split" in self.rows:
-            codes = {name: kinds.index(kind) for name, kind in SPLIT_NAMES.items()}
-            each = self.coded("split", codes, "train, calibration or test")[self.at]
-            self.refuse(
-                each != each[:, :1], self.at, "split", "the same on all of the query's rows"
-            )
-            split = each[:, 0]
+        """The queries' splits, and in words how they were made."""
+        split = self._recorded_split()
         how = "as recorded"
-        if is_random := bool((split == split[0]).all()):
+        is_random = bool((split == split[0]).all())
+        if is_random:
             how = f"split by data.seed={seed}"
-            share = self.recording.fit_share
-            split = random_split(self.ids, self.benchmarks, self.groups, share, seed)
+            fit_share = self.recording.fit_share
+            split = random_split(self.ids, self.benchmarks, self.groups, fit_share, seed)
             log.warning(
                 "%s has no separate rows to fit on, so it is %s: %.0f%% to fit, the rest to score",
-                *(self.path.name, how, 100 * (split == TRAIN).mean()),
+                self.path.name,
+                how,
+                100 * (split == TRAIN).mean(),
             )
-        if names := sorted(out_of_domain):
+        if out_of_domain:
+            names = sorted(out_of_domain)
             how += f", with {', '.join(names)} out of domain"
             split = held_out_of_domain(self.path, split, self.benchmarks, names, is_random)
         train, calibration, test = without_leaks(self.path, split, self.groups)
-        train = train if len(train) else calibration
-        calibration = calibration if len(calibration) else train
+        if not len(train):
+            train = calibration
+        if not len(calibration):
+            calibration = train
         return Division(train, calibration, test, self.groups, self._cluster_names(test)), how
+
+    def _recorded_split(self) -> np.ndarray:
+        """Each query's split as the table has it; TEST for all if it has no such column."""
+        if "split" not in self:
+            return np.full(len(self.at), TEST)
+        codes = {name: _SPLIT_CODES[kind] for name, kind in SPLIT_NAMES.items()}
+        by_model = self.coded("split", codes, "train, calibration or test")[self.at]
+        differs = by_model != by_model[:, :1]
+        self.refuse(differs, self.at, "split", "the same on all of the query's rows")
+        return np.asarray(by_model[:, 0])
 
 
 def _refuse_one_model(path: Path, models: pd.Series) -> None:
@@ -274,17 +335,40 @@ def _in_any_order(options: str) -> str:
 
 
 def _assessments(rows: Outcomes) -> list[SelfAssessment]:
+    """One for each member that has a confidence on all of these rows."""
     if "confidence" not in rows.signals:
         return []
-    confidences = rows.signals["confidence"].values.T
-    return [
-        SelfAssessment(name, "recorded", confidence, correct)
-        for name, confidence, correct in zip(rows.models, confidences, rows.correct.T, strict=True)
-        if not np.isnan(confidence).any()
-    ]
+    assessments = []
+    for member, name in enumerate(rows.models):
+        confidence = rows.signals["confidence"].values[:, member]
+        if not np.isnan(confidence).any():
+            correct = rows.correct[:, member]
+            assessments.append(SelfAssessment(name, "recorded", confidence, correct))
+    return assessments
 
 
-def _brief(passages: pd.Series, ids: pd.Series) -> pd.Series:
-    """A passage may be given as its whole text. A query with none stands alone."""
-    named = as_text(passages)
-    return named.where(named.str.len() <= 40, named.map(digest)).where(named != "", ids)
+def _without_shared_start(prompts: pd.Series, subjects: pd.Series) -> pd.Series:
+    """Each prompt from where it differs from the others of its subject.
+
+    Routers read only a text's start, so examples there would make all questions look the same.
+    """
+    questions = prompts.copy()
+    is_given = prompts != ""
+    for _, texts in prompts[is_given].groupby(subjects[is_given]):
+        shared = _shared_length(texts)
+        if shared:
+            questions.loc[texts.index] = texts.str.slice(shared)
+    return questions
+
+
+def _shared_length(texts: pd.Series) -> int:
+    """How many characters to cut from the start of every text."""
+    first = texts.min()
+    last = texts.max()
+    if first == last:
+        return 0
+    shared = commonprefix([first, last])  # noqa: RUF071
+    last_line = shared.rpartition("\n")[2]
+    if len(last_line) <= _MOST_SHARED_KEPT:
+        return len(shared) - len(last_line)
+    return len(shared)

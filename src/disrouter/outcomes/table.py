@@ -32,22 +32,27 @@ class OutcomeTable:
         use: list[str] | None = None,
     ) -> None:
         """With no `costs`, the pool is `use` or else all of the table's models."""
-        self.path, self.recording = path, recording
-        self.rows, self.notes = recording.table, list(self.recording.notes)
+        self.path = path
+        self.recording = recording
+        self.rows = recording.table
+        self.notes = list(recording.notes)
         self._numbers: dict[str, np.ndarray] = {}
-        known = costs or dict.fromkeys(use or self._factorised("model")[1], 0.0)
-        self.models = tuple(sorted(use or known, key=lambda name: known.get(name, 0)))
-        if unpriced := [name for name in self.models if name not in known]:
-            raise InputError(f"Model {unpriced[0]!r} has no cost. Add it to costs.")
-        self.costs = np.array([known[name] for name in self.models])
+
+        cost_of = costs or dict.fromkeys(use or self._all_models(), 0.0)
+        self.models = tuple(sorted(use or cost_of, key=lambda name: cost_of.get(name, 0)))
+        for name in self.models:
+            if name not in cost_of:
+                raise InputError(f"Model {name!r} has no cost. Add it to costs.")
+        self.costs = np.array([cost_of[name] for name in self.models])
+
         self.at = self._align()
-        self.ids = self._per_query("query_id")
-        self.benchmarks = (
-            self._per_query("benchmark")
-            if "benchmark" in self.rows
-            else pd.Series("table", self.ids.index)
-        )
-        if reserved := set(GROUPS) & set(self.benchmarks.unique()):
+        self.ids = self._first_models_values("query_id")
+        if "benchmark" in self.rows:
+            self.benchmarks = self._per_query("benchmark")
+        else:
+            self.benchmarks = pd.Series("table", self.ids.index)
+        reserved = set(GROUPS) & set(self.benchmarks.unique())
+        if reserved:
             raise InputError(
                 f"{path}: {min(reserved)!r} names a group of benchmarks. Rename that benchmark."
             )
@@ -66,36 +71,53 @@ class OutcomeTable:
             return None
         return self.text("question", 0).fillna("")
 
+    def _all_models(self) -> list[str]:
+        _, names = self._factorised("model")
+        return names
+
     def _align(self) -> np.ndarray:
-        model, names = self._factorised("model")
-        if absent := [name for name in self.models if name not in names]:
+        """Queries × models: each row's position. It refuses a repeated or missing row."""
+        model_of_row, names = self._factorised("model")
+        member_of_row = self._places_in_pool(names)[model_of_row]
+        query_of_row = self._queries(model_of_row)
+
+        # From here on, only the rows of the pool's members.
+        positions = np.flatnonzero(member_of_row >= 0)
+        members = member_of_row[positions]
+        queries, _ = pd.factorize(query_of_row[positions])
+        at = np.full((queries.max() + 1, len(self.models)), -1)
+        at[queries, members] = positions
+
+        overwritten = positions[at[queries, members] != positions]
+        if len(overwritten):
+            row = self.rows.iloc[overwritten[0]]
             raise InputError(
-                f"{self.path} has no rows for {absent[0]!r}. Its models: {listed(names, 40)}."
+                f"{self.place(overwritten[0])}: query {str(row['query_id'])!r} has two rows for "
+                f"model {str(row['model'])!r}. Remove one, or tell them apart by a benchmark "
+                "column."
             )
-        if ignored := [name for name in names if name not in self.models]:
+        if not (at < 0).any():
+            return at
+        if self.recording.may_have_gaps:
+            return self._without_gaps(at)
+        query, member = np.argwhere(at < 0)[0]
+        query_id = self.rows["query_id"].iloc[at[query].max()]
+        raise InputError(
+            f"{self.path}: query {str(query_id)!r} has no row for model {self.models[member]!r}. "
+            "Add the row, or drop the query."
+        )
+
+    def _places_in_pool(self, names: list[str]) -> np.ndarray:
+        """For each of the table's models, its place in the pool, or −1."""
+        for name in self.models:
+            if name not in names:
+                raise InputError(
+                    f"{self.path} has no rows for {name!r}. Its models: {listed(names, 40)}."
+                )
+        ignored = [name for name in names if name not in self.models]
+        if ignored:
             log.info("Not in the pool: %s", ", ".join(ignored))
-        column = np.array([self.models.index(n) if n in self.models else -1 for n in names])[model]
-        query = self._queries(model)
-        positions = np.flatnonzero(column >= 0)
-        query = pd.factorize(query[positions])[0]
-        at = np.full((query.max() + 1, len(self.models)), -1)
-        at[query, column[positions]] = positions
-        if len(twice := positions[at[query, column[positions]] != positions]):
-            row = self.rows.iloc[twice[0]]
-            raise InputError(
-                f"{self.place(twice[0])}: query {str(row['query_id'])!r} has two rows for model "
-                f"{str(row['model'])!r}. Remove one, or tell them apart by a benchmark column."
-            )
-        if self.recording.may_have_gaps and (at < 0).any():
-            at = self._without_gaps(at)
-        for query_index, model_index in np.argwhere(at < 0)[:1]:
-            query_id = self.rows["query_id"].iloc[at[query_index].max()]
-            raise InputError(
-                f"{self.path}: query {str(query_id)!r} has no row for model "
-                f"{self.models[model_index]!r}. "
-                "Add the row, or drop the query."
-            )
-        return at
+        return np.array([-1 if name in ignored else self.models.index(name) for name in names])
 
     def _queries(self, model: np.ndarray) -> np.ndarray:
         """Each row's query, as a number. Ids that recur across benchmarks become BENCHMARK/ID."""
@@ -104,32 +126,38 @@ class OutcomeTable:
         if "benchmark" not in self.rows or not pd.Series(pairs).duplicated().any():
             return np.asarray(query)
         benchmark, names = self._factorised("benchmark")
-        if len(np.unique(query * len(names) + benchmark)) == len(ids):
+        with_benchmark = query * len(names) + benchmark
+        if len(np.unique(with_benchmark)) == len(ids):  # No id is in two benchmarks.
             return np.asarray(query)
         self.refuse((ids == "")[query], np.arange(len(query)), "query_id", "a value")
         qualified = pd.Index(names)[benchmark] + "/" + ids[query]
         self.rows = self.rows.assign(query_id=qualified)
-        return np.asarray(pd.factorize(qualified)[0])
+        query, _ = pd.factorize(qualified)
+        return np.asarray(query)
 
     def _without_gaps(self, at: np.ndarray) -> np.ndarray:
         """The queries that every member has. A router may choose any member, so it needs them."""
-        whole, gaps = (at >= 0).all(1), (at < 0).sum(0)
-        lacking = listed([self.models[i] for i in np.argsort(-gaps, kind="stable") if gaps[i]], 3)
-        if not whole.any():
+        is_complete = (at >= 0).all(1)
+        if not is_complete.any():
             raise InputError(
                 f"{self.path} has no query with an outcome for every one of "
-                f"{listed([*self.models])}. Name models that ran the same benchmarks, in "
+                f"{listed(list(self.models))}. Name models that ran the same benchmarks, in "
                 "costs or pool.use."
             )
-        gone = []
+        gaps = (at < 0).sum(0)
+        most_gaps_first = np.argsort(-gaps, kind="stable")
+        lacking = [self.models[member] for member in most_gaps_first if gaps[member]]
+        note = (
+            f"Left out for every member: {(~is_complete).sum():,} of {len(at):,} queries, which "
+            f"have no outcome for {listed(lacking, 3)}."
+        )
         if "benchmark" in self.rows:
             benchmarks = as_text(self.rows["benchmark"].iloc[at.max(1)])
-            gone = sorted(set(benchmarks) - set(benchmarks[whole]))
-        self.notes.append(
-            f"Left out for every member: {(~whole).sum():,} of {len(at):,} queries, which have no "
-            f"outcome for {lacking}." + (f" That is all of {listed(gone)}." if gone else "")
-        )
-        return np.asarray(at[whole])
+            gone = sorted(set(benchmarks) - set(benchmarks[is_complete]))
+            if gone:
+                note += f" That is all of {listed(gone)}."
+        self.notes.append(note)
+        return np.asarray(at[is_complete])
 
     @cached_property
     def correct(self) -> np.ndarray:
@@ -141,20 +169,25 @@ class OutcomeTable:
         is_valid = (scores > -1e-6) & (scores < 1 + 1e-6)
         self.refuse(~is_valid, self.at, "correct", "a score from 0 to 1")
         scores = scores.clip(0, 1)
-        return np.asarray(scores.astype(bool) if np.isin(scores, (0, 1)).all() else scores)
+        if np.isin(scores, (0, 1)).all():
+            scores = scores.astype(bool)
+        return np.asarray(scores)
 
     def _factorised(self, name: str) -> tuple[np.ndarray, list[str]]:
         """Codes and trimmed values, for a column with few values."""
-        codes, raw = pd.factorize(self.rows[name], use_na_sentinel=False)
-        merged, values = pd.factorize(as_text(pd.Series(raw)))
-        self.refuse((values == "")[merged[codes]], np.arange(len(codes)), name, "a value")
-        return merged[codes], list(values)
+        raw_codes, raw_values = pd.factorize(self.rows[name], use_na_sentinel=False)
+        code_of_raw, values = pd.factorize(as_text(pd.Series(raw_values)))
+        codes = code_of_raw[raw_codes]
+        self.refuse((values == "")[codes], np.arange(len(codes)), name, "a value")
+        return codes, list(values)
 
     def coded(self, name: str, meanings: Mapping[str, object], expected: str) -> np.ndarray:
+        """The meaning of each row's word in this column. It refuses any other word."""
         codes, values = self._factorised(name)
         known = np.array([value.lower() in meanings for value in values])
         self.refuse(~known[codes], np.arange(len(codes)), name, expected)
-        return np.asarray(np.array([meanings[value.lower()] for value in values])[codes])
+        meaning_of_code = np.array([meanings[value.lower()] for value in values])
+        return np.asarray(meaning_of_code[codes])
 
     def text(self, name: str, model: int, rows: np.ndarray | slice = slice(None)) -> pd.Series:
         """One model's cells for these queries. They are missing where the column is."""
@@ -163,15 +196,22 @@ class OutcomeTable:
             return pd.Series(index=range(len(positions)), dtype="str")
         return self.rows[name].iloc[positions].astype("str").reset_index(drop=True)
 
-    def _per_query(self, name: str) -> pd.Series:
+    def _first_models_values(self, name: str) -> pd.Series:
+        """Each query's value in this column, which may not be blank."""
         values = as_text(self.text(name, 0))
         self.refuse((values == "").to_numpy(), self.at[:, 0], name, "a value")
-        for model in range(1, len(self.models) if name != "query_id" else 0):
+        return values
+
+    def _per_query(self, name: str) -> pd.Series:
+        """The same, for a column on which all of a query's rows must agree."""
+        values = self._first_models_values(name)
+        for model in range(1, len(self.models)):
             differs = (as_text(self.text(name, model)) != values).to_numpy()
             self.refuse(differs, self.at[:, model], name, "the same on all of the query's rows")
         return values
 
     def refuse(self, bad: np.ndarray, positions: np.ndarray, name: str, expected: str) -> None:
+        """Raises for the first `bad` cell of this column. `positions` has each one's row."""
         if bad.any():
             position = positions[bad][0]
             cell = str(self.rows[name].iloc[position])
@@ -182,7 +222,7 @@ class OutcomeTable:
     def place(self, position: int) -> str:
         """Where a row is in the user's files."""
         row = self.rows.iloc[position]
-        return f"{row.get('source', self.path)}, row {row.name}"
+        return f"{row.get('origin', self.path)}, row {row.name}"
 
     def numbers(self, name: str, low: float = 0, high: float = np.inf) -> np.ndarray:
         """Queries × models; NaN for a blank cell, and where the column is missing."""
@@ -217,10 +257,9 @@ class OutcomeTable:
             if name.endswith(("tokens_in", "tokens_out")):
                 grouped = as_text(column).str.fullmatch(_GROUPED_BY_POINTS).to_numpy(bool)
                 self.refuse(grouped[self.at], self.at, name, "a count with no separator in it")
+        bad |= values == np.inf
         within = f"from {low} to {high}" if high < np.inf else f"of at least {low}"
-        self.refuse(
-            bad | (values == np.inf), self.at, name, f"a number {within}, with a decimal point"
-        )
+        self.refuse(bad, self.at, name, f"a number {within}, with a decimal point")
         return np.asarray(np.minimum(values, high))
 
 

@@ -20,19 +20,22 @@ class AgentRouter(Router):
 
     # The kind of agent, by its name in the config.
     method: str
-    # Whether a query only ever moves to dearer members.
+    # Whether a query only ever moves to more expensive members.
     forward_only = True
 
     @cached_property
     def agent(self) -> Agent:
-        """The package's own kind, until `use` gives the one from a job's config."""
+        """The packaged kind, until `use` gives the one from a job's config."""
         return build_agent(self.method, PACKAGED_AGENTS)
 
     def use(self, agent: Agent) -> None:
         """Sets the kind of agent, and adds its signal to `needs`."""
         self.agent = agent
-        self.needs |= {agent.signal, "calibration"} if agent.threshold is None else {agent.signal}
-        self.refits_cheaply &= not agent.scenarios
+        self.needs |= {agent.signal}
+        if agent.threshold is None:
+            self.needs |= {"calibration"}
+        if agent.scenarios:
+            self.refits_cheaply = False
 
     @property
     def runs_live(self) -> bool:
@@ -70,10 +73,15 @@ class AgentRouter(Router):
                 f"{agent.name} gives a verdict or one for each scenario. Use method=calibrated."
             )
 
-    def _source(self, signal: str) -> str:
-        return signal if self.agent.own_answers else "base"
+    def _answer_source(self, signal: str) -> str:
+        """Whose answers count, as `Routes.source` names them."""
+        if self.agent.own_answers:
+            return signal
+        return "base"
 
-    def _rows(self, signal: str) -> Outcomes:
+    def _fitting_rows(self, signal: str) -> Outcomes:
         """The calibration rows, with the outcomes of the answers that this kind would give."""
         rows = self.calibration
-        return replace(rows, correct=rows.own_correct[signal]) if self.agent.own_answers else rows
+        if self.agent.own_answers:
+            return replace(rows, correct=rows.own_correct[signal])
+        return rows

@@ -32,7 +32,7 @@ class Observed:
         return len(self.benchmarks)
 
 
-class Measured(NamedTuple):
+class RouteScores(NamedTuple):
     """What routes earned on each query: whether it was answered rightly, and its cost."""
 
     correct: np.ndarray
@@ -44,24 +44,25 @@ class Measured(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Outcomes(Observed):
-    """Queries with whether each base model was right, and, by signal, each agent's own answer.
+    """Queries with whether each model was right."""
 
-    `correct` holds booleans or, where a recorded table gives partial credit, scores from 0 to 1.
-    `labels` holds the agents' soft labels where there are any. `real_costs` is what each answer
-    came to, where `costs` is only what is expected. Rows with one number in `group_ids` share a
-    passage or a question.
-    """
-
+    # For the base models: booleans or, where a table gives partial credit, scores from 0 to 1.
     correct: np.ndarray
+    # The same, by signal, for the agents that write answers with their adapter on.
     own_correct: dict[str, np.ndarray] = field(default_factory=dict)
+    # The agents' soft labels, where there are any.
     labels: np.ndarray | None = None
+    # What each answer came to, where `costs` is only what is expected.
     real_costs: np.ndarray | None = None
+    # Rows with the same number share a passage or a question.
     group_ids: np.ndarray | None = None
 
     @property
     def groups(self) -> np.ndarray:
         """Each row's group, which no split may divide."""
-        return np.arange(len(self)) if self.group_ids is None else self.group_ids
+        if self.group_ids is None:
+            return np.arange(len(self))
+        return self.group_ids
 
     @property
     def targets(self) -> np.ndarray:
@@ -71,7 +72,10 @@ class Outcomes(Observed):
 
     @property
     def paid(self) -> np.ndarray:
-        return self.costs if self.real_costs is None else self.real_costs
+        """What answers cost: for each query and model if that is known, or else for each model."""
+        if self.real_costs is None:
+            return self.costs
+        return self.real_costs
 
     @cached_property
     def row_weights(self) -> np.ndarray:
@@ -86,15 +90,21 @@ class Outcomes(Observed):
         return np.asarray(weights.utility(self.correct, self.paid))
 
     def mean_utility(self, choice: np.ndarray, weights: Weights) -> float:
-        return float(self.row_weights @ self.utilities(weights)[np.arange(len(self)), choice])
+        earned = self.utilities(weights)[np.arange(len(self)), choice]
+        return float(self.row_weights @ earned)
 
     def best_single(self, weights: Weights) -> int:
         """The model with the highest mean utility; of equals, the cheapest."""
-        return int((self.row_weights @ self.utilities(weights)).round(12).argmax())
+        mean_utilities = self.row_weights @ self.utilities(weights)
+        return int(mean_utilities.round(12).argmax())
 
-    def measure(self, routes: Routes) -> Measured:
-        correct = self.correct if routes.source == "base" else self.own_correct[routes.source]
-        return Measured(correct[np.arange(len(self)), routes.model] * 1.0, routes.cost(self.paid))
+    def score(self, routes: Routes) -> RouteScores:
+        """What these routes earn on each query."""
+        correct = self.correct
+        if routes.source != "base":
+            correct = self.own_correct[routes.source]
+        chosen = correct[np.arange(len(self)), routes.model]
+        return RouteScores(correct=chosen * 1.0, cost=routes.cost(self.paid))
 
     def numbered(self) -> Self:
         """These rows as a job's calibration rows, unless they are some of those already."""
@@ -103,44 +113,53 @@ class Outcomes(Observed):
         return replace(self, calibration_rows=np.arange(len(self)))
 
     def blinded(self) -> Observed:
-        return Observed(**{own.name: getattr(self, own.name) for own in fields(Observed)})
+        """The queries without their outcomes."""
+        names = [observed.name for observed in fields(Observed)]
+        return Observed(**{name: getattr(self, name) for name in names})
 
     def take(self, rows: np.ndarray) -> Self:
-        return replace(
-            self,
-            benchmarks=self.benchmarks.iloc[rows],
-            questions=None if self.questions is None else self.questions.iloc[rows],
-            responses=None if self.responses is None else self.responses.iloc[rows],
-            signals={name: signal.take(rows) for name, signal in self.signals.items()},
-            calibration_rows=None if self.calibration_rows is None else self.calibration_rows[rows],
-            group_ids=self.groups[rows],
-            **self._matrices(lambda matrix: matrix[rows]),
-        )
+        """Some of the queries."""
+        taken = self._cut_matrices(lambda matrix: matrix[rows])
+        taken["benchmarks"] = self.benchmarks.iloc[rows]
+        taken["signals"] = {name: signal.take(rows) for name, signal in self.signals.items()}
+        taken["group_ids"] = self.groups[rows]
+        if self.questions is not None:
+            taken["questions"] = self.questions.iloc[rows]
+        if self.responses is not None:
+            taken["responses"] = self.responses.iloc[rows]
+        if self.calibration_rows is not None:
+            taken["calibration_rows"] = self.calibration_rows[rows]
+        return replace(self, **taken)
 
     def only(self, members: Sequence[int]) -> Self:
-        """As a smaller pool would have recorded them."""
+        """The outcomes as a smaller pool would have recorded them."""
         members = list(members)
-        signals = {name: signal.only(members) for name, signal in self.signals.items()}
-        matrices = self._matrices(lambda matrix: matrix[:, members])
-        # In a run, a pool's last member has no agent.
-        for name, signal in signals.items():
+        kept = self._cut_matrices(lambda matrix: matrix[:, members])
+        kept["models"] = tuple(self.models[index] for index in members)
+        kept["costs"] = self.costs[members]
+        kept["signals"] = {name: signal.only(members) for name, signal in self.signals.items()}
+        if self.responses is not None:
+            kept["responses"] = self.responses.iloc[:, members]
+
+        # In a run, a pool's last member has no agent: it gives no confidence, and its base answer.
+        for name, signal in kept["signals"].items():
             if np.isnan(self.signals[name].values[:, -1]).all():
                 signal.values[:, -1] = np.nan
-        for own in matrices["own_correct"].values():
-            own[:, -1] = matrices["correct"][:, -1]
-        return replace(
-            self,
-            models=tuple(self.models[index] for index in members),
-            costs=self.costs[members],
-            responses=None if self.responses is None else self.responses.iloc[:, members],
-            signals=signals,
-            **matrices,
-        )
+        for agent_correct in kept["own_correct"].values():
+            agent_correct[:, -1] = kept["correct"][:, -1]
+        return replace(self, **kept)
 
-    def _matrices(self, cut: Callable[[np.ndarray], np.ndarray]) -> dict[str, Any]:
-        held = {"correct": self.correct, "labels": self.labels, "real_costs": self.real_costs}
-        own = {name: cut(matrix) for name, matrix in self.own_correct.items()}
-        return {n: cut(m) for n, m in held.items() if m is not None} | {"own_correct": own}
+    def _cut_matrices(self, cut: Callable[[np.ndarray], np.ndarray]) -> dict[str, Any]:
+        """The fields that are queries × models, by name, each after `cut`."""
+        matrices: dict[str, Any] = {
+            "correct": cut(self.correct),
+            "own_correct": {name: cut(matrix) for name, matrix in self.own_correct.items()},
+        }
+        if self.labels is not None:
+            matrices["labels"] = cut(self.labels)
+        if self.real_costs is not None:
+            matrices["real_costs"] = cut(self.real_costs)
+        return matrices
 
 
 @dataclass(frozen=True)
@@ -174,11 +193,13 @@ class Router(ABC):
         return self.refits_cheaply
 
     def inherit(self, original: Self) -> None:  # noqa: B027
-        """Called before a refit, to take over costly work that does not depend on its rows."""
+        """Called before a refit, to take over slow work that does not depend on its rows."""
 
     def fit(self, train: Outcomes, calibration: Outcomes, context: Context) -> None:
         """Keeps its arguments. They are the same rows where a table has only one of the splits."""
-        self.train, self.calibration, self.context = train, calibration, context
+        self.train = train
+        self.calibration = calibration
+        self.context = context
 
     @abstractmethod
     def route(self, queries: Observed, weights: Weights) -> Routes | np.ndarray:

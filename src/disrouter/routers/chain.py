@@ -35,18 +35,28 @@ class Chain:
         waiting = np.ones(len(model), dtype=bool)
         for index, gate in self.gates:
             answers = waiting & gate(signal.values[:, index])
-            model[answers], read[:, index] = index, waiting
+            model[answers] = index
+            read[:, index] = waiting
             waiting &= ~answers
         return signal.routes(model, read, source)
 
     def step(self, confidences: Mapping[int, float]) -> Step:
         for index, gate in self.gates:
-            if index not in confidences or gate(np.array([confidences[index]]))[0]:
-                return Step(index, answers=index in confidences)
+            if index not in confidences:
+                return Step(index, answers=False)
+            if gate(np.array([confidences[index]]))[0]:
+                return Step(index, answers=True)
         return Step(self.final, answers=True)
 
     def label(self, names: Sequence[str]) -> str:
-        return " > ".join(names[index] for index in (*dict(self.gates), self.final))
+        members = list(dict(self.gates))
+        members.append(self.final)
+        return " > ".join(names[index] for index in members)
+
+
+def with_first_gate(index: int, gate: Gate, rest: Chain) -> Chain:
+    """The chain that asks this model first, and passes on to `rest`."""
+    return Chain(((index, gate), *rest.gates), rest.final)
 
 
 def at_least(threshold: float) -> Gate:
@@ -79,7 +89,7 @@ def fit_backwards(
         choices = [
             (Chain((), index), alone[:, index]),
             (chain, earned),
-            (Chain(((index, gate), *chain.gates), chain.final), gated),
+            (with_first_gate(index, gate, chain), gated),
         ]
         chain, earned = max(choices, key=lambda choice: round(rows.row_weights @ choice[1], 12))
     return chain

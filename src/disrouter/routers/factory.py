@@ -14,7 +14,9 @@ from disrouter.routers.agent_router import AgentRouter
 from disrouter.routers.base import Router
 from disrouter.routers.self_routing import SelfRouter
 
-_SPLITS, _FIELDS = ("calibration", "train"), ("questions", "responses", "labels")
+# What a router may have in its `needs`, beside the agents' signals.
+_SPLITS = ("calibration", "train")
+_FIELDS = ("questions", "responses", "labels")
 
 
 @dataclass(frozen=True)
@@ -32,29 +34,43 @@ class Needs:
 
     @classmethod
     def of(cls, routers: Mapping[str, Router], settings: Settings) -> "Needs":
-        wanted = {need for router in routers.values() for need in router.needs}
-        names = [name for signal, name in _signals(settings).items() if signal in wanted]
-        agents = [build_agent(name, settings.agent) for name in names]
-        writers = {agent.signal for agent in agents if agent.own_answers}
-        every = any(writers & set(r.needs) and not keeps_to_verdicts(r) for r in routers.values())
-        chooses = settings.targets or settings.objective or settings.cost_by != "fixed"
+        wanted: set[str] = set()
+        for router in routers.values():
+            wanted.update(router.needs)
+
+        agents = []
+        for signal, name in _agents_by_signal(settings).items():
+            if signal in wanted:
+                agents.append(build_agent(name, settings.agent))
+
+        makes_choices = settings.targets or settings.objective or settings.cost_by != "fixed"
+        if makes_choices or any(agent.trains for agent in agents):
+            wanted.add("calibration")
         # Where a log lacks the training rows, the calibration rows stand in for them.
         has_log = any(member.recorded for member in settings.pool.chosen.values())
-        if chooses or any(agent.trains for agent in agents) or (has_log and "train" in wanted):
+        if has_log and "train" in wanted:
             wanted.add("calibration")
-        splits = tuple(split for split in _SPLITS if split in wanted)
-        labels, targets = {"labels", "train"} <= wanted, bool(settings.targets)
-        return cls(splits, _with_control(agents, settings), every, labels, targets)
+
+        return cls(
+            splits=tuple(split for split in _SPLITS if split in wanted),
+            agents=_with_control(agents, settings),
+            every_answer=_may_take_rejected_answers(routers, agents),
+            labels="labels" in wanted and "train" in wanted,
+            targets=bool(settings.targets),
+        )
 
     @classmethod
     def for_assessing(cls, agents: Sequence[Agent], settings: Settings) -> "Needs":
         """What judging these agents on the calibration rows takes."""
-        return cls(("calibration",), (*agents, Control()) if settings.control else tuple(agents))
+        assessed = list(agents)
+        if settings.control:
+            assessed.append(Control())
+        return cls(splits=("calibration",), agents=tuple(assessed))
 
     @property
     def of_last_member(self) -> "Needs":
         """The last member always answers, so it needs no training and gives no confidence."""
-        return Needs(self.splits, ())
+        return Needs(self.splits, agents=())
 
     @property
     def trains(self) -> bool:
@@ -66,9 +82,10 @@ def build_routers(settings: Settings) -> dict[str, Router]:
         name: build_router(name, settings.router_spec(name), settings.agent)
         for name in settings.routers
     }
-    known = {*_SPLITS, *_FIELDS, *_signals(settings)}
+    known = set(_SPLITS + _FIELDS) | set(_agents_by_signal(settings))
     for name, router in routers.items():
-        if unknown := set(router.needs) - known:
+        unknown = set(router.needs) - known
+        if unknown:
             raise InputError(
                 f"{name} needs {min(unknown)!r}. Choose from {', '.join(sorted(known))}."
             )
@@ -82,16 +99,28 @@ def build_router(name: str, spec: Mapping[str, Any], agents: Specs, stored: bool
     return router
 
 
-def _signals(settings: Settings) -> dict[str, str]:
+def _agents_by_signal(settings: Settings) -> dict[str, str]:
     return {Agent.signal_of(name): name for name in settings.agent}
 
 
 def keeps_to_verdicts(router: Router) -> bool:
     """Whether the router never takes an answer that its agent would reject."""
-    plain = isinstance(router, SelfRouter) and type(router).chain is SelfRouter.chain
-    return plain and type(router).route is SelfRouter.route
+    if not isinstance(router, SelfRouter):
+        return False
+    kind = type(router)
+    return kind.chain is SelfRouter.chain and kind.route is SelfRouter.route
+
+
+def _may_take_rejected_answers(routers: Mapping[str, Router], agents: Sequence[Agent]) -> bool:
+    signals_with_answers = {agent.signal for agent in agents if agent.own_answers}
+    for router in routers.values():
+        if signals_with_answers & set(router.needs) and not keeps_to_verdicts(router):
+            return True
+    return False
 
 
 def _with_control(agents: list[Agent], settings: Settings) -> tuple[Agent, ...]:
-    compared = settings.control and any(agent.in_self_assessment for agent in agents)
-    return (*agents, Control()) if compared else tuple(agents)
+    """The agents, and the control if any of them is to be compared with it."""
+    if settings.control and any(agent.in_self_assessment for agent in agents):
+        return (*agents, Control())
+    return tuple(agents)

@@ -30,7 +30,7 @@ class SelfRouter(AgentRouter):
 
     An agent with a `threshold` answers from that confidence on. Any other answers where p − α·cost
     is at least what passing on is expected to earn, given p. `verdict_cost` is charged for each
-    confidence, in answers, beyond the agent's own `charge`.
+    confidence, in answers, beyond the agent's `charge`.
     """
 
     rule: Literal["fitted", "local"] = "fitted"
@@ -57,7 +57,8 @@ class SelfRouter(AgentRouter):
 
     def route(self, queries: Observed, weights: Weights) -> Routes:
         name = self.agent.signal_at(weights.cost)
-        return self._chain_at(weights).route(self.signal(queries, name), self._source(name))
+        chain = self._chain_at(weights)
+        return chain.route(self.signal(queries, name), self._answer_source(name))
 
     def step(self, question: str, confidences: Mapping[int, float], weights: Weights) -> Step:
         return self._chain_at(weights).step(confidences)
@@ -70,32 +71,39 @@ class SelfRouter(AgentRouter):
         return replace(signal, charge=charge, includes_answer=signal.writes_answer)
 
     def describe(self, weights: Weights) -> dict[str, str]:
+        description = {"chain": self._chain_at(weights).label(self.calibration.models)}
         scenario = self.agent.signals[self.agent.signal_at(weights.cost)]
-        return (
-            {"chain": self._chain_at(weights).label(self.calibration.models)}
-            | ({"scenario": scenario.name} if scenario else {})
-            | ({"rule": self.rule} if self.agent.threshold is None else {})
-        )
+        if scenario:
+            description["scenario"] = scenario.name
+        if self.agent.threshold is None:
+            description["rule"] = self.rule
+        return description
 
     def chain(self, weights: Weights) -> Chain:
         """The gates for these weights. Override it for another stopping rule."""
-        last, name = len(self.calibration.models) - 1, self.agent.signal_at(weights.cost)
-        if (fixed := self.agent.threshold) is not None:
-            return Chain(tuple((index, at_least(fixed)) for index in range(last)), last)
+        last = len(self.calibration.models) - 1
+        name = self.agent.signal_at(weights.cost)
+        threshold = self.agent.threshold
+        if threshold is not None:
+            gates = [(index, at_least(threshold)) for index in range(last)]
+            return Chain(tuple(gates), last)
 
         def gate(index: int, margin: Curve) -> Gate:
+            """The model answers where `margin`, given its chance of being right, is at least 0."""
             return lambda confidence: margin(self.probability(index, confidence, name)) >= 0
 
         if self.rule == "local":
-            least = (1 - weights.cost) ** self.gamma
-            return Chain(tuple((i, gate(i, lambda p: p - least)) for i in range(last)), last)
-        rows = self._rows(name)
+            least_p = (1 - weights.cost) ** self.gamma
+            gates = [(index, gate(index, lambda p: p - least_p)) for index in range(last)]
+            return Chain(tuple(gates), last)
+
+        rows = self._fitting_rows(name)
         signal = self.signal(rows, name)
 
         def fit_gate(index: int, passing: np.ndarray, price: float) -> Gate:
-            seen = self.probability(index, signal.values[:, index], name)
-            expected = _value_of_passing(seen, passing, rows.row_weights, self.two_sided)
-            return gate(index, lambda p: weights.utility(p, 0) - price - expected(p))
+            chances = self.probability(index, signal.values[:, index], name)
+            value_of_passing = _value_of_passing(chances, passing, rows.row_weights, self.two_sided)
+            return gate(index, lambda p: weights.utility(p, 0) - price - value_of_passing(p))
 
         return fit_backwards(rows, signal, weights, fit_gate)
 
@@ -104,30 +112,35 @@ class SelfRouter(AgentRouter):
     ) -> np.ndarray:
         """The model's chance of being right: its confidence after Platt scaling."""
         if (signal, index) not in self._calibrations:
-            rows = self._rows(signal)
-            said, right = rows.signals[signal].values[:, index], rows.correct[:, index]
-            columns = np.stack([_log_odds(said), right, rows.row_weights], dtype=float)
+            rows = self._fitting_rows(signal)
+            log_odds = _log_odds(rows.signals[signal].values[:, index])
+            columns = np.stack([log_odds, rows.correct[:, index], rows.row_weights], dtype=float)
             self._calibrations[signal, index] = _platt_scaling(columns.tobytes())
         scale, shift = self._calibrations[signal, index]
         return np.asarray(expit(scale * _log_odds(confidence) + shift))
 
 
 def _log_odds(probability: np.ndarray) -> np.ndarray:
-    return np.asarray(logit(np.clip(probability, _LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY)))
+    clipped = np.clip(probability, _LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY)
+    return np.asarray(logit(clipped))
 
 
 @lru_cache(64)
 def _platt_scaling(columns: bytes) -> tuple[float, float]:
-    """The scale and shift. Cached by content, as every subset of a pool has the same fit."""
+    """The scale and shift, given the bytes of the rows' log-odds, outcomes and weights.
+
+    It is cached by content, as every subset of a pool has the same fit.
+    """
     from sklearn.linear_model import LogisticRegression
 
-    x, correct, weights = np.frombuffer(columns).reshape(3, -1)
+    log_odds, correct, weights = np.frombuffer(columns).reshape(3, -1)
     if (correct == 1).all() or not correct.any():
-        return 0.0, float(logit((correct.sum() + 1) / (len(correct) + 2)))
+        smoothed_accuracy = (correct.sum() + 1) / (len(correct) + 2)
+        return 0.0, float(logit(smoothed_accuracy))
     # A score between 0 and 1 is a wrong answer and a right one, which share the row's weight.
-    shares = np.column_stack([1 - correct, correct]) * weights[:, None] * len(x)
+    shares = np.column_stack([1 - correct, correct]) * weights[:, None] * len(log_odds)
     rows, labels = shares.nonzero()
-    fit = LogisticRegression().fit(x[rows, None], labels, sample_weight=shares[rows, labels])
+    fit = LogisticRegression().fit(log_odds[rows, None], labels, sample_weight=shares[rows, labels])
     return float(fit.coef_[0, 0]), float(fit.intercept_[0])
 
 
@@ -144,17 +157,30 @@ def _value_of_passing(p: np.ndarray, y: np.ndarray, weights: np.ndarray, may_ben
         """The part of the hinge that no line explains."""
         return np.asarray(np.minimum(x - knee, 0) - hinge_slope * x - hinge_intercept)
 
-    shape, left = bend(p), y - slope * p - intercept
-    size, depth = weights @ shape**2, 0.0
-    if may_bend and size > 1e-12 and (found := weights @ (shape * left) / size) > 0:
-        noise = ((weights * shape * (left - found * shape)) ** 2).sum() / size**2
-        depth = max(found - noise / found, 0.0)  # James and Stein's shrinkage.
+    depth = 0.0
+    if may_bend:
+        residuals = y - slope * p - intercept
+        depth = _shrunk_coefficient(bend(p), residuals, weights)
     return lambda x: slope * x + intercept + depth * bend(x)
 
 
+def _shrunk_coefficient(x: np.ndarray, y: np.ndarray, weights: np.ndarray) -> float:
+    """The slope of y on x through the origin, with James and Stein's shrinkage. Never negative."""
+    mean_square = weights @ x**2
+    if mean_square > 1e-12:
+        slope = weights @ (x * y) / mean_square
+        if slope > 0:
+            variance = ((weights * x * (y - slope * x)) ** 2).sum() / mean_square**2
+            return float(max(slope - variance / slope, 0.0))
+    return 0.0
+
+
 def _line(x: np.ndarray, y: np.ndarray, weights: np.ndarray) -> tuple[float, float]:
-    """Weighted least squares. Flat where x does not vary."""
+    """The slope and intercept, by weighted least squares. Flat where x does not vary."""
     centred = x - weights @ x
     variance = weights @ centred**2
-    slope = (weights @ (centred * y)) / variance if variance > 1e-12 else 0.0
-    return float(slope), float(weights @ y - slope * (weights @ x))
+    slope = 0.0
+    if variance > 1e-12:
+        slope = (weights @ (centred * y)) / variance
+    intercept = weights @ y - slope * (weights @ x)
+    return float(slope), float(intercept)

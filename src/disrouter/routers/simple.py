@@ -1,4 +1,4 @@
-"""The reference points: the oracle and the routers that ignore the query."""
+"""The simplest routers: the oracle, and those that ignore the query."""
 
 import numpy as np
 import pandas as pd
@@ -28,7 +28,7 @@ class Smallest(Router):
 
 
 class Largest(Router):
-    """The router that always takes the dearest model."""
+    """The router that always takes the most expensive model."""
 
     needs = frozenset()
 
@@ -55,7 +55,8 @@ class BestSingle(Router):
         return np.full(len(queries), self.calibration.best_single(weights))
 
     def describe(self, weights: Weights) -> dict[str, str]:
-        return {"chain": self.calibration.models[self.calibration.best_single(weights)]}
+        best = self.calibration.best_single(weights)
+        return {"chain": self.calibration.models[best]}
 
 
 class BestPerBenchmark(BestSingle):
@@ -63,9 +64,11 @@ class BestPerBenchmark(BestSingle):
 
     def route(self, queries: Observed, weights: Weights) -> np.ndarray:
         rows = self.calibration
-        means = pd.DataFrame(rows.utilities(weights)).groupby(rows.benchmarks.to_numpy()).mean()
-        best = queries.benchmarks.map(means.round(12).idxmax(axis="columns"))
-        return np.asarray(best.fillna(rows.best_single(weights)), dtype=int)
+        utilities = pd.DataFrame(rows.utilities(weights))
+        means = utilities.groupby(rows.benchmarks.to_numpy()).mean()
+        best_by_benchmark = means.round(12).idxmax(axis="columns")
+        choice = queries.benchmarks.map(best_by_benchmark)
+        return np.asarray(choice.fillna(rows.best_single(weights)), dtype=int)
 
     def describe(self, weights: Weights) -> dict[str, str]:
         return {"told": "the benchmark"}

@@ -1,18 +1,19 @@
 """Chooses a router's setting for a budget, or for an accuracy to keep, so that it holds.
 
-The settings form a path, from the safest for the target to the boldest, with random mixes between
-neighbours. Each is tested on the router's held-out outcomes with a normal bound, and the last
-before the first failure is taken. Such fixed-sequence testing needs no correction for their number.
+A setting is a price: the accuracy that a unit of cost is worth. The settings form a path, from the
+safest for the target to the boldest, with random mixes between neighbours. Each is tested on the
+router's held-out scores with a normal bound, and the last before the first failure is taken. Such
+fixed-sequence testing needs no correction for their number.
 
-The bound has a price. Near a setting at which the router changes its mind, the folds may spend far
-more than the final fit, and the bound must allow for both. A random mix of two members has no fit,
-and at fixed costs no margin. So that mix is taken unless the router's own beats it.
+The bound can waste part of a budget. Near a setting at which the router changes its mind, the folds
+may spend far more than the final fit, and the bound must allow for both. A random mix of two
+members has no fit, and at fixed costs needs no margin. So that mix is taken unless the router's
+mix beats it.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -23,40 +24,50 @@ from disrouter.metrics.curves import frontier
 from disrouter.metrics.resampling import UNSEEN, standard_error
 from disrouter.metrics.scopes import scored_weights
 from disrouter.metrics.utility import Weights
-from disrouter.routers.base import Measured
+from disrouter.routers.base import RouteScores
 from disrouter.routers.fitted import FittedRouter
 from disrouter.routers.simple import BestSingle, Largest, Oracle, Smallest, Uniform
 
 # The accuracy that a unit of cost is worth: the paper's α, carried on until only cost counts.
-_PRICES = (*(step / 20 for step in range(21)), 1.25, 1.5, 2.0, 3.0, 5.0, 10.0, 30.0, 100.0, 1e6)
+_ALPHAS = tuple(step / 20 for step in range(21))
+_PRICES = (*_ALPHAS, 1.25, 1.5, 2.0, 3.0, 5.0, 10.0, 30.0, 100.0, 1e6)
 _FEW_PRICES = (0.0, 0.2, 0.5, 0.8, 1e6)
 # The share of the allowed risk that the bound takes. The rest is for what it cannot see: how the
 # final fit differs from the folds', which moves accuracy more than cost.
 _RISK_SHARE = {"budget": 1 / 2, "keep": 1 / 4}
-# These are there to be compared with, so they stay what their names say.
-_REFERENCES = (Oracle, Smallest, Largest, Uniform)
+# These are there to be compared with, so the members' mix never replaces them.
+_FIXED_ROUTERS = (Oracle, Smallest, Largest, Uniform)
 _ROUNDING = 1e-9
 
 
 def at_price(fitted: FittedRouter, price: float, member: str = "") -> Weights:
     """The weights under which a unit of cost is worth `price` in accuracy, or `member` answers.
 
-    A target has its own test, so only the most accurate setting is safeguarded.
+    A target is tested anyway, so only the most accurate setting, at a price of 0, is safeguarded.
     """
-    weights = Weights(1.0, price) if price <= 1 else Weights(1 / price, 1.0)
+    if price <= 1:
+        weights = Weights(accuracy=1.0, cost=price)
+    else:
+        weights = Weights(accuracy=1 / price, cost=1.0)
     if member:
         return weights.only_for(member)
-    return weights if price else fitted.guarded(weights)
+    if price == 0:
+        return fitted.guarded(weights)
+    return weights
 
 
 def prices_of(fitted: FittedRouter) -> Sequence[float]:
-    return _PRICES if fitted.router.refits_cheaply else _FEW_PRICES
+    if fitted.router.refits_cheaply:
+        return _PRICES
+    return _FEW_PRICES
 
 
 @dataclass(frozen=True)
 class Mix:
     """A random mix of two settings: a `share` of the queries takes the one that spends more."""
 
+    # The prices of the setting that spends less and of the one that spends more, under the names
+    # that targets.csv has for them.
     cheaper: float
     dearer: float
     share: float
@@ -69,7 +80,7 @@ class Mix:
 
     @property
     def sides(self) -> list[tuple[float, str]]:
-        """The price and the member of the cheaper setting, and of the dearer."""
+        """The price and the member of the cheaper setting, and of the more expensive one."""
         return [(self.cheaper, self.cheaper_member), (self.dearer, self.dearer_member)]
 
     def of(self, cheaper: np.ndarray, dearer: np.ndarray) -> np.ndarray:
@@ -88,16 +99,20 @@ class Mix:
 
 
 class _Setting(NamedTuple):
-    """A price and any member, with each row's outcome when held out, and under the final fit."""
+    """A price and any member, with each row's scores when held out, and under the final fit."""
 
     price: float
     member: str
-    held_out: Measured
-    final: Measured
+    held_out: RouteScores
+    final: RouteScores
 
-    def mixed_with(self, dearer: "_Setting", share: float) -> Mix:
+    def mixed_with(self, expensive: "_Setting", share: float) -> Mix:
         return Mix(
-            self.price, dearer.price, share, cheaper_member=self.member, dearer_member=dearer.member
+            cheaper=self.price,
+            dearer=expensive.price,
+            share=share,
+            cheaper_member=self.member,
+            dearer_member=expensive.member,
         )
 
     def alone(self) -> Mix:
@@ -120,27 +135,31 @@ class Tradeoff:
         unscored: Sequence[str],
         with_members: bool = True,
     ) -> None:
-        self.rows = rows = fitted.held_out_rows
-        self._shares = scored_weights(rows.benchmarks, unscored)
+        self.rows = fitted.held_out_rows
+        self._row_weights = scored_weights(self.rows.benchmarks, unscored)
+
         # The mean over the future rows is uncertain too.
-        both = 1 + np.count_nonzero(self._shares) / future_rows
-        self._deviations = {
-            target: ndtri(1 - share * (1 - confidence)) * both**0.5
-            for target, share in _RISK_SHARE.items()
-        }
-        self._settings = _distinct_settings(fitted, self._shares)
-        members = []
+        variance_factor = 1 + np.count_nonzero(self._row_weights) / future_rows
+        # For each target, how many standard errors its bound lies from the mean.
+        self._deviations = {}
+        for target, risk_share in _RISK_SHARE.items():
+            risk = risk_share * (1 - confidence)
+            self._deviations[target] = ndtri(1 - risk) * variance_factor**0.5
+
+        self._settings = _distinct_settings(fitted, self._row_weights)
+        all_settings = list(self._settings)
         self._of_members: Tradeoff | None = None
-        is_reference = fitted.is_best_single or type(fitted.router) in _REFERENCES
-        if with_members and not is_reference:
-            given = fitted.calibration
-            single = FittedRouter("best_single", BestSingle, given, given, fitted.context)
-            self._of_members = Tradeoff(single, confidence, future_rows, unscored)
-            members = [_on_rows_of(fitted, setting) for setting in self._of_members._settings]
-        self._by_side = {(each.price, each.member): each for each in self._settings + members}
+        is_fixed = fitted.is_best_single or type(fitted.router) in _FIXED_ROUTERS
+        if with_members and not is_fixed:
+            rows = fitted.calibration
+            best_single = FittedRouter("best_single", BestSingle, rows, rows, fitted.context)
+            self._of_members = Tradeoff(best_single, confidence, future_rows, unscored)
+            for setting in self._of_members._settings:
+                all_settings.append(_on_rows_of(fitted, setting))
+        self._by_side = {(setting.price, setting.member): setting for setting in all_settings}
 
     def mix(self, target: str, value: float) -> Mix:
-        """Where no setting is shown to meet the target, the safest."""
+        """The mix to use for this target. Where none is shown to meet it, the safest setting."""
         routed = self._boldest_safe(target, value)
         if self._of_members is None:
             return routed
@@ -151,75 +170,113 @@ class Tradeoff:
 
     def _beats(self, routed: Mix, unrouted: Mix, target: str) -> bool:
         """Whether it is more accurate, or cheaper: held out, and under the final fit."""
-        plain = self.held_out(unrouted)
-        for outcomes in (self.held_out(routed), self._final(routed)):
-            lead = plain.cost - outcomes.cost
+        unrouted_scores = self.held_out(unrouted)
+        for scores in (self.held_out(routed), self._final(routed)):
             if target == "budget":
-                lead = outcomes.correct - plain.correct
-            if self._shares @ lead <= _ROUNDING:
+                lead = scores.correct - unrouted_scores.correct
+            else:
+                lead = unrouted_scores.cost - scores.cost
+            if self._row_weights @ lead <= _ROUNDING:
                 return False
         return True
 
     def _boldest_safe(self, target: str, value: float) -> Mix:
+        """Walks the path from its safe end, and stops where the bound reaches the target."""
         path = self._path(target)
-        excess = [self._excess(setting, target, value) for setting in path]
+        excesses = [self._excess(setting, target, value) for setting in path]
 
-        def bound(own: np.ndarray) -> float:
-            """The highest of the conditions' upper confidence bounds."""
-            return float(np.add(*self._means_and_margins(own, target)).max())
-
-        def boldest_share(safe: np.ndarray, bold: np.ndarray) -> float:
-            if bound(safe) >= 0:
-                return 0.0
-            return float(brentq(lambda share: bound(safe + share * (bold - safe)), 0, 1))
-
-        if bound(excess[0]) > _ROUNDING:
-            needed = _rows_needed(len(self.rows), *self._means_and_margins(excess[0], target))
+        if self._upper_bound(excesses[0], target) > _ROUNDING:
+            means, margins = self._means_and_margins(excesses[0], target)
+            needed = _rows_needed(len(self.rows), means, margins)
             return replace(path[0].alone(), holds=False, rows_needed=needed)
-        for (safe, bold), (low, high) in zip(pairwise(path), pairwise(excess), strict=True):
-            if bound(high) > _ROUNDING:
+
+        for place in range(1, len(path)):
+            if self._upper_bound(excesses[place], target) > _ROUNDING:
+                safe = path[place - 1]
+                bold = path[place]
+                bold_share = self._largest_safe_share(excesses[place - 1], excesses[place], target)
                 if target == "budget":
-                    return safe.mixed_with(bold, boldest_share(low, high))
-                return bold.mixed_with(safe, 1 - boldest_share(low, high))
+                    return safe.mixed_with(bold, bold_share)
+                return bold.mixed_with(safe, 1 - bold_share)
         return path[-1].alone()
 
-    def held_out(self, mix: Mix) -> Measured:
-        """The mix's expected outcome on each held-out row."""
-        cheaper, dearer = (np.array(self._by_side[side].held_out) for side in mix.sides)
-        return Measured(*mix.of(cheaper, dearer))
+    def _upper_bound(self, excess: np.ndarray, target: str) -> float:
+        """The highest of the conditions' upper confidence bounds."""
+        means, margins = self._means_and_margins(excess, target)
+        return float((means + margins).max())
 
-    def _final(self, mix: Mix) -> Measured:
-        cheaper, dearer = (np.array(self._by_side[side].final) for side in mix.sides)
-        return Measured(*mix.of(cheaper, dearer))
+    def _largest_safe_share(self, safe: np.ndarray, bold: np.ndarray, target: str) -> float:
+        """The share of the queries that may take the bold setting, given both settings' excess."""
+        if self._upper_bound(safe, target) >= 0:
+            return 0.0
+
+        def bound_at(share: float) -> float:
+            return self._upper_bound(safe + share * (bold - safe), target)
+
+        return float(brentq(bound_at, 0, 1))
+
+    def held_out(self, mix: Mix) -> RouteScores:
+        """The mix's expected scores on each held-out row."""
+        cheap, expensive = self._settings_of(mix)
+        return _mixed_scores(mix, cheap.held_out, expensive.held_out)
+
+    def _final(self, mix: Mix) -> RouteScores:
+        """The same under the final fit."""
+        cheap, expensive = self._settings_of(mix)
+        return _mixed_scores(mix, cheap.final, expensive.final)
+
+    def _settings_of(self, mix: Mix) -> list[_Setting]:
+        return [self._by_side[side] for side in mix.sides]
 
     def cheapened(self, mix: Mix, by: float) -> Mix:
         """The mix whose cost is this share of the way from that of `mix` to the least."""
         if self._of_members and mix.cheaper_member:
             return self._of_members.cheapened(mix, by)
-        settings = self._settings
-        costs = np.array([self._shares @ setting.final.cost for setting in settings])
-        cheaper, dearer = (self._shares @ self._by_side[side].final.cost for side in mix.sides)
-        cost = mix.of(cheaper, dearer)
-        place = float(np.interp(cost - by * (cost - costs[0]), costs, range(len(costs))))
-        return settings[math.floor(place)].mixed_with(settings[math.ceil(place)], place % 1)
+        costs = np.array([self._mean_cost(setting) for setting in self._settings])
+        cheap, expensive = self._settings_of(mix)
+        cost = mix.of(self._mean_cost(cheap), self._mean_cost(expensive))
+        lower_cost = cost - by * (cost - costs[0])
+        place = float(np.interp(lower_cost, costs, range(len(costs))))
+        below = self._settings[math.floor(place)]
+        above = self._settings[math.ceil(place)]
+        return below.mixed_with(above, place % 1)
+
+    def _mean_cost(self, setting: _Setting) -> np.ndarray:
+        return np.asarray(self._row_weights @ setting.final.cost)
 
     def _path(self, target: str) -> list[_Setting]:
         """For a budget, from the cheapest setting to the most accurate; for `keep`, back."""
-        accuracy = [self._shares @ setting.held_out.correct for setting in self._settings]
-        path = self._settings[: np.round(accuracy, 12).argmax() + 1]
-        return path if target == "budget" else path[::-1]
+        accuracies = [self._row_weights @ setting.held_out.correct for setting in self._settings]
+        most_accurate = np.round(accuracies, 12).argmax()
+        path = self._settings[: most_accurate + 1]
+        if target == "budget":
+            return path
+        return path[::-1]
 
     def _excess(self, setting: _Setting, target: str, value: float) -> np.ndarray:
         """Conditions × rows. The target is met where each condition's mean is at most 0."""
-        both = setting.held_out, setting.final
+        both_fits = [setting.held_out, setting.final]
         if target == "budget":
-            return np.array([own.cost - value for own in both])
-        # Any member may turn out to be the most accurate.
-        return np.vstack([value * self.rows.correct.T - own.correct for own in both])
+            return np.array([scores.cost - value for scores in both_fits])
+        # Any member may turn out to be the most accurate, so each gives a condition.
+        to_keep = value * self.rows.correct.T
+        return np.vstack([to_keep - scores.correct for scores in both_fits])
 
     def _means_and_margins(self, excess: np.ndarray, target: str) -> tuple[np.ndarray, np.ndarray]:
-        errors = [standard_error(own, self._shares, self.rows.groups, UNSEEN) for own in excess]
-        return excess @ self._shares, self._deviations[target] * np.array(errors)
+        errors = [
+            standard_error(condition, self._row_weights, self.rows.groups, UNSEEN)
+            for condition in excess
+        ]
+        means = excess @ self._row_weights
+        margins = self._deviations[target] * np.array(errors)
+        return means, margins
+
+
+def _mixed_scores(mix: Mix, cheap: RouteScores, expensive: RouteScores) -> RouteScores:
+    return RouteScores(
+        correct=mix.of(cheap.correct, expensive.correct),
+        cost=mix.of(cheap.cost, expensive.cost),
+    )
 
 
 def _rows_needed(rows: int, means: np.ndarray, margins: np.ndarray) -> int:
@@ -228,32 +285,49 @@ def _rows_needed(rows: int, means: np.ndarray, margins: np.ndarray) -> int:
         return 0
     needed = rows * ((margins / means) ** 2).max()
     step = 10 ** max(int(np.log10(needed)) - 1, 0)
-    return int(-(-needed // step) * step)
+    steps = -(-needed // step)  # Division that rounds up.
+    return int(steps * step)
 
 
-def _distinct_settings(fitted: FittedRouter, shares: np.ndarray) -> list[_Setting]:
+def _distinct_settings(fitted: FittedRouter, row_weights: np.ndarray) -> list[_Setting]:
     """Cheapest first. Of prices that cost alike, the middle one, on which the folds agree most."""
     rows = fitted.held_out_rows
-    alike: dict[float, list[tuple[float, Measured]]] = {}
+    by_cost: dict[float, list[tuple[float, RouteScores]]] = {}
     for price in prices_of(fitted):
-        final = rows.measure(fitted.route(rows, at_price(fitted, price)))
-        alike.setdefault(round(shares @ final.cost, 12), []).append((price, final))
-    found = []
-    for _, equals in sorted(alike.items()):
-        price, final = equals[len(equals) // 2]
+        final = rows.score(fitted.route(rows, at_price(fitted, price)))
+        cost = round(row_weights @ final.cost, 12)
+        by_cost.setdefault(cost, []).append((price, final))
+
+    settings = []
+    for cost in sorted(by_cost):
+        alike = by_cost[cost]
+        price, final = alike[len(alike) // 2]
         weights = at_price(fitted, price)
-        member = rows.models[rows.best_single(weights)] if fitted.is_best_single else ""
-        found.append(_Setting(price, member, fitted.held_out(weights), final))
+        member = ""
+        if fitted.is_best_single:
+            member = rows.models[rows.best_single(weights)]
+        settings.append(_Setting(price, member, fitted.held_out(weights), final))
+
     if fitted.router.refits_cheaply:
-        return found
-    # Settings that were trained apart lie on no smooth curve, and a mix of two may beat a third.
-    points = [(shares @ own.final.cost, shares @ own.held_out.correct) for own in found]
-    hull = frontier(points, points[0], points[-1][0] + 1)
-    return [own for own, point in zip(found, points, strict=True) if point in hull]
+        return settings
+    return _on_frontier(settings, row_weights)
 
 
-def _on_rows_of(fitted: FittedRouter, member: _Setting) -> _Setting:
+def _on_frontier(settings: list[_Setting], row_weights: np.ndarray) -> list[_Setting]:
+    """The settings that no mix of two others beats. Ones trained apart lie on no smooth curve."""
+    points = []
+    for setting in settings:
+        cost = row_weights @ setting.final.cost
+        accuracy = row_weights @ setting.held_out.correct
+        points.append((cost, accuracy))
+    highest_cost, _ = points[-1]
+    hull = frontier(points, points[0], highest_cost + 1)
+    return [setting for setting, point in zip(settings, points, strict=True) if point in hull]
+
+
+def _on_rows_of(fitted: FittedRouter, setting: _Setting) -> _Setting:
     """A member's setting on the router's held-out rows, which may be fewer."""
     rows = fitted.held_out_rows
-    outcomes = rows.measure(fitted.route(rows, at_price(fitted, member.price, member.member)))
-    return member._replace(held_out=outcomes, final=outcomes)
+    weights = at_price(fitted, setting.price, setting.member)
+    scores = rows.score(fitted.route(rows, weights))
+    return setting._replace(held_out=scores, final=scores)

@@ -1,7 +1,7 @@
 """Inspect's logs: a JSON document with its `samples`, or an .eval archive with a file for each.
 
 The score is the log's headline, which is its first scorer's unless the task names another. As in
-Inspect's own metrics, epochs are averaged, and a sample that ended in an error has no score.
+Inspect's metrics, epochs are averaged, and a sample that ended in an error has no score.
 """
 
 import fnmatch
@@ -9,7 +9,6 @@ import json
 from collections import defaultdict
 from collections.abc import Iterable
 from copy import copy
-from itertools import takewhile
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -40,67 +39,90 @@ def read_archive(path: Path) -> Run:
         names = dict.fromkeys(archive.namelist())
         # A run that is under way, or was killed, has no header yet.
         header = "header.json" if "header.json" in names else "_journal/start.json"
-        samples = (_member(path, archive, name) for name in fnmatch.filter(names, "samples/*.json"))
-        return read(path, _member(path, archive, header), samples)
+        sample_files = fnmatch.filter(names, "samples/*.json")
+        samples = (_archived_json(path, archive, name) for name in sample_files)
+        return read(path, _archived_json(path, archive, header), samples)
 
 
 def read(path: Path, log: dict[str, Any], samples: Iterable[Row]) -> Run:
-    spec, results = log["eval"], log.get("results") or {}
-    epochs: dict[Any, list[Row]] = defaultdict(list)
-    scorer, key, failed = "", "", 0
+    spec = log["eval"]
+    results = log.get("results") or {}
+    epochs_by_id: dict[Any, list[Row]] = defaultdict(list)
+    scored_by = ""
+    unscored = 0
     if log.get("status") == "success" and results.get("scores"):
-        first = results["scores"][0]
-        headline = results.get("headline") or {"scorer": first["scorer"], "score": first["name"]}
-        scorer, key = headline["scorer"], headline["score"]
+        scorer, key = _headline(results)
+        scored_by = scorer if key == scorer else f"{scorer}.{key}"
         for number, sample in enumerate(samples, 1):
-            if (score := _score(path, sample, scorer, key)) is None:
-                failed += 1
-            else:
-                own = {"number": number, "correct": score} | _usage(sample, spec["model"])
-                epochs[sample["id"]].append(own | _texts(sample, scorer))
-    repeated = sum(len(own) > 1 for own in epochs.values())
+            score = _score(path, sample, scorer, key)
+            if score is None:
+                unscored += 1
+                continue
+            row: Row = {"number": number, "correct": score}
+            row.update(_usage(sample, spec["model"]))
+            row.update(_texts(sample, scorer))
+            epochs_by_id[sample["id"]].append(row)
+
+    unusable = ""
+    if not epochs_by_id:
+        unusable = "logs that did not finish, or that hold no scored samples"
+    repeated = sum(len(epochs) > 1 for epochs in epochs_by_id.values())
     return Run(
         path,
         "Inspect",
         model=spec["model"],
         benchmark=spec["task"],
-        rows=outcome_rows(map(_averaged, epochs.values())),
-        scored_by=scorer if key == scorer else f"{scorer}.{key}",
-        settings={
-            name: value
-            for part in ("model_args", "model_generate_config", "task_args")
-            for name, value in (spec.get(part) or {}).items()
-        }
-        | {"solver": spec.get("solver")},
-        unusable="" if epochs else "logs that did not finish, or that hold no scored samples",
-        remarks={
-            UNSCORED: failed,
-            "Outcomes that are a mean over epochs": repeated,
-        },
+        rows=outcome_rows(map(_averaged, epochs_by_id.values())),
+        scored_by=scored_by,
+        settings=_settings(spec),
+        unusable=unusable,
+        remarks={UNSCORED: unscored, "Outcomes that are a mean over epochs": repeated},
     )
 
 
-def _member(path: Path, archive: ZipFile, name: str) -> Any:
+def _headline(results: dict[str, Any]) -> tuple[str, str]:
+    """The scorer whose score counts, and that score's key where it gives several."""
+    headline = results.get("headline")
+    if headline:
+        return headline["scorer"], headline["score"]
+    first = results["scores"][0]
+    return first["scorer"], first["name"]
+
+
+def _settings(spec: dict[str, Any]) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    for part in ("model_args", "model_generate_config", "task_args"):
+        arguments = spec.get(part) or {}
+        settings.update(arguments.items())
+    settings["solver"] = spec.get("solver")
+    return settings
+
+
+def _archived_json(path: Path, archive: ZipFile, name: str) -> Any:
     entry = archive.getinfo(name)
     check_size(path, entry.file_size)
     if entry.compress_type != _ZIP_ZSTANDARD:
         return json.loads(archive.read(entry))
     # zipfile knows Zstandard only from Python 3.14, so it hands the bytes over as they are stored.
     stored = copy(entry)
-    stored.compress_type, stored.file_size = ZIP_STORED, entry.compress_size
+    stored.compress_type = ZIP_STORED
+    stored.file_size = entry.compress_size
     del stored.CRC
     with pa.CompressedInputStream(pa.BufferReader(archive.read(stored)), "zstd") as stream:
         return json.loads(stream.read(entry.file_size))
 
 
 def _score(path: Path, sample: Row, scorer: str, key: str) -> float | None:
-    value = ((sample.get("scores") or {}).get(scorer) or {}).get("value")
+    """The sample's score from 0 to 1; None if it has none."""
+    by_scorer = sample.get("scores") or {}
+    value = (by_scorer.get(scorer) or {}).get("value")
     if isinstance(value, dict):
         value = value.get(key, value)
-    if value is None or value != value:
+    if value is None or value != value:  # The latter is NaN.
         return None
     try:
-        if 0 <= (score := float(_GRADES.get(str(value).lower(), value))) <= 1:
+        score = float(_GRADES.get(str(value).lower(), value))
+        if 0 <= score <= 1:
             return score
     except (ValueError, TypeError):
         pass
@@ -112,12 +134,13 @@ def _score(path: Path, sample: Row, scorer: str, key: str) -> float | None:
 
 
 def _usage(sample: Row, model: str) -> Row:
-    """What the model used to answer. The sample's own total includes its work as a grader."""
-    answering = takewhile(lambda event: not _starts_scoring(event), sample.get("events") or [])
-    calls = [event["output"].get("usage") for event in answering if event.get("model") == model]
-    total = (sample.get("model_usage") or {}).get(model)
-    if not (usages := [*filter(None, calls)] or [*filter(None, [total])]):
-        return {}
+    """What the model used to answer. The sample's total includes its work as a grader."""
+    usages = _usages_before_scoring(sample, model)
+    if not usages:
+        total = (sample.get("model_usage") or {}).get(model)
+        if not total:
+            return {}
+        usages = [total]
 
     def used(name: str) -> float:
         return float(sum(usage.get(name) or 0 for usage in usages))
@@ -132,6 +155,16 @@ def _usage(sample: Row, model: str) -> Row:
     }
 
 
+def _usages_before_scoring(sample: Row, model: str) -> list[Row]:
+    usages = []
+    for event in sample.get("events") or []:
+        if _starts_scoring(event):
+            break
+        if event.get("model") == model and event["output"].get("usage"):
+            usages.append(event["output"]["usage"])
+    return usages
+
+
 def _starts_scoring(event: Row) -> bool:
     return (event["event"], event.get("type")) in (("span_begin", "scorers"), ("step", "scorer"))
 
@@ -142,16 +175,20 @@ def _texts(sample: Row, scorer: str) -> Row:
     def resolved(text: str) -> str:
         return str(attachments.get(text.removeprefix("attachment://"), text))
 
-    asked, target = resolved(last_user_text(sample["input"])), sample["target"]
+    asked = resolved(last_user_text(sample["input"]))
+    options = sample.get("choices") or []
+    gold = sample["target"]
+    if not isinstance(gold, str):
+        gold = ", ".join(gold)
     return {
         "query_id": str(sample["id"]),
-        "question": "\n".join([asked, *(sample.get("choices") or [])]),
+        "question": "\n".join([asked, *options]),
         # Without the options, which may be shuffled.
         "identity": asked,
         "variant": _contents(sample["input"]),
         "response": resolved(_completion(sample["output"])),
         "answer": sample["scores"][scorer].get("answer"),
-        "gold": target if isinstance(target, str) else ", ".join(target),
+        "gold": gold,
     }
 
 
@@ -171,6 +208,9 @@ def _completion(output: Row) -> str:
 
 def _averaged(epochs: list[Row]) -> Row:
     """The first epoch's texts, with the means of all epochs' numbers."""
-    numbers = {name: [epoch.get(name) for epoch in epochs] for name in ("correct", *USAGE)}
-    known = {name: [n for n in own if n is not None] for name, own in numbers.items()}
-    return epochs[0] | {name: fmean(own) for name, own in known.items() if own}
+    row = dict(epochs[0])
+    for name in ("correct", *USAGE):
+        numbers = [epoch[name] for epoch in epochs if epoch.get(name) is not None]
+        if numbers:
+            row[name] = fmean(numbers)
+    return row

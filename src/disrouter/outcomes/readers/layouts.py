@@ -53,8 +53,15 @@ def read_recording(
 
 
 def _read_runs(path: Path, filters: Sequence[str]) -> Recording:
-    files = filter(_may_be_a_run, _files_under(path)) if path.is_dir() else [path]
-    if runs := [run for file in files if (run := _read_run(file, filters))]:
+    files = [path]
+    if path.is_dir():
+        files = [file for file in _files_under(path) if _may_be_a_run(file)]
+    runs = []
+    for file in files:
+        run = _read_run(file, filters)
+        if run:
+            runs.append(run)
+    if runs:
         return combine(runs)
     raise InputError(
         f"{path} holds no results of LLMRouterBench, samples of lm-evaluation-harness (run it "
@@ -67,7 +74,9 @@ def _files_under(folder: Path) -> Iterator[Path]:
     """In order, through links, and without hidden ones such as an editor's copies."""
     for parent, folders, files in os.walk(folder, followlinks=True):
         folders[:] = sorted(name for name in folders if not name.startswith("."))
-        yield from (Path(parent, name) for name in sorted(files) if not name.startswith("."))
+        for name in sorted(files):
+            if not name.startswith("."):
+                yield Path(parent, name)
 
 
 def _may_be_a_run(path: Path) -> bool:
@@ -81,7 +90,8 @@ def _read_run(path: Path, filters: Sequence[str]) -> Run | None:
             return lm_eval.read(path, filters)
         if path.suffix.lower() == ".eval":
             return inspect_logs.read_archive(path)
-        match document := read_json(path):
+        document = read_json(path)
+        match document:
             case {"records": list()}:
                 return llmrouterbench.read(path, document)
             case {"eval": {"task": _, "model": _}}:

@@ -1,6 +1,6 @@
 """LLMRouterBench's results: bench/DATASET/SPLIT/MODEL/TIMESTAMP.json, each with its `records`.
 
-As in its own loader, demo runs are skipped, and a null score is 0.
+As in LLMRouterBench's loader, demo runs are skipped, and a null score is 0.
 """
 
 from pathlib import Path
@@ -13,15 +13,20 @@ _FIT_SHARE = 0.7
 
 def read(path: Path, results: dict[str, Any]) -> Run:
     records = results["records"]
-    *_, dataset, split, model = ("", "", *path.absolute().parent.parts)
-    unusable = "demo runs" if results.get("demo") else "" if records else "runs with no records"
+    folders = ("", "", *path.absolute().parent.parts)  # Padded, for a file near the root.
+    dataset, split, model = folders[-3:]
+    unusable = ""
+    if results.get("demo"):
+        unusable = "demo runs"
+    elif not records:
+        unusable = "runs with no records"
     unscored = sum(record["score"] is None for record in records)
     return Run(
         path,
         "LLMRouterBench",
         model=results.get("model_name") or model,
         benchmark=results.get("dataset_name") or dataset,
-        # The data set's own split, such as test_1000. It does not say what routers fit on.
+        # The data set's split, such as test_1000. It does not say what routers fit on.
         part=results.get("split") or split,
         rows=outcome_rows(_row(number, record) for number, record in enumerate(records, 1)),
         unusable=unusable,

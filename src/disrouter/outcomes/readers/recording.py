@@ -1,4 +1,4 @@
-"""Recorded outcomes in replay's own columns, which is what every layout is converted to."""
+"""Recorded outcomes in the columns of a plain table, which every layout is converted to."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,7 +12,7 @@ MOST_BYTES = 8 << 30
 class Recording:
     """A table with a row for each query and model, and the files that it was read from.
 
-    The index is the row's number in its file. A converter may add three columns. `source` says
+    The index is the row's number in its file. A converter may add three columns. `origin` says
     which file or model that is, for errors. `subject` is the part of a benchmark that was asked
     with one set of examples. `variant` is a digest of what the prompt held beside its `question`.
     """
@@ -29,5 +29,7 @@ class Recording:
 
 def listed(names: list[str], most: int = 5) -> str:
     """The first few names, for a message."""
-    rest = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + rest
+    shown = ", ".join(names[:most])
+    if len(names) > most:
+        return f"{shown} and {len(names) - most} more"
+    return shown

@@ -24,7 +24,7 @@ _OF_A_QUERY = {
 }
 _OF_A_MODEL = {"|model_response": "response", "|total_cost": "cost_usd"}
 _ORACLE = "oracle_model_to_route_to"
-# RouterBench's own evaluation takes these as one benchmark each, with all of their subjects.
+# RouterBench's evaluation takes these as one benchmark each, with all of their subjects.
 _GROUPED = r"^(mmlu|mtbench)[-_].*"
 # With what `astype(str)` makes of a missing value.
 _BLANKS = ("", "nan", "None", "<NA>")
@@ -37,16 +37,7 @@ def recognises(header: list[str]) -> bool:
 
 def read(path: Path, header: list[str]) -> Recording:
     models = _models(header)
-    if missing := [name for name in ("sample_id", *models) if name not in header]:
-        raise InputError(
-            f"{path} has no {missing[0]!r} column. RouterBench's layout needs sample_id, and each "
-            "model's scores under its name."
-        )
-    if not models:
-        raise InputError(f"{path} has no scores. Add a column for each model, under its name.")
-    wanted = {*_OF_A_QUERY, *(model + end for model in models for end in ("", *_OF_A_MODEL))}
-    if unused := [name for name in header if name and name not in {*wanted, _ORACLE}]:
-        log.info("%s: these columns are not used: %s", path, ", ".join(unused))
+    wanted = _wanted_columns(path, header, models)
     wide, _ = read_columns(path, wanted.__contains__, MOST_BYTES)
     as_written = wide.attrs.pop("headers")
     wide = without_empty_rows(wide, path)
@@ -55,22 +46,45 @@ def read(path: Path, header: list[str]) -> Recording:
             wide[name] = wide[name].map(_joined, na_action="ignore").astype("str")
     wide["sample_id"] = _query_ids(wide)
     _fill_from_other_rows(wide, [name for name in wide if name not in models])
+
     queries = {ours: wide[theirs] for theirs, ours in _OF_A_QUERY.items() if theirs in wide}
     if "eval_name" in wide:
         queries["benchmark"] = as_text(wide["eval_name"]).str.replace(_GROUPED, r"\1", regex=True)
     parts = []
     for model in models:
-        part = pd.DataFrame(
-            queries
-            | {"model": as_written[model], "source": f"{path}, model {as_written[model]!r}"}
-            | {"correct": wide[model].astype("str")}
-            | {ours: wide[model + end] for end, ours in _OF_A_MODEL.items() if model + end in wide}
-        )
-        parts.append(part[~_is_blank(wide[model])])
+        columns = dict(queries)
+        columns["model"] = as_written[model]
+        columns["origin"] = f"{path}, model {as_written[model]!r}"
+        columns["correct"] = wide[model].astype("str")
+        for suffix, ours in _OF_A_MODEL.items():
+            if model + suffix in wide:
+                columns[ours] = wide[model + suffix]
+        has_score = ~_is_blank(wide[model])
+        parts.append(pd.DataFrame(columns)[has_score])
     table = pd.concat(parts)
     if table.empty:
         raise InputError(f"{path} has no scores. Fill in each model's column.")
     return Recording(table, [path], may_have_gaps=True)
+
+
+def _wanted_columns(path: Path, header: list[str], models: list[str]) -> set[str]:
+    """The columns to read. It refuses a header that lacks the ids or the scores."""
+    for name in ("sample_id", *models):
+        if name not in header:
+            raise InputError(
+                f"{path} has no {name!r} column. RouterBench's layout needs sample_id, and each "
+                "model's scores under its name."
+            )
+    if not models:
+        raise InputError(f"{path} has no scores. Add a column for each model, under its name.")
+    wanted = set(_OF_A_QUERY)
+    for model in models:
+        wanted.add(model)
+        wanted.update(model + suffix for suffix in _OF_A_MODEL)
+    unused = [name for name in header if name and name not in wanted and name != _ORACLE]
+    if unused:
+        log.info("%s: these columns are not used: %s", path, ", ".join(unused))
+    return wanted
 
 
 def _query_ids(wide: pd.DataFrame) -> pd.Series:
@@ -80,7 +94,8 @@ def _query_ids(wide: pd.DataFrame) -> pd.Series:
         return ids
     subjects = as_text(wide["eval_name"])
     is_named = ~_is_blank(subjects)
-    if (subjects[is_named].groupby(ids[is_named]).nunique() > 1).any():
+    subjects_per_id = subjects[is_named].groupby(ids[is_named]).nunique()
+    if (subjects_per_id > 1).any():
         return (subjects + "/" + ids).where(ids != "", "")
     return ids
 
@@ -102,9 +117,15 @@ def _is_blank(cells: pd.Series) -> pd.Series:
 
 def _models(header: list[str]) -> list[str]:
     """Those with a response or a cost or, in a table of scores alone, every other column."""
-    named = [n.removesuffix(end) for n in header for end in _OF_A_MODEL if n.endswith(end)]
-    others = [n for n in header if n and n not in (*_OF_A_QUERY, _ORACLE) and "unnamed:" not in n]
-    return list(dict.fromkeys(named)) or others
+    models = []
+    for name in header:
+        for suffix in _OF_A_MODEL:
+            if name.endswith(suffix):
+                models.append(name.removesuffix(suffix))
+    if models:
+        return list(dict.fromkeys(models))
+    not_models = {"", _ORACLE} | set(_OF_A_QUERY)
+    return [name for name in header if name not in not_models and "unnamed:" not in name]
 
 
 def _joined(cell: Any) -> str:

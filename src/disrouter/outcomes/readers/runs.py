@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from zipfile import BadZipFile
 
 import pandas as pd
@@ -27,8 +27,22 @@ _MOST_JSON_BYTES = 2 << 30
 _KEPT_CHARACTERS = 1000
 _TEXTS = ("response", "answer", "gold")
 # Arguments of a model that say where and how fast it runs, and so leave it the same model.
-_PLUMBING = {"base_url", "api_key", "token", "device", "batch_size", "num_concurrent"}
-_PLUMBING |= {"max_connections", "max_retries", "timeout", "gpu_memory_utilization"}
+_PLUMBING = {
+    "base_url",
+    "api_key",
+    "token",
+    "device",
+    "batch_size",
+    "num_concurrent",
+    "max_connections",
+    "max_retries",
+    "timeout",
+    "gpu_memory_utilization",
+}
+# What reading a file raises if it has the wrong shape, and if it is damaged.
+_WRONG_SHAPE = (LookupError, TypeError, AttributeError)
+_DAMAGED = (ValueError, RecursionError, OSError, EOFError, BadZipFile, zlib.error)
+_UNREADABLE = _WRONG_SHAPE + _DAMAGED
 
 
 @dataclass(frozen=True)
@@ -71,20 +85,25 @@ def outcome_rows(rows: Iterable[Row]) -> pd.DataFrame:
         columns["variant"].append(sys.intern(digest(row.get("variant"))))
         for name in _TEXTS:
             text = _text(row.get(name))
-            is_long = len(text) > _KEPT_CHARACTERS
-            columns[name].append(f"…{text[-_KEPT_CHARACTERS:]}" if is_long else text)
+            if len(text) > _KEPT_CHARACTERS:
+                text = f"…{text[-_KEPT_CHARACTERS:]}"
+            columns[name].append(text)
     numbers = columns.pop("number", [])
-    kinds = dict.fromkeys(["query_id", "correct", *_TEXTS], "str") | dict.fromkeys(USAGE, "float")
-    return pd.DataFrame(
-        {name: pd.Series(own, numbers, kinds.get(name, object)) for name, own in columns.items()}
-    )
+    dtypes = dict.fromkeys(["query_id", "correct", *_TEXTS], "str") | dict.fromkeys(USAGE, "float")
+    series = {}
+    for name, values in columns.items():
+        series[name] = pd.Series(values, index=numbers, dtype=dtypes.get(name, object))
+    return pd.DataFrame(series)
 
 
 def last_user_text(messages: Any) -> str:
     """A prompt that is text, or the text of a chat's last user message."""
     if isinstance(messages, str):
         return messages
-    return message_text(next((m["content"] for m in reversed(messages) if m["role"] == "user"), ""))
+    for message in reversed(messages):
+        if message["role"] == "user":
+            return message_text(message["content"])
+    return ""
 
 
 def message_text(content: Any) -> str:
@@ -109,13 +128,11 @@ def check_size(path: Path, size: int) -> None:
 @contextmanager
 def parsing(path: Path) -> Iterator[None]:
     """Turns a failure to read a tool's file into an error that names it."""
-    wrong_shape = LookupError, TypeError, AttributeError
-    damaged = ValueError, RecursionError, OSError, EOFError, BadZipFile, zlib.error
     try:
         yield
     except InputError:
         raise
-    except (*wrong_shape, *damaged) as error:
+    except _UNREADABLE as error:
         why = f"it has no {error}" if isinstance(error, KeyError) else first_line(error)
         raise InputError(
             f"Cannot read {path} ({why}). Check that it is whole and as its tool wrote it, or "
@@ -125,47 +142,61 @@ def parsing(path: Path) -> Iterator[None]:
 
 def combine(runs: Sequence[Run]) -> Recording:
     """One table from the usable runs. Shards of one model's run on one benchmark are joined."""
-    if other := next((run for run in runs if run.tool != runs[0].tool), None):
-        raise InputError(
-            f"{runs[0].path} is from {runs[0].tool}, and {other.path} from {other.tool}. "
-            "Name a folder that holds only one tool's files."
-        )
-    notes = [f"Left out: {files}." for files in _unusable(runs)]
-    if not (usable := [run for run in runs if not run.unusable]):
+    first = runs[0]
+    for run in runs:
+        if run.tool != first.tool:
+            raise InputError(
+                f"{first.path} is from {first.tool}, and {run.path} from {run.tool}. "
+                "Name a folder that holds only one tool's files."
+            )
+    usable = [run for run in runs if not run.unusable]
+    if not usable:
         raise InputError(f"There are only {'; '.join(_unusable(runs))}. Add others.")
     usable.sort(key=lambda run: (run.benchmark, run.part, run.model))
     _refuse_repeats(usable)
+    notes = [f"Left out: {files}." for files in _unusable(runs)]
     notes += _about_scores(usable)
+
     groups = {run.benchmark: run.group for run in usable if run.group}
-    parts = [
-        run.rows.assign(
-            query_id="/".join(filter(None, [run.benchmark, run.part])) + "/" + run.rows["query_id"],
+    parts = []
+    for run in usable:
+        id_prefix = "/".join(name for name in (run.benchmark, run.part) if name)
+        part = run.rows.assign(
+            query_id=id_prefix + "/" + run.rows["query_id"],
             model=run.model,
             benchmark=groups.get(run.benchmark, run.benchmark),
             subject=run.benchmark,
-            source=str(run.path),
+            origin=str(run.path),
         )
-        for run in usable
-    ]
+        parts.append(part)
     table = _with_shared_questions(pd.concat(parts))
+
     blank = [name for name in ("question", *_TEXTS) if (table[name] == "").all()]
     blank += [name for name in USAGE if table[name].isna().all()]
-    files = [run.path for run in usable]
-    return Recording(table.drop(columns=blank), files, notes, True, runs[0].fit_share)
+    return Recording(
+        table.drop(columns=blank),
+        files=[run.path for run in usable],
+        notes=notes,
+        may_have_gaps=True,
+        fit_share=first.fit_share,
+    )
 
 
 def _text(value: Any) -> str:
+    if value is None:
+        return ""
     if not isinstance(value, str):
-        value = "" if value is None else json.dumps(value, ensure_ascii=False)
+        value = json.dumps(value, ensure_ascii=False)
     # A reply that was cut may end in half of a character, which no table can hold.
     return str(value.encode(errors="replace").decode())
 
 
 def _unusable(runs: Sequence[Run]) -> list[str]:
+    """Each reason why runs cannot be used, with their files."""
     files = defaultdict(list)
     for run in runs:
-        if reason := run.unusable:
-            files[reason].append(run.path.name)
+        if run.unusable:
+            files[run.unusable].append(run.path.name)
     return [f"{reason} ({listed(names, 2)})" for reason, names in files.items()]
 
 
@@ -176,7 +207,8 @@ def _refuse_repeats(runs: Sequence[Run]) -> None:
         others = shards[run.benchmark, run.part, run.model]
         for other in others:
             both = f"{other.path} and {run.path} both hold {run.model!r} on {run.benchmark}"
-            for name in sorted({*other.settings, *run.settings} - _PLUMBING):
+            setting_names = set(other.settings) | set(run.settings)
+            for name in sorted(setting_names - _PLUMBING):
                 if other.settings.get(name) != run.settings.get(name):
                     raise InputError(f"{both}, but differ in {name}. Move one out of the folder.")
             shared = other.rows["query_id"].isin(run.rows["query_id"]).sum()
@@ -192,32 +224,53 @@ def _about_scores(runs: Sequence[Run]) -> list[str]:
     first_of: dict[str, Run] = {}
     remarks: dict[str, int] = defaultdict(int)
     for run in runs:
-        if (first := first_of.setdefault(run.benchmark, run)).scored_by != run.scored_by:
+        first = first_of.setdefault(run.benchmark, run)
+        if first.scored_by != run.scored_by:
             raise InputError(
                 f"{first.path} is scored by {first.scored_by}, and {run.path} by {run.scored_by}. "
                 f"Run all models on one version of {run.benchmark}, or move one out of the folder."
             )
         for remark, count in run.remarks.items():
             remarks[remark] += count
-    benchmarks = defaultdict(list)
-    for name, run in first_of.items():
-        benchmarks[run.scored_by].append(name)
-    taken = "; ".join(f"{by} on {listed(names, 3)}" for by, names in benchmarks.items() if by)
-    counted = [f"{remark}: {count:,}." for remark, count in remarks.items() if count]
-    return [f"The score is {taken}.", *counted] if taken else counted
+
+    benchmarks_by_score = defaultdict(list)
+    for benchmark, run in first_of.items():
+        if run.scored_by:
+            benchmarks_by_score[run.scored_by].append(benchmark)
+    notes = []
+    if benchmarks_by_score:
+        taken = [f"{score} on {listed(names, 3)}" for score, names in benchmarks_by_score.items()]
+        notes.append(f"The score is {'; '.join(taken)}.")
+    for remark, count in remarks.items():
+        if count:
+            notes.append(f"{remark}: {count:,}.")
+    return notes
+
+
+class _Question(NamedTuple):
+    """A query's question, as one file has it."""
+
+    identity: str
+    text: str
+    origin: str
 
 
 def _with_shared_questions(table: pd.DataFrame) -> pd.DataFrame:
     """Gives each query one text, and refuses an id that means different questions."""
-    first_of: dict[str, tuple[str, str, str]] = {}
-    for query, *own in zip(
-        *(table[name] for name in ("query_id", "identity", "question", "source")), strict=True
+    first_of: dict[str, _Question] = {}
+    for query, identity, text, origin in zip(
+        table["query_id"], table["identity"], table["question"], table["origin"], strict=True
     ):
-        # A failed record may have lost its question.
-        if own[0] and (first := first_of.setdefault(query, tuple(own)))[0] != own[0]:
+        if not identity:  # A failed record may have lost its question.
+            continue
+        if query not in first_of:
+            first_of[query] = _Question(identity, text, origin)
+        first = first_of[query]
+        if first.identity != identity:
             raise InputError(
-                f"Query {query!r} is one question in {first[2]} and another in {own[2]}. Run all "
-                "models on the same data in the same order, or move one file out of the folder."
+                f"Query {query!r} is one question in {first.origin} and another in {origin}. Run "
+                "all models on the same data in the same order, or move one file out of the folder."
             )
-    questions = [first_of[query][1] if query in first_of else "" for query in table["query_id"]]
+    texts = {query: question.text for query, question in first_of.items()}
+    questions = [texts.get(query, "") for query in table["query_id"]]
     return table.drop(columns="identity").assign(question=pd.Series(questions, table.index, object))

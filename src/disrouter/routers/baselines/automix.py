@@ -28,7 +28,9 @@ class AutoMix(Router):
 
     def _checks(self, rows: Observed) -> Signal:
         signal = rows.signals["self_check"]
-        return replace(signal, charge=1.0) if self.free_check else signal
+        if self.free_check:
+            return replace(signal, charge=1.0)  # Only the answer is paid for.
+        return signal
 
     def _chain(self, weights: Weights) -> Chain:
         rows = self.calibration
@@ -37,14 +39,17 @@ class AutoMix(Router):
         def fit_gate(index: int, passing: np.ndarray, price: float) -> Gate:
             checks = signal.values[:, index]
             edges = np.unique(np.quantile(checks, np.arange(1, self.bins) / self.bins))
-            gains = passing - (weights.utility(rows.correct[:, index], 0) - price)
+            # A value that many share, such as a sure Yes, is an edge, and gets a bin to itself.
+            rows_on_edge = (checks[:, None] == edges).sum(0)
+            common = edges[rows_on_edge > 1]
 
             def bin_of(values: np.ndarray) -> np.ndarray:
-                # A value that many share, such as a sure Yes, is an edge, and gets a bin to itself.
-                shared = edges[(checks[:, None] == edges).sum(0) > 1]
-                return np.asarray(edges.searchsorted(values) + shared.searchsorted(values, "right"))
+                return np.asarray(edges.searchsorted(values) + common.searchsorted(values, "right"))
 
-            by_bin = np.bincount(bin_of(checks), gains * rows.row_weights, 2 * len(edges) + 1)
-            return lambda values: by_bin[bin_of(values)] <= 0
+            answering = weights.utility(rows.correct[:, index], 0) - price
+            gains = passing - answering
+            most_bins = 2 * len(edges) + 1
+            gain_by_bin = np.bincount(bin_of(checks), gains * rows.row_weights, most_bins)
+            return lambda values: gain_by_bin[bin_of(values)] <= 0
 
         return fit_backwards(rows, signal, weights, fit_gate)

@@ -20,12 +20,15 @@ class Cluster(Predictor):
     def variants(self) -> list[dict[str, str]]:
         return [{"nearest_clusters": str(count)} for count in _NEAREST]
 
-    def predict(self, known: np.ndarray, targets: np.ndarray, asked: np.ndarray) -> np.ndarray:
+    def predict(self, known: np.ndarray, labels: np.ndarray, asked: np.ndarray) -> np.ndarray:
         from sklearn.cluster import KMeans
 
-        count = min(self.clusters, len(np.unique(known, axis=0)))
-        fit = KMeans(count, random_state=self.context.seed).fit(known)
-        filled = np.unique(fit.labels_)
-        means = np.array([targets[fit.labels_ == label].mean(0) for label in filled])
-        near = fit.transform(asked)[:, filled].argsort(1)
-        return np.array([means[near[:, :nearest]].mean(1) for nearest in _NEAREST])
+        distinct_count = len(np.unique(known, axis=0))
+        cluster_count = min(self.clusters, distinct_count)
+        kmeans = KMeans(cluster_count, random_state=self.context.seed).fit(known)
+        cluster_of_row = kmeans.labels_
+        occupied = np.unique(cluster_of_row)
+        means = np.array([labels[cluster_of_row == cluster].mean(0) for cluster in occupied])
+        distances = kmeans.transform(asked)[:, occupied]
+        nearest_first = distances.argsort(1)
+        return np.array([means[nearest_first[:, :count]].mean(1) for count in _NEAREST])

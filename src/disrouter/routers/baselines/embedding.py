@@ -46,12 +46,16 @@ class EmbeddingRouter(LearnedRouter):
     def embedded(self, rows: Observed) -> Encoded:
         texts = questions(rows)
         if not all(text in self._seen for text in texts):
-            self._seen.update(zip(texts, zip(*self.encode(texts), strict=True), strict=True))
-        vectors, compute = zip(*map(self._seen.__getitem__, texts), strict=True)
+            new_vectors, new_compute = self.encode(texts)
+            for text, vector, used in zip(texts, new_vectors, new_compute, strict=True):
+                self._seen[text] = (vector, used)
+        pairs = [self._seen[text] for text in texts]
+        vectors, compute = zip(*pairs, strict=True)
         return np.array(vectors), np.array(compute)
 
     @cached_property
     def _seen(self) -> dict[str, tuple[np.ndarray, float]]:
+        """By text: its vector, and the compute that it took."""
         return {}
 
 
@@ -84,17 +88,22 @@ def encode(name: str, pool: Pooling, texts: Sequence[str], model: str, context: 
         # A decoder's tokenizer makes no token of an empty text.
         filled = [text or "." for text in texts]
         ids = tokenizer(filled, truncation=True, max_length=_MOST_TOKENS)["input_ids"]
-        lengths, vectors = [len(row) for row in ids], dict[int, np.ndarray]()
+        lengths = [len(row) for row in ids]
+        vectors: dict[int, np.ndarray] = {}
         with torch.no_grad(), progress("embedding queries", sum(lengths)) as advance:
             for batch in by_length(lengths, hardware.pass_tokens(device)):
                 tokens, mask = pad([ids[index] for index in batch], network.device)
-                vectors.update(zip(batch, pool(network, tokens, mask).cpu().numpy(), strict=True))
+                pooled = pool(network, tokens, mask).cpu().numpy()
+                vectors.update(zip(batch, pooled, strict=True))
                 advance(int(mask.sum()))
         return {
             "vectors": np.array([vectors[index] for index in range(len(ids))]),
             "compute": np.array(lengths, float) * network.num_parameters(),
         }
 
-    key = digest(name, identity.key, list(texts), *{context.dtype} - {"float32"})
+    if context.dtype == "float32":
+        key = digest(name, identity.key, list(texts))
+    else:
+        key = digest(name, identity.key, list(texts), context.dtype)
     stored = context.store.arrays(key, "embedding", compute)
     return stored["vectors"], stored["compute"]

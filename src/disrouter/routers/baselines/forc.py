@@ -28,7 +28,8 @@ class Forc(LearnedRouter):
         return [self.scorer.model]
 
     def route(self, queries: Observed, weights: Weights) -> Routes:
-        tuning = self.tuned(self._predictor.score(questions(self.calibration))[0], weights)
+        on_calibration, _ = self._predictor.score(questions(self.calibration))
+        tuning = self.tuned(on_calibration, weights)
         predicted, compute = self._predictor.score(questions(queries))
         return Routes.direct(tuning.choose(predicted), len(queries.models), compute)
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import combinations, product
+from typing import NamedTuple
 
 import numpy as np
 from pydantic import Field
@@ -19,6 +20,14 @@ from disrouter.routers.chain import Chain, at_least
 _LONGEST_CHAIN = 3
 # The end of a response holds its answer.
 _RESPONSE_CHARACTERS = 300
+
+
+class _Candidate(NamedTuple):
+    """A chain, with its accuracy and cost on the calibration rows."""
+
+    chain: Chain
+    accuracy: float
+    cost: float
 
 
 @dataclass(config=STRICT)
@@ -42,63 +51,72 @@ class FrugalGpt(LearnedRouter):
         return {"chain": self._best(weights).label(self.calibration.models)}
 
     def _best(self, weights: Weights) -> Chain:
-        rows, signal = self.calibration, self._tuning_scores
+        """Of the best single model and the chains with the best means, the surest to gain."""
+        rows = self.calibration
+
+        def utility(candidate: _Candidate) -> float:
+            return float(round(weights.utility(candidate.accuracy, candidate.cost), 12))
 
         def sure_lead(chain: Chain) -> float:
-            routes = chain.route(signal)
-            discarded = routes.cost(rows.costs) - rows.costs[routes.model]
-            return round(self.sure_lead(routes.model, weights, discarded), 12)
+            routes = chain.route(self._tuning_scores)
+            discarded_cost = routes.cost(rows.costs) - rows.costs[routes.model]
+            return round(self.sure_lead(routes.model, weights, discarded_cost), 12)
 
-        ranked = sorted(self._candidates, key=lambda c: -round(weights.utility(c[1], c[2]), 12))
-        single = next(chain for chain, *_ in ranked if not chain.gates)
-        return max([single, *(chain for chain, *_ in ranked[:FINALISTS])], key=sure_lead)
+        best_first = sorted(self._candidates, key=lambda candidate: -utility(candidate))
+        chains = [candidate.chain for candidate in best_first]
+        single = next(chain for chain in chains if not chain.gates)
+        return max([single, *chains[:FINALISTS]], key=sure_lead)
 
     @cached_property
     def _tuning_scores(self) -> Signal:
         return self._scores(self.calibration)
 
     @cached_property
-    def _candidates(self) -> list[tuple[Chain, float, float]]:
-        """Every chain, shortest first, with its accuracy and cost on the calibration rows."""
+    def _candidates(self) -> list[_Candidate]:
+        """Every chain, shortest first."""
         rows = self.calibration
-        signal, everyone = self._tuning_scores, np.arange(len(rows))
+        signal = self._tuning_scores
         # Each model's level comes from all the rows that `best_single` has.
-        correct, measured = self.levelled(Weights(1.0, 0.0)), []
+        correct = self.levelled(Weights(accuracy=1.0, cost=0.0))
+        every_row = np.arange(len(rows))
+        candidates = []
         for chain in _chains(signal.values):
             routes = chain.route(signal)
-            accuracy = rows.row_weights @ correct[everyone, routes.model]
-            measured.append((chain, accuracy, rows.row_weights @ routes.charged @ rows.costs))
-        return measured
+            accuracy = rows.row_weights @ correct[every_row, routes.model]
+            cost = rows.row_weights @ routes.charged @ rows.costs
+            candidates.append(_Candidate(chain, accuracy, cost))
+        return candidates
 
     def _scores(self, rows: Observed) -> Signal:
-        values, compute = np.zeros((2, len(rows), len(rows.models)))
+        values = np.zeros((len(rows), len(rows.models)))
+        compute = np.zeros_like(values)
         for index, scorer in enumerate(self._scorers):
-            probability, compute[:, index] = scorer.score(_with_answers(rows, index))
+            probability, used = scorer.score(_with_answers(rows, index))
             values[:, index] = probability[:, 0]
+            compute[:, index] = used
         return Signal(values, charge=1.0, compute=compute)
 
     @cached_property
     def _scorers(self) -> list[Scorer]:
-        """The dearest model ends any chain that holds it, so it needs no scorer."""
-        rows = self.train
-        return [
-            Scorer(
-                self.scorer,
-                self.context,
-                _with_answers(rows, i),
-                rows.correct[:, [i]],
-                f"frugalgpt/{name}",
-            )
-            for i, name in enumerate(rows.models[:-1])
-        ]
+        """The most expensive model ends any chain that holds it, so it needs no scorer."""
+        scorers = []
+        for index, model in enumerate(self.train.models[:-1]):
+            texts = _with_answers(self.train, index)
+            correct = self.train.correct[:, [index]]
+            scorers.append(Scorer(self.scorer, self.context, texts, correct, f"frugalgpt/{model}"))
+        return scorers
 
 
 def _chains(scores: np.ndarray) -> Iterator[Chain]:
+    """Every short chain of the models, with every choice of thresholds."""
     grids = [thresholds(column, 0.5) for column in scores.T]
     for length in range(1, _LONGEST_CHAIN + 1):
-        for *gated, final in combinations(range(len(grids)), length):
-            for cuts in product(*(grids[index] for index in gated)):
-                yield Chain(tuple(zip(gated, map(at_least, cuts), strict=True)), final)
+        for members in combinations(range(len(grids)), length):
+            gated = members[:-1]
+            gated_grids = [grids[index] for index in gated]
+            for cuts in product(*gated_grids):
+                gates = zip(gated, map(at_least, cuts), strict=True)
+                yield Chain(tuple(gates), final=members[-1])
 
 
 def _with_answers(rows: Observed, index: int) -> list[str]:

@@ -21,24 +21,27 @@ class GraphNetwork(torch.nn.Module):
     ) -> None:
         super().__init__()
         torch.manual_seed(seed)
-        self.queries, self.edges = torch.tensor(queries), torch.tensor(edges).float()
+        self.queries = torch.tensor(queries)
+        self.edges = torch.tensor(edges).float()
         self.centre = self.queries.mean(0)
         self.spread = (self.queries - self.centre).norm(dim=1).mean() + 1e-6
         # Descriptions differ in a word or two, so only their differences tell the models apart.
         self.models = torch.nn.functional.normalize(torch.tensor(models - models.mean(0)))
-        self.query_in, self.model_in = (
-            Linear(queries.shape[1], width),
-            Linear(models.shape[1], width),
-        )
-        self.edge, self.to_model, self.to_query, self.own_model, self.own_query = (
-            ModuleList(Linear(inputs, width) for _ in range(_ROUNDS))
-            for inputs in (edges.shape[2], width, width, width, width)
-        )
+        # Stored fits have these layers' names, and the seed fills them in this order.
+        self.query_in = Linear(queries.shape[1], width)
+        self.model_in = Linear(models.shape[1], width)
+        self.edge = _layer_for_each_round(edges.shape[2], width)
+        self.to_model = _layer_for_each_round(width, width)
+        self.to_query = _layer_for_each_round(width, width)
+        # The self-loops: what a node takes from its last state.
+        self.own_model = _layer_for_each_round(width, width)
+        self.own_query = _layer_for_each_round(width, width)
         self.query_out = Linear(width, width)
 
     def forward(self, new: torch.Tensor, visible: torch.Tensor) -> torch.Tensor:
         """Scores models for `new` queries, which have no edges, given the `visible` ones."""
-        known, models = self._embed(self.queries[visible]), self.model_in(self.models)
+        known = self._embed(self.queries[visible])
+        models = self.model_in(self.models)
         new = self._embed(new)
         for layer in range(_ROUNDS):
             edge = self.edge[layer](self.edges[visible])
@@ -61,13 +64,15 @@ class GraphNetwork(torch.nn.Module):
         the cheapest that is right, at every α, and is not the best in expectation.
         """
         optimiser = torch.optim.AdamW(self.parameters(), lr=3e-3, weight_decay=0.01)
-        targets = torch.tensor(rewards).float()
+        labels = torch.tensor(rewards).float()
         for epoch in range(1, epochs + 1):
-            order = torch.randperm(len(targets))
-            hidden, visible = order[: (len(order) + 1) // 2], order[len(order) // 2 :]
+            order = torch.randperm(len(labels))
+            hidden = order[: (len(order) + 1) // 2]
+            visible = order[len(order) // 2 :]
             optimiser.zero_grad()
             scores = self(self.queries[hidden], visible)
-            torch.nn.functional.cross_entropy(scores, targets[hidden]).backward()
+            loss = torch.nn.functional.cross_entropy(scores, labels[hidden])
+            loss.backward()
             optimiser.step()
             if epoch % _EPOCHS_PER_CHECK == 0 or epoch == epochs:
                 yield
@@ -75,9 +80,9 @@ class GraphNetwork(torch.nn.Module):
     @torch.no_grad()
     def scores(self, queries: np.ndarray) -> np.ndarray:
         """Each model's share of the reward that is expected for each query."""
-        return np.asarray(
-            self(torch.tensor(queries), torch.arange(len(self.queries))).softmax(1).numpy()
-        )
+        all_visible = torch.arange(len(self.queries))
+        logits = self(torch.tensor(queries), all_visible)
+        return np.asarray(logits.softmax(1).numpy())
 
     def weights(self) -> Arrays:
         return {name: value.numpy().copy() for name, value in self.state_dict().items()}
@@ -85,3 +90,7 @@ class GraphNetwork(torch.nn.Module):
     def load(self, weights: Arrays) -> Self:
         self.load_state_dict({name: torch.tensor(weights[name]) for name in self.state_dict()})
         return self
+
+
+def _layer_for_each_round(inputs: int, outputs: int) -> ModuleList:
+    return ModuleList(Linear(inputs, outputs) for _ in range(_ROUNDS))

@@ -30,49 +30,60 @@ class GraphRouter(EmbeddingRouter):
     refits_cheaply = False
 
     def route(self, queries: Observed, weights: Weights) -> Routes:
+        store = self.context.store
+        fit_key = self._fit_key(weights)
+        features, compute = self._features(queries)
+
+        def choose() -> Arrays:
+            fitted = store.arrays(fit_key, "graphrouter", lambda: self._train(weights))
+            scores = self._network().load(fitted).scores(features)
+            tuning = Tuning(fitted["trust"].item(), fitted["bonus"])
+            return {"model": tuning.choose(scores)}
+
+        choice_key = digest(fit_key, questions(queries), queries.benchmarks.tolist())
+        choice = store.arrays(choice_key, "graphrouter", choose)["model"]
+        return Routes.direct(choice, len(queries.models), compute)
+
+    def _fit_key(self, weights: Weights) -> str:
         rows = [
             [questions(split), split.benchmarks.tolist(), split.targets.tolist()]
             for split in (self.train, self.calibration)
         ]
-        context, level = self.context, self.levels(weights).tolist()
-        recipe = [identify(self.encoder).key, self.width, self.epochs, context.seed, context.dtype]
-        key = digest("graphrouter 4", recipe, weights, self._descriptions(), level, rows)
-        features, compute = self._features(queries)
-        store = self.context.store
-
-        def choose() -> Arrays:
-            fitted = store.arrays(key, "graphrouter", lambda: self._train(weights))
-            scores = self._network().load(fitted).scores(features)
-            return {"model": Tuning(fitted["trust"].item(), fitted["bonus"]).choose(scores)}
-
-        asked = digest(key, questions(queries), queries.benchmarks.tolist())
-        return Routes.direct(
-            store.arrays(asked, "graphrouter", choose)["model"], len(queries.models), compute
-        )
+        levels = self.levels(weights).tolist()
+        encoder = identify(self.encoder).key
+        recipe = [encoder, self.width, self.epochs, self.context.seed, self.context.dtype]
+        return digest("graphrouter 4", recipe, weights, self._descriptions(), levels, rows)
 
     def _train(self, weights: Weights) -> Arrays:
         """Keeps the epoch whose choices, tuned or not, gain most surely on the calibration rows."""
-        network, features = self._network(), self._features(self.calibration)[0]
+        network = self._network()
+        features, _ = self._features(self.calibration)
         rewards = weights.utility(self.train.targets, self.train.costs)
-        kept: tuple[float, Arrays] = (-np.inf, {})
-        for _ in network.learn(rewards - rewards.min(1, keepdims=True), self.epochs):
+        above_worst = rewards - rewards.min(1, keepdims=True)
+        best_lead = -np.inf
+        best_fit: Arrays = {}
+        for _check in network.learn(above_worst, self.epochs):
             scores = network.scores(features)
             # The scores are shares of reward, whose small leads a tuning for accuracies can undo.
-            as_it_is = Tuning(1.0, np.zeros(scores.shape[1]))
-            for tuning in (self.tuned(scores, weights), as_it_is):
-                earned = self.sure_lead(tuning.choose(scores), weights)
-                if earned > kept[0]:
-                    chosen = {name: np.array(value) for name, value in tuning._asdict().items()}
-                    kept = (earned, network.weights() | chosen)
-        return kept[1]
+            untuned = Tuning(trust=1.0, bonus=np.zeros(scores.shape[1]))
+            for tuning in (self.tuned(scores, weights), untuned):
+                lead = self.sure_lead(tuning.choose(scores), weights)
+                if lead > best_lead:
+                    best_lead = lead
+                    best_fit = network.weights()
+                    best_fit["trust"] = np.array(tuning.trust)
+                    best_fit["bonus"] = np.array(tuning.bonus)
+        return best_fit
 
     def _network(self) -> "GraphNetwork":
         from disrouter.routers.baselines.graph_network import GraphNetwork
 
-        models = embed(self._descriptions(), self.encoder, self.context)[0]
         rows = self.train
-        edges = np.stack([rows.targets, np.broadcast_to(rows.costs, rows.correct.shape)], axis=-1)
-        return GraphNetwork(self._features(rows)[0], models, edges, self.width, self.context.seed)
+        models, _ = embed(self._descriptions(), self.encoder, self.context)
+        queries, _ = self._features(rows)
+        costs = np.broadcast_to(rows.costs, rows.correct.shape)
+        edges = np.stack([rows.targets, costs], axis=-1)
+        return GraphNetwork(queries, models, edges, self.width, self.context.seed)
 
     def _descriptions(self) -> list[str]:
         priced = zip(self.train.models, self.train.costs, strict=True)
@@ -81,7 +92,9 @@ class GraphRouter(EmbeddingRouter):
         ]
 
     def _features(self, rows: Observed) -> tuple[np.ndarray, np.ndarray]:
-        names, task = np.unique(rows.benchmarks.to_numpy(dtype=str), return_inverse=True)
-        tasks = embed([f"Questions from {name}." for name in names], self.encoder, self.context)[0]
+        """Each query's task embedding beside its question's, and the compute that those took."""
+        names, task_of_row = np.unique(rows.benchmarks.to_numpy(dtype=str), return_inverse=True)
+        descriptions = [f"Questions from {name}." for name in names]
+        tasks, _ = embed(descriptions, self.encoder, self.context)
         vectors, compute = self.embedded(rows)
-        return np.hstack([tasks[task], vectors]), compute
+        return np.hstack([tasks[task_of_row], vectors]), compute

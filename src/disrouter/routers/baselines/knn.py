@@ -19,10 +19,14 @@ class Knn(Predictor):
     def variants(self) -> list[dict[str, str]]:
         return [{"neighbours": str(min(count, len(self.train)))} for count in _NEIGHBOURS]
 
-    def predict(self, known: np.ndarray, targets: np.ndarray, asked: np.ndarray) -> np.ndarray:
+    def predict(self, known: np.ndarray, labels: np.ndarray, asked: np.ndarray) -> np.ndarray:
         from sklearn.neighbors import NearestNeighbors
 
-        index = NearestNeighbors(n_neighbors=min(_NEIGHBOURS[-1], len(known))).fit(known)
-        near = index.kneighbors(asked, return_distance=False)
-        means = [[column[near[:, :k]].mean(1) for column in targets.T] for k in _NEIGHBOURS]
+        most_neighbours = min(_NEIGHBOURS[-1], len(known))
+        index = NearestNeighbors(n_neighbors=most_neighbours).fit(known)
+        nearest_first = index.kneighbors(asked, return_distance=False)
+        means = []
+        for count in _NEIGHBOURS:
+            neighbours = nearest_first[:, :count]
+            means.append([column[neighbours].mean(1) for column in labels.T])
         return np.transpose(means, (0, 2, 1))

@@ -19,7 +19,7 @@ from disrouter.store.store import Arrays
 class Predictor(EmbeddingRouter):
     """A router that takes the best predicted utility, by the best of its `variants`.
 
-    Where answers have their own costs, it predicts those in the same way.
+    Where an answer's cost varies with the query, it predicts that in the same way.
     """
 
     needs = frozenset({"train", "labels", "calibration", "questions"})
@@ -33,45 +33,54 @@ class Predictor(EmbeddingRouter):
         """Its hyperparameters, for each variant that `predict` gives."""
 
     @abstractmethod
-    def predict(self, known: np.ndarray, targets: np.ndarray, asked: np.ndarray) -> np.ndarray:
-        """Variants × queries × targets, from the features of the training rows and the queries."""
+    def predict(self, known: np.ndarray, labels: np.ndarray, asked: np.ndarray) -> np.ndarray:
+        """Variants × queries × labels, from the features of the training rows and the queries."""
 
     def route(self, queries: Observed, weights: Weights) -> Routes:
+        model_count = len(queries.models)
         variant, on_calibration = self._best_variant
-        found, count = self._predicted(queries), len(queries.models)
-        predicted = found["means"][variant]
+        predictions = self._predicted(queries)
+        predicted = predictions["means"][variant]
         tuning = self.tuned(on_calibration, weights)
         if self.train.real_costs is not None:
-            above_usual = predicted[:, count:] - self.train.row_weights @ self.train.real_costs
-            tuning = tuning._replace(bonus=tuning.bonus - weights.cost * above_usual)
-        return Routes.direct(tuning.choose(predicted[:, :count]), count, found["compute"])
+            mean_costs = self.train.row_weights @ self.train.real_costs
+            extra_costs = predicted[:, model_count:] - mean_costs
+            tuning = tuning._replace(bonus=tuning.bonus - weights.cost * extra_costs)
+        choice = tuning.choose(predicted[:, :model_count])
+        return Routes.direct(choice, model_count, predictions["compute"])
 
     def describe(self, weights: Weights) -> dict[str, str]:
-        return self.variants()[self._best_variant[0]]
+        variant, _ = self._best_variant
+        return self.variants()[variant]
 
     @cached_property
     def _best_variant(self) -> tuple[int, np.ndarray]:
         """The one with the least Brier score on the calibration rows, and its predictions."""
         rows = self.calibration
         means = self._predicted(rows)["means"][..., : len(rows.models)]
-        variant = int((((means - rows.correct) ** 2).sum(2) @ rows.row_weights).argmin())
+        squared_errors = ((means - rows.correct) ** 2).sum(2)
+        brier_scores = squared_errors @ rows.row_weights
+        variant = int(brier_scores.argmin())
         return variant, means[variant]
 
     def _predicted(self, rows: Observed) -> Arrays:
-        """Stored, and kept in memory for the next α."""
+        """The `means` from `predict`, which are stored, and the `compute` that encoding took."""
         texts = questions(rows)
         if self._latest.get("texts") != texts:
-            vectors, work = self.embedded(rows)
+            vectors, compute = self.embedded(rows)
 
-            def compute() -> Arrays:
-                return {"means": self.predict(self.embedded(self.train)[0], self._targets, vectors)}
+            def predict() -> Arrays:
+                known, _ = self.embedded(self.train)
+                return {"means": self.predict(known, self._labels, vectors)}
 
-            stored = self.context.store.arrays(digest(self._key, texts), self._name, compute)
-            self._latest.update(texts=texts, found=stored | {"compute": work})
-        return cast(Arrays, self._latest["found"])
+            stored = self.context.store.arrays(digest(self._key, texts), self._name, predict)
+            self._latest["texts"] = texts
+            self._latest["predictions"] = stored | {"compute": compute}
+        return cast(Arrays, self._latest["predictions"])
 
     @cached_property
     def _latest(self) -> dict[str, Any]:
+        """The last texts and their predictions, kept for the next α."""
         return {}
 
     @property
@@ -79,12 +88,15 @@ class Predictor(EmbeddingRouter):
         return type(self).__name__.lower()
 
     @cached_property
-    def _targets(self) -> np.ndarray:
-        rows = self.train
-        return np.hstack([rows.targets, *([] if rows.real_costs is None else [rows.real_costs])])
+    def _labels(self) -> np.ndarray:
+        """What it learns to predict: each model's correctness and then, if known, its cost."""
+        columns = [self.train.targets]
+        if self.train.real_costs is not None:
+            columns.append(self.train.real_costs)
+        return np.hstack(columns)
 
     @cached_property
     def _key(self) -> str:
         recipe = asdict(cast(Any, self)) | {"encoder": identify(self.encoder).key}
-        context = self.context.dtype, self.context.seed
-        return digest(self._name, recipe, context, questions(self.train), self._targets.tolist())
+        context = (self.context.dtype, self.context.seed)
+        return digest(self._name, recipe, context, questions(self.train), self._labels.tolist())

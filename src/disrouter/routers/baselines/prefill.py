@@ -39,35 +39,43 @@ class Prefill(Predictor):
             for depth, pooling, components in product(_DEPTHS, _POOLINGS, _COMPONENTS)
         ]
 
-    def predict(self, known: np.ndarray, targets: np.ndarray, asked: np.ndarray) -> np.ndarray:
+    def predict(self, known: np.ndarray, labels: np.ndarray, asked: np.ndarray) -> np.ndarray:
         """Principal component regression. Components are uncorrelated, so sizes share one fit."""
-        usual, found = targets.mean(0), []
+        mean_labels = labels.mean(0)
+        predictions = []
         for view in range(known.shape[1]):
             states = known[:, view].astype(float)
-            centre, spread = states.mean(0), states.std(0) + 1e-6
+            centre = states.mean(0)
+            spread = states.std(0) + 1e-6
             scaled = (states - centre) / spread
+
             variances, axes = np.linalg.eigh(scaled.T @ scaled / len(scaled))
-            largest = np.flatnonzero(variances > 1e-6)[::-1][: max(_COMPONENTS)]
-            whiten = axes[:, largest] / np.sqrt(variances[largest])
-            slopes = (scaled @ whiten).T @ (targets - usual) / (len(scaled) + _PENALTY)
+            largest_first = np.flatnonzero(variances > 1e-6)[::-1]
+            kept = largest_first[: max(_COMPONENTS)]
+            whiten = axes[:, kept] / np.sqrt(variances[kept])
+            slopes = (scaled @ whiten).T @ (labels - mean_labels) / (len(scaled) + _PENALTY)
+
             components = (asked[:, view] - centre) / spread @ whiten
-            found += [usual + components[:, :size] @ slopes[:size] for size in _COMPONENTS]
-        return np.array(found, dtype=np.float32)
+            for size in _COMPONENTS:
+                predictions.append(mean_labels + components[:, :size] @ slopes[:size])
+        return np.array(predictions, dtype=np.float32)
 
 
 def _pooled_states(model: Any, tokens: Any, mask: Any) -> Any:
     """Rows × (depths × poolings) × width. Tokens are normalised, or the first would dominate."""
     import torch
 
-    layers = model(
+    output = model(
         input_ids=tokens, attention_mask=mask, output_hidden_states=True, use_cache=False
     )
-    lengths, views = mask.sum(1), []
+    layer_count = len(output.hidden_states) - 1  # The first states are the embeddings.
+    lengths = mask.sum(1)
+    views = []
     for depth in _DEPTHS:
-        states = layers.hidden_states[
-            max(round(depth * (len(layers.hidden_states) - 1)), 1)
-        ].float()
+        layer = max(round(depth * layer_count), 1)
+        states = output.hidden_states[layer].float()
         states = torch.nn.functional.rms_norm(states, states.shape[-1:]).to(mask.device)
-        views.append(states[torch.arange(len(states)), lengths - 1])
-        views.append((states * mask[..., None]).sum(1) / lengths[:, None])
+        last = states[torch.arange(len(states)), lengths - 1]
+        mean = (states * mask[..., None]).sum(1) / lengths[:, None]
+        views += [last, mean]
     return torch.stack(views, dim=1).half()

@@ -50,29 +50,40 @@ class RouteLlm(EmbeddingRouter):
 
     def describe(self, weights: Weights) -> dict[str, str]:
         models = self.calibration.models
-        pair = self._best(weights)[:2] if len(models) > 1 else (0,)
-        return {"chain": " or ".join(models[index] for index in pair)}
+        if len(models) == 1:
+            return {"chain": models[0]}
+        rule = self._best(weights)
+        return {"chain": f"{models[rule.weak]} or {models[rule.strong]}"}
 
     def _best(self, weights: Weights) -> Rule:
-        vectors, rules = self._tuning_vectors, list[tuple[float, Rule]]()
-        earnings = self.calibration.row_weights[:, None] * self.levelled(weights)
-        for (weak, strong), directions in self._directions.items():
-            for direction in directions:
-                scores = vectors @ direction
-                cuts = np.array([np.inf, -np.inf, *thresholds(scores, 0.0)])
-                gains = (scores > cuts[:, None]) @ (earnings[:, strong] - earnings[:, weak])
-                earned = (earnings[:, weak].sum() + gains).round(12)
-                rules += zip(
-                    earned, (Rule(weak, strong, direction, cut) for cut in cuts), strict=True
-                )
-        ranked = [rule for _, rule in sorted(rules, key=lambda pair: -pair[0])]
+        """Of the best single model and the rules with the best means, the surest to gain."""
+        vectors = self._tuning_vectors
+        ranked = self._ranked_rules(weights)
         single = next(rule for rule in ranked if np.isinf(rule.threshold))
         finalists = [single, *ranked[:FINALISTS]]
         return max(finalists, key=lambda rule: self.sure_lead(rule.choose(vectors), weights))
 
+    def _ranked_rules(self, weights: Weights) -> list[Rule]:
+        """Every pair, direction and threshold, by mean utility on the calibration rows."""
+        earnings = self.calibration.row_weights[:, None] * self.levelled(weights)
+        rules = []
+        for (weak, strong), directions in self._directions.items():
+            for direction in directions:
+                scores = self._tuning_vectors @ direction
+                # An infinite threshold sends every query to one model.
+                cuts = np.array([np.inf, -np.inf, *thresholds(scores, 0.0)])
+                goes_to_strong = scores > cuts[:, None]
+                gains = goes_to_strong @ (earnings[:, strong] - earnings[:, weak])
+                utilities = (earnings[:, weak].sum() + gains).round(12)
+                for utility, cut in zip(utilities, cuts, strict=True):
+                    rules.append((utility, Rule(weak, strong, direction, cut)))
+        rules.sort(key=lambda pair: -pair[0])
+        return [rule for _, rule in rules]
+
     @cached_property
     def _tuning_vectors(self) -> np.ndarray:
-        return self.embedded(self.calibration)[0]
+        vectors, _ = self.embedded(self.calibration)
+        return vectors
 
     @cached_property
     def _directions(self) -> dict[tuple[int, int], list[np.ndarray]]:
@@ -81,22 +92,28 @@ class RouteLlm(EmbeddingRouter):
         One drops ties, as the paper does. That learns nothing where the weak model never wins, so
         the other gives it the ties.
         """
-        pairs = combinations(range(len(self.train.models)), 2)
-        return {
-            pair: [self._fit_pair(list(pair), ties) for ties in (False, True)] for pair in pairs
-        }
+        directions = {}
+        for pair in combinations(range(len(self.train.models)), 2):
+            directions[pair] = [self._fit_pair(list(pair), ties) for ties in (False, True)]
+        return directions
 
     def _fit_pair(self, pair: list[int], ties: bool) -> np.ndarray:
-        texts, targets = questions(self.train), self.train.targets[:, pair]
+        """The pair's direction, under the penalty with the least loss on the calibration rows."""
+        texts = questions(self.train)
+        labels = self.train.targets[:, pair]
         context = self.context
 
         def compute() -> Arrays:
-            vectors, wins = self.embedded(self.train)[0], _wins(targets, ties)
-            fits = [_factorise(vectors, wins, self.width, p, context.seed) for p in _PENALTIES]
+            vectors, _ = self.embedded(self.train)
+            wins = _wins(labels, ties)
+            fits = [
+                _factorise(vectors, wins, self.width, penalty, context.seed)
+                for penalty in _PENALTIES
+            ]
             return {"directions": np.stack(fits)}
 
         recipe = [identify(self.encoder).key, self.width, context.seed, context.dtype, ties]
-        key = digest("routellm", recipe, texts, targets.tolist())
+        key = digest("routellm", recipe, texts, labels.tolist())
         directions = context.store.arrays(key, "routellm", compute)["directions"]
         weak, strong = _wins(self.calibration.targets[:, pair], ties)
         odds = directions @ self._tuning_vectors.T
@@ -104,11 +121,14 @@ class RouteLlm(EmbeddingRouter):
         return np.asarray(directions[log_losses.argmin()])
 
 
-def _wins(targets: np.ndarray, ties: bool) -> np.ndarray:
+def _wins(labels: np.ndarray, ties: bool) -> np.ndarray:
     """For the weak model and then the strong one, the chance that it wins each query."""
-    weak, strong = targets.T
-    upset = strong * (1 - weak)
-    return np.stack([1 - upset if ties else weak * (1 - strong), upset])
+    weak, strong = labels.T
+    strong_wins = strong * (1 - weak)
+    if ties:
+        return np.stack([1 - strong_wins, strong_wins])
+    weak_wins = weak * (1 - strong)
+    return np.stack([weak_wins, strong_wins])
 
 
 def _factorise(
@@ -126,18 +146,18 @@ def _factorise(
     readout = torch.ones(width, requires_grad=True)
     optimiser = torch.optim.Adam([models, projection, readout], lr=1e-2)
     fought = battles > 0
-    queries, targets, weights = (
-        torch.tensor(x).float()
-        for x in (vectors[fought], wins[1, fought] / battles[fought], battles[fought])
-    )
+    queries = torch.tensor(vectors[fought]).float()
+    strong_win_rates = torch.tensor(wins[1, fought] / battles[fought]).float()
+    weights = torch.tensor(battles[fought]).float()
     weights /= weights.mean()
     for _ in range(_STEPS):
         weak, strong = torch.nn.functional.normalize(models)
         direction = (readout * (strong - weak)) @ projection
         loss = torch.nn.functional.binary_cross_entropy_with_logits(
-            queries @ direction, targets, weights
+            queries @ direction, strong_win_rates, weights
         )
         optimiser.zero_grad()
-        (loss + penalty * direction.square().sum()).backward()
+        penalised = loss + penalty * direction.square().sum()
+        penalised.backward()
         optimiser.step()
     return np.asarray(direction.detach().numpy())

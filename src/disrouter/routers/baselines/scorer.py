@@ -37,6 +37,7 @@ class Scorer:
 
     def score(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
         """P(correct) for each text and tag, and the parameters × tokens of its pass."""
+        store = self.context.store
 
         def compute() -> Arrays:
             from disrouter.routers.baselines.scorer_network import ScorerNetwork
@@ -49,6 +50,5 @@ class Scorer:
             checkpoint.unlink(missing_ok=True)
             return network.predict(fitted, texts)
 
-        store = self.context.store
         stored = store.arrays(digest(self._key, list(texts)), self.name, compute)
         return stored["probability"], stored["compute"]

@@ -31,16 +31,26 @@ class ScorerNetwork(torch.nn.Module):
 
     def __init__(self, settings: ScorerSettings, context: Context, tags: int, name: str) -> None:
         super().__init__()
-        identity, device = identify(settings.model), hardware.resolve_device(context.device)
+        identity = identify(settings.model)
+        device = hardware.resolve_device(context.device)
         bert, self.tokenizer = load_pretrained(AutoModel, identity, "cpu", "float32")
-        self.settings, self.seed, self.name = settings, context.seed, name
-        self.size, self.pass_tokens = bert.num_parameters(), hardware.pass_tokens(device)
+        self.settings = settings
+        self.seed = context.seed
+        self.name = name
+        self.size = bert.num_parameters()
+        self.pass_tokens = hardware.pass_tokens(device)
+
+        # The frozen layers' output is cached, so that each epoch runs only the trained ones.
         frozen = max(len(bert.transformer.layer) - settings.trained_layers, 0)
-        key = digest(identity.key, frozen)
-        self.states_dir = context.store.states_dir(key) if frozen else None
+        self.states_dir: Path | None = None
+        if frozen:
+            self.states_dir = context.store.states_dir(digest(identity.key, frozen))
         self.embeddings = bert.embeddings.requires_grad_(False)
         self.lower = bert.transformer.layer[:frozen].requires_grad_(False)
         self.upper = bert.transformer.layer[frozen:]
+
+        # `head` reads every tag's state, and `own_heads` has an output for each tag, which reads
+        # the mean state. Stored fits have these names.
         torch.manual_seed(context.seed)
         self.tags = torch.nn.Parameter(0.5 * torch.randn(tags, bert.config.dim))
         self.head = torch.nn.Linear(bert.config.dim, 1, bias=False)
@@ -65,52 +75,79 @@ class ScorerNetwork(torch.nn.Module):
     def fit(
         self, texts: Sequence[str], correct: np.ndarray, checkpoint: Path | None = None
     ) -> Arrays:
+        """Trains, from the checkpoint if there is one, and returns the trained weights."""
         log.info("%s: training on %d queries", self.name, len(texts))
-        ids, size = self._tokenise(texts), self.settings.batch_size
-        targets = torch.tensor(correct, dtype=torch.float32, device=self.tags.device)
-        self.prior.data = targets.mean(0).logit(eps=0.01)
-        heads = [torch.nn.init.zeros_(head.weight) for head in (self.head, self.own_heads)]
-        new = {"params": [self.tags, self.prior, *heads], "lr": _NEW_WEIGHTS_RATE}
-        optimiser = torch.optim.AdamW(
-            [{"params": self.upper.parameters()}, new], lr=self.settings.learning_rate, fused=True
-        )
-        rng = np.random.default_rng(self.seed)
-        order = np.concatenate([rng.permutation(len(ids)) for _ in range(self.settings.epochs)])
-        batches = [order[start : start + size] for start in range(0, len(order), size)]
-        rates = [group["lr"] for group in optimiser.param_groups]
-        history, saved = resume(checkpoint, optimiser) if checkpoint else [], time.monotonic()
+        ids = self._tokenise(texts)
+        labels = torch.tensor(correct, dtype=torch.float32, device=self.tags.device)
+        # It starts by predicting each tag's mean.
+        self.prior.data = labels.mean(0).logit(eps=0.01)
+        torch.nn.init.zeros_(self.head.weight)
+        torch.nn.init.zeros_(self.own_heads.weight)
+
+        optimiser = self._optimiser()
+        first_rates = [group["lr"] for group in optimiser.param_groups]
+        batches = self._batches(len(ids))
+        history = []
+        if checkpoint:
+            history = resume(checkpoint, optimiser)
+        saved_at = time.monotonic()
+
         with progress(f"{self.name}: training", len(batches) - len(history)) as advance:
             for batch in batches[len(history) :]:
-                for group, rate in zip(optimiser.param_groups, rates, strict=True):
-                    group["lr"] = rate * (1 - len(history) / len(batches))
+                share_left = 1 - len(history) / len(batches)
+                for group, rate in zip(optimiser.param_groups, first_rates, strict=True):
+                    group["lr"] = rate * share_left
                 optimiser.zero_grad()
-                history.append({"loss": self._gradients(ids, targets, batch.tolist())})
+                loss = self._gradients(ids, labels, batch.tolist())
+                history.append({"loss": loss})
                 optimiser.step()
-                if checkpoint and time.monotonic() - saved >= _CHECKPOINT_SECONDS:
+                if checkpoint and time.monotonic() - saved_at >= _CHECKPOINT_SECONDS:
                     save_checkpoint(checkpoint, optimiser, history)
-                    saved = time.monotonic()
+                    saved_at = time.monotonic()
                 advance(1)
-        return {n: p.detach().cpu().numpy() for n, p in self.named_parameters() if p.requires_grad}
+
+        return {
+            name: weight.detach().cpu().numpy()
+            for name, weight in self.named_parameters()
+            if weight.requires_grad
+        }
+
+    def _optimiser(self) -> torch.optim.AdamW:
+        new_weights = [self.tags, self.prior, self.head.weight, self.own_heads.weight]
+        groups: list[dict[str, Any]] = [
+            {"params": self.upper.parameters()},
+            {"params": new_weights, "lr": _NEW_WEIGHTS_RATE},
+        ]
+        return torch.optim.AdamW(groups, lr=self.settings.learning_rate, fused=True)
+
+    def _batches(self, row_count: int) -> list[np.ndarray]:
+        """The rows of each step, over all epochs."""
+        rng = np.random.default_rng(self.seed)
+        order = np.concatenate([rng.permutation(row_count) for _ in range(self.settings.epochs)])
+        size = self.settings.batch_size
+        return [order[start : start + size] for start in range(0, len(order), size)]
 
     @torch.no_grad()
     def predict(self, fitted: Arrays, texts: Sequence[str]) -> Arrays:
-        self.load_state_dict(
-            {name: torch.tensor(value) for name, value in fitted.items()}, strict=False
-        )
+        weights = {name: torch.tensor(value) for name, value in fitted.items()}
+        self.load_state_dict(weights, strict=False)
         ids = self._tokenise(texts)
         probability = torch.zeros(len(ids), len(self.tags))
         with progress(f"{self.name}: scoring", len(ids)) as advance:
             for rows in self._passes(ids, list(range(len(ids)))):
-                probability[rows] = self([ids[index] for index in rows]).sigmoid().cpu()
+                logits = self([ids[index] for index in rows])
+                probability[rows] = logits.sigmoid().cpu()
                 advance(len(rows))
         compute = np.array([len(text) + len(self.tags) for text in ids], float) * self.size
         return {"probability": probability.numpy(), "compute": compute}
 
-    def _gradients(self, ids: Sequence[Ids], targets: torch.Tensor, batch: list[int]) -> float:
+    def _gradients(self, ids: Sequence[Ids], labels: torch.Tensor, batch: list[int]) -> float:
+        """Leaves the batch's gradients on the weights, and returns its mean loss."""
         total = 0.0
         for rows in self._passes(ids, batch):
+            logits = self([ids[index] for index in rows])
             loss = torch.nn.functional.binary_cross_entropy_with_logits(
-                self([ids[index] for index in rows]), targets[rows], reduction="sum"
+                logits, labels[rows], reduction="sum"
             )
             (loss / len(batch)).backward()
             total += loss.item()
@@ -118,7 +155,9 @@ class ScorerNetwork(torch.nn.Module):
         return total / len(batch)
 
     def _passes(self, ids: Sequence[Ids], rows: list[int]) -> list[list[int]]:
-        plan = by_length([len(ids[row]) for row in rows], self.pass_tokens, slack=0.3)
+        """The rows in groups of like length, each of which fits one forward pass."""
+        lengths = [len(ids[row]) for row in rows]
+        plan = by_length(lengths, self.pass_tokens, slack=0.3)
         return [[rows[position] for position in batch] for batch in plan]
 
     def _tokenise(self, texts: Sequence[str]) -> list[Ids]:

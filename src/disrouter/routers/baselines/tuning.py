@@ -32,12 +32,13 @@ class LearnedRouter(Router):
 
     def fit(self, train: Outcomes, calibration: Outcomes, context: Context) -> None:
         # The rows from which `best_single` chooses.
-        self.reference = calibration
+        self._best_single_rows = calibration
         if train is calibration:
             # Thresholds tuned on the rows that a scorer was trained on would be too trusting.
             held, rest = hold_out(train.groups, _HELD_OUT_SHARE, context.seed)
             if len(rest):
-                train, calibration = train.take(rest), train.take(held)
+                calibration = train.take(held)
+                train = train.take(rest)
         super().fit(train, calibration, context)
 
     def tuned(self, predicted: np.ndarray, weights: Weights) -> Tuning:
@@ -47,16 +48,22 @@ class LearnedRouter(Router):
         shrunk by their regression slope. With no trust, that is the best single model.
         """
         rows = self.calibration
-        level, usual = self.levels(weights), rows.row_weights @ predicted
-        said, seen = (
-            np.sqrt(rows.row_weights)[:, None] * (x - x.mean(1, keepdims=True))
-            for x in (predicted - usual, rows.correct - rows.row_weights @ rows.correct)
-        )
-        slope = max((said * seen).sum() / ((said**2).sum() + 1e-12), 0.0) * weights.accuracy
-        tunings = [Tuning(trust, level - trust * usual) for trust in (slope, slope / 2, 0.0)]
-        return max(
-            tunings, key=lambda t: round(rows.mean_utility(t.choose(predicted), weights), 12)
-        )
+        levels = self.levels(weights)
+        mean_predicted = rows.row_weights @ predicted
+        mean_correct = rows.row_weights @ rows.correct
+        predicted_leads = _weighted_leads(predicted - mean_predicted, rows.row_weights)
+        real_leads = _weighted_leads(rows.correct - mean_correct, rows.row_weights)
+        slope = (predicted_leads * real_leads).sum() / ((predicted_leads**2).sum() + 1e-12)
+        most_trust = max(slope, 0.0) * weights.accuracy
+
+        tunings = []
+        for trust in (most_trust, most_trust / 2, 0.0):
+            tunings.append(Tuning(trust, bonus=levels - trust * mean_predicted))
+
+        def utility(tuning: Tuning) -> float:
+            return round(rows.mean_utility(tuning.choose(predicted), weights), 12)
+
+        return max(tunings, key=utility)
 
     def levelled(self, weights: Weights) -> np.ndarray:
         """Each model's utility on each calibration row, shifted so that its mean is its level."""
@@ -68,21 +75,33 @@ class LearnedRouter(Router):
 
         The best of many candidates is partly lucky, the more so the further it departs.
         """
-        rows, earned = self.calibration, self.levelled(weights)
-        leads = earned[np.arange(len(rows)), choice] - earned[:, self.levels(weights).argmax()]
+        rows = self.calibration
+        earned = self.levelled(weights)
+        best_single = self.levels(weights).argmax()
+        leads = earned[np.arange(len(rows)), choice] - earned[:, best_single]
         leads -= weights.cost * extra_cost
         error = standard_error(leads, rows.row_weights, rows.groups)
         return float(rows.row_weights @ leads - error)
 
     def levels(self, weights: Weights) -> np.ndarray:
         """Each model's mean utility, on the rows from which `best_single` chooses."""
-        return np.asarray(self.reference.row_weights @ self.reference.utilities(weights))
+        rows = self._best_single_rows
+        return np.asarray(rows.row_weights @ rows.utilities(weights))
+
+
+def _weighted_leads(departures: np.ndarray, row_weights: np.ndarray) -> np.ndarray:
+    """Each model's lead over the mean of all on each query, scaled for weighted least squares."""
+    leads = departures - departures.mean(1, keepdims=True)
+    return np.asarray(np.sqrt(row_weights)[:, None] * leads)
 
 
 def questions(rows: Observed) -> list[str]:
-    return [] if rows.questions is None else rows.questions.tolist()
+    if rows.questions is None:
+        return []
+    return list(rows.questions.tolist())
 
 
 def thresholds(scores: np.ndarray, *also: float) -> np.ndarray:
     """Deciles: a finer search overfits a calibration split of a few hundred rows."""
-    return np.unique([*np.quantile(scores, np.linspace(0.1, 0.9, 9)), *also])
+    deciles = np.quantile(scores, np.linspace(0.1, 0.9, 9))
+    return np.unique(list(deciles) + list(also))

@@ -15,13 +15,14 @@ from threadpoolctl import ThreadpoolController
 
 # The prior deviation of each group of coefficients. Those that all members share are freer, since
 # a decision turns on the differences between members, and noise in those is what loses.
+# "self" is the slope on a member's residual for that member, and "others" for every member.
 _PRIORS = {
     "skill": 3.0,
     "text": 1.0,
     "text_by_member": 0.5,
-    "own": 1.0,
-    "own_in_topic": 0.2,
-    "own_in_topic_by_member": 0.2,
+    "self": 1.0,
+    "self_in_topic": 0.2,
+    "self_in_topic_by_member": 0.2,
     "others": 0.3,
     "others_by_member": 0.2,
     "others_in_topic": 0.1,
@@ -43,13 +44,19 @@ class Posterior(NamedTuple):
     with_odds: np.ndarray
 
     def take(self, rows: np.ndarray) -> "Posterior":
-        return Posterior(*(part[rows] for part in self))
+        return Posterior._make(part[rows] for part in self)
 
     def only(self, members: np.ndarray) -> "Posterior":
         """For the members that each query has in its row of `members`."""
-        each = np.arange(len(members))[:, None]
-        pairs = each[..., None], members[..., None], members[:, None]
-        return Posterior(*(p[each, members] if p.ndim == 2 else p[pairs] for p in self))
+        queries = np.arange(len(members))[:, None]
+        pairs = (queries[..., None], members[..., None], members[:, None])
+        return Posterior(
+            mean=self.mean[queries, members],
+            variance=self.variance[queries, members],
+            expected=self.expected[queries, members],
+            with_residuals=self.with_residuals[pairs],
+            with_odds=self.with_odds[pairs],
+        )
 
     def move(self, rows: np.ndarray, member: int) -> np.ndarray:
         """The change in each mean, for one standard deviation of this member's residual."""
@@ -58,17 +65,18 @@ class Posterior(NamedTuple):
 
     def given(self, member: np.ndarray, residual: np.ndarray) -> "Posterior":
         """Conditioned on one member's residual for each query."""
-        each = np.arange(len(member))
-        among, odds = self.with_residuals[each, member], self.with_odds[each, member]
-        variance = among[each, member][:, None]
-        surprise = (residual - self.expected[each, member])[:, None] / variance
-        slopes = (among / variance)[..., None]
+        queries = np.arange(len(member))
+        with_residuals = self.with_residuals[queries, member]
+        with_odds = self.with_odds[queries, member]
+        variance = with_residuals[queries, member][:, None]
+        surprise = (residual - self.expected[queries, member])[:, None] / variance
+        slopes = (with_residuals / variance)[..., None]
         return Posterior(
-            self.mean + surprise * odds,
-            self.variance - odds**2 / variance,
-            self.expected + surprise * among,
-            self.with_residuals - slopes * among[:, None],
-            self.with_odds - slopes * odds[:, None],
+            mean=self.mean + surprise * with_odds,
+            variance=self.variance - with_odds**2 / variance,
+            expected=self.expected + surprise * with_residuals,
+            with_residuals=self.with_residuals - slopes * with_residuals[:, None],
+            with_odds=self.with_odds - slopes * with_odds[:, None],
         )
 
 
@@ -81,34 +89,49 @@ class Beliefs:
     """A hierarchical logistic regression of every member's correctness, fitted by MAP."""
 
     def __init__(self, features: np.ndarray, confidences: np.ndarray, correct: np.ndarray) -> None:
-        self._seen = np.sort(confidences, axis=0)
+        self._sorted_confidences = np.sort(confidences, axis=0)
         # A member with no agent, or with one that always says the same, has nothing to tell.
-        self.can_tell = self._seen[-1] > self._seen[0]
-        given, scores = _scaled(features), self._scores(confidences)
-        self._usual = np.linalg.solve(given.T @ given + np.eye(given.shape[1]), given.T @ scores)
+        self.can_tell = self._sorted_confidences[-1] > self._sorted_confidences[0]
+
+        # A ridge regression of the normal scores on the text.
+        text = _scaled(features)
+        scores = self._normal_scores(confidences)
+        gram = text.T @ text + np.eye(text.shape[1])
+        self._scores_from_text = np.linalg.solve(gram, text.T @ scores)
+
         residuals = self.residuals(features, confidences)
-        self._covariance = residuals.T @ residuals / len(scores) + 1e-6 * np.eye(len(self.can_tell))
-        self._parts = _fit(given, residuals, correct)
+        jitter = 1e-6 * np.eye(len(self.can_tell))
+        self._covariance = residuals.T @ residuals / len(scores) + jitter
+        self._coefficients = _fit(text, residuals, correct)
 
     def residuals(self, features: np.ndarray, confidences: np.ndarray) -> np.ndarray:
-        left = self._scores(confidences) - _scaled(features) @ self._usual
-        return np.where(np.isnan(confidences), 0.0, left)
+        """Queries × members; 0 where there is no confidence."""
+        predicted = _scaled(features) @ self._scores_from_text
+        residuals = self._normal_scores(confidences) - predicted
+        return np.where(np.isnan(confidences), 0.0, residuals)
 
     def prior(self, features: np.ndarray) -> Posterior:
         """The belief from the text alone."""
-        base, across, own, others = _terms(self._parts, _scaled(features))
-        slopes = across + own[:, :, None] * np.eye(len(across)) + others[:, :, None]
+        terms = _terms(self._coefficients, _scaled(features))
+        identity = np.eye(len(terms.on_each))
+        slopes = terms.on_each + terms.on_self[:, :, None] * identity + terms.on_sum[:, :, None]
         with_odds = self._covariance @ slopes
-        variance = np.einsum("qij,qij->qj", slopes, with_odds)
-        with_residuals = np.broadcast_to(self._covariance, slopes.shape)
-        return Posterior(base, variance, np.zeros_like(base), with_residuals, with_odds)
+        return Posterior(
+            mean=terms.base,
+            variance=np.einsum("qij,qij->qj", slopes, with_odds),
+            expected=np.zeros_like(terms.base),
+            with_residuals=np.broadcast_to(self._covariance, slopes.shape),
+            with_odds=with_odds,
+        )
 
-    def _scores(self, confidences: np.ndarray) -> np.ndarray:
-        ranks = [
-            seen.searchsorted(said, "left") + seen.searchsorted(said, "right") + 1
-            for seen, said in zip(self._seen.T, confidences.T, strict=True)
-        ]
-        shares = np.transpose(ranks) / (2 * len(self._seen) + 2)
+    def _normal_scores(self, confidences: np.ndarray) -> np.ndarray:
+        """The normal quantile of each confidence's rank among its member's fitting rows."""
+        twice_ranks = []
+        for fitted, given in zip(self._sorted_confidences.T, confidences.T, strict=True):
+            below = fitted.searchsorted(given, "left")
+            at_most = fitted.searchsorted(given, "right")
+            twice_ranks.append(below + at_most + 1)
+        shares = np.transpose(twice_ranks) / (2 * len(self._sorted_confidences) + 2)
         return np.asarray(ndtri(shares.clip(0.01, 0.99)) * self.can_tell)
 
 
@@ -119,55 +142,85 @@ def _thread_pools() -> ThreadpoolController:
 
 
 def _scaled(features: np.ndarray) -> np.ndarray:
-    return np.column_stack([features[:, :-1], _EASE_SCALE * features[:, -1]])
+    """The text features, which are the topics and then the ease, with the ease in log-odds."""
+    topics = features[:, :-1]
+    ease = features[:, -1]
+    return np.column_stack([topics, _EASE_SCALE * ease])
 
 
-def _terms(parts: dict[str, np.ndarray], given: np.ndarray) -> tuple[np.ndarray, ...]:
-    """The log-odds at zero residuals, and their slopes: on each, on its own, and on their sum."""
-    topics = given[:, :-1]
-    return (
-        parts["skill"] + given @ (parts["text"] + parts["text_by_member"]),
-        np.diag(parts["own"]) + parts["others"] + parts["others_by_member"],
-        topics @ (parts["own_in_topic"] + parts["own_in_topic_by_member"]),
-        topics @ parts["others_in_topic"],
+class _Terms(NamedTuple):
+    """The members' log-odds on some queries, as a linear function of the residuals."""
+
+    # Queries × members: the log-odds at zero residuals.
+    base: np.ndarray
+    # Members × members: the slope on each residual, whatever the query.
+    on_each: np.ndarray
+    # Queries × members: what the topic adds to the slope on that member's residual.
+    on_self: np.ndarray
+    # Queries × 1: what the topic adds to the slope on the sum of the residuals.
+    on_sum: np.ndarray
+
+
+def _terms(coefficients: dict[str, np.ndarray], text: np.ndarray) -> _Terms:
+    topics = text[:, :-1]
+    on_text = coefficients["text"] + coefficients["text_by_member"]
+    on_each = (
+        np.diag(coefficients["self"]) + coefficients["others"] + coefficients["others_by_member"]
+    )
+    self_in_topic = coefficients["self_in_topic"] + coefficients["self_in_topic_by_member"]
+    return _Terms(
+        base=coefficients["skill"] + text @ on_text,
+        on_each=on_each,
+        on_self=topics @ self_in_topic,
+        on_sum=topics @ coefficients["others_in_topic"],
     )
 
 
-def _fit(given: np.ndarray, residuals: np.ndarray, correct: np.ndarray) -> dict[str, np.ndarray]:
-    """The most probable coefficients under `_PRIORS`."""
-    topics, total = given[:, :-1], residuals.sum(1, keepdims=True)
+def _fit(text: np.ndarray, residuals: np.ndarray, correct: np.ndarray) -> dict[str, np.ndarray]:
+    """The most probable coefficients under `_PRIORS`.
+
+    The optimiser sees them as one vector, `free`, in units of their prior deviations.
+    """
+    topics = text[:, :-1]
+    residual_sum = residuals.sum(1, keepdims=True)
 
     def gradients(errors: np.ndarray) -> dict[str, np.ndarray]:
-        by_text, by_residual = given.T @ errors, residuals.T @ errors
+        by_text = text.T @ errors
+        by_residual = residuals.T @ errors
         in_topic = topics.T @ (errors * residuals)
         return {
             "skill": errors.sum(0),
             "text": by_text.sum(1, keepdims=True),
             "text_by_member": by_text,
-            "own": np.diag(by_residual),
-            "own_in_topic": in_topic.sum(1, keepdims=True),
-            "own_in_topic_by_member": in_topic,
+            "self": np.diag(by_residual),
+            "self_in_topic": in_topic.sum(1, keepdims=True),
+            "self_in_topic_by_member": in_topic,
             "others": by_residual.sum(1, keepdims=True),
             "others_by_member": by_residual,
-            "others_in_topic": topics.T @ (errors.sum(1, keepdims=True) * total),
+            "others_in_topic": topics.T @ (errors.sum(1, keepdims=True) * residual_sum),
         }
 
-    like = gradients(np.zeros(correct.shape))
-    ends = np.cumsum([part.size for part in like.values()])
+    # Each group of coefficients has the shape of its gradient.
+    zeros = gradients(np.zeros(correct.shape))
+    ends = np.cumsum([group.size for group in zeros.values()])
 
     def unpacked(free: np.ndarray) -> dict[str, np.ndarray]:
-        pieces = zip(like, np.split(free, ends[:-1]), strict=True)
-        return {name: _PRIORS[name] * piece.reshape(like[name].shape) for name, piece in pieces}
+        coefficients = {}
+        for name, piece in zip(zeros, np.split(free, ends[:-1]), strict=True):
+            coefficients[name] = _PRIORS[name] * piece.reshape(zeros[name].shape)
+        return coefficients
 
-    def loss(free: np.ndarray) -> tuple[float, np.ndarray]:
-        base, across, own, others = _terms(unpacked(free), given)
-        odds = base + residuals @ across + own * residuals + others * total
-        slopes = [_PRIORS[n] * g.ravel() for n, g in gradients(expit(odds) - correct).items()]
+    def loss_and_gradient(free: np.ndarray) -> tuple[float, np.ndarray]:
+        base, on_each, on_self, on_sum = _terms(unpacked(free), text)
+        odds = base + residuals @ on_each + on_self * residuals + on_sum * residual_sum
         softplus = np.maximum(odds, 0) + np.log1p(np.exp(-abs(odds)))  # `logaddexp` is slower.
-        misfit = (softplus - correct * odds).sum()
-        return misfit + free @ free / 2, np.concatenate(slopes) + free
+        log_loss = (softplus - correct * odds).sum()
+        by_group = gradients(expit(odds) - correct)
+        pieces = [_PRIORS[name] * gradient.ravel() for name, gradient in by_group.items()]
+        return log_loss + free @ free / 2, np.concatenate(pieces) + free
 
+    start = np.zeros(ends[-1])
     options = {"maxiter": _MOST_ITERATIONS}
     with _thread_pools().limit(limits=1):
-        best = minimize(loss, np.zeros(ends[-1]), jac=True, method="L-BFGS-B", options=options)
+        best = minimize(loss_and_gradient, start, jac=True, method="L-BFGS-B", options=options)
     return unpacked(best.x)
