@@ -81,7 +81,7 @@ def reached(fitted, name, tradeoff):
     best = (rows.row_weights @ rows.correct).max()
     for target, value in GOALS:
         mix = tradeoff.mix(target, value)
-        pair = [rows.measure(fit.route(rows, at_price(fit, *side))) for side in mix.sides]
+        pair = [rows.score(fit.route(rows, at_price(fit, *side))) for side in mix.sides]
         accuracy, cost = mix.of(*map(np.array, pair)) @ rows.row_weights
         excess = cost - value if target == "budget" else value * best - accuracy
         yield {

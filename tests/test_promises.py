@@ -26,7 +26,7 @@ def fitted(kind, rows, context, safeguard=True):
 
 
 def gain(fit, test):
-    earned = test.measure(fit.route(test, fit.guarded(WEIGHTS))).utility(WEIGHTS)
+    earned = test.score(fit.route(test, fit.guarded(WEIGHTS))).utility(WEIGHTS)
     return (earned - test.utilities(WEIGHTS)[:, fit.calibration.best_single(WEIGHTS)]).mean()
 
 
@@ -36,7 +36,7 @@ def uninformed(seed, count):
 
 
 def reached(fit, mix, test):
-    pair = (test.measure(fit.route(test, at_price(fit, *side))) for side in mix.sides)
+    pair = (test.score(fit.route(test, at_price(fit, *side))) for side in mix.sides)
     return mix.of(*map(np.array, pair)).mean(1)
 
 
@@ -123,7 +123,7 @@ def test_held_out_outcomes_come_from_fits_that_saw_no_copy_of_the_row(context):
     rows = replace(simulated(0, 100), questions=pd.Series(list(map(str, range(100)))))
     rows = rows.take(np.repeat(np.arange(100), 3))
     fit = fitted(Memoriser, rows, context)
-    assert list(rows.measure(fit.route(rows, WEIGHTS)).correct) == list(rows.correct.any(1))
+    assert list(rows.score(fit.route(rows, WEIGHTS)).correct) == list(rows.correct.any(1))
     assert list(fit.held_out(WEIGHTS).correct) == list(rows.correct[:, 0])
 
 
@@ -145,13 +145,13 @@ def test_a_relays_gate_is_the_one_worked_out_by_hand(context):
     relay, p = fitted(Relay, rows, context).router, rows.signals["confidence"].values[:, 0]
     heard = rows.correct[:, 1].mean() - 0.4 * 0.9
     answering, passing = p - 0.4 * 0.1, heard + (p - p.mean()) / 2
-    assert relay.promise(WEIGHTS)[1] == pytest.approx(
+    assert relay.chain_and_utility(WEIGHTS)[1] == pytest.approx(
         np.maximum(answering, passing).mean(), abs=0.005
     )
     clear = abs(answering - passing) > 0.01
     assert ((relay.route(rows, WEIGHTS).model == 0) == (answering > passing))[clear].all()
     # It steps aside for a successor that promises much, and answers all if it promises little.
-    assert [relay.promise(WEIGHTS, v)[0].label("ab") for v in (0.95, -0.5)] == ["b", "a"]
+    assert [relay.chain_and_utility(WEIGHTS, v)[0].label("ab") for v in (0.95, -0.5)] == ["b", "a"]
 
 
 def test_a_relay_reads_no_other_members_rows_and_gains_as_the_chain_does(context):

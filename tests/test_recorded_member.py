@@ -33,10 +33,10 @@ def lettered(form, options, gap="\n"):
     return gap.join(form.format(letter, text) for letter, text in zip("ABCD", options, strict=True))
 
 
-def member_of(rows, queries, tmp_path, own_grades=True, **splits):
+def member_of(rows, queries, tmp_path, use_logged_grades=True, **splits):
     pd.DataFrame(rows).assign(model="hosted").to_csv(tmp_path / "log.csv", index=False)
     config = Member(model="hosted", cost=1, recorded=str(tmp_path / "log.csv"))
-    return RecordedMember("big", config, Splits(evaluation=queries, **splits), own_grades)
+    return RecordedMember("big", config, Splits(evaluation=queries, **splits), use_logged_grades)
 
 
 @pytest.mark.parametrize(
@@ -106,7 +106,7 @@ def test_grades_come_from_the_log_or_else_its_answers_or_else_its_responses(tmp_
 
     # The right option is ours at B, and the log's at C.
     assert graded() == ([True, False, False], ["C", "B", "D"])
-    assert graded(own_grades=False) == ([False, True, False], ["C", "B", "D"])
+    assert graded(use_logged_grades=False) == ([False, True, False], ["C", "B", "D"])
     del rows["correct"], rows["answer"]
     assert graded() == ([False, False, True], ["C", "", "B"])
     rows["response"][0] = "{'sol': 3}"

@@ -19,7 +19,7 @@ from disrouter.errors import InputError
 from disrouter.report import page
 from disrouter.report.job import find_jobs
 from disrouter.routers import Router
-from disrouter.spreadsheet import read_own_csv, write_csv
+from disrouter.spreadsheet import read_guarded_csv, write_csv
 from disrouter.tracking.connection import safe_name
 
 QUICK = ("alpha=0.5", "member_worth=false", "fit_repeats=0")
@@ -192,7 +192,7 @@ def test_a_guarded_name_reads_back_as_it_was(tmp_path):
     table = pd.DataFrame({"scope": ["+tools", "'+tools", "'tis", "=1+1", "-", "plain"], "n": -1})
     write_csv(table, tmp_path / "t.csv")
     assert not pd.read_csv(tmp_path / "t.csv")["scope"].str.match("[=+@-]").any()
-    pd.testing.assert_frame_equal(read_own_csv(tmp_path / "t.csv", ["scope"]), table)
+    pd.testing.assert_frame_equal(read_guarded_csv(tmp_path / "t.csv", ["scope"]), table)
 
 
 @pytest.mark.long

@@ -20,7 +20,7 @@ from disrouter.metrics.scopes import scored_weights
 from disrouter.metrics.utility import Weights
 from disrouter.routers import Outcomes, Routes
 from disrouter.routers.agent_router import AgentRouter
-from disrouter.routers.base import Measured
+from disrouter.routers.base import RouteScores
 
 Row = dict[str, Any]
 SINGLE = "best_single"
@@ -106,8 +106,8 @@ class Candidates:
         members: Sequence[str],
         alpha: float,
         rows: Outcomes,
-        held_out: Measured,
-        scored: Measured,
+        held_out: RouteScores,
+        scored: RouteScores,
     ) -> Row:
         every, weights = self.evidence.calibration, Weights.of(self.fitted.formula, alpha)
         best, utility = every.best_single(weights), scored.utility(weights)
@@ -120,7 +120,7 @@ class Candidates:
         )
 
     def _head(
-        self, name: str, members: Sequence[str], target: str, value: float, scored: Measured
+        self, name: str, members: Sequence[str], target: str, value: float, scored: RouteScores
     ) -> Row:
         router, every = self.fitted.routers[name], self.evidence.calibration
         shares = scored_weights(every.benchmarks, self.evidence.unscored)

@@ -16,7 +16,7 @@ from disrouter.outcomes.evidence import Evidence
 from disrouter.progress import log
 from disrouter.routers import Context, Router, Routes
 from disrouter.routers.agent_router import AgentRouter
-from disrouter.routers.base import Measured
+from disrouter.routers.base import RouteScores
 from disrouter.routers.factory import build_router
 from disrouter.routers.fitted import FittedRouter
 from disrouter.routers.self_routing import SelfRouter
@@ -39,8 +39,8 @@ class Decisions:
     utility: np.ndarray
 
     @property
-    def measured(self) -> Measured:
-        return Measured(self.correct, self.cost)
+    def measured(self) -> RouteScores:
+        return RouteScores(self.correct, self.cost)
 
 
 class FittedRouters:
@@ -109,7 +109,7 @@ class FittedRouters:
 
     def decide(self, name: str, weights: Weights, alpha: float) -> Decisions:
         routes = self.fits[name].route(self.evidence.evaluation, weights)
-        correct, cost = self.evidence.measured(routes)
+        correct, cost = self.evidence.score(routes)
         if np.isnan(correct).any():
             raise InputError(
                 f"{name}.route chose an answer that its agent did not write. Add "

@@ -10,7 +10,7 @@ import numpy as np
 from disrouter.evaluation.fitted_routers import MOST_KEPT_ROWS, FittedRouters
 from disrouter.member_names import join_members
 from disrouter.routers import Outcomes, Routes, Weights
-from disrouter.routers.base import Measured
+from disrouter.routers.base import RouteScores
 from disrouter.routers.fitted import FittedRouter
 
 Subset = tuple[int, ...]
@@ -66,7 +66,7 @@ class MemberWorth:
     def _head(self, alpha: float) -> dict[str, Any]:
         return {"pool": self.evidence.pool, "router": self.name, "alpha": alpha}
 
-    def smaller_pool(self, weights: Weights) -> tuple[FittedRouter, Routes, Measured] | None:
+    def smaller_pool(self, weights: Weights) -> tuple[FittedRouter, Routes, RouteScores] | None:
         """The best subset's router, routes and scores, if that is a cascade of some members."""
         if self.name == "best_single":
             return None
@@ -74,7 +74,7 @@ class MemberWorth:
             return None
         fit, evidence = self._among(subset), self.evidence.only(subset)
         routes = fit.route(evidence.evaluation, fit.guarded(weights))
-        return fit, routes, Measured(*evidence.measured(routes))
+        return fit, routes, RouteScores(*evidence.score(routes))
 
     def _refitted(self, subset: Subset) -> FittedRouter:
         whole = self.fitted.fits[self.name]
@@ -88,7 +88,7 @@ class MemberWorth:
         else:
             fit = self._among(subset)
             routes = fit.route(evidence.evaluation, fit.guarded(weights))
-        return np.asarray(weights.utility(*evidence.measured(routes)))
+        return np.asarray(weights.utility(*evidence.score(routes)))
 
     def _quick_routes(self, subset: Subset, rows: Outcomes, weights: Weights) -> Routes:
         """With the safeguard's bonus if the whole pool has it, which saves cross-fitting."""
@@ -103,7 +103,7 @@ class MemberWorth:
             """Its utility, and how many queries each of its members answers."""
             rows = self._among(subset).calibration
             routes = self._quick_routes(subset, rows, weights)
-            utility = rows.row_weights @ rows.measure(routes).utility(weights)
+            utility = rows.row_weights @ rows.score(routes).utility(weights)
             return round(utility, 12), np.bincount(routes.model, minlength=len(subset))
 
         def earned(subset: Subset) -> float:

@@ -46,7 +46,7 @@ class Refitter:
     def _utilities(self, fit: FittedRouter, alphas: Sequence[float]) -> np.ndarray:
         each = [fit.guarded(Weights.of(self.fitted.formula, alpha)) for alpha in alphas]
         rows = self._sample
-        return np.array([rows.measure(fit.route(rows, own)).utility(own) for own in each])
+        return np.array([rows.score(fit.route(rows, own)).utility(own) for own in each])
 
     @cached_property
     def _sample(self) -> Outcomes:

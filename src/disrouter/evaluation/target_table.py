@@ -9,7 +9,7 @@ import pandas as pd
 
 from disrouter.evaluation.fitted_routers import FittedRouters
 from disrouter.progress import log
-from disrouter.routers.base import Measured
+from disrouter.routers.base import RouteScores
 from disrouter.routers.tradeoff import Mix, Tradeoff, at_price
 
 _ROUNDING = 1e-9
@@ -20,8 +20,8 @@ class Reached(NamedTuple):
     """A router's mix for a target, by its expectation on held-out and on evaluation rows."""
 
     mix: Mix
-    held_out: Measured
-    scored: Measured
+    held_out: RouteScores
+    scored: RouteScores
     dollars: np.ndarray
     # Its share of the most accurate member's accuracy, and whether the target is met.
     kept: float
@@ -53,7 +53,7 @@ class TargetTable:
             self.fitted.decide(name, at_price(fit, price, member), price)
             for price, member in mix.sides
         ]
-        scored = Measured(*mix.of(*(np.array(own.measured) for own in pair)))
+        scored = RouteScores(*mix.of(*(np.array(own.measured) for own in pair)))
         dollars = mix.of(*(evidence.used(own.routes, "cost_usd") for own in pair))
         accuracy, cost = np.array(scored) @ rows.row_weights
         kept = accuracy / max((rows.row_weights @ rows.correct).max(), _ROUNDING)

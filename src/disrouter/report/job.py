@@ -15,7 +15,7 @@ from disrouter.files import atomic
 from disrouter.invocation import key_of
 from disrouter.measure import Measure
 from disrouter.member_names import split_members
-from disrouter.spreadsheet import read_own_csv
+from disrouter.spreadsheet import read_guarded_csv
 from disrouter.store.adapters import EXAMPLES, UNFORCED
 
 FORMAT_VERSION = 2
@@ -100,7 +100,7 @@ class Job:
             text = path.read_bytes()
             if len(text) < self.sizes.get(path.name, 0) or not text.endswith(b"\n"):
                 raise ValueError("cut short")
-            return read_own_csv(path, _TEXT_COLUMNS)
+            return read_guarded_csv(path, _TEXT_COLUMNS)
 
     def rows(self, name: str, columns: Sequence[str] | None = None) -> pd.DataFrame:
         """Reads one of the job's Parquet files. Any of `columns` that the file lacks is skipped."""

@@ -6,7 +6,7 @@ from functools import cache
 
 import pandas as pd
 
-from disrouter.metrics.scopes import outcome
+from disrouter.metrics.scopes import significance_mark
 from disrouter.report import markdown
 from disrouter.report.leaderboard import Leaderboard
 from disrouter.report.listings import Listing, listing_of
@@ -49,7 +49,7 @@ def cells_of(leaderboard: Leaderboard) -> Cells:
             behind = lead(leader, alpha, router).get(scope)
             gain = over_best_single(router, alpha).get(scope)
             tied = router == leader or (
-                behind is not None and outcome(behind.low, behind.high) == "tie"
+                behind is not None and significance_mark(behind.low, behind.high) == "tie"
             )
             cells[router, alpha, scope] = Cell(
                 row["utility"],

@@ -324,7 +324,7 @@ class Cascade:
         later_utility = None
         if self._successor:
             later_utility = self._successor.expected_utility(weights, hops + 1)
-        return self._router.promise(weights, later_utility)
+        return self._router.chain_and_utility(weights, later_utility)
 
 
 def _pinned(config: CascadeConfig, name: str) -> Member:

@@ -19,7 +19,7 @@ class FormerTradeoff:
         # The prices that give each point, which is a cost and an accuracy.
         alike: dict[tuple[float, float], list[float]] = {}
         for price in prices_of(fitted):
-            correct, cost = rows.measure(fitted.route(rows, at_price(fitted, price)))
+            correct, cost = rows.score(fitted.route(rows, at_price(fitted, price)))
             point = round(float(shares @ cost), 12), round(float(shares @ correct), 12)
             alike.setdefault(point, []).append(price)
         self._price = {point: prices[len(prices) // 2] for point, prices in alike.items()}

@@ -31,12 +31,12 @@ def join_logs(
     for name, config in settings.pool.members.items():
         if config.recorded and name in (*names, settings.reference):
             # A log's grades are against golds, and say nothing of agreement with a reference.
-            own_grades = settings.reference is None
-            read = partial(RecordedMember, name, config, splits, own_grades, filters)
+            use_logged_grades = settings.reference is None
+            read = partial(RecordedMember, name, config, splits, use_logged_grades, filters)
             path = Path(config.recorded).expanduser()
             if path.is_file():
                 version = str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns
-                given = name, config.model_dump(), own_grades, filters
+                given = name, config.model_dump(), use_logged_grades, filters
                 inputs = ["log", given, version, splits.fingerprints]
                 joined[name] = memoised(inputs, read)
             else:
