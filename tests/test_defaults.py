@@ -108,6 +108,6 @@ def test_the_oracle_and_the_best_single_model_are_those_of_the_replies(job, outc
 def test_the_safeguard_favours_the_best_member_by_two_over_the_root_of_the_rows(defaults, outcomes):
     """At this α not even the oracle's lead on so few rows would lift it."""
     best = utilities(outcomes, "calibration", 0.2).mean().round(9).idxmax()
-    for router in ("disrouter_calibrated", "disrouter_mesh", "disrouter_probe"):
+    for router in ("disrouter_calibrated", "disrouter_mesh", "disrouter_peek"):
         (run,) = defaults.runs(f"params.router = '{router}' and params.alpha = '0.2'")
         assert run.data.params["safeguard"] == f"+{2 / CALIBRATION**0.5:.3f} for {best}"

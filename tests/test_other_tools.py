@@ -125,7 +125,7 @@ def test_an_id_on_two_half_empty_rows_is_one_query(tmp_path, blank):
     assert read.numbers("cost_usd")[by_id, 0] == pytest.approx([n / 1000 for n in range(1, 8)])
     assert re.search("1 of 8 .*Org/Wren-7B", read.notes[0])
     pd.concat([table, other_half]).to_parquet(path)
-    with pytest.raises(InputError, match="'2' .*two rows.* 'Org/Wren-7B'"):
+    with pytest.raises(InputError, match=r"'2' .*two rows.* 'Org/Wren-7B'"):
         ReplayTable(path, None)
 
 
@@ -162,7 +162,7 @@ def test_llmrouterbench_is_read_as_its_own_loader_reads_it(tmp_path):
 def test_runs_that_cannot_be_lined_up_are_refused(tmp_path, monkeypatch):
     write_results(tmp_path, "sums", "wee", [1, 0])
     write_results(tmp_path, "maps", "large", [1, 70])
-    with pytest.raises(InputError, match="no query .*large, wee"):
+    with pytest.raises(InputError, match=r"no query .*large, wee"):
         ReplayTable(tmp_path, None)
     with pytest.raises(InputError, match=r"maps-test-large-\w+.json, row 2: correct is '70'"):
         ReplayTable(tmp_path, None, ["large"]).evidence(0, set())
@@ -244,7 +244,7 @@ def test_shards_are_joined_and_runs_that_overlap_or_differ_are_refused_by_name(t
     assert len(joined.table.query("model == @FLAN and benchmark == 'colours'")) == 6
     assert accuracies(joined)[FLAN, "colours"] == pytest.approx(1 / 3)
     edit(settings, '"batch_size": 8', '"revision": "step100"')
-    with pytest.raises(InputError, match="colours.*revision"):
+    with pytest.raises(InputError, match=r"colours.*revision"):
         read_recording(folder, STRICT)
     earlier.unlink()
     edit(next(folder.glob("wren*/samples_*")), "strict-match", "lenient")
