@@ -14,12 +14,23 @@ _values: OrderedDict[str, Any] = OrderedDict()
 def memoised(inputs: Any, compute: Callable[[], Value]) -> Value:
     """What `compute` gives, which `inputs` must determine. Callers must not change the value."""
     key = digest(inputs)
-    if key not in _values:
-        _values[key] = compute()
-        if len(_values) > _MOST_VALUES:
-            _values.popitem(last=False)
-    _values.move_to_end(key)
-    return cast(Value, _values[key])
+    value = recall(key)
+    if value is None:
+        value = compute()
+        remember(key, value)
+    return cast(Value, value)
+
+def recall(key: str) -> Any:
+    """The value that is remembered under the key, or None."""
+    if key in _values:
+        _values.move_to_end(key)
+    return _values.get(key)
+
+def remember(key: str, value: Any) -> None:
+    """Keeps the value, and drops the least recently used one if there are too many."""
+    _values[key] = value
+    if len(_values) > _MOST_VALUES:
+        _values.popitem(last=False)
 
 
 def forget() -> None:

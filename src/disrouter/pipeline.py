@@ -1,160 +1,76 @@
-"""The kinds of job, each as its stages in order: load, label, train, infer, route, score, log.
+"""The kinds of job, each as its stages in order: load, label, train, infer, fit, score, log.
 
 What a job returns is the metric for a Hydra sweeper.
 """
 
-import json
-from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 from disrouter.agents.factory import build_agent
+from disrouter.artifacts.training import TrainingRecord
 from disrouter.errors import InputError
-from disrouter.grading import grade_all
-from disrouter.pool.dry_run import DryRun
-from disrouter.pool.executor import Executor
-from disrouter.pool.inference import MemberResults, infer_for_routing, infer_held_out
-from disrouter.pool.labelling import label
-from disrouter.pool.member import PoolMember
-from disrouter.pool.plan import summarise
-from disrouter.pool.training import train_agents
-from disrouter.progress import log
-from disrouter.report.plan import show_plan
-from disrouter.report.trainings import TrainingJob
-from disrouter.routers.factory import Needs
 from disrouter.serving.cascade_writer import write_cascade_config
-from disrouter.stages.context import JobContext, MemberWork
-from disrouter.stages.load import (
-    Pool,
-    check_pool_fits,
-    describe,
-    load_pool,
-    load_table,
-    load_trainee,
-)
-from disrouter.stages.order import by_measured_cost
-from disrouter.stages.recorded import recorded_results
-from disrouter.stages.reference import take_golds_from_reference
+from disrouter.stages.evidence import gather_evidence
+from disrouter.stages.infer import infer, infer_held_out
+from disrouter.stages.job import JobContext, MemberWork
+from disrouter.stages.load import Pool, describe, load_pool, load_table, load_trainee
+from disrouter.stages.member import PoolMember
+from disrouter.stages.plan import DryRun, write_plan
+from disrouter.stages.prepare import prepare_pool, read_logs, take_golds_from_reference
 from disrouter.stages.register import conclude_training, register, write_training_tables
-from disrouter.stages.results import gather_evidence, log_results, route, score
-from disrouter.stages.sweep import once_per_sweep
+from disrouter.stages.results import fit_routers, log_results, route_and_score
+from disrouter.stages.sweep import SharedResults
+from disrouter.stages.train import label, train_agents
 from disrouter.tracking.connection import without_secrets
 
 
 def run(job: JobContext) -> float:
     """Trains what is missing, routes the evaluation rows, and logs the scores."""
-    pool = prepare(job)
+    pool = prepare_pool(job)
     facts = describe(job, pool)
     with job.tracker.job_run(job.settings.pool.label, facts) as mlflow_run:
-        found, registered = read_logs(job, pool), {}
+        results = read_logs(job, pool)
+        registered = {}
         for member in pool.members:
             needs = pool.needs_of(member)
-            collect = partial(label_train_infer, job, member, needs, job.executor)
-            found[member.name] = once_per_sweep(member, needs, collect)
-            registered[member.name] = register(job, member, needs, found[member.name])
+            shared = SharedResults(member, needs)
+            found = shared.from_earlier_job()
+            if found is None:
+                with job.loaded(member):
+                    labels = label(member, needs)
+                    learned = train_agents(member, labels, needs, job.executor)
+                    found = infer(member, learned, needs)
+                shared.keep(found)
+            results[member.name] = found
+            registered[member.name] = register(job, member, needs, found)
+
         with job.new_outputs() as folder:
-            write_training_tables(found, folder)
-            evidence = gather_evidence(job, pool, found, registered, facts, folder)
-            analysis = route(job, pool.routers, evidence)
-            addresses = {name: own.addresses for name, own in registered.items()}
-            models = [member.model for member in pool.members]
+            write_training_tables(results, folder)
+            evidence = gather_evidence(job, pool, results, registered, facts, folder)
+            analysis = fit_routers(job, pool.routers, evidence)
             write_cascade_config(
                 folder,
-                mlflow_run.id,
-                job.settings,
-                pool.splits,
-                models,
-                found,
-                addresses,
-                analysis.fitted,
+                run_id=mlflow_run.id,
+                settings=job.settings,
+                splits=pool.splits,
+                models=[member.model for member in pool.members],
+                results=results,
+                addresses={name: done.addresses for name, done in registered.items()},
+                fitted=analysis.fitted,
             )
-            results = score(job, analysis, folder)
-        log_results(job, results, mlflow_run)
-    return results.objective(job.settings.objective)
-
-
-def members_with_weights(job: JobContext) -> list[str]:
-    """The members whose work needs a device. It refuses bad input as `run` does, with no model."""
-    trial = JobContext(job.settings, job.folder, job.invocation)
-    pool = load_pool(trial, DryRun())
-    return [member.name for member in pool.members if member.model.engine.can_train]
-
-
-def run_member(job: JobContext, name: str) -> MemberWork:
-    """One member's part of `run`, for a cluster's worker. Its results go to the store."""
-    pool = prepare(job)
-    member = next(member for member in pool.members if member.name == name)
-    label_train_infer(job, member, pool.needs_of(member), job.executor)
-    job.count_judge_calls()
-    engine = member.model.engine
-    return MemberWork(replace(job.stats, used_calls=[]), engine.dtype, engine.precision)
-
-
-def prepare(job: JobContext, dry_run: DryRun | None = None) -> Pool:
-    """The pool, with golds on its rows and its members in order of what they really cost."""
-    pool = load_pool(job, dry_run)
-    if not dry_run:
-        job.connection.experiment(job.tracker.experiment)  # Fails before any model works.
-    if cheapest_first := by_measured_cost(job, pool):
-        job.settings = cheapest_first
-        pool = load_pool(job, dry_run)
-    take_golds_from_reference(job, pool, dry_run)
-    return pool
-
-
-def read_logs(job: JobContext, pool: Pool) -> dict[str, MemberResults]:
-    """The results of the recorded members that the run routes to."""
-    grade = job.judge or grade_all
-    return {
-        name: recorded_results(member, pool.splits, pool.needs.splits, grade)
-        for name, member in pool.recorded.items()
-        if name in pool.names
-    }
-
-
-def label_train_infer(
-    job: JobContext,
-    member: PoolMember,
-    needs: Needs,
-    executor: Executor,
-    infer: Callable[[PoolMember, Needs], MemberResults] = infer_for_routing,
-) -> MemberResults:
-    """All of one member's model work, so that only one model is in memory at a time."""
-    with job.using(member):
-        with job.stats.stage("label"):
-            label(member, needs)
-        with job.stats.stage("train"):
-            train_agents(member, needs.agents, executor)
-        with job.stats.stage("replies"):
-            return infer(member, needs)
+            scores = route_and_score(job, analysis, folder)
+        log_results(job, scores, mlflow_run)
+    return scores.objective(job.settings.objective)
 
 
 def replay(job: JobContext) -> float:
-    """Routes, scores and logs on recorded outcomes, with no pool model."""
+    """Fits, scores and logs on recorded outcomes, with no pool model."""
     routers, evidence = load_table(job)
     with job.tracker.job_run(evidence.pool, evidence.facts) as mlflow_run:
         with job.new_outputs() as folder:
-            results = score(job, route(job, routers, evidence), folder)
-        log_results(job, results, mlflow_run)
-    return results.objective(job.settings.objective)
-
-
-def plan(job: JobContext) -> None:
-    """Says what `run` still has to do, by running its stages with an executor that only counts."""
-    pool = prepare(job, dry_run := DryRun())
-    read_logs(job, pool)  # A judge may have to grade them.
-    for member in pool.members:
-        label_train_infer(job, member, pool.needs_of(member), dry_run)
-    device = pool.members[0].model.engine.place if pool.members else "no device"
-    planned = summarise(dry_run, job.store, device, job.settings)
-    (path := job.folder / "plan.json").write_text(json.dumps(planned, indent=2))
-    show_plan(planned, job.settings.pool.label, job.invocation.overrides)
-    try:
-        if planned["model_calls"] and job.settings.engine.device != "cuda":
-            check_pool_fits(job, pool.needs.trains)
-    except InputError as error:
-        log.warning("`run` would be refused: %s To plan for a GPU, add engine.device=cuda.", error)
-    print(f"\nWrote {path}")
+            analysis = fit_routers(job, routers, evidence)
+            scores = route_and_score(job, analysis, folder)
+        log_results(job, scores, mlflow_run)
+    return scores.objective(job.settings.objective)
 
 
 def train(job: JobContext) -> float:
@@ -162,13 +78,59 @@ def train(job: JobContext) -> float:
     settings = job.settings
     if settings.model is None:
         raise InputError("Name the model to train: disrouter train model=ID_OR_FOLDER.")
-    agent, asked = build_agent(settings.method, settings.agent), job.invocation
-    overrides = list(map(without_secrets, asked.overrides))
-    record = TrainingJob(settings.launch, asked.started, settings.model, agent.name, overrides)
+    agent = build_agent(settings.method, settings.agent)
+    record = TrainingRecord(
+        sweep=settings.launch,
+        started=job.invocation.started,
+        model=settings.model,
+        method=agent.name,
+        overrides=[without_secrets(override) for override in job.invocation.overrides],
+    )
     with job.tracker.training_run(record, job.folder):
         pool = load_trainee(job, settings.model, agent)
         take_golds_from_reference(job, pool)
-        member, needs = pool.members[0], pool.needs
-        outcomes = label_train_infer(job, member, needs, job.executor, infer_held_out)
-        registered = register(job, member, needs, outcomes)
-        return conclude_training(job, record, member, agent, outcomes, registered)
+        member = pool.members[0]
+        with job.loaded(member):
+            labels = label(member, pool.needs)
+            learned = train_agents(member, labels, pool.needs, job.executor)
+            results = infer_held_out(member, learned, pool.needs)
+        registered = register(job, member, pool.needs, results)
+        return conclude_training(job, record, member, agent, results, registered)
+
+
+def plan(job: JobContext) -> None:
+    """Says what `run` still has to do, by running its stages with an executor that only counts."""
+    counter = DryRun()
+    job.executor = counter
+    pool = prepare_pool(job)
+    read_logs(job, pool)  # A judge may have to grade them.
+    for member in pool.members:
+        _do_model_work(job, pool, member)
+    write_plan(job, pool, counter)
+
+
+def members_with_weights(job: JobContext) -> list[str]:
+    """The members whose work needs a device. It refuses bad input as `run` does, with no model."""
+    trial = JobContext(job.settings, job.folder, job.invocation)
+    trial.executor = DryRun()
+    pool = load_pool(trial)
+    return [member.name for member in pool.members if member.model.engine.can_train]
+
+
+def run_member(job: JobContext, name: str) -> MemberWork:
+    """One member's part of `run`, for a cluster's worker. Its results go to the store."""
+    pool = prepare_pool(job)
+    member = next(member for member in pool.members if member.name == name)
+    _do_model_work(job, pool, member)
+    job.count_judge_calls()
+    engine = member.model.engine
+    return MemberWork(replace(job.stats, used_calls=[]), engine.dtype, engine.precision)
+
+
+def _do_model_work(job: JobContext, pool: Pool, member: PoolMember) -> None:
+    """Hands the executor all that `run` would for this member, and keeps no result."""
+    needs = pool.needs_of(member)
+    with job.loaded(member):
+        labels = label(member, needs)
+        learned = train_agents(member, labels, needs, job.executor)
+        infer(member, learned, needs)

@@ -1,1 +1,1 @@
-"""The stages around the model work, which `pipeline.py` puts in order."""
+"""The stages of a job, which `pipeline.py` puts in order."""

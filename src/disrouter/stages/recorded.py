@@ -17,7 +17,7 @@ from disrouter.routers.costs import MEASURES
 from disrouter.routers.factory import Needs
 from disrouter.tasks.splits import Splits
 
-_TO_MEASURE = {
+_AMOUNTS_NEEDED = {
     "dollars": "a cost_usd column, or tokens_in and tokens_out with the member's `price`",
     "compute": "tokens_in and tokens_out columns, and the member's `parameters`",
 }
@@ -27,20 +27,22 @@ def join_logs(
     settings: Settings, splits: Splits, names: Sequence[str]
 ) -> dict[str, RecordedMember]:
     """By name, those that are recorded among these members and the job's reference."""
-    joined, filters = {}, settings.lm_eval_filter or []
+    filters = settings.lm_eval_filter or []
+    # A log's grades are against golds, and say nothing of agreement with a reference.
+    keeps_grades = settings.reference is None
+    joined = {}
     for name, config in settings.pool.members.items():
-        if config.recorded and name in (*names, settings.reference):
-            # A log's grades are against golds, and say nothing of agreement with a reference.
-            own_grades = settings.reference is None
-            read = partial(RecordedMember, name, config, splits, own_grades, filters)
-            path = Path(config.recorded).expanduser()
-            if path.is_file():
-                version = str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns
-                given = name, config.model_dump(), own_grades, filters
-                inputs = ["log", given, version, splits.fingerprints]
-                joined[name] = memoised(inputs, read)
-            else:
-                joined[name] = read()
+        is_used = name in names or name == settings.reference
+        if not (config.recorded and is_used):
+            continue
+        read = partial(RecordedMember, name, config, splits, keeps_grades, filters)
+        path = Path(config.recorded).expanduser()
+        if path.is_file():
+            version = [str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns]
+            given = [name, config.model_dump(), keeps_grades, filters]
+            joined[name] = memoised(["log", given, version, splits.fingerprints], read)
+        else:
+            joined[name] = read()
     return joined
 
 
@@ -48,7 +50,8 @@ def covered_by(
     member: RecordedMember, splits: Splits, needs: Needs, is_reference: bool
 ) -> tuple[Splits, list[str]]:
     """The splits without the held-out rows that the log lacks, and sentences that count those."""
-    calibration, evaluation = member.among(splits.calibration), member.among(splits.evaluation)
+    calibration = member.among(splits.calibration)
+    evaluation = member.among(splits.evaluation)
     if not evaluation:
         raise InputError(
             f"{member.path} has none of the {len(splits.evaluation):,} evaluation questions, such "
@@ -66,7 +69,7 @@ def covered_by(
         splits,
         calibration=calibration,
         evaluation=evaluation,
-        scored_split={name: own for name, own in splits.scored_split.items() if name in scored},
+        scored_split={name: split for name, split in splits.scored_split.items() if name in scored},
         out_of_domain=scored - {query.benchmark for query in splits.train + calibration},
     )
     notes = []
@@ -93,7 +96,7 @@ def covered_by(
     return covered, notes
 
 
-def check_measured(member: RecordedMember, splits: Splits, settings: Settings) -> None:
+def check_has_amounts(member: RecordedMember, splits: Splits, settings: Settings) -> None:
     """Refuses a log that lacks the amounts which `cost_by` goes by."""
     if settings.cost_by == "fixed":
         return
@@ -102,7 +105,7 @@ def check_measured(member: RecordedMember, splits: Splits, settings: Settings) -
     if unknown.any():
         raise InputError(
             f"cost_by={settings.cost_by} cannot price {unknown.sum():,} of {member.name}'s "
-            f"replies. Give {member.path} {_TO_MEASURE[settings.cost_by]}."
+            f"replies. Give {member.path} {_AMOUNTS_NEEDED[settings.cost_by]}."
         )
 
 

@@ -24,6 +24,9 @@ from disrouter.routers.factory import Needs
 from disrouter.spreadsheet import write_csv
 from disrouter.stages.context import JobContext
 from disrouter.store.adapters import EXAMPLES, UNFORCED, read_table
+import shlex
+from disrouter.artifacts.score_name import as_written, score_name
+from disrouter.stages.member import for_hydra, scenarios_override
 
 _TRAINING_COLUMNS = {
     EXAMPLES: ["query_id", "scenario", "prompt", "target", "p"],
@@ -46,44 +49,53 @@ class Registration:
 
 
 def register(
-    job: JobContext, member: PoolMember, needs: Needs, outcomes: MemberResults
+    job: JobContext, member: PoolMember, needs: Needs, results: MemberResults
 ) -> Registration:
     done = Registration()
-    marks = defaultdict(list, {name: ["not trained"] for name in outcomes.skipped})
-    if outcomes.skipped and outcomes.label_summary:
+    # By kind of agent: short marks for its rows of self_assessment.csv.
+    marks = defaultdict(list, {name: ["not trained"] for name in results.skipped})
+    if results.skipped and results.label_summary:
         done.notes.append(
-            f"{member.name} was not trained ({', '.join(outcomes.skipped)}), so it answers or "
-            f"rejects everything. Its labels can teach it nothing: {outcomes.label_summary.problem}"
+            f"{member.name} was not trained ({', '.join(results.skipped)}), so it answers or "
+            f"rejects everything. Its labels can teach it nothing: {results.label_summary.problem}"
         )
     for agent in member.lineage(needs.agents):
-        judged = review(agent, outcomes, member.splits.calibration)
+        trained = results.adapters.get(agent.name)
+        history = trained.manifest.history if trained else None
+        judged = review(agent, results.held_out, member.splits.calibration, history)
         if judged:
             done.reviews[agent.name] = judged
-        trained = outcomes.adapters.get(agent.name)
         if trained is None:
             continue
-        if judged and judged.outcome == "worse":
+        if judged and judged.judgement == "worse":
             marks[agent.name].append(f"worse: {judged.reason}")
             done.notes.append(f"{member.name}'s {agent.name} agent did not work: {judged.reason}.")
-        rates = _answer_rates(agent, outcomes.assessments)
+        rates = _answer_rates(agent, results.assessments)
         if (np.diff(rates) < -_TOLERATED_FALL).any():
             marks[agent.name].append("its answer rate falls as α rises")
             done.notes.append(
                 f"{member.name}'s {agent.name} agent has not learned its scenarios: its answer "
                 f"rate falls as α rises ({', '.join(f'{rate:.0%}' for rate in rates)})."
             )
-        own = judged if trained.manifest.method == agent.name else None
-        tables = _training_tables(member.name, agent.name, trained)
-        with job.store.lock(trained.adapter.digest, f"{member.name}: registering"):
-            # A folder of the user's is left as it is.
-            if own and trained.adapter.path.is_relative_to(job.store.root):
-                write_verdict(trained.adapter.path, own.for_card)
-            done.addresses[agent.name] = job.registry.register(*trained, own, tables)
-    done.assessments = [
-        replace(assessment, note="; ".join(marks[assessment.agent.partition("/")[0]]))
-        for assessment in outcomes.assessments
-    ]
+        done.addresses[agent.name] = _register_adapter(job, member, agent, trained, judged)
+    for assessment in results.assessments:
+        kind = assessment.agent.partition("/")[0]
+        done.assessments.append(replace(assessment, note="; ".join(marks[kind])))
     return done
+
+def _register_adapter(
+    job: JobContext, member: PoolMember, agent: Agent, trained: TrainedAdapter, judged: Review | None
+) -> str:
+    """Puts the review on the adapter's card, and the adapter in the registry."""
+    adapter, manifest = trained
+    if manifest.method != agent.name:  # This agent only borrows another kind's adapter.
+        judged = None
+    tables = _training_tables(member.name, agent.name, trained)
+    with job.store.lock(adapter.digest, f"{member.name}: registering"):
+        # A folder of the user's is left as it is.
+        if judged and adapter.path.is_relative_to(job.store.root):
+            write_verdict(adapter.path, judged.for_card)
+        return job.registry.register(adapter, manifest, judged, tables)
 
 
 def write_training_tables(members: Mapping[str, MemberResults], folder: Path) -> None:
@@ -118,39 +130,63 @@ def _answer_rates(agent: Agent, assessments: Sequence[SelfAssessment]) -> list[f
 
 def conclude_training(
     job: JobContext,
-    record: TrainingJob,
+    record: TrainingRecord,
     member: PoolMember,
     agent: Agent,
-    outcomes: MemberResults,
+    results: MemberResults,
     done: Registration,
 ) -> float:
-    """Prints and logs a `train` job's verdict. Returns its AUROC, or 0 if it is of no use."""
-    rows, judged = member.splits.calibration, done.reviews[agent.name]
-    scopes = Scopes([query.benchmark for query in rows])
+    """Prints and logs a `train` job's review. Returns its AUROC, or 0 if it is of no use."""
+    judged = done.reviews[agent.name]
+    scopes = Scopes([query.benchmark for query in member.splits.calibration])
     table = assessment_tables(done.assessments, scopes)["self_assessment"]
-    measure = Measure.of(job.settings.reference)
-    write_csv(measure.columns(table), path := job.folder / "self_assessment.csv")
-    write_training_tables({member.name: outcomes}, job.folder)
+    written = as_written(table, score_name(job.settings.reference))
+    path = job.folder / "self_assessment.csv"
+    write_csv(written, path)
+    write_training_tables({member.name: results}, job.folder)
     job.write_stats()
-    record.verdict, record.reason, record.metrics = judged.outcome, judged.reason, judged.metrics
+    record.verdict = judged.judgement
+    record.reason = judged.reason
+    record.metrics = judged.metrics
+
     terminal.show_examples(job.folder / EXAMPLES)
     terminal.show_assessment(table)
     terminal.show_review(judged)
-    trained, usable = outcomes.adapters.get(agent.name), judged.outcome != "worse"
+    trained = results.adapters.get(agent.name)
+    is_usable = judged.judgement != "worse"
     if trained:
         record.adapter = done.addresses[agent.name]
         if trained.manifest.method == agent.name:
-            job.registry.log_assessment(trained.adapter, judged, measure.columns(table), path)
+            job.registry.log_assessment(trained.adapter, judged, written, path)
             job.registry.log_curves(trained.manifest)
-        if usable:
-            terminal.show_how_to_add(member, agent, record.adapter, trained.adapter.path)
+        if is_usable:
+            _show_how_to_add(member, agent, record.adapter, trained.adapter.path)
         else:
             print("It is tagged verdict=worse in MLflow. Do not put it in a pool.")
-    elif not outcomes.linear_probes:
+    elif not results.linear_probes:
         print(f"\n{agent.name} has no `objective`, so there is no adapter to register.")
-    elif usable:
+    elif is_usable:
         print(
             f"\nIts linear probe is in the store, and needs no adapter. A run with the same "
             f"rows and routers=[disrouter_{agent.name}] uses it."
         )
-    return judged.auroc.value if usable and not math.isnan(judged.auroc.value) else 0.0
+    if not is_usable or math.isnan(judged.auroc.value):
+        return 0.0
+    return judged.auroc.value
+
+def _show_how_to_add(member: PoolMember, agent: Agent, uri: str, folder: Path) -> None:
+    model = member.model
+    pool = member.settings.pool
+    sized = [(other.parameters, other.cost) for other in pool.members.values() if other.parameters]
+    sizes, costs = np.transpose(sorted(sized) or [(1.0, 0.1)])
+    cost = np.interp(np.log(model.engine.parameters), np.log(sizes), costs)
+    fields = model.member.model_dump(exclude_defaults=True)
+    fields |= {"model": model.identity.name, "cost": round(float(cost), 2), "adapter": uri}
+    overrides = [f"+pool.members.mine={for_hydra(fields)}"]
+    if "scenarios" in agent.options:
+        overrides.append(scenarios_override(agent.name, agent.options["scenarios"]))
+    print(
+        f"\nRegistered as {uri}; the adapter is also in {folder}\n"
+        f"Add it to a pool with this override (its cost is placed by size among {pool.name}'s):\n"
+        f"  {shlex.join(overrides)}"
+    )

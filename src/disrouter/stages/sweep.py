@@ -1,4 +1,4 @@
-"""What is done once for a sweep: the members' model work, and the summary at its end."""
+"""What a sweep's jobs share, what a failed one leaves, and the summary at the sweep's end."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -20,35 +20,55 @@ from disrouter.spreadsheet import write_csv
 from disrouter.stages.context import JobContext
 from disrouter.tracking.connection import Connection, reason_of, without_secrets
 from disrouter.tracking.jobs import log_figures, log_seeds
+from disrouter import memo
+from disrouter.hashing import digest
+from disrouter.artifacts.score_name import as_written
+from disrouter.report.groups import group_jobs
 
-# A member's outcomes do not depend on these settings.
+# A member's results do not depend on these settings.
 _ROUTING_ONLY = {"alpha", "utility", "pool", "routers", "router", "rule", "scorer"}
 _ROUTING_ONLY |= {"budget", "keep", "target_confidence", "safeguard", "fit_repeats"}
 _ROUTING_ONLY |= {"cost_by", "member_worth", "objective"}
 
 
-def once_per_sweep(
-    member: PoolMember, needs: Needs, collect: Callable[[], MemberResults]
-) -> MemberResults:
-    """What `collect` gives, or gave to an earlier job that differs only in its routing."""
-    model, stats = member.model, member.model.stats
-    before = len(stats.used_calls)
+class SharedResults:
+    """One member's results, shared in memory by the jobs that differ only in their routing.
 
-    def counted() -> tuple[MemberResults, list[str]]:
-        return collect(), stats.used_calls[before:]
+    It is made before the member's work, so that it can tell which stored calls that work used.
+    """
 
-    inputs = [
-        *("outcomes", model.name, model.keys.current, model.member.model_dump()),
-        *(
+    def __init__(self, member: PoolMember, needs: Needs) -> None:
+        model = member.model
+        self._stats = model.stats
+        self._calls_before = len(model.stats.used_calls)
+        self._key = digest(
+            "results",
+            model.name,
+            model.keys.current,
+            model.member.model_dump(),
             member.settings.model_dump(mode="json", exclude=_ROUTING_ONLY),
             member.splits.fingerprints,
-        ),
-        *(needs.splits, [agent.name for agent in needs.agents]),
-        *(needs.every_answer, needs.labels, needs.targets),
-    ]
-    outcomes, calls = memoised(inputs, counted)
-    stats.used_calls += calls
-    return outcomes
+            needs.splits,
+            [agent.name for agent in needs.agents],
+            needs.every_answer,
+            needs.labels,
+            needs.targets,
+        )
+
+    def from_earlier_job(self) -> MemberResults | None:
+        """The results, if there are any. Their calls then count as used by this job."""
+        kept: tuple[MemberResults, list[str]] | None = memo.recall(self._key)
+        if kept is None:
+            return None
+        results, calls = kept
+        self._stats.used_calls += calls
+        return results
+
+    def keep(self, results: MemberResults) -> None:
+        calls = self._stats.used_calls[self._calls_before :]
+        memo.remember(self._key, (results, calls))
+
+
 
 
 @contextmanager
@@ -77,15 +97,18 @@ def finish_sweep(verb: str, folder: Path, launch: tuple[str, int], uri: str | No
     failures = [failure for failure in find_failures(folder) if failure.launch == launch]
     problems = list(map(str, failures))
     if verb == "train":
-        if trainings := [job for job in find_trainings(folder) if job.launch == launch]:
+        trainings = [record for record in find_trainings(folder) if record.launch == launch]
+        if trainings:
             write_csv(training_table(trainings), folder / "trainings.csv")
             terminal.show_trainings(trainings)
-    elif jobs := [job for job in find_jobs(folder) if job.launch == launch]:
-        problems += [line for line in missing_jobs(jobs, failures) if line not in problems]
-        try:
-            _summarise(jobs, folder, Connection(uri, reached=True))
-        except (DisrouterError, OSError) as error:
-            problems.append(f"The sweep's figures failed: {error}")
+    else:
+        jobs = [job for job in find_jobs(folder) if job.launch == launch]
+        if jobs:
+            problems += [line for line in missing_jobs(jobs, failures) if line not in problems]
+            try:
+                _summarise(jobs, folder, Connection(uri, reached=True))
+            except (DisrouterError, OSError) as error:
+                problems.append(f"The sweep's figures failed: {error}")
     if problems:
         raise DisrouterError("\n  ".join(["The sweep is not complete.", *problems]))
 
@@ -101,7 +124,7 @@ def _summarise(jobs: Sequence[Job], folder: Path, connection: Connection) -> Non
     log_figures(connection, run_id, [figure.path for figure in figures])
     repeated = [board for board in summary.leaderboards if len(board.group.seeds) > 1]
     if repeated:
-        tables = [board.group.measure.columns(board.seed_table()) for board in repeated]
+        tables = [as_written(board.seed_table(), board.group.score_name) for board in repeated]
         write_csv(pd.concat(tables), folder / "seeds.csv")
         log_seeds(connection, run_id, folder / "seeds.csv")
     print(f"\nSweep {jobs[0].launch[0]}: its figures are on run {run_id}.")

@@ -3,7 +3,6 @@
 import json
 import re
 from pathlib import Path
-
 from disrouter.files import atomic
 from disrouter.measure import worded_settings
 from disrouter.store.adapters import Manifest

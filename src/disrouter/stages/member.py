@@ -1,4 +1,4 @@
-"""One model of a pool, with what the label and train stages have made for it."""
+"""One model of a pool, with the job's rows and any adapter that its config gives it."""
 
 import json
 import shlex
@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
-
 from disrouter.agents import Agent, Seat
 from disrouter.agents.factory import build_agent
 from disrouter.agents.paper import SCENARIOS
@@ -30,10 +29,13 @@ class TrainedAdapter(NamedTuple):
 
 
 class PoolMember:
-    """A model and the job's rows. The label and train stages fill in its labels and adapters."""
+    """A model behind the store, with the rows and settings that the stages ask it by."""
 
     def __init__(self, model: CachedModel, splits: Splits, settings: Settings) -> None:
-        self.name, self.model, self.splits, self.settings = model.name, model, splits, settings
+        self.name = model.name
+        self.model = model
+        self.splits = splits
+        self.settings = settings
         # The model that writes its labels: itself, or the same model on a server.
         self.labeller = model
         self.seat = Seat.of(
@@ -44,14 +46,6 @@ class PoolMember:
         )
         # The adapter that its config names.
         self.given = self._open_given() if model.member.adapter else None
-        self.labels: list[Label] = []
-        self.label_summary: LabelSummary | None = None
-        # These two are by the name of a kind of agent. An assessor stands in for an adapter: it
-        # gives a confidence from the question alone, with no model call.
-        self.adapters: dict[str, TrainedAdapter] = {}
-        self.assessors: dict[str, Arrays] = {}
-        # The trainings that were skipped, since the labels could teach nothing.
-        self.skipped: list[str] = []
 
     def lineage(self, agents: Sequence[Agent]) -> list[Agent]:
         """The agents, each after the kind whose adapter it continues."""
@@ -77,17 +71,10 @@ class PoolMember:
         return wanted and not (self.trains(agent) or self.is_given(agent))
 
     def _open_given(self) -> TrainedAdapter:
+        """The adapter that the config names. It is refused if it does not suit this run."""
         adapter, manifest = open_adapter(Path(str(self.model.member.adapter)).expanduser())
-        key, identity = f"pool.members.{self.model.name}.adapter", self.model.identity
-        # A server does not say which revision it holds.
-        same = identity.has_revision(manifest.revision)
-        if not (same if identity.revision else manifest.model == identity.name):
-            raise InputError(
-                f"{key} belongs to another base model, "
-                f"{manifest.model} at {manifest.revision[:12]}, "
-                f"not {identity.name} at {identity.revision[:12]}. Set the member's model and "
-                "revision to match, or train a new adapter."
-            )
+        key = f"pool.members.{self.name}.adapter"
+        self._check_base_model(key, manifest)
         if manifest.prompt != self.settings.prompt:
             raise InputError(
                 f"{key} was trained with prompt={manifest.prompt}. Run with that, "
@@ -97,17 +84,35 @@ class PoolMember:
         self._check_scenarios(key, manifest)
         if not self.model.engine.can_train or self.settings.engine.backend == "vllm":
             require_check(self.name, adapter)
-        trained = set(manifest.topics)
-        if seen := {
-            stem(query)
-            for query in self.splits.calibration + self.splits.evaluation
-            if trained & set(map(topic_digest, {stem(query), *topics([query])}))
-        }:
+        self._check_no_leak(key, manifest)
+        return TrainedAdapter(adapter, manifest)
+
+    def _check_base_model(self, key: str, manifest: Manifest) -> None:
+        identity = self.model.identity
+        if identity.revision:
+            is_same = identity.has_revision(manifest.revision)
+        else:  # A server does not say which revision it holds.
+            is_same = manifest.model == identity.name
+        if not is_same:
+            raise InputError(
+                f"{key} belongs to another base model, "
+                f"{manifest.model} at {manifest.revision[:12]}, "
+                f"not {identity.name} at {identity.revision[:12]}. Set the member's model and "
+                "revision to match, or train a new adapter."
+            )
+
+    def _check_no_leak(self, key: str, manifest: Manifest) -> None:
+        trained_on = set(manifest.topics)
+        seen = set()
+        for query in self.splits.calibration + self.splits.evaluation:
+            names = [stem(query), *topics([query])]
+            if any(topic_digest(name) in trained_on for name in names):
+                seen.add(stem(query))
+        if seen:
             raise InputError(
                 f"{key} was trained on {len(seen)} of this run's held-out questions or passages. "
                 "Use the data and data.seed that it was trained with, or train a new one."
             )
-        return TrainedAdapter(adapter, manifest)
 
     def _check_scenarios(self, key: str, manifest: Manifest) -> None:
         if manifest.method not in self.settings.agent:
@@ -124,19 +129,20 @@ class PoolMember:
         """Refuses an adapter that would be given other prompts than it was trained on."""
         # A served member's adapter runs here if its weights do.
         engine = getattr(self.model.engine, "local", self.model.engine)
-        then, now = manifest.settings.get("chat_template_kwargs", {}), engine.template
-        names = {*then, *now}
+        then = manifest.settings.get("chat_template_kwargs", {})
+        now = engine.template
+        names = set(then) | set(now)
         if not engine.in_process:  # A server cannot be given the date.
             names.discard("strftime_now")
-        if differing := sorted(name for name in names if then.get(name) != now.get(name)):
-            settings = (
-                f"++pool.members.{self.name}.chat_template_kwargs.{name}="
-                + json.dumps(then.get(name), ensure_ascii=False)
-                for name in differing
-            )
+        overrides = []
+        for name in sorted(names):
+            if then.get(name) != now.get(name):
+                value = json.dumps(then.get(name), ensure_ascii=False)
+                overrides.append(f"++pool.members.{self.name}.chat_template_kwargs.{name}={value}")
+        if overrides:
             raise InputError(
                 f"{key} was trained with other chat_template_kwargs. Run with "
-                f"{shlex.join(settings)}, or train a new one."
+                f"{shlex.join(overrides)}, or train a new one."
             )
 
 

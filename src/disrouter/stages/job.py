@@ -7,19 +7,20 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
-
 from disrouter.config import Settings
 from disrouter.engines.judge import Judge
 from disrouter.engines.stats import RunStats
 from disrouter.files import PARTIAL_PREFIX
 from disrouter.invocation import Invocation
-from disrouter.pool.executor import Executor
+
 from disrouter.pool.member import PoolMember
 from disrouter.report.job import clear_outputs
 from disrouter.store import Store
 from disrouter.tracking.connection import USUAL_EXPERIMENT, Connection
 from disrouter.tracking.registry import Registry
 from disrouter.tracking.tracker import Tracker
+from disrouter.stages.adapter_training import Executor
+from contextlib import ExitStack
 
 
 @dataclass(frozen=True)
@@ -67,19 +68,24 @@ class JobContext:
 
     @cached_property
     def executor(self) -> Executor:
-        return Executor(self.registry)
+        """What does the work that the store lacks. `plan` puts a `DryRun` in its place."""
+        return Executor(open_registry=lambda: self.registry)
 
     @contextmanager
-    def using(self, member: PoolMember) -> Iterator[None]:
-        """Lets a member's model load, and unloads it afterwards."""
-        on_gpu = member.model.engine.can_train and member.model.engine.device == "cuda"
-        with self.store.lock("gpu", member.name) if self.takes_turns and on_gpu else nullcontext():
+    def loaded(self, member: PoolMember) -> Iterator[None]:
+        """Lets a member's model load if a call needs it, and unloads it afterwards."""
+        engine = member.model.engine
+        on_gpu = engine.can_train and engine.device == "cuda"
+        with ExitStack() as held:
+            if self.takes_turns and on_gpu:
+                held.enter_context(self.store.lock("gpu", member.name))
             try:
                 yield
             finally:
-                member.model.engine.unload()
+                engine.unload()
                 if self.takes_turns and self.judge:
                     self.judge.model.engine.unload()
+
 
     def take_over(self, work: dict[str, MemberWork]) -> None:
         """Counts a cluster's work as this job's, and has the job look it up in the same dtype."""

@@ -1,0 +1,1 @@
+"""The files that a job writes, with the reading of their older formats."""

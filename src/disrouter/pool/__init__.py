@@ -1,1 +1,0 @@
-"""A pool's members, and the stages that run their models: label, train and infer."""
