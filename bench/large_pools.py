@@ -12,8 +12,8 @@ from pathlib import Path
 import pandas as pd
 from recorded_pools import FIVE, costs_of
 
+from disrouter.artifacts.job import find_jobs
 from disrouter.cli import main
-from disrouter.report.job import find_jobs
 
 ROUTERS = "disrouter_mesh,automix,routellm,graphrouter,knn,cluster,forc,best_single"
 

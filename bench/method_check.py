@@ -19,7 +19,7 @@ from steps_pool import POOL, teach, write_questions
 from disrouter.agents.paper import SCENARIOS
 from disrouter.cli import main as disrouter
 from disrouter.engines import hardware
-from disrouter.files import atomic
+from disrouter.support.files import atomic
 
 AGENTS = ["disrouter_sft", "disrouter_rl", "disrouter_calibrated"]
 GAMMA = 0.5

@@ -16,11 +16,11 @@ from logged_questions import STRONG, write_inputs
 
 import disrouter
 from disrouter.agents import Seat, SftAgent
+from disrouter.artifacts.job import FinishedJob
 from disrouter.cli.composition import compose
 from disrouter.engines.base import in_order
 from disrouter.engines.hf.model import LoadedModel
 from disrouter.engines.identity import identify
-from disrouter.report.job import Job
 from disrouter.report.listings import bounded, number
 from disrouter.store import Store
 from disrouter.store.adapters import open_adapter
@@ -120,7 +120,7 @@ def main():
     tasks = write_inputs(["gsm8k", "arc"], mirror, tables, folder)
     os.chdir(folder)
     overrides = [*tasks, *SETTINGS, *sys.argv[4:]]
-    job = Job.open(disrouter.run(overrides).folder)
+    job = FinishedJob.open(disrouter.run(overrides).folder)
     print_agents(job)
     print_routers(job, "g350m", ["best_single", "best_per_benchmark"])
     print_replies(job, compose(overrides))

@@ -22,10 +22,10 @@ from disrouter.agents import Features, Seat
 from disrouter.agents.early_exit import EarlyExitAgent
 from disrouter.agents.peek import PeekAgent
 from disrouter.agents.probe import ProbeAgent
+from disrouter.artifacts.job import FinishedJob
 from disrouter.cli.composition import compose
 from disrouter.engines.cached import CachedModel
 from disrouter.engines.stats import RunStats
-from disrouter.report.job import Job
 from disrouter.store import Store
 from disrouter.tasks.load import load_splits
 from disrouter.training.linear_probe import fit_probe, probe_confidence
@@ -95,7 +95,7 @@ def main():
     tasks = write_inputs(["arc"], mirror, tables, folder, training=False)
     os.chdir(folder)
     overrides = [*tasks, *SETTINGS, *sys.argv[4:]]
-    job = Job.open(disrouter.run(overrides).folder)
+    job = FinishedJob.open(disrouter.run(overrides).folder)
     print_agents(job)
     print_routers(job, "s1_7b", ["best_single"])
     print_inputs(compose(overrides), "s1_7b")

@@ -78,9 +78,7 @@ class Pool:
         ids = pd.Series(np.arange(len(scored)))
         evidence = Evidence(self.name, fit, fit, scored, ids, {"base": answers}, set(), {})
         evidence.passages = pd.Series(scored.groups)
-        return Analysis(
-            FittedRouters(routers, evidence, self.settings, self.context), self.settings
-        )
+        return Analysis(FittedRouters(routers, evidence, self.settings, self.context))
 
 
 def _with_confidence(rows, kind):

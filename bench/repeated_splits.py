@@ -15,10 +15,11 @@ import numpy as np
 import pandas as pd
 from recorded_pools import FIVE, FRESH, Pool
 
+from disrouter.artifacts.former_tradeoff import FormerTradeoff
+from disrouter.evaluation.scores import score_tables
 from disrouter.metrics.refit_table import RefitTable
 from disrouter.metrics.scopes import Scopes
 from disrouter.routers.tradeoff import Tradeoff, at_price
-from disrouter.serving.former_tradeoff import FormerTradeoff
 
 ALPHAS = (0.2, 0.5, 0.8)
 AGENTS = ["disrouter_mesh", "disrouter_calibrated", "disrouter_relay"]
@@ -145,7 +146,8 @@ def intervals(pools, splits):
         for seed in range(splits):
             for confidence in ("charged", "free"):
                 analysis = pool.analysis(pool.split(350, seed, 1000), AGENTS, confidence)
-                table = analysis.scores(ALPHAS).tables()["comparisons"]
+                routed = analysis.route(ALPHAS)
+                table = score_tables(analysis.fitted, *routed)["comparisons"]
                 table = table.query("against == 'best_single' and scope == 'all'")
                 found.append(table.assign(confidence=confidence, pool=pool.name))
     table = pd.concat(found)

@@ -16,8 +16,8 @@ import openai
 import pandas as pd
 from commands import DISROUTER
 
+from disrouter.artifacts.job import FinishedJob
 from disrouter.cli.composition import compose
-from disrouter.report.job import Job
 from disrouter.tasks.load import load_splits
 
 CLIENTS = 32
@@ -30,7 +30,7 @@ def main():
     parser.add_argument("--alpha", type=float, default=0.5)
     parser.add_argument("--rows", type=int, default=CLIENTS)
     options = parser.parse_args()
-    job = Job.open(options.job)
+    job = FinishedJob.open(options.job)
     settings = compose(job.overrides)
     queries = load_splits(settings.benchmarks, settings.data).evaluation
     queries = queries[:: max(1, len(queries) // options.rows)][: options.rows]

@@ -20,9 +20,9 @@ import world
 import yaml
 from mlflow import MlflowClient
 
+from disrouter.artifacts.job import find_jobs
 from disrouter.cli import composition, main
 from disrouter.engines.hf.model import LoadedModel
-from disrouter.report.job import find_jobs
 
 _launches = count()
 

@@ -11,8 +11,8 @@ from fastapi import FastAPI
 from remote_model import saying, settings
 
 from disrouter import Cascade
+from disrouter.artifacts.cascade_file import CascadeConfig
 from disrouter.config import PACKAGED_AGENTS
-from disrouter.serving.cascade_file import CascadeConfig
 
 COSTS = {"a": 0.1, "b": 0.9}
 USAGE = {"usage": {"prompt_tokens": 30, "completion_tokens": 10}}

@@ -25,9 +25,9 @@ from disrouter.engines.identity import count_parameters, identify
 from disrouter.engines.memory import check_fits, weight_bytes
 from disrouter.engines.stats import RunStats
 from disrouter.errors import InputError, NotFiniteError
-from disrouter.hashing import digest
 from disrouter.store import Store
 from disrouter.store.results import values_of
+from disrouter.support.hashing import digest
 from disrouter.types import Adapter, Finish, Prompt, Reply, Request, Verdict
 
 GIB = 1 << 30

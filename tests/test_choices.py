@@ -10,9 +10,9 @@ from harness import Workspace, compose
 from simulation import simulated
 
 from disrouter import pipeline
+from disrouter.artifacts.job import find_jobs
 from disrouter.invocation import Invocation
-from disrouter.report.job import find_jobs
-from disrouter.stages.context import JobContext
+from disrouter.stages.job import Job
 
 pytestmark = pytest.mark.xdist_group("choices")
 COSTS = "costs={small:0.1,middle:0.3,large:0.9}"
@@ -126,7 +126,7 @@ def test_a_sweeper_is_given_the_utility_on_fitting_rows(place, tmp_path):
     settings = compose(*own, COSTS, "alpha=0.4", "routers=[largest]", name="replay")
     expected = place.rows.correct[:600, 2].mean() - 0.4 * 0.9
     asked = Invocation("replay", config=settings.model_dump(mode="json"), number=0)
-    assert pipeline.replay(JobContext(settings, tmp_path, asked)) == pytest.approx(expected)
+    assert pipeline.replay(Job(settings, tmp_path, asked)) == pytest.approx(expected)
 
 
 @pytest.mark.long

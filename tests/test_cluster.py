@@ -13,8 +13,8 @@ from harness import program_serving, serving, work_of
 from replay_rows import COSTS, recorded
 
 from disrouter import Cascade
+from disrouter.artifacts.job import find_jobs
 from disrouter.errors import ServerError
-from disrouter.report.job import find_jobs
 from disrouter.routers.simple import Smallest
 from disrouter.tracking.connection import Connection
 from disrouter.tracking.registry import Registry

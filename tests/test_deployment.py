@@ -17,7 +17,7 @@ from disrouter import Cascade
 from disrouter.engines import identity
 from disrouter.errors import InputError
 from disrouter.report.examples import examples_of
-from disrouter.report.job import JobGroup
+from disrouter.report.groups import JobGroup
 from disrouter.serving.wording import with_options_apart, with_passage_apart, worded
 from disrouter.types import Query
 

@@ -15,6 +15,7 @@ from live_cascade import chat
 from disrouter import Cascade
 from disrouter.agents import Agent, Seat
 from disrouter.agents.calibrated import CalibratedAgent
+from disrouter.artifacts.cascade_file import CascadeConfig
 from disrouter.config import Member
 from disrouter.engines.cached import CachedModel
 from disrouter.engines.stats import RunStats
@@ -24,7 +25,6 @@ from disrouter.routers.chain import Chain
 from disrouter.routers.factory import build_router
 from disrouter.routers.self_routing import SelfRouter
 from disrouter.serving.app import create_app
-from disrouter.serving.cascade_file import CascadeConfig
 from disrouter.store import Store
 
 DOCS = Path(__file__).parents[1] / "docs"

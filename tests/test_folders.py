@@ -9,9 +9,9 @@ import pytest
 from replay_rows import COSTS, recorded
 
 from disrouter import Cascade
+from disrouter.artifacts.job import find_jobs
 from disrouter.cli import main
 from disrouter.errors import InputError
-from disrouter.report.job import find_jobs
 from disrouter.tracking.connection import Connection
 from disrouter.tracking.relocate import follow_move
 from disrouter.tracking.search import download_sweep

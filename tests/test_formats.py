@@ -17,7 +17,7 @@ from harness import work_of
 from simulation import simulated
 
 from disrouter import Cascade
-from disrouter.serving.cascade_file import CascadeConfig
+from disrouter.artifacts.cascade_file import CascadeConfig
 from disrouter.serving.source import Source
 from disrouter.store.adapters import open_adapter
 

@@ -11,8 +11,8 @@ from harness import Workspace, work_of
 from replay_rows import COSTS, recorded
 
 from disrouter.agents.probe import ProbeAgent
+from disrouter.artifacts.job import find_jobs
 from disrouter.engines import hardware
-from disrouter.report.job import find_jobs
 from disrouter.routers.simple import Smallest
 
 pytestmark = pytest.mark.xdist_group("launch")

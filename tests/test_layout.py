@@ -9,7 +9,7 @@ import disrouter
 
 ROOT = Path(disrouter.__file__).parent
 LAYERS = """
-    __main__ api cli live pipeline stages serving tracking report evaluation pool outcomes
+    __main__ api cli live pipeline stages serving report tracking evaluation artifacts outcomes
     routers agents training engines store tasks grading metrics
 """.split()  # noqa: SIM905
 

@@ -24,11 +24,11 @@ from disrouter.engines.hf.chat import ChatTemplate
 from disrouter.engines.identity import identify
 from disrouter.engines.stats import RunStats
 from disrouter.errors import DisrouterError, InputError, ServerError
-from disrouter.hashing import digest
-from disrouter.pool.member import PoolMember
+from disrouter.stages.member import PoolMember
 from disrouter.store import Store
 from disrouter.store.adapters import CONFIG, WEIGHTS, Manifest, write_manifest
 from disrouter.store.results import values_of
+from disrouter.support.hashing import digest
 from disrouter.types import Adapter, Finish, Probe, Prompt, Reply, Request, Verdict
 
 # The model follows each of these words with the next.

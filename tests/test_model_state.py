@@ -15,8 +15,8 @@ from disrouter.engines.hf.decoder_only import Batched
 from disrouter.engines.hf.llama import Llama
 from disrouter.engines.hf.open_batch import LiveBatch
 from disrouter.engines.hf.padded import Padded
-from disrouter.hashing import digest
 from disrouter.store.results import result_of, values_of
+from disrouter.support.hashing import digest
 from disrouter.types import Finish, Prompt, Request, Session
 
 ANSWERS = [Request(prompt, 7, kind="number") for prompt in PROMPTS[:4]]

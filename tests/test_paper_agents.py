@@ -20,12 +20,10 @@ from disrouter.config import PACKAGED_AGENTS
 from disrouter.errors import InputError
 from disrouter.evaluation.review import review
 from disrouter.outcomes.evidence import Evidence, SelfAssessment
-from disrouter.pool.adapter_training import recipe
-from disrouter.pool.held_out import follows_format
-from disrouter.pool.inference import MemberResults
 from disrouter.routers import Outcomes, Routes
 from disrouter.routers.chain import Chain, at_least
 from disrouter.routers.self_routing import SelfRouter
+from disrouter.stages.adapter_training import follows_format, recipe
 
 TWO = "[{name:Shy,alpha:0.1,advice:Be careful},{name:Bold,alpha:0.9,advice:Have a go}]"
 LABELS = labels_with([1.0, 0.0, 0.5, 0.3] * 4)
@@ -156,12 +154,16 @@ def test_an_agent_is_worse_if_it_would_write_neither_verdict_or_ranks_below_chan
     # Within each topic, right and wrong answers have nearly the same confidences.
     unsure = np.tile(np.linspace(0.1, 0.9, 40), 2)
 
-    def outcome(**changes):
-        return review(agent, MemberResults(held_out=[replace(sure, **changes)]), queries).outcome
+    def judgement(**changes):
+        return review(agent, [replace(sure, **changes)], queries).judgement
 
-    assert [outcome(follows_format=s) for s in (np.nan, 0.9, 0.89)] == ["better", "better", "worse"]
-    assert outcome(confidence=unsure + 1e-3 * correct) == "tie"
-    assert outcome(confidence=unsure - 1e-3 * correct) == "worse"
+    assert [judgement(follows_format=s) for s in (np.nan, 0.9, 0.89)] == [
+        "better",
+        "better",
+        "worse",
+    ]
+    assert judgement(confidence=unsure + 1e-3 * correct) == "tie"
+    assert judgement(confidence=unsure - 1e-3 * correct) == "worse"
 
 
 def test_a_run_shows_what_its_agents_were_trained_on_and_wrote(finished):

@@ -7,11 +7,12 @@ import pytest
 import world
 from harness import Workspace, plan, work_of
 
-from disrouter import grading, memo
-from disrouter.pool.rates import Rates
+from disrouter import grading
 from disrouter.routers import Routes
 from disrouter.routers.self_routing import SelfRouter
+from disrouter.stages.plan import Rates
 from disrouter.store.timings import Timing
+from disrouter.support import memo
 
 BRIEF = ("sft.examples=16", "rl.examples=16", "calibrated.epochs=1", "alpha=0.5")
 SIZES = ("data.train_size=8", "data.calibration_size=8", "data.eval_size=8")

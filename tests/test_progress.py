@@ -1,7 +1,7 @@
 import logging
 from types import SimpleNamespace
 
-from disrouter import progress
+from disrouter.support import progress
 
 
 def test_a_slow_first_step_does_not_inflate_the_time_left(monkeypatch, caplog):

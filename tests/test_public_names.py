@@ -15,7 +15,7 @@ PAGES = [path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md
 
 def listed():
     """The table of public names in the manual, as (module, name) pairs."""
-    section = (ROOT / "docs/python.md").read_text().partition("## Public names")[2]
+    section = (ROOT / "docs/extending.md").read_text().partition("## Public names")[2]
     rows = re.findall(r"^\| `(disrouter[\w.]*)` \|(.*?)\|", section, re.MULTILINE)
     return {(module, name) for module, names in rows for name in re.findall(r"`(\w+)`", names)}
 

@@ -7,8 +7,9 @@ import pandas as pd
 import pytest
 from harness import compose
 
+from disrouter.artifacts.job import FinishedJob
 from disrouter.report import terminal
-from disrouter.report.job import Job, group_jobs
+from disrouter.report.groups import group_jobs
 from disrouter.report.listings import beside_published
 from disrouter.report.page import write_report
 from disrouter.report.summary import Summary
@@ -57,7 +58,9 @@ def test_the_subset_has_the_settings_that_key_the_whole_pools_stored_work():
 
 @pytest.mark.long
 def test_the_terminal_and_the_report_show_both(tmp_path, capsys):
-    job = Job.open(shutil.copytree(Path(__file__).parent / "formats/v2/job", tmp_path / "job"))
+    job = FinishedJob.open(
+        shutil.copytree(Path(__file__).parent / "formats/v2/job", tmp_path / "job")
+    )
     kept = {k: v for k, v in job.facts.items() if not k.startswith(("model.", "scored_split."))}
     job.facts = kept | facts_of("experiment=paper")
     terminal.show_summary(Summary(group_jobs([job])))

@@ -9,7 +9,8 @@ from harness import Workspace
 from replay_rows import COSTS, recorded
 from scipy.optimize import brentq
 
-from disrouter.report.job import Job, group_jobs
+from disrouter.artifacts.job import FinishedJob
+from disrouter.report.groups import group_jobs
 
 
 @pytest.fixture(scope="module")
@@ -76,7 +77,9 @@ def test_a_benchmark_that_is_not_scored_sets_no_price(workspace):
 
 def test_several_pools_are_numbered(tmp_path):
     def labels(*pools):
-        jobs = [Job(tmp_path, "", {"pool": pool, "data.fingerprint": ""}, []) for pool in pools]
+        jobs = [
+            FinishedJob(tmp_path, "", {"pool": pool, "data.fingerprint": ""}, []) for pool in pools
+        ]
         return [group.label for group in group_jobs(jobs)]
 
     assert labels("t:a+b") == ["t:a+b"]

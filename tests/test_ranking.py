@@ -16,10 +16,11 @@ from harness import Workspace
 from replay_rows import COSTS, recorded
 
 from disrouter import Cascade
+from disrouter.artifacts.job import FinishedJob
 from disrouter.invocation import Invocation
 from disrouter.report import listings
 from disrouter.report.examples import examples_of
-from disrouter.report.job import Job, JobGroup, Selection, group_jobs
+from disrouter.report.groups import JobGroup, Selection, group_jobs
 from disrouter.report.recommendations import Candidate, Goal, recommend
 from disrouter.report.summary import Summary, advice
 from disrouter.tracking.connection import Connection
@@ -135,7 +136,7 @@ def test_routing_is_not_judged_by_routers_that_are_not_shown(swept):
 def offer(router, target, value, held_out, error=0.0, cost=0.1, assured=True):
     row = {"router": router, "members": "a+b", "target": target, "value": value, "cost": cost}
     row |= {"held_out": held_out, "held_out_error": error, "assured": assured, "servable": True}
-    return Candidate(None, Job(Path(), "", {}), row, row)
+    return Candidate(None, FinishedJob(Path(), "", {}), row, row)
 
 
 def test_a_looser_target_never_gets_a_choice_that_is_worse_on_held_out_rows():

@@ -12,11 +12,11 @@ from sklearn.metrics import roc_auc_score
 
 from disrouter.cli.overrides import checked
 from disrouter.errors import InputError
-from disrouter.member_names import join_members, split_members
 from disrouter.metrics.assessment import assess, auroc_variance
 from disrouter.outcomes.replay import ReplayTable
 from disrouter.report.recommendations import Candidate, Recommendation
 from disrouter.routers.self_routing import _platt_scaling
+from disrouter.support.member_names import join_members, split_members
 
 NAMES = ["wren2.5:7b", "org/c++ [q4]", "Owl (v2), größer"]
 PRICES = dict(zip(NAMES, (0.001, 0.004, 0.01), strict=True))

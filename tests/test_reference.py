@@ -9,8 +9,8 @@ import pytest
 from harness import Workspace, plan, work_of
 
 from disrouter import Cascade
-from disrouter.measure import Measure
-from disrouter.report.job import group_jobs
+from disrouter.artifacts.score_name import as_read, as_written
+from disrouter.report.groups import group_jobs
 from disrouter.report.summary import Summary
 
 ROUTERS = "routers=[disrouter_calibrated,smallest,largest]", "alpha=0.5", "member_worth=false"
@@ -73,15 +73,14 @@ def test_with_a_reference_only_a_target_is_recommended_and_exported(stocked):
 
 
 def test_only_our_own_words_are_changed():
-    measure = Measure.of("large")
     table = pd.DataFrame({"accuracy_low": [1], "share.accuracy": 2, "scope": "accuracy"})
-    assert measure.columns(table).to_dict("list") == {
+    written = as_written(table, "agreement")
+    assert written.to_dict("list") == {
         "agreement_low": [1],
         "share.accuracy": [2],
         "scope": ["accuracy"],
     }
-    pd.testing.assert_frame_equal(measure.restored(measure.columns(table)), table)
-    assert list(measure.keys({"accuracy/forced_accuracy": 0})) == ["accuracy/forced_agreement"]
+    pd.testing.assert_frame_equal(as_read(written, "agreement"), table)
 
 
 @pytest.mark.long

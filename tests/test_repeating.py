@@ -18,8 +18,8 @@ from replay_rows import COSTS, recorded
 import disrouter
 from disrouter import Cascade
 from disrouter.errors import InputError
-from disrouter.hashing import digest_code
 from disrouter.routers import Router
+from disrouter.support.hashing import digest_code
 
 QUICK = [COSTS, "alpha=0.5", "member_worth=false", "fit_repeats=0"]
 ROUTER = """import numpy as np

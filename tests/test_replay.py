@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 from disrouter.outcomes.replay import ReplayTable
 from disrouter.report import figures
-from disrouter.spreadsheet import write_csv
+from disrouter.support.spreadsheet import write_csv
 
 COSTS = "costs={weak:0.1,big-1.5:0.9}"
 

@@ -9,7 +9,7 @@ from question_files import EVERY_ROW, FORMS, read_all, saved
 from disrouter.config import TaskSettings
 from disrouter.errors import InputError
 from disrouter.grading import grade
-from disrouter.tables import read_columns
+from disrouter.support.tables import read_columns
 from disrouter.tasks import prompts
 from disrouter.tasks.load import chosen_tasks, load_splits
 

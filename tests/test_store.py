@@ -17,8 +17,8 @@ from disrouter.engines import keys
 from disrouter.engines.cached import CachedModel
 from disrouter.engines.stats import RunStats
 from disrouter.errors import StoreError
-from disrouter.files import PARTIAL_PREFIX, atomic
 from disrouter.store import Store
+from disrouter.support.files import PARTIAL_PREFIX, atomic
 from disrouter.types import Prompt, Request
 
 REQUEST = Request(Prompt("Which digit is red?"), 4, 5.0)

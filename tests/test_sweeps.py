@@ -12,14 +12,14 @@ import yaml
 from harness import compose
 from replay_rows import COSTS, recorded
 
+from disrouter.artifacts.job import find_jobs
 from disrouter.cli.composition import compose_config, resolved
 from disrouter.cli.preflight import objective_of
 from disrouter.config import CONF_DIR
 from disrouter.errors import InputError
 from disrouter.report import page
-from disrouter.report.job import find_jobs
 from disrouter.routers import Router
-from disrouter.spreadsheet import read_guarded_csv, write_csv
+from disrouter.support.spreadsheet import read_guarded_csv, write_csv
 from disrouter.tracking.connection import safe_name
 
 QUICK = ("alpha=0.5", "member_worth=false", "fit_repeats=0")

@@ -1,12 +1,12 @@
 """Whether a training worked: its labels, its held-out curves, its verdict, and a sweep's table."""
 
 import json
-from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
 import pytest
 import world
+from disrouter.judgements.evidence import SelfAssessment
 from harness import work_of
 from sklearn.metrics import roc_auc_score
 
@@ -14,8 +14,6 @@ from disrouter import Cascade
 from disrouter.agents.factory import build_agent
 from disrouter.config import PACKAGED_AGENTS
 from disrouter.evaluation.review import review
-from disrouter.outcomes.evidence import SelfAssessment
-from disrouter.pool.inference import MemberResults
 from disrouter.training.labels import LabelSummary
 from disrouter.types import Query
 
@@ -137,7 +135,7 @@ def reviewed(confidence, control, correct, benchmarks):
         for name, values in {"probe": confidence, "control": control}.items()
         if values is not None
     ]
-    return review(build_agent("probe", PACKAGED_AGENTS), MemberResults(held_out=held_out), queries)
+    return review(build_agent("probe", PACKAGED_AGENTS), held_out, queries)
 
 
 @pytest.mark.parametrize(("last_loss", "outcome"), [(0.6, "tie"), (17.5, "worse")])
@@ -147,9 +145,7 @@ def test_an_agent_whose_loss_blew_up_does_not_pass_as_a_tie(last_loss, outcome):
     correct, said = np.repeat([True, False], 40), np.tile(np.linspace(0, 1, 40), 2)
     own = SelfAssessment("m", "calibrated", said, correct, lengths=np.arange(80))
     history = [{"loss": 0.7}] * 8 + [{"loss": last_loss}] * 2
-    adapter = SimpleNamespace(manifest=SimpleNamespace(history=history))
-    results = MemberResults(held_out=[own], adapters={"calibrated": adapter})
-    assert review(agent, results, queries).outcome == outcome
+    assert review(agent, [own], queries, history).judgement == outcome
 
 
 def test_a_verdicts_figures_agree_with_scikit_learn_and_a_bootstrap():
@@ -171,6 +167,6 @@ def test_a_verdicts_figures_agree_with_scikit_learn_and_a_bootstrap():
     )
     assert found.over_control.high - found.over_control.low == pytest.approx(3.92 * spread, rel=0.2)
     cases = [(strong, weak), (weak, strong), (weak, weak), (-strong, None)]
-    outcomes = [reviewed(*pair, correct, benchmarks).outcome for pair in cases]
+    outcomes = [reviewed(*pair, correct, benchmarks).judgement for pair in cases]
     assert outcomes == ["better", "worse", "tie", "worse"]
-    assert reviewed(strong, weak, np.zeros(400, dtype=bool), benchmarks).outcome == "unknown"
+    assert reviewed(strong, weak, np.zeros(400, dtype=bool), benchmarks).judgement == "unknown"

@@ -15,11 +15,11 @@ from unittest.mock import patch
 import pandas as pd
 from hydra.core.global_hydra import GlobalHydra
 
+from disrouter.artifacts.job import find_jobs
 from disrouter.cli.launch import launch
 from disrouter.cli.overrides import quoted
 from disrouter.errors import InputError, first_line
-from disrouter.files import atomic
-from disrouter.report.job import find_jobs
+from disrouter.support.files import atomic
 
 _GIVEN_TABLES = Path("outputs/tables")
 

@@ -17,9 +17,9 @@ from pydantic import (
     model_validator,
 )
 
-from disrouter.credentials import DEFAULT_KEY_ENV, refuse_secrets, refuse_shared_key
 from disrouter.errors import InputError
-from disrouter.member_names import read_costs
+from disrouter.support.credentials import DEFAULT_KEY_ENV, refuse_secrets, refuse_shared_key
+from disrouter.support.member_names import read_costs
 from disrouter.types import GROUPS, CostBy, Formula, Kind, PromptStyle
 
 Count = Annotated[int, Field(gt=0, strict=True)]

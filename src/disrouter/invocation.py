@@ -1,4 +1,4 @@
-"""How a job was asked for: its command, its config and its place in a sweep."""
+"""How a job was asked for: its verb, the settings that the verb reads, and its place in a sweep."""
 
 import re
 from collections import Counter
@@ -7,6 +7,32 @@ from dataclasses import dataclass, field
 from typing import Any
 
 _LONGEST_KEY = 8
+
+# The settings that each verb reads.
+_ROUTING = (
+    "alpha budget keep target_confidence safeguard fit_repeats cost_by member_worth utility "
+    "routers objective rule gamma router scorer pool.use"
+)
+_ANY_JOB = "seed data.seed engine.device engine.dtype store.dir tracking launch lm_eval_filter"
+_AGENTS = (
+    "prompt benchmarks task judge agent control gamma data generation labels lora sft rl "
+    "calibrated reference training engine store"
+)
+_RUN = f"{_ROUTING} {_ANY_JOB} {_AGENTS} pool"
+_READ = {
+    "run": _RUN,
+    "plan": _RUN,
+    "mirror": f"{_RUN} dir",
+    "train": f"{_ANY_JOB} {_AGENTS} pool.name pool.members model revision server method "
+    "chat_template_kwargs",
+    "replay": f"{_ROUTING} {_ANY_JOB} table costs out_of_domain task",
+}
+# Keys that belong to one verb. Giving them to another is an error, not just a warning.
+KEYS_OF_ONE_VERB = {
+    "train": ("model", "revision", "server", "chat_template_kwargs"),
+    "replay": ("table", "costs", "out_of_domain"),
+    "mirror": ("dir",),
+}
 
 
 @dataclass(frozen=True)
@@ -72,3 +98,11 @@ def _brief(value: str) -> str:
 
 def key_of(override: str) -> str:
     return override.partition("=")[0].lstrip("+~")
+
+
+def reads(verb: str, key: str) -> bool:
+    """Whether the verb reads this key, or any key under it."""
+    for read in _READ[verb].split():
+        if f"{key}.".startswith(f"{read}.") or read.startswith(f"{key}."):
+            return True
+    return False

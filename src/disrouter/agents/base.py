@@ -12,8 +12,8 @@ import numpy as np
 from disrouter.config import Settings
 from disrouter.errors import InputError
 from disrouter.grading import Grader, grade_all
-from disrouter.hashing import digest_code
 from disrouter.store.store import Arrays
+from disrouter.support.hashing import digest_code
 from disrouter.tasks import prompts
 from disrouter.training.labels import Label
 from disrouter.training.linear_probe import Features, probe_confidence

@@ -5,7 +5,7 @@ from typing import Any
 
 from disrouter.agents.base import Agent
 from disrouter.errors import InputError
-from disrouter.instantiate import instantiate_as
+from disrouter.support.instantiate import instantiate_as
 
 Specs = Mapping[str, Mapping[str, Any]]
 

@@ -17,7 +17,7 @@ from disrouter.agents.base import Agent, Seat, last_fifth, reward_recipe
 from disrouter.config import Section, Settings
 from disrouter.errors import InputError
 from disrouter.grading.markers import OPENERS, REJECTION
-from disrouter.hashing import derive_seed
+from disrouter.support.hashing import derive_seed
 from disrouter.tasks import prompts
 from disrouter.training.labels import RAREST_BALANCED_SHARE, Label
 from disrouter.types import Example, Probe, Prompt, Query, Request, Scenario

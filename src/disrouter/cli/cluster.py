@@ -21,14 +21,14 @@ from disrouter.config import Settings
 from disrouter.engines import hardware
 from disrouter.engines.memory import check_fits
 from disrouter.errors import DisrouterError, InputError, first_line
-from disrouter.progress import log
-from disrouter.stages.context import JobContext, MemberWork
+from disrouter.stages.job import Job, MemberWork
+from disrouter.support.progress import log
 
-OpenJob = Callable[[DictConfig], JobContext]
+OpenJob = Callable[[DictConfig], Job]
 _GOES_ON = "The same command goes on; finished work is kept."
 
 
-def work_on_cluster(job: JobContext, open_job: OpenJob, is_local: bool) -> None:
+def work_on_cluster(job: Job, open_job: OpenJob, is_local: bool) -> None:
     """Fills the store with the members' work, so that the job then calls no model.
 
     `open_job` makes a worker's job from its config. A local cluster's workers share this machine.
@@ -66,7 +66,7 @@ def _work_on_one_member(
 
 
 @contextmanager
-def _one_card(job: JobContext, cards: Sequence[str]) -> Iterator[None]:
+def _one_card(job: Job, cards: Sequence[str]) -> Iterator[None]:
     """Waits for one of a local cluster's cards, and hides the others. CUDA has not started yet."""
     if not cards:
         yield

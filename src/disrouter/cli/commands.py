@@ -12,10 +12,11 @@ from disrouter.errors import InputError
 
 
 def report(options: Namespace) -> None:
-    from disrouter.report.job import Selection, find_failures, find_jobs, missing_jobs
+    from disrouter.artifacts.job import find_failures, find_jobs, missing_jobs
+    from disrouter.artifacts.training import find_trainings
+    from disrouter.report.groups import Selection
     from disrouter.report.page import write_report, write_training_report
     from disrouter.report.terminal import show_trainings
-    from disrouter.report.trainings import find_trainings
     from disrouter.tracking.connection import Connection, without_secrets
     from disrouter.tracking.search import download_sweep, download_trainings, find_failed_runs
 

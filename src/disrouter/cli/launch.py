@@ -21,18 +21,17 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from disrouter import memo
 from disrouter.cli.composition import compose, config_dirs, explain, links_of, resolved
 from disrouter.cli.overrides import checked
 from disrouter.cli.preflight import Launch, objective_of, preflight
 from disrouter.config import CONF_DIR, Settings, validate
 from disrouter.errors import InputError
-from disrouter.invocation import Invocation, key_of
-from disrouter.progress import log
-from disrouter.verbs import OWN_KEYS, reads
+from disrouter.invocation import KEYS_OF_ONE_VERB, Invocation, key_of, reads
+from disrouter.support import memo
+from disrouter.support.progress import log
 
 if TYPE_CHECKING:
-    from disrouter.stages.context import JobContext
+    from disrouter.stages.job import Job
 
 _PRINTING_FLAGS = ("help", "hydra_help", "cfg", "info", "shell_completion")
 
@@ -118,11 +117,11 @@ def run_job(launched: Launch, config: DictConfig) -> float | None:
         mirror(settings)
         return None
     from disrouter import pipeline
-    from disrouter.stages.context import JobContext
+    from disrouter.stages.job import Job
     from disrouter.stages.sweep import failure_recorded
 
     current = HydraConfig.get()
-    job = JobContext(settings, Path(current.runtime.output_dir), invocation)
+    job = Job(settings, Path(current.runtime.output_dir), invocation)
     if launched.is_sweep and os.environ.get("SUBMITIT_EXECUTOR") == "local":
         job.takes_turns = True
         _restore_visible_cards(launched.visible_cards)
@@ -135,12 +134,12 @@ def run_job(launched: Launch, config: DictConfig) -> float | None:
         return cast(float | None, getattr(pipeline, launched.verb)(job))
 
 
-def _open_worker(launched: Launch, config: DictConfig) -> "JobContext":
+def _open_worker(launched: Launch, config: DictConfig) -> "Job":
     """The job of a cluster's worker, which does one member's part of a run."""
-    from disrouter.stages.context import JobContext
+    from disrouter.stages.job import Job
 
     settings, invocation = _read_job(launched, config)
-    return JobContext(settings, Path(HydraConfig.get().runtime.output_dir), invocation)
+    return Job(settings, Path(HydraConfig.get().runtime.output_dir), invocation)
 
 
 def _read_job(launched: Launch, config: DictConfig) -> tuple[Settings, Invocation]:
@@ -171,7 +170,7 @@ def _read_job(launched: Launch, config: DictConfig) -> tuple[Settings, Invocatio
 def _check_keys_have_effect(asked: Invocation, settings: Settings) -> None:
     verb = asked.verb
     current = HydraConfig.get()
-    for owner, keys in OWN_KEYS.items():
+    for owner, keys in KEYS_OF_ONE_VERB.items():
         if misplaced := [key for key in keys if owner != verb and getattr(settings, key)]:
             raise InputError(f"{misplaced[0]} has no effect on `{verb}`. Use `disrouter {owner}`.")
     for key in map(key_of, asked.overrides):

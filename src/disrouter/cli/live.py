@@ -14,13 +14,13 @@ from tempfile import TemporaryDirectory
 from disrouter.cli.commands import listed
 from disrouter.cli.listening import listen, url
 from disrouter.errors import InputError
-from disrouter.progress import log
 from disrouter.serving.cascade import Cascade
 from disrouter.serving.export import export_cascade
 from disrouter.serving.live_router import Aim, LiveRouter, one_aim
 from disrouter.serving.records import Recorder, RequestLog, traced
 from disrouter.serving.source import Source
 from disrouter.store import Store
+from disrouter.support.progress import log
 from disrouter.tracking.connection import USUAL_EXPERIMENT, Connection
 from disrouter.tracking.traces import Tracer
 

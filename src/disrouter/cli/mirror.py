@@ -12,8 +12,8 @@ from disrouter.config import Settings
 from disrouter.engines.identity import download, identify
 from disrouter.errors import InputError
 from disrouter.invocation import key_of
-from disrouter.progress import log
 from disrouter.routers.factory import build_routers
+from disrouter.support.progress import log
 from disrouter.tasks.load import chosen_tasks
 
 

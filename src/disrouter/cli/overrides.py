@@ -9,9 +9,9 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import ChoiceSweep, QuotedString
 from hydra.errors import HydraException
 
-from disrouter.credentials import refuse_secrets
 from disrouter.errors import InputError
-from disrouter.member_names import read_costs
+from disrouter.support.credentials import refuse_secrets
+from disrouter.support.member_names import read_costs
 
 _NAMES_A_PATH = re.compile(r"(?:^|\.)(?:table|file|root|dir|model|adapter)$")
 _PLAIN_PATH = re.compile(r"[A-Za-z/.~][\w/.~-]*", re.ASCII)

@@ -17,9 +17,9 @@ from omegaconf import DictConfig, OmegaConf
 
 from disrouter.cli.composition import config_loader, resolved
 from disrouter.config import Settings, validate
-from disrouter.credentials import refuse_secrets, refuse_shared_key
 from disrouter.errors import InputError
 from disrouter.invocation import key_of
+from disrouter.support.credentials import refuse_secrets, refuse_shared_key
 
 # What a tuner is told, unless the command line says otherwise. Optuna would minimise the utility,
 # and would stop at the first trial that fails.

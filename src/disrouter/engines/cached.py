@@ -18,16 +18,17 @@ from disrouter.engines.keys import ModelKeys
 from disrouter.engines.stats import RunStats
 from disrouter.errors import NoLogprobsError, UnreadableVerdictError
 from disrouter.grading import Grader, grade_all
-from disrouter.hashing import digest
-from disrouter.progress import log
 from disrouter.store import Store
 from disrouter.store.results import NoVerdict, Values, result_of
 from disrouter.store.store import Arrays
 from disrouter.store.timings import Timing
+from disrouter.support.hashing import digest
+from disrouter.support.progress import log
 from disrouter.types import Adapter, Call, Probe, Query, Reply, Request, Result, Verdict
 
 # A served model may give no verdict on this share of queries, or on this few, and still be used.
-_MOST_UNREAD_SHARE, _FEW_UNREAD = 0.1, 3
+_MOST_UNREAD_SHARE = 0.1
+_FEW_UNREAD = 3
 
 
 class CachedModel:
@@ -43,8 +44,12 @@ class CachedModel:
         keep_states: bool = False,
         executor: CallExecutor | None = None,
     ) -> None:
-        self.name, self.member, self.store, self.stats = name, member, store, stats
-        self.keep_states, self.executor = keep_states, executor or CallExecutor()
+        self.name = name
+        self.member = member
+        self.store = store
+        self.stats = stats
+        self.keep_states = keep_states
+        self.executor = executor or CallExecutor()
         # Grades its replies. A job with open-ended tasks puts its judge here.
         self.grade: Grader = grade_all
         self.engine = self._engine(settings)
@@ -52,15 +57,26 @@ class CachedModel:
         former = store.former_revisions(identity.revision, identity.former_revisions)
         self.identity = replace(identity, former_revisions=former)
         self.stored_name = self.engine.stored_as.name
-        self.keys, *self.former_keys = (
-            ModelKeys(self.engine, model, parts, served=bool(member.server))
-            for model in (self.engine.stored_as.key, *(() if member.server else former))
-            for parts in (self.engine.key_parts, *self.engine.former_key_parts)
-        )
+        every_keys = self._every_keys()
+        self.keys = every_keys[0]
+        self.former_keys = every_keys[1:]
         self._tables: dict[str, pd.DataFrame] = {}
 
+    def _every_keys(self) -> list[ModelKeys]:
+        """How its calls are keyed today, and then each way in which an earlier release did."""
+        served = bool(self.member.server)
+        models = [self.engine.stored_as.key]
+        if not served:
+            models += self.identity.former_revisions
+        every_keys = []
+        for model in models:
+            for parts in [self.engine.key_parts, *self.engine.former_key_parts]:
+                every_keys.append(ModelKeys(self.engine, model, parts, served))
+        return every_keys
+
     def _engine(self, settings: EngineSettings) -> Engine:
-        member, weights = self.member, self.member.weights_here
+        member = self.member
+        weights = member.weights_here
         if not member.server:
             return self._local_engine(member, settings)
         from disrouter.engines.remote.engine import ServerEngine
@@ -78,8 +94,8 @@ class CachedModel:
 
             kind = VllmEngine
         states = self.store.states_dir if self.keep_states else None
-        on_load, dry_run = self.stats.count_load, self.executor.dry_run
-        return kind(member, settings, states, on_load, dry_run, self.store)
+        on_load = self.stats.count_load
+        return kind(member, settings, states, on_load, self.executor.dry_run, self.store)
 
     def generate(
         self, stage: str, requests: Sequence[Request], adapter: Adapter | None = None
@@ -98,8 +114,9 @@ class CachedModel:
         written: Any = self._results(stage, requests, adapter)
         follow: Any = partial(self._results, f"{stage}, follow-ups", adapter=adapter)
         replies = iter(with_follow_ups(requests, written, follow))
-        verdicts = iter(read := self._results(stage, probes, adapter))
-        self._check_unread(probes, read)
+        every_verdict = self._results(stage, probes, adapter)
+        self._check_unread(probes, every_verdict)
+        verdicts = iter(every_verdict)
         return [next(replies) if isinstance(call, Request) else next(verdicts) for call in calls]
 
     def prefetch(self, stage: str, requests: Sequence[Request]) -> None:
@@ -108,7 +125,8 @@ class CachedModel:
         held = self.store.replies.held(list(by_key))
         wanted = {key: request for key, request in by_key.items() if key not in held}
         found = self.stored(wanted, None)
-        if missing := {key: request for key, request in wanted.items() if key not in found}:
+        missing = {key: request for key, request in wanted.items() if key not in found}
+        if missing:
             self.executor.make_calls(self, stage, missing, None)
 
     def stored(self, calls: Mapping[str, Call], adapter: Adapter | None) -> dict[str, Values]:
@@ -146,7 +164,7 @@ class CachedModel:
     ) -> pd.DataFrame:
         """The table that `build` makes from this model's calls, which `parts` must determine.
 
-        Nothing is stored that a judge or a task's own grader made, since either may change.
+        Nothing is stored that a judge or a user's grader made, since either may change.
         """
         key = digest(self.keys.current, self.member.parameters, *parts)
         if key in self._tables:
@@ -165,7 +183,8 @@ class CachedModel:
 
     def timing(self, kind: str, calls: Sequence[Call] = (), **measured: Any) -> Timing:
         """The size of some work on this model, with whatever was `measured` of it."""
-        texts, parameters = set(map(prompt_text, calls)), self.engine.parameters
+        texts = set(map(prompt_text, calls))
+        parameters = self.engine.parameters
         limit = max((getattr(call, "most_tokens", 0) for call in calls), default=0)
         if any(isinstance(call, Request) and call.looks_inside for call in calls):
             # Requests for one reply write it once.
@@ -195,8 +214,8 @@ class CachedModel:
                 f"{problem}. Use a model that follows the instruction, on a server that does not "
                 f"filter them; {again}."
             )
-        outcome = "exact match grades them" if probes[0].must_be_read else "it passes them on"
-        log.warning("%s, so %s; %s.", problem, outcome, again)
+        effect = "exact match grades them" if probes[0].must_be_read else "it passes them on"
+        log.warning("%s, so %s; %s.", problem, effect, again)
 
     def _results(self, stage: str, calls: Sequence[Call], adapter: Adapter | None) -> list[Result]:
         """The results of calls of one type, without follow-ups."""
@@ -205,7 +224,8 @@ class CachedModel:
         keys = self.executor.keys(self, calls, adapter)
         by_key = dict(zip(keys, calls, strict=True))
         found = self.stored(by_key, adapter)
-        if missing := {key: call for key, call in by_key.items() if key not in found}:
+        missing = {key: call for key, call in by_key.items() if key not in found}
+        if missing:
             found |= self.executor.make_calls(self, stage, missing, adapter)
         self.stats.used_calls += by_key
         return [result_of(found[key]) for key in keys]

@@ -10,11 +10,11 @@ from disrouter.engines.base import Engine
 from disrouter.engines.follow_up import follow_up_of
 from disrouter.engines.keys import ModelKeys, without_follow_up
 from disrouter.engines.stats import RunStats
-from disrouter.hashing import digest
-from disrouter.progress import log, progress
 from disrouter.store import Store
 from disrouter.store.results import VETTED, Values, values_of
 from disrouter.store.timings import Timing
+from disrouter.support.hashing import digest
+from disrouter.support.progress import log, progress
 from disrouter.types import Adapter, Call, Reply, Request, Result, Verdict
 
 # The text of a dry run's replies, and so a mark on whatever is made from one. It holds no word, so
@@ -56,7 +56,8 @@ class CallExecutor:
         stage = f"{model.name}: {stage}"
         with model.store.lock(digest(list(missing)), stage):
             held = model.store.replies.held(list(missing))
-            if calls := [call for key, call in missing.items() if key not in held]:
+            calls = [call for key, call in missing.items() if key not in held]
+            if calls:
                 _run(model, stage, calls, adapter)
             return model.stored(missing, adapter)
 
@@ -86,14 +87,17 @@ def _run(model: Model, stage: str, calls: Sequence[Any], adapter: Adapter | None
     )
     # This loads the model, which is not timed.
     batches: Iterator[Mapping[int, Result]] = run(calls, adapter)
-    started, written = time.monotonic(), 0
+    started = time.monotonic()
+    written = 0
     read: dict[str, int] = {}
     with progress(stage, sum(sizes)) as advance:
         for batch in batches:
             made: list[Any] = [(calls[index], result) for index, result in batch.items()]
             read |= {prompt_text(call): result.prompt_tokens for call, result in made}
             written += sum(getattr(result, "new_tokens", 0) for _, result in made)
-            made += [_text_alone(c, r) for c, r in made if twins and c is twins.get(c.plain)]
+            for call, result in list(made):
+                if twins and call is twins.get(call.plain):
+                    made.append(_text_alone(call, result))
             _store(model, made, adapter)
             advance(sum(sizes[index] for index in batch))
     measured = {"read": sum(read.values()), "written": written}

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from disrouter.errors import InputError, first_line
-from disrouter.hashing import digest_files
-from disrouter.hub import hub_errors
+from disrouter.support.hashing import digest_files
+from disrouter.support.hub import hub_errors
 
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from disrouter.engines.identity import ModelIdentity, files_at_hand, is_downloaded
-from disrouter.hashing import digest
 from disrouter.store import Store
 from disrouter.store.store import Arrays
+from disrouter.support.hashing import digest
 
 # Raise it when a check is added, so that every model is inspected again.
 _VERSION = 2

@@ -6,9 +6,9 @@ from typing import Any
 
 from disrouter.engines.base import Engine
 from disrouter.engines.stopping import STOP_RULE, ends_alike_today, stop_text
-from disrouter.hashing import digest
 from disrouter.store.replies import Replies
 from disrouter.store.results import Values
+from disrouter.support.hashing import digest
 from disrouter.types import Adapter, Call, Probe, Request
 
 # What a request's key held under the first stop rule.

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from disrouter.engines.base import in_order
 from disrouter.engines.cached import CachedModel
 from disrouter.errors import ServerError
-from disrouter.hashing import digest
 from disrouter.store.store import Arrays
+from disrouter.support.hashing import digest
 from disrouter.types import Prompt, Request
 
 _FIRST_ROWS = 8

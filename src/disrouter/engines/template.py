@@ -10,7 +10,7 @@ from typing import Any
 
 from disrouter.engines.identity import ModelIdentity
 from disrouter.errors import InputError
-from disrouter.hub import hub_errors
+from disrouter.support.hub import hub_errors
 
 _FILES = ("chat_template.jinja", "tokenizer_config.json")
 # Thinking is off, since a verdict is read from the first token. The date is fixed (at Llama 3.1's

@@ -18,9 +18,9 @@ from disrouter.engines.hf.engine import HfEngine
 from disrouter.engines.hf.sequence import SequenceState
 from disrouter.engines.identity import download
 from disrouter.errors import InputError, ServerError, first_line
-from disrouter.hashing import derive_seed
-from disrouter.progress import log
 from disrouter.store.adapters import CONFIG
+from disrouter.support.hashing import derive_seed
+from disrouter.support.progress import log
 from disrouter.types import Adapter, Finish, Probe, Reply, Request, Verdict
 
 if TYPE_CHECKING:

@@ -1,6 +1,6 @@
 """One row for each query, router and α, from which every score can be recomputed."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import chain
 from pathlib import Path
 
@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 from disrouter.evaluation.fitted_routers import Decisions, FittedRouters
 from disrouter.evaluation.losses import losses
 from disrouter.outcomes.evidence import Evidence
+from disrouter.routers import Routes
 from disrouter.routers.costs import USAGE
 from disrouter.types import CAUSES, LOSSES
 
@@ -18,12 +19,13 @@ _ROWS_PER_GROUP = 200_000
 _EXAMPLES = 200
 
 
-def write_decisions(decided: Sequence[Decisions], fitted: FittedRouters, folder: Path) -> None:
+def write_decisions(decisions: Sequence[Decisions], fitted: FittedRouters, folder: Path) -> None:
     """All of them, and an even sample for the report."""
     count = len(fitted.evidence.evaluation)
     sample = np.linspace(0, count - 1, min(count, _EXAMPLES)).astype(int)
-    examples, tables = [], _tables(decided, fitted)
+    tables = (_table(decided, fitted) for decided in decisions)
     first = next(tables)
+    examples = []
     with pq.ParquetWriter(folder / "decisions.parquet", first.schema) as writer:
         for table in chain([first], tables):
             writer.write_table(table, _ROWS_PER_GROUP)
@@ -33,52 +35,65 @@ def write_decisions(decided: Sequence[Decisions], fitted: FittedRouters, folder:
 
 def write_confidences(evidence: Evidence, folder: Path) -> None:
     """Every agent's confidence on every evaluation query, whether or not a router read it."""
-    rows, ids, tables = evidence.evaluation, pa.array(evidence.query_ids), []
-    for agent, signal in rows.signals.items():
+    ids = pa.array(evidence.query_ids)
+    names = pa.array(evidence.evaluation.models)
+    tables = []
+    for agent, signal in evidence.evaluation.signals.items():
         queries, members = np.nonzero(~np.isnan(signal.values))
-        columns = {"query_id": ids.take(queries), "model": pa.array(rows.models).take(members)}
-        columns["agent"] = pa.repeat(agent, len(queries))
-        tables.append(pa.table(columns | {"confidence": signal.values[queries, members]}))
+        columns = {
+            "query_id": ids.take(queries),
+            "model": names.take(members),
+            "agent": pa.repeat(agent, len(queries)),
+            "confidence": signal.values[queries, members],
+        }
+        tables.append(pa.table(columns))
     if tables:
         pq.write_table(pa.concat_tables(tables), folder / "confidences.parquet")
 
 
-def _tables(every: Sequence[Decisions], fitted: FittedRouters) -> Iterator[pa.Table]:
-    evidence, rows = fitted.evidence, fitted.evidence.evaluation
-    count, names = len(rows), pa.array(rows.models)
-    ids, benchmarks = pa.array(evidence.query_ids), pa.array(rows.benchmarks)
-    of_the_query = {
-        "question": pa.repeat("", count) if rows.questions is None else pa.array(rows.questions),
-        "passage": ids if evidence.passages is None else pa.array(evidence.passages),
+def _table(decided: Decisions, fitted: FittedRouters) -> pa.Table:
+    evidence = fitted.evidence
+    rows = evidence.evaluation
+    routes = decided.routes
+    count = len(rows)
+    names = pa.array(rows.models)
+    ids = pa.array(evidence.query_ids)
+    loss = losses(decided, evidence, fitted.formula)
+    columns = {
+        "router": pa.repeat(decided.router, count),
+        "alpha": np.full(count, decided.alpha, dtype=float),
+        "benchmark": pa.array(rows.benchmarks),
+        "query_id": ids,
+        "model": names.take(routes.model),
+        "path": _lists(routes.path_lengths, names.take(routes.paths)),
     }
-    for decided in every:
-        routes, answers = decided.routes, evidence.answers[decided.routes.source]
-        lengths, stops = routes.path_lengths, routes.paths
-        said = np.full(len(stops), np.nan)
-        if routes.signal and routes.read is not None:
-            at = np.repeat(np.arange(count), lengths), stops
-            said = np.where(routes.read[at], routes.signal.values[at], np.nan)
-        lost, kind, cause, right = losses(decided, evidence, fitted.formula)
-        yield pa.table(
-            {
-                "router": pa.repeat(decided.router, count),
-                "alpha": np.full(count, decided.alpha, dtype=float),
-                "benchmark": benchmarks,
-                "query_id": ids,
-                "model": names.take(routes.model),
-                "path": _lists(lengths, names.take(stops)),
-                **{n: answers.chosen_text(n, routes.model) for n in ("response", "answer", "gold")},
-                "correct": decided.correct.astype(rows.correct.dtype),
-                "cost": decided.cost,
-                **of_the_query,
-                "right_models": _lists(right.sum(1), names.take(right.nonzero()[1])),
-                "confidences": _lists(lengths, pa.array(said, from_pandas=True)),
-                "loss": pa.array(["none", *LOSSES]).take(kind + 1),
-                "lost": lost,
-                **{n: pa.array(evidence.used(routes, n), from_pandas=True) for n in USAGE},
-                "cause": pa.array(["", *CAUSES]).take(cause + 1),
-            }
-        )
+    for name in ("response", "answer", "gold"):
+        columns[name] = evidence.answers[routes.source].chosen_text(name, routes.model)
+    columns["correct"] = decided.correct.astype(rows.correct.dtype)
+    columns["cost"] = decided.cost
+    columns["question"] = (
+        pa.repeat("", count) if rows.questions is None else pa.array(rows.questions)
+    )
+    columns["passage"] = ids if evidence.passages is None else pa.array(evidence.passages)
+    _, right_members = loss.right.nonzero()
+    columns["right_models"] = _lists(loss.right.sum(1), names.take(right_members))
+    columns["confidences"] = _lists(routes.path_lengths, _confidences_read(routes))
+    columns["loss"] = pa.array(["none", *LOSSES]).take(loss.kind + 1)
+    columns["lost"] = loss.lost
+    for name in USAGE:
+        columns[name] = pa.array(evidence.used(routes, name), from_pandas=True)
+    columns["cause"] = pa.array(["", *CAUSES]).take(loss.cause + 1)
+    return pa.table(columns)
+
+
+def _confidences_read(routes: Routes) -> pa.Array:
+    """One for each stop of each query's path. It is null where the router read none."""
+    confidences = np.full(len(routes.paths), np.nan)
+    if routes.signal and routes.read is not None:
+        queries = np.repeat(np.arange(len(routes.model)), routes.path_lengths)
+        stops = queries, routes.paths
+        confidences = np.where(routes.read[stops], routes.signal.values[stops], np.nan)
+    return pa.array(confidences, from_pandas=True)
 
 
 def _lists(lengths: np.ndarray, values: pa.Array) -> pa.Array:

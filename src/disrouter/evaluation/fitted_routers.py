@@ -1,9 +1,9 @@
-"""Runs routers on the evaluation rows, and measures each query's outcome."""
+"""Runs routers on the evaluation rows, and scores each query."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import product
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +13,6 @@ from disrouter.errors import InputError
 from disrouter.metrics.scopes import Scopes
 from disrouter.metrics.utility import Weights
 from disrouter.outcomes.evidence import Evidence
-from disrouter.progress import log
 from disrouter.routers import Context, Router, Routes
 from disrouter.routers.agent_router import AgentRouter
 from disrouter.routers.base import RouteScores
@@ -21,7 +20,11 @@ from disrouter.routers.factory import build_router
 from disrouter.routers.fitted import FittedRouter
 from disrouter.routers.self_routing import SelfRouter
 from disrouter.routers.simple import BestSingle, Oracle
+from disrouter.routers.tradeoff import Tradeoff
+from disrouter.support.progress import log
 
+# A row of one of the job's tables, by column.
+Row = dict[str, Any]
 CURVE_ALPHAS = [step / 10 for step in range(11)]
 # Up to this many queries, decisions are kept in memory for the other tables and jobs.
 MOST_KEPT_ROWS = 20_000
@@ -39,7 +42,7 @@ class Decisions:
     utility: np.ndarray
 
     @property
-    def measured(self) -> RouteScores:
+    def scores(self) -> RouteScores:
         return RouteScores(self.correct, self.cost)
 
 
@@ -49,19 +52,25 @@ class FittedRouters:
     def __init__(
         self, names: Sequence[str], evidence: Evidence, settings: Settings, context: Context
     ) -> None:
-        self.names, self.evidence, self.formula = list(names), evidence, settings.utility
+        self.names = list(names)
+        self.evidence = evidence
+        self.formula = settings.utility
+        self.repeats = settings.fit_repeats
+        self._target_confidence = settings.target_confidence
         builders: dict[str, Callable[[], Router]] = {"oracle": Oracle}
         if len(evidence.calibration):
             builders["best_single"] = BestSingle
         for name in names:
             builders[name] = partial(build_router, name, settings.router_spec(name), settings.agent)
-        rows = evidence.train, evidence.calibration
-        self.fits = {
-            name: FittedRouter(name, build, *rows, context, settings.safeguard)
-            for name, build in builders.items()
-        }
+        self.fits = {}
+        for name, build in builders.items():
+            self.fits[name] = FittedRouter(
+                name, build, evidence.train, evidence.calibration, context, settings.safeguard
+            )
         self.routers = {name: fit.router for name, fit in self.fits.items()}
         self._decided: dict[tuple[str, float], Decisions] = {}
+        self._refits: dict[tuple[str, int], FittedRouter] = {}
+        self._tradeoffs: dict[str, Tradeoff] = {}
 
     @cached_property
     def scopes(self) -> Scopes:
@@ -71,17 +80,43 @@ class FittedRouters:
 
     def has_calibration(self, name: str) -> bool:
         """Whether the calibration rows have all that the router reads."""
-        needs, evidence = self.routers[name].needs, self.evidence
-        read = {s for s in evidence.evaluation.signals if s.partition("/")[0] in needs}
-        return bool(len(evidence.calibration)) and read <= set(evidence.calibration.signals)
+        needs = self.routers[name].needs
+        calibration = self.evidence.calibration
+        read = {s for s in self.evidence.evaluation.signals if s.partition("/")[0] in needs}
+        return bool(len(calibration)) and read <= set(calibration.signals)
 
-    def at(self, alphas: Sequence[float]) -> list[Decisions]:
-        cascades = {n: r.agent for n, r in self.routers.items() if isinstance(r, SelfRouter)}
-        for alpha, (name, agent) in product(alphas, cascades.items()):
-            cost_weight = Weights.of(self.formula, alpha).cost
-            if (told := agent.signals[agent.signal_at(cost_weight)]) and told.alpha != cost_weight:
-                log.info("At α=%g %s uses its nearest scenario, %s", alpha, name, told.name)
-        return [self.route(name, alpha) for alpha in alphas for name in self.names]
+    def refit(self, name: str, repeat: int) -> FittedRouter:
+        """The router, fitted on one bootstrap sample of its rows."""
+        refitted = self._refits.get((name, repeat)) or self.fits[name].refit(repeat)
+        if len(self.evidence.calibration) + len(self.evidence.train) <= 2 * MOST_KEPT_ROWS:
+            self._refits[name, repeat] = refitted
+        return refitted
+
+    def tradeoff(self, name: str) -> Tradeoff:
+        """The router's held-out accuracy against its cost, by which a target is met."""
+        if name not in self._tradeoffs:
+            queries = len(self.evidence.evaluation)
+            self._tradeoffs[name] = Tradeoff(
+                self.fits[name], self._target_confidence, queries, self.evidence.unscored
+            )
+        return self._tradeoffs[name]
+
+    def decisions_at(self, alphas: Sequence[float]) -> list[Decisions]:
+        decisions = []
+        for alpha in alphas:
+            for name in self.names:
+                self._tell_of_nearest_scenario(name, alpha)
+                decisions.append(self.route(name, alpha))
+        return decisions
+
+    def _tell_of_nearest_scenario(self, name: str, alpha: float) -> None:
+        router = self.routers[name]
+        if not isinstance(router, SelfRouter):
+            return
+        cost_weight = Weights.of(self.formula, alpha).cost
+        scenario = router.agent.signals[router.agent.signal_at(cost_weight)]
+        if scenario and scenario.alpha != cost_weight:
+            log.info("At α=%g %s uses its nearest scenario, %s", alpha, name, scenario.name)
 
     def curve_alphas(self, name: str) -> list[float]:
         router = self.routers[name]
@@ -93,16 +128,20 @@ class FittedRouters:
         return [0.0, *(scenario.alpha for scenario in SCENARIOS), 1.0]
 
     def weights(self, name: str, alpha: float) -> Weights:
+        """Those of this α, with any bonus that the safeguard gives the best single model."""
         return self.fits[name].guarded(Weights.of(self.formula, alpha))
 
     def describe(self, name: str, alpha: float) -> dict[str, str]:
         weights = self.weights(name, alpha)
-        favoured = {"safeguard": f"+{weights.bonus:.3f} for {weights.favourite}"}
-        return self.routers[name].describe(weights) | (favoured if weights.bonus else {})
+        params = dict(self.routers[name].describe(weights))
+        if weights.bonus:
+            params["safeguard"] = f"+{weights.bonus:.3f} for {weights.favourite}"
+        return params
 
     def route(self, name: str, alpha: float) -> Decisions:
         decided = self._decided.get((name, alpha))
-        decided = decided or self.decide(name, self.weights(name, alpha), alpha)
+        if decided is None:
+            decided = self.decide(name, self.weights(name, alpha), alpha)
         if len(decided.cost) <= MOST_KEPT_ROWS:
             self._decided[name, alpha] = decided
         return decided

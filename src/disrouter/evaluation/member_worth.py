@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from disrouter.evaluation.fitted_routers import MOST_KEPT_ROWS, FittedRouters
-from disrouter.member_names import join_members
 from disrouter.routers import Outcomes, Routes, Weights
 from disrouter.routers.base import RouteScores
 from disrouter.routers.fitted import FittedRouter
+from disrouter.support.member_names import join_members
 
 Subset = tuple[int, ...]
 # A larger pool always looks a little better on the rows that it was fitted on.
@@ -43,25 +43,22 @@ class MemberWorth:
             is_idle = self._is_large and not whole.routes.asked[:, index].any()
             without = whole.utility if is_idle else self._scored(others, weights)
             worth = self._lead(whole.utility - without, weights, "worth")
-            yield self._head(alpha) | {
-                "model": model,
-                **worth,
-                "kept": index in self._best(weights),
-            }
+            row = self._head(alpha)
+            row["model"] = model
+            row |= worth
+            row["kept"] = index in self._best(weights)
+            yield row
 
     def subset(self, alpha: float) -> dict[str, Any]:
         """The row of subsets.csv."""
         weights = Weights.of(self.fitted.formula, alpha)
         best = self._best(weights)
         utility = self._scored(best, weights)
-        return (
-            self._head(alpha)
-            | {"members": join_members(self.models[i] for i in best)}
-            | {"utility": self.fitted.scopes.means(utility)["all"]}
-            | self._lead(
-                utility - self.fitted.route(self.name, alpha).utility, weights, "difference"
-            )
-        )
+        differences = utility - self.fitted.route(self.name, alpha).utility
+        row = self._head(alpha)
+        row["members"] = join_members(self.models[index] for index in best)
+        row["utility"] = self.fitted.scopes.means(utility)["all"]
+        return row | self._lead(differences, weights, "difference")
 
     def _head(self, alpha: float) -> dict[str, Any]:
         return {"pool": self.evidence.pool, "router": self.name, "alpha": alpha}
@@ -70,9 +67,11 @@ class MemberWorth:
         """The best subset's router, routes and scores, if that is a cascade of some members."""
         if self.name == "best_single":
             return None
-        if len(subset := self._best(weights)) in (1, len(self.models)):
+        subset = self._best(weights)
+        if len(subset) in (1, len(self.models)):
             return None
-        fit, evidence = self._among(subset), self.evidence.only(subset)
+        fit = self._among(subset)
+        evidence = self.evidence.only(subset)
         routes = fit.route(evidence.evaluation, fit.guarded(weights))
         return fit, routes, RouteScores(*evidence.score(routes))
 
@@ -92,8 +91,10 @@ class MemberWorth:
 
     def _quick_routes(self, subset: Subset, rows: Outcomes, weights: Weights) -> Routes:
         """With the safeguard's bonus if the whole pool has it, which saves cross-fitting."""
-        fit, has_bonus = self._among(subset), self._among(self.everyone).guarded(weights).bonus
-        return fit.route(rows, fit.with_bonus(weights) if has_bonus else weights)
+        fit = self._among(subset)
+        if self._among(self.everyone).guarded(weights).bonus:
+            weights = fit.with_bonus(weights)
+        return fit.route(rows, weights)
 
     def _search(self, weights: Weights) -> Subset:
         """The best subset, by backward elimination on the calibration rows."""
@@ -110,11 +111,12 @@ class MemberWorth:
             return tried(subset)[0]
 
         path = [self.everyone]
-        while (size := len(path[-1])) > _MOST_SEARCHED:
-            busiest = np.argsort(-tried(path[-1])[1], kind="stable")
-            path.append(
-                tuple(sorted(path[-1][i] for i in busiest[: max(size // 2, _MOST_SEARCHED)]))
-            )
+        while len(path[-1]) > _MOST_SEARCHED:
+            subset = path[-1]
+            _, answered = tried(subset)
+            size = max(len(subset) // 2, _MOST_SEARCHED)
+            busiest = np.argsort(-answered, kind="stable")[:size]
+            path.append(tuple(sorted(subset[place] for place in busiest)))
         while len(path[-1]) > 2:
             path.append(max(combinations(path[-1], len(path[-1]) - 1), key=earned))
         path.append((self.evidence.calibration.best_single(weights),))

@@ -1,4 +1,4 @@
-"""The verdict on a training: its agent against two controls, on rows that it was not trained on."""
+"""The review of a training: its agent against two controls, on rows that it was not trained on."""
 
 import math
 from collections.abc import Sequence
@@ -11,11 +11,10 @@ from disrouter.agents import Agent
 from disrouter.agents.calibrated import Control
 from disrouter.metrics.assessment import auroc, auroc_groups, auroc_influence, mean_auroc
 from disrouter.outcomes.evidence import SelfAssessment
-from disrouter.pool.inference import MemberResults
 from disrouter.tasks.splits import stem
 from disrouter.types import Query
 
-Outcome = Literal["better", "tie", "worse", "unknown"]
+Judgement = Literal["better", "tie", "worse", "unknown"]
 _Z = 1.96
 # Training may cost an agent this much of its accuracy before that counts against it.
 _TOLERATED_DROP = 0.05
@@ -46,7 +45,7 @@ class Review:
     shorter question as the surer one.
     """
 
-    outcome: Outcome
+    judgement: Judgement
     reason: str
     rows: int
     auroc: Estimate
@@ -58,12 +57,13 @@ class Review:
     @property
     def metrics(self) -> dict[str, float]:
         """The estimates as flat columns, such as `auroc`, `auroc_low` and `auroc_high`."""
-        return {
-            name + suffix: number
-            for name, estimate in vars(self).items()
-            if isinstance(estimate, Estimate)
-            for suffix, number in zip(("", "_low", "_high"), estimate, strict=True)
-        }
+        metrics = {}
+        for name, estimate in vars(self).items():
+            if isinstance(estimate, Estimate):
+                metrics[name] = estimate.value
+                metrics[f"{name}_low"] = estimate.low
+                metrics[f"{name}_high"] = estimate.high
+        return metrics
 
     @property
     def for_card(self) -> str:
@@ -93,61 +93,89 @@ class _Auroc(NamedTuple):
         return Estimate(lead, float(lead - _Z * error), float(lead + _Z * error))
 
 
-def review(agent: Agent, outcomes: MemberResults, queries: Sequence[Query]) -> Review | None:
-    """Judges the agent by `outcomes.held_out`, which is on `queries`. None if that lacks it."""
-    assessed = {assessment.agent: assessment for assessment in outcomes.held_out}
-    if (own := assessed.get(agent.shown_name(agent.middle_signal))) is None:
+def review(
+    agent: Agent,
+    held_out: Sequence[SelfAssessment],
+    queries: Sequence[Query],
+    history: Sequence[dict[str, float]] | None = None,
+) -> Review | None:
+    """Judges the agent by its assessment on `queries`. None if `held_out` lacks that.
+
+    `history` has its training's metrics at each step, if it was trained.
+    """
+    by_name = {assessment.agent: assessment for assessment in held_out}
+    assessed = by_name.get(agent.shown_name(agent.middle_signal))
+    if assessed is None:
         return None
-    control = assessed.get(Control.name)
-    area = _within(own.confidence, own, queries)
+    control = by_name.get(Control.name)
+    area = _within(assessed.confidence, assessed, queries)
     chance = _Auroc(0.5, np.zeros_like(area.influence), 0.0)
     untrained = _within(control.confidence, control, queries) if control else chance
-    length = _within(-np.asarray(own.lengths), own, queries)
+    length = _within(-np.asarray(assessed.lengths), assessed, queries)
     # A control that ranks the wrong way round is no bar to clear.
     if control and untrained.value >= chance.value:
-        lead, rival = area.lead(untrained), "its untrained control"
-    else:
-        lead, rival = area.lead(chance), "chance"
-    trained = outcomes.adapters.get(agent.name)
-    # Verdicts that are all 0 or all 1 can be right, where the model's answers are too.
-    flat = not np.ptp(own.confidence) and not math.isnan(lead.value)
-    outcome: Outcome
-    if own.follows_format < LEAST_FOLLOWS_FORMAT:
-        outcome = "worse"
-        reason = (
-            f"it has not learned the task, since only {own.follows_format:.1%} of its unforced "
-            "replies answer or reject"
+        judgement, reason = _judge(
+            agent, assessed, area, untrained, "its untrained control", history
         )
-    elif drop := _lost_accuracy(own):
-        outcome, reason = "worse", f"its answers are worse than the untrained model's by {drop:.0%}"
-    elif lead.low > 0:
-        outcome, reason = "better", f"it is better than {rival}"
-    elif trained and agent.diverged(trained.manifest.history):
-        outcome, reason = "worse", "its training diverged, which leaves it worse than untrained"
-    elif trained and flat:
-        outcome, reason = "worse", "it gives every query the same confidence"
-    elif math.isnan(lead.value):
-        outcome, reason = "unknown", "its held-out answers are all right or all wrong"
-    # One standard error, since a false alarm costs less than a bad agent in a pool.
-    elif lead.value < -(lead.high - lead.value) / _Z:
-        outcome, reason = "worse", f"it is worse than {rival}"
-    elif area.value < chance.value:
-        outcome, reason = "worse", "its AUROC is under one half"
     else:
-        outcome, reason = "tie", f"it is not clearly better than {rival}"
-    estimates = area.estimate, untrained.estimate, length.estimate
+        judgement, reason = _judge(agent, assessed, area, chance, "chance", history)
     return Review(
-        outcome, reason, len(queries), *estimates, area.lead(untrained), area.lead(length)
+        judgement,
+        reason,
+        rows=len(queries),
+        auroc=area.estimate,
+        control=untrained.estimate,
+        length=length.estimate,
+        over_control=area.lead(untrained),
+        over_length=area.lead(length),
     )
+
+
+def _judge(
+    agent: Agent,
+    assessed: SelfAssessment,
+    area: _Auroc,
+    rival: _Auroc,
+    rival_name: str,
+    history: Sequence[dict[str, float]] | None,
+) -> tuple[Judgement, str]:
+    """The judgement and its reason. The first rule that applies decides."""
+    if assessed.follows_format < LEAST_FOLLOWS_FORMAT:
+        return "worse", (
+            f"it has not learned the task, since only {assessed.follows_format:.1%} of its "
+            "unforced replies answer or reject"
+        )
+    drop = _lost_accuracy(assessed)
+    if drop:
+        return "worse", f"its answers are worse than the untrained model's by {drop:.0%}"
+    lead = area.lead(rival)
+    if lead.low > 0:
+        return "better", f"it is better than {rival_name}"
+    if history is not None and agent.diverged(history):
+        return "worse", "its training diverged, which leaves it worse than untrained"
+    # Confidences that are all 0 or all 1 can be right, where the model's answers are too.
+    if math.isnan(lead.value):
+        return "unknown", "its held-out answers are all right or all wrong"
+    if history is not None and not np.ptp(assessed.confidence):
+        return "worse", "it gives every query the same confidence"
+    # One standard error, since a false alarm costs less than a bad agent in a pool.
+    standard_error = (lead.high - lead.value) / _Z
+    if lead.value < -standard_error:
+        return "worse", f"it is worse than {rival_name}"
+    if area.value < 0.5:
+        return "worse", "its AUROC is under one half"
+    return "tie", f"it is not clearly better than {rival_name}"
 
 
 def _within(score: np.ndarray, assessment: SelfAssessment, queries: Sequence[Query]) -> _Auroc:
     """The mean of the benchmarks' AUROCs, over the rows whose outcome is known."""
     known = np.flatnonzero(_known(assessment))
-    correct, influence = assessment.correct, np.zeros(len(queries))
+    correct = assessment.correct
+    influence = np.zeros(len(queries))
     groups = auroc_groups(correct[known], np.array([q.benchmark for q in queries])[known])
     areas = []
-    for rows in (known[group] for group in groups):
+    for group in groups:
+        rows = known[group]
         areas.append(auroc(score[rows], correct[rows]))
         influence[rows] = auroc_influence(score[rows], correct[rows]) / len(groups)
     passages = np.unique([stem(q) if q.context else q.id for q in queries], return_inverse=True)[1]
@@ -156,7 +184,7 @@ def _within(score: np.ndarray, assessment: SelfAssessment, queries: Sequence[Que
 
 
 def _lost_accuracy(assessment: SelfAssessment) -> float:
-    """How far its own answers fall short of the base model's; 0 unless that is large and clear."""
+    """How far its answers fall short of the base model's; 0 unless that is large and clear."""
     if assessment.base_correct is None:
         return 0.0
     lost = (assessment.base_correct.astype(int) - assessment.correct)[_known(assessment)]

@@ -1,13 +1,12 @@
-"""The tables of a job at its own values of α."""
+"""The tables of a job at its values of α: results, details and comparisons."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import combinations
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from disrouter.evaluation.fitted_routers import Decisions, FittedRouters
+from disrouter.evaluation.fitted_routers import Decisions, FittedRouters, Row
 from disrouter.evaluation.losses import losses
 from disrouter.metrics.refit_table import RefitTable
 from disrouter.metrics.scopes import Interval, widened
@@ -15,7 +14,9 @@ from disrouter.metrics.utility import Weights
 from disrouter.routers.costs import USAGE
 from disrouter.types import CAUSES, LOSSES
 
-Row = dict[str, Any]
+# By router and α.
+Decided = Mapping[tuple[str, float], Decisions]
+
 _PER_ANSWER = ("unreadable", "cut", "shortened", "f1", "containment", "followed_up", "refused")
 _COMPARISON_COLUMNS = [
     "pool",
@@ -31,120 +32,122 @@ _COMPARISON_COLUMNS = [
 ]
 
 
-class Scores:
-    """The routers' decisions at the job's α, and the tables of results, details and comparisons."""
+def score_tables(
+    fitted: FittedRouters, decisions: Sequence[Decisions], refits: pd.DataFrame
+) -> dict[str, pd.DataFrame]:
+    refit_table = RefitTable(refits)
+    alphas = list(dict.fromkeys(decided.alpha for decided in decisions))
+    by_router = {(decided.router, decided.alpha): decided for decided in decisions}
+    # The oracle and the best single model are compared with, even where the job does not name them.
+    for name in fitted.routers:
+        for alpha in alphas:
+            if (name, alpha) not in by_router:
+                by_router[name, alpha] = fitted.route(name, alpha)
 
-    def __init__(
-        self,
-        fitted: FittedRouters,
-        alphas: Sequence[float],
-        decided: list[Decisions],
-        refits: pd.DataFrame,
-    ) -> None:
-        self.refits, self._refits = refits, RefitTable(refits)
-        self.fitted, self.alphas, self.evidence = fitted, alphas, fitted.evidence
-        self.rows = self.evidence.evaluation
-        self.scopes = fitted.scopes
-        self.decided = decided
-        self._by_name = {(decided.router, decided.alpha): decided for decided in self.decided}
+    results: list[Row] = []
+    details: list[Row] = []
+    intervals = fitted.scopes.intervals_of(decided.utility for decided in decisions)
+    for decided, by_scope in zip(decisions, intervals, strict=True):
+        results += _results(fitted, decided, by_scope, refit_table)
+        details += _details(fitted, decided, by_router)
+    comparisons: list[Row] = []
+    for alpha in alphas:
+        comparisons += _comparisons(fitted, alpha, by_router, refit_table)
+    return {
+        "results": pd.DataFrame(results),
+        "details": pd.DataFrame(details),
+        "comparisons": pd.DataFrame(comparisons, columns=_COMPARISON_COLUMNS),
+    }
 
-    def tables(self) -> dict[str, pd.DataFrame]:
-        intervals = self.scopes.intervals_of(decided.utility for decided in self.decided)
-        scored = zip(self.decided, intervals, strict=True)
-        return {
-            "results": pd.DataFrame([row for pair in scored for row in self._results(*pair)]),
-            "details": pd.DataFrame(
-                [row for decided in self.decided for row in self._details(decided)]
-            ),
-            "comparisons": pd.DataFrame(list(self._comparisons()), columns=_COMPARISON_COLUMNS),
+
+def _keys(fitted: FittedRouters, decided: Decisions, scope: str) -> Row:
+    pool = fitted.evidence.pool
+    return {"pool": pool, "router": decided.router, "alpha": decided.alpha, "scope": scope}
+
+
+def _results(
+    fitted: FittedRouters, decided: Decisions, intervals: Mapping[str, Interval], refits: RefitTable
+) -> Iterator[Row]:
+    accuracy = fitted.scopes.means(decided.correct)
+    cost = fitted.scopes.means(decided.cost)
+    spend = fitted.spend(fitted.evidence.used(decided.routes, "compute"))
+    spread = refits.spread(decided.router, decided.alpha)
+    for scope, rows in fitted.scopes.rows.items():
+        paper = Weights.of("paper", decided.alpha).utility(accuracy[scope], cost[scope])
+        blend = Weights.of("blend", decided.alpha).utility(accuracy[scope], cost[scope])
+        utility = paper if fitted.formula == "paper" else blend
+        low, high = widened(intervals[scope], utility, spread, scope)
+        yield _keys(fitted, decided, scope) | {
+            "n": len(rows),
+            "accuracy": accuracy[scope],
+            "cost": cost[scope],
+            "spend": spend[scope],
+            "utility": utility,
+            "utility_low": low,
+            "utility_high": high,
+            "utility_paper": paper,
+            "utility_blend": blend,
         }
 
-    def _get(self, name: str, alpha: float) -> Decisions:
-        return self._by_name.get((name, alpha)) or self.fitted.route(name, alpha)
 
-    def _head(self, decided: Decisions, scope: str) -> Row:
-        return {
-            "pool": self.evidence.pool,
-            "router": decided.router,
-            "alpha": decided.alpha,
-            "scope": scope,
-        }
+def _details(fitted: FittedRouters, decided: Decisions, by_router: Decided) -> Iterator[Row]:
+    evidence = fitted.evidence
+    routes = decided.routes
+    per_query = {}
+    for index, name in enumerate(evidence.evaluation.models):
+        per_query[f"share.{name}"] = (routes.model == index).astype(float)
+    per_query["hops"] = routes.path_lengths - 1.0
+    is_easy = evidence.evaluation.correct[:, 0] >= 0.5
+    per_query["cost_easy"] = np.where(is_easy, decided.cost, np.nan)
+    per_query["cost_hard"] = np.where(is_easy, np.nan, decided.cost)
+    for name in _PER_ANSWER:
+        per_query[name] = evidence.answers[routes.source].chosen(name, routes.model)
+    loss = losses(decided, evidence, fitted.formula)
+    for place, name in enumerate(LOSSES):
+        per_query[f"lost.{name}"] = loss.lost * (loss.kind == place)
+    for place, name in enumerate(CAUSES):
+        per_query[f"wrong.{name}"] = loss.lost * (loss.cause == place)
+    for name in USAGE:
+        used = evidence.used(routes, name)
+        # A mean over only the queries whose price is known would mislead.
+        per_query[name] = used + np.nan if np.isnan(used).any() else used
 
-    def _results(self, decided: Decisions, intervals: Mapping[str, Interval]) -> Iterator[Row]:
-        accuracy, cost = self.scopes.means(decided.correct), self.scopes.means(decided.cost)
-        spend = self.fitted.spend(self.evidence.used(decided.routes, "compute"))
-        spread = self._refits.spread(decided.router, decided.alpha)
-        for scope, rows in self.scopes.rows.items():
-            paper, blend = (
-                Weights.of(formula, decided.alpha).utility(accuracy[scope], cost[scope])
-                for formula in ("paper", "blend")
+    means = {name: fitted.scopes.means(values) for name, values in per_query.items()}
+    means["oracle_gain_recovered"] = _recovered(fitted, decided, by_router)
+    for scope in fitted.scopes.rows:
+        figures = {name: by_scope[scope] for name, by_scope in means.items()}
+        yield _keys(fitted, decided, scope) | figures
+
+
+def _recovered(fitted: FittedRouters, decided: Decisions, by_router: Decided) -> dict[str, float]:
+    """By scope, the router's gain over the best single model as a share of the oracle's."""
+    shares = dict.fromkeys(fitted.scopes.rows, np.nan)
+    if "best_single" not in fitted.routers:
+        return shares
+    floor = by_router["best_single", decided.alpha].utility
+    gain = fitted.scopes.means(decided.utility - floor)
+    room = fitted.scopes.means(by_router["oracle", decided.alpha].utility - floor)
+    for scope in shares:
+        if room[scope] > 1e-12:
+            shares[scope] = gain[scope] / room[scope]
+    return shares
+
+
+def _comparisons(
+    fitted: FittedRouters, alpha: float, by_router: Decided, refits: RefitTable
+) -> Iterator[Row]:
+    # best_single goes last, so that it is always the one compared against.
+    names = [name for name in fitted.names if name != "best_single"]
+    if "best_single" in fitted.routers:
+        names.append("best_single")
+    accuracy_weight = Weights.of(fitted.formula, alpha).accuracy
+    for name, against in combinations(names, 2):
+        decided = by_router[name, alpha]
+        differences = decided.utility - by_router[against, alpha].utility
+        pair = name, against
+        leads = refits.compare(fitted.scopes, differences, accuracy_weight, pair, alpha, names)
+        note = fitted.evidence.tuning_note(decided.routes)
+        for scope, lead in leads.items():
+            yield (
+                _keys(fitted, decided, scope) | lead._asdict() | {"against": against, "note": note}
             )
-            utility, interval = paper if self.fitted.formula == "paper" else blend, intervals[scope]
-            low, high = widened(interval, utility, spread, scope)
-            yield self._head(decided, scope) | {
-                "n": len(rows),
-                "accuracy": accuracy[scope],
-                "cost": cost[scope],
-                "spend": spend[scope],
-                "utility": utility,
-                "utility_low": low,
-                "utility_high": high,
-                "utility_paper": paper,
-                "utility_blend": blend,
-            }
-
-    def _details(self, decided: Decisions) -> Iterator[Row]:
-        model, answers = decided.routes.model, self.evidence.answers[decided.routes.source]
-        easy = self.rows.correct[:, 0] >= 0.5
-        lost, kind, cause, _ = losses(decided, self.evidence, self.fitted.formula)
-        measures = {
-            **{
-                f"share.{name}": (model == i).astype(float)
-                for i, name in enumerate(self.rows.models)
-            },
-            "hops": decided.routes.path_lengths - 1.0,
-            "cost_easy": np.where(easy, decided.cost, np.nan),
-            "cost_hard": np.where(easy, np.nan, decided.cost),
-            **{name: answers.chosen(name, model) for name in _PER_ANSWER},
-            **{f"lost.{name}": lost * (kind == place) for place, name in enumerate(LOSSES)},
-            **{f"wrong.{name}": lost * (cause == place) for place, name in enumerate(CAUSES)},
-        }
-        for name in USAGE:
-            used = self.evidence.used(decided.routes, name)
-            # A mean over only the queries whose price is known would mislead.
-            measures[name] = used + np.nan if np.isnan(used).any() else used
-        means = {name: self.scopes.means(values) for name, values in measures.items()}
-        means["oracle_gain_recovered"] = self._recovered(decided)
-        for scope in self.scopes.rows:
-            yield self._head(decided, scope) | {
-                name: by_scope[scope] for name, by_scope in means.items()
-            }
-
-    def _recovered(self, decided: Decisions) -> dict[str, float]:
-        if "best_single" not in self.fitted.routers:
-            return dict.fromkeys(self.scopes.rows, np.nan)
-        floor = self._get("best_single", decided.alpha).utility
-        gain = self.scopes.means(decided.utility - floor)
-        room = self.scopes.means(self._get("oracle", decided.alpha).utility - floor)
-        return {
-            scope: gain[scope] / room[scope] if room[scope] > 1e-12 else np.nan for scope in gain
-        }
-
-    def _comparisons(self) -> Iterator[Row]:
-        # best_single goes last, so that it is always the one compared against.
-        names = [name for name in self.fitted.names if name != "best_single"]
-        names += [name for name in self.fitted.routers if name == "best_single"]
-        for alpha in self.alphas:
-            for first, second in combinations([self._get(name, alpha) for name in names], 2):
-                leads = self._refits.compare(
-                    self.scopes,
-                    first.utility - second.utility,
-                    Weights.of(self.fitted.formula, alpha).accuracy,
-                    (first.router, second.router),
-                    alpha,
-                    names,
-                )
-                note = self.evidence.tuning_note(first.routes)
-                for scope, lead in leads.items():
-                    compared = {"against": second.router, **lead._asdict(), "note": note}
-                    yield self._head(first, scope) | compared

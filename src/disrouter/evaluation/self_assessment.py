@@ -14,16 +14,19 @@ from disrouter.outcomes.evidence import SelfAssessment
 def assessment_tables(agents: Sequence[SelfAssessment], scopes: Scopes) -> dict[str, pd.DataFrame]:
     if not agents:
         return {}
-    bins = [
-        (agent.model, agent.agent, *row)
-        for agent in agents
-        for row in reliability(agent.confidence[_forced(agent)], agent.correct[_forced(agent)])
-    ]
+    rows: list[dict[str, Any]] = []
+    bins = []
+    for agent in agents:
+        rows += _rows(agent, scopes)
+        forced = _forced(agent)
+        for confidence, accuracy, count in reliability(
+            agent.confidence[forced], agent.correct[forced]
+        ):
+            bins.append((agent.model, agent.agent, confidence, accuracy, count))
+    columns = ["model", "agent", "confidence", "accuracy", "n"]
     return {
-        "self_assessment": pd.DataFrame([row for agent in agents for row in _rows(agent, scopes)]),
-        "reliability": pd.DataFrame(
-            bins, columns=["model", "agent", "confidence", "accuracy", "n"]
-        ),
+        "self_assessment": pd.DataFrame(rows),
+        "reliability": pd.DataFrame(bins, columns=columns),
     }
 
 
@@ -32,7 +35,7 @@ def _forced(agent: SelfAssessment) -> np.ndarray:
 
 
 def _rows(agent: SelfAssessment, scopes: Scopes) -> Iterator[dict[str, Any]]:
-    """A group's rows are pooled, but for `auroc_within` and `auroc_length`."""
+    """A group's rows are pooled, except in `auroc_within` and `auroc_length`."""
     forced = _forced(agent)
     within = _within("auroc_within", agent.confidence, agent, scopes)
     # The control: a shorter question as the surer one.
@@ -58,12 +61,13 @@ def _rows(agent: SelfAssessment, scopes: Scopes) -> Iterator[dict[str, Any]]:
 def _within(
     column: str, score: np.ndarray, agent: SelfAssessment, scopes: Scopes
 ) -> dict[str, dict[str, float]]:
-    """By scope: the mean of its benchmarks' own AUROCs, and that mean's interval."""
-    areas, variances = {}, {}
+    """By scope: the mean of its benchmarks' AUROCs, and that mean's interval."""
+    areas = {}
+    variances = {}
     for name, rows in scopes.benchmarks.items():
-        own = rows[_forced(agent)[rows]]
-        areas[name] = auroc(score[own], agent.correct[own])
-        variances[name] = auroc_variance(score[own], agent.correct[own], scopes.passages[own])
+        known = rows[_forced(agent)[rows]]
+        areas[name] = auroc(score[known], agent.correct[known])
+        variances[name] = auroc_variance(score[known], agent.correct[known], scopes.passages[known])
     found = {}
     for scope in scopes.rows:
         names = scopes.groups.get(scope, [scope])

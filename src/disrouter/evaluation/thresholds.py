@@ -30,9 +30,11 @@ def _rows(fitted: FittedRouters, name: str, alpha: float) -> Iterator[tuple[Any,
     chain = router.chain(weights) if isinstance(router, SelfRouter) and router.runs_live else None
     gates = dict(chain.gates) if chain else {}
     for index, model in enumerate(fitted.evidence.evaluation.models):
-        rule, bounds = "no_fixed_threshold", (np.nan, np.nan)
+        rule = "no_fixed_threshold"
+        bounds = np.nan, np.nan
         if index in gates:
-            rule, bounds = "gate", _bounds(gates[index])
+            rule = "gate"
+            bounds = _bounds(gates[index])
         elif chain:
             rule = "always_answers" if index == chain.final else "left_out"
         agent = router.agent.signal_at(weights.cost)
@@ -40,11 +42,19 @@ def _rows(fitted: FittedRouters, name: str, alpha: float) -> Iterator[tuple[Any,
 
 
 def _bounds(gate: Gate) -> tuple[float, float]:
-    if not len(passes := np.flatnonzero(~gate(_TRIED))):
+    """The confidence from which it answers, and that below which it does. Either may be NaN."""
+    passes = np.flatnonzero(~gate(_TRIED))
+    if not len(passes):
         return 0.0, np.nan
-    first, last = passes[0], passes[-1]
-    upper = _edge(gate, _TRIED[last], _TRIED[last + 1]) if last + 1 < len(_TRIED) else np.nan
-    return upper, _edge(gate, _TRIED[first], _TRIED[first - 1]) if first else np.nan
+    first = passes[0]
+    last = passes[-1]
+    answers_from = np.nan
+    if last + 1 < len(_TRIED):
+        answers_from = _edge(gate, _TRIED[last], _TRIED[last + 1])
+    answers_below = np.nan
+    if first:
+        answers_below = _edge(gate, _TRIED[first], _TRIED[first - 1])
+    return answers_from, answers_below
 
 
 def _edge(gate: Gate, passes: float, answers: float) -> float:
@@ -52,5 +62,6 @@ def _edge(gate: Gate, passes: float, answers: float) -> float:
     for _ in range(4):
         tried = np.linspace(passes, answers, 200)
         place = int(gate(tried).argmax())
-        passes, answers = tried[place - 1], tried[place]
+        passes = tried[place - 1]
+        answers = tried[place]
     return round(float(answers), 9)

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable
 
 from disrouter.routers.costs import ON_A_BRANCH, USAGE
-from disrouter.tables import column_name
+from disrouter.support.tables import column_name
 
 OF_A_QUERY = (
     "query_id",

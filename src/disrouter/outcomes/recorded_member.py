@@ -12,13 +12,13 @@ import pandas as pd
 from disrouter.config import Member
 from disrouter.errors import InputError
 from disrouter.grading import Grade, Grader, extract_answer, grade_all
-from disrouter.hashing import digest_files
 from disrouter.outcomes.answers import answer_frame
 from disrouter.outcomes.join import Logged, Match, OtherQuestion, in_our_order, join
 from disrouter.outcomes.readers.layouts import read_log
 from disrouter.outcomes.table import OutcomeTable
 from disrouter.routers.costs import usage_of
-from disrouter.tables import as_text
+from disrouter.support.hashing import digest_files
+from disrouter.support.tables import as_text
 from disrouter.tasks.options import Options, are_lettered, in_cell
 from disrouter.tasks.splits import Splits
 from disrouter.types import Finish, Query, Reply

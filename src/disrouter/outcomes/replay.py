@@ -12,8 +12,6 @@ import numpy as np
 import pandas as pd
 
 from disrouter.errors import InputError
-from disrouter.hashing import digest, digest_files
-from disrouter.member_names import join_members
 from disrouter.metrics.scopes import scored_weights
 from disrouter.outcomes import columns
 from disrouter.outcomes.assemble import Division, assemble, read_signals
@@ -29,12 +27,14 @@ from disrouter.outcomes.split import (
     without_leaks,
 )
 from disrouter.outcomes.table import OutcomeTable
-from disrouter.progress import log
 from disrouter.routers import Outcomes, Router
 from disrouter.routers.agent_router import AgentRouter
 from disrouter.routers.costs import MEASURES, USAGE
 from disrouter.routers.factory import keeps_to_verdicts
-from disrouter.tables import as_text
+from disrouter.support.hashing import digest, digest_files
+from disrouter.support.member_names import join_members
+from disrouter.support.progress import log
+from disrouter.support.tables import as_text
 from disrouter.tasks.splits import SPLIT_NAMES
 from disrouter.types import MOST_CHARACTERS, CostBy
 

@@ -9,7 +9,7 @@ import pandas as pd
 from disrouter.errors import InputError
 from disrouter.metrics.resampling import hold_out
 from disrouter.outcomes.readers.recording import listed
-from disrouter.progress import log
+from disrouter.support.progress import log
 
 # Where a group of rows is in several splits, the one with the highest number keeps it.
 UNUSED = -1

@@ -10,8 +10,8 @@ import pandas as pd
 
 from disrouter.errors import InputError
 from disrouter.outcomes.readers.recording import Recording, listed
-from disrouter.progress import log
-from disrouter.tables import as_text
+from disrouter.support.progress import log
+from disrouter.support.tables import as_text
 from disrouter.types import GROUPS
 
 _TRUTH = {"true": "1", "false": "0"}

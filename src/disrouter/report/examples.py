@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from disrouter.report.job import JobGroup
+from disrouter.report.groups import JobGroup
 
 Row = dict[Any, Any]
 _SHOWN_CHARACTERS = 1500
@@ -40,14 +40,11 @@ def examples_of(group: JobGroup) -> list[Row]:
         ]
         right = ", ".join(row.get("right_models", ["not recorded"])) or "no one"
         texts = "\n".join(steps), right, _clipped(row["response"], at_start=True)
-        query["routes"].append(
-            [
-                *(row["alpha"], row["router"], round(row["cost"], 4), row["correct"]),
-                *(row.get("loss", "none"), row.get("cause", "")),
-                # Most routers share these, so each is written once.
-                *(query["texts"].setdefault(text, len(query["texts"])) for text in texts),
-            ]
-        )
+        route = [row["alpha"], row["router"], round(row["cost"], 4), row["correct"]]
+        route += [row.get("loss", "none"), row.get("cause", "")]
+        for text in texts:  # Most routers share these, so each is written once.
+            route.append(query["texts"].setdefault(text, len(query["texts"])))
+        query["routes"].append(route)
     for query in queries.values():
         query["texts"] = list(query["texts"])
         query["routes"].sort(key=lambda route: route[0])  # A cluster's jobs start in any order.
@@ -56,8 +53,11 @@ def examples_of(group: JobGroup) -> list[Row]:
 
 def _step(rule: Row, row: Row, said: dict[str, float]) -> str:
     """What one member did, and why. `said` has only the confidences that the router read."""
-    model, path = rule["model"], list(row["path"])
-    did = "answers" if model == row["model"] else "passes" if model in path else "not asked"
+    model = rule["model"]
+    path = list(row["path"])
+    did = "passes" if model in path else "not asked"
+    if model == row["model"]:
+        did = "answers"
     if rule["rule"] == "left_out":
         did = "left out by the rule"
     elif rule["rule"] == "no_fixed_threshold" and model in path and len(path) > 1:
@@ -74,7 +74,8 @@ def _step(rule: Row, row: Row, said: dict[str, float]) -> str:
 
 def _clipped(text: str, at_start: bool) -> str:
     """A response loses its start, since its end holds the answer."""
-    if (extra := len(text) - _SHOWN_CHARACTERS) <= 0:
+    extra = len(text) - _SHOWN_CHARACTERS
+    if extra <= 0:
         return text
     if at_start:
         return f"[{extra:,} earlier characters …] {text[extra:]}"

@@ -20,7 +20,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from disrouter.metrics.curves import Point, frontier
-from disrouter.report.job import JobGroup
+from disrouter.report.groups import JobGroup
 from disrouter.report.recommendations import Candidate, Recommendation
 
 # Draws on the axes, and returns the height that it needs in inches, without its legend. A panel is
@@ -38,7 +38,8 @@ RC: Any = {
     "legend.frameon": False,
     "pdf.fonttype": 42,
 }
-_TITLE_CHARACTERS, _COLUMN_CHARACTERS = 54, 25
+_TITLE_CHARACTERS = 54
+_COLUMN_CHARACTERS = 25
 _LINE_INCHES = 0.22
 
 _COLOURS = {
@@ -68,7 +69,7 @@ _DASHES = {"oracle": ":", "best_single": "--"} | dict.fromkeys(
     ["smallest", "largest", "random"], "-."
 )
 _MARKERS = "os^vPX<>*hp"
-# Past this ratio between the dearest member and the cheapest, cost is on a log scale.
+# Past this ratio between the most expensive member and the cheapest, cost is on a log scale.
 _LOG_SCALE_RATIO = 25
 
 _NAME_CHARACTERS = 24
@@ -82,13 +83,17 @@ class SavedFigure:
     count: int
 
     def panels(self) -> Iterator[bytes]:
-        """Each as a PNG of its own, so that a page can lay them out for its width."""
+        """Each as a separate PNG, so that a page can lay them out for its width."""
         rows, columns = _grid(self.count)
         with Image.open(self.path) as whole:
-            width, height = whole.width // columns, whole.height // rows
-            for row, column in (divmod(place, columns) for place in range(self.count)):
-                left, top = column * width, row * height
-                whole.crop((left, top, left + width, top + height)).save(png := BytesIO(), "png")
+            width = whole.width // columns
+            height = whole.height // rows
+            for place in range(self.count):
+                row, column = divmod(place, columns)
+                left = column * width
+                top = row * height
+                png = BytesIO()
+                whole.crop((left, top, left + width, top + height)).save(png, "png")
                 yield png.getvalue()
 
 
@@ -97,29 +102,37 @@ def draw_figures(
 ) -> list[SavedFigure]:
     """Saves the figures in `folder`. A report, which has recommendations, gets PDFs too."""
     folder.mkdir(parents=True, exist_ok=True)
-    badges, chosen = badges_of(groups), [own.chosen for own in recommended or []]
+    badges = badges_of(groups)
+    chosen = [recommendation.chosen for recommendation in recommended or []]
     panels: dict[str, list[Panel]] = {
         "frontier": [partial(frontier_panel, group, badges, chosen) for group in groups],
         "who_answers": [partial(who_answers, group, badges) for group in groups],
         "reliability": list(reliability_panels(groups, badges)),
     }
-    saved = [SavedFigure(folder / f"{name}.png", len(own)) for name, own in panels.items() if own]
+    saved = []
     with mpl.rc_context(RC):
-        for own in saved:
-            figure = _figure(panels[own.path.stem], own.path.stem == "frontier")
-            figure.savefig(own.path, dpi=130)
+        for name, of_figure in panels.items():
+            if not of_figure:
+                continue
+            path = folder / f"{name}.png"
+            figure = _figure(of_figure, share_y=name == "frontier")
+            figure.savefig(path, dpi=130)
             if recommended is not None:
-                figure.savefig(own.path.with_suffix(".pdf"))
+                figure.savefig(path.with_suffix(".pdf"))
+            saved.append(SavedFigure(path, len(of_figure)))
     return saved
 
 
 def _figure(panels: Sequence[Panel], share_y: bool) -> Figure:
-    (rows, columns), figure = _grid(len(panels)), Figure(layout="constrained")
+    rows, columns = _grid(len(panels))
+    figure = Figure(layout="constrained")
     cells = figure.subfigures(rows, columns, squeeze=False, wspace=0, hspace=0).flat
-    height, first = 0.0, None
+    height = 0.0
+    first = None
     for draw, cell in zip(panels, cells, strict=False):
         axes = cell.add_subplot(sharey=first if share_y else None)
-        height, first = max(height, draw(axes) + add_legend(axes)), first or axes
+        height = max(height, draw(axes) + add_legend(axes))
+        first = first or axes
     figure.set_size_inches(PANEL_INCHES * columns, height * rows)
     return figure
 
@@ -214,9 +227,10 @@ def _points(group: JobGroup) -> dict[str, list[Point]]:
 def _hulls(group: JobGroup) -> dict[str, list[Point]]:
     """Each router's frontier: the upper convex hull of its (cost, accuracy) points."""
     models = group.table("models", "all").sort_values("cost", kind="stable")
-    cheapest, dearest = (models["cost"].iloc[0], models["accuracy"].iloc[0]), models["cost"].max()
+    cheapest = models["cost"].iloc[0], models["accuracy"].iloc[0]
+    highest_cost = models["cost"].max()
     return {
-        router: frontier(points, cheapest, dearest)
+        router: frontier(points, cheapest, highest_cost)
         for router, points in _points(group).items()
         if router not in ("smallest", "largest", "random")  # Each is one point.
     }
@@ -225,10 +239,11 @@ def _hulls(group: JobGroup) -> dict[str, list[Point]]:
 def _mark_models(axes: Axes, models: pd.DataFrame, badges: Mapping[str, Badge]) -> None:
     """Plots each model alone as a numbered point, since names would overlap."""
     for model, badge in badges.items():
-        if len(own := models[models["model"] == model]):
+        rows = models[models["model"] == model]
+        if len(rows):
             style: Any = {"edgecolor": "black", "linewidth": 0.8, "zorder": 3, "label": badge.label}
-            axes.scatter(own["cost"], own["accuracy"], s=150, color=badge.colour, **style)
-            for point in zip(own["cost"], own["accuracy"], strict=True):
+            axes.scatter(rows["cost"], rows["accuracy"], s=150, color=badge.colour, **style)
+            for point in zip(rows["cost"], rows["accuracy"], strict=True):
                 axes.annotate(str(badge.number), point, ha="center", va="center_baseline", zorder=4)
     axes.margins(0.06)
     is_wide = models["cost"].max() > _LOG_SCALE_RATIO * models["cost"].min() > 0
@@ -247,9 +262,9 @@ def frontier_panel(
         star: Any = {"marker": "*", "s": 700, "facecolor": "none", "edgecolor": "black"}
         axes.scatter(*np.transpose(stars), linewidth=0.9, zorder=2.5, label="recommended", **star)
     _mark_models(axes, group.table("models", "all"), badges)
-    axes.set(xlabel="mean cost of a query", ylabel=group.measure.name)
+    axes.set(xlabel="mean cost of a query", ylabel=group.score_name)
     what = "against cost: a marker for each α, and a line for their upper hull"
-    title(axes, f"{group.measure.name.capitalize()} {what}", group)
+    title(axes, f"{group.score_name.capitalize()} {what}", group)
     return 4.4
 
 
@@ -260,11 +275,14 @@ def reliability_panels(
     drawn: list[pd.DataFrame] = []
     for group in groups:
         table = group.table("reliability")
-        for model, rows in table.groupby("model", sort=False) if len(table) else []:
-            rows, name = rows.reset_index(drop=True), badges[str(model)].label
+        if not len(table):
+            continue
+        for model, rows in table.groupby("model", sort=False):
+            rows = rows.reset_index(drop=True)
+            name = badges[str(model)].label
             # An agent is the same in every pool, so it is drawn once.
             if not any(map(rows.equals, drawn)):
-                again = any(own["model"][0] == model for own in drawn)
+                again = any(earlier["model"][0] == model for earlier in drawn)
                 drawn.append(rows)
                 yield partial(_reliability, rows, f"{name} in {group.keyed}" if again else name)
 
@@ -272,7 +290,9 @@ def reliability_panels(
 def _reliability(rows: pd.DataFrame, name: str, axes: Axes) -> float:
     axes.plot([0, 1], [0, 1], color="#bbbbbb", linewidth=1)
     for agent, bins in rows.groupby("agent", sort=False):
-        x, y, main = bins["confidence"], bins["accuracy"], agent in ("calibrated", "recorded")
+        x = bins["confidence"]
+        y = bins["accuracy"]
+        main = agent in ("calibrated", "recorded")
         (line,) = axes.plot(x, y, label=agent, linewidth=2.2 if main else 0.7)
         axes.scatter(x, y, s=3 + 150 * bins["n"] / bins["n"].sum(), color=line.get_color())
     axes.set(xlabel="confidence (a dot's area: its queries)", ylabel="share right")
@@ -285,11 +305,13 @@ def who_answers(group: JobGroup, badges: Mapping[str, Badge], axes: Axes) -> flo
     details = group.table("details", "all")
     varying = details[~details["router"].isin(["smallest", "largest", "random"])]
     details = (varying if len(varying) else details).sort_values("alpha", kind="stable")
-    routers, alphas = list(details["router"].unique()), list(details["alpha"].unique())
+    routers = list(details["router"].unique())
+    alphas = list(details["alpha"].unique())
     step = 0.84 / len(alphas)
     within_router = details["alpha"].map(alphas.index) * step
     top = (details["router"].map(routers.index) + within_router - 0.42).to_numpy()
-    left, bottom = np.zeros(len(details)), top + 0.9 * step
+    left = np.zeros(len(details))
+    bottom = top + 0.9 * step
     for model, badge in badges.items():
         if f"share.{model}" in details:
             # One patch for all of a member's bars, since a sweep has hundreds.

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from disrouter.hashing import digest
 from disrouter.metrics.refit_table import RefitTable
 from disrouter.metrics.scopes import Difference, Scopes
 from disrouter.metrics.utility import Weights
-from disrouter.report.job import JobGroup
+from disrouter.report.groups import JobGroup
+from disrouter.support.hashing import digest
 
-FORMULAS = {"paper": "accuracy − α·cost", "blend": "α·accuracy + (1−α)·(1−cost)"}
+_FORMULAS = {"paper": "{score} − α·cost", "blend": "α·{score} + (1−α)·(1−cost)"}
 _READ = ["router", "alpha", "benchmark", "query_id", "passage", "correct", "cost"]
 
 
@@ -22,7 +22,7 @@ class Leaderboard:
     def __init__(self, group: JobGroup) -> None:
         self.group = group
         self.formula = group.facts["utility"]
-        self.formula_text = group.measure.word(FORMULAS[self.formula])
+        self.formula_text = _FORMULAS[self.formula].format(score=group.score_name)
 
     @cached_property
     def utilities(self) -> dict[tuple[str, float], dict[int, np.ndarray]]:
@@ -44,7 +44,8 @@ class Leaderboard:
 
     @cached_property
     def scopes(self) -> Scopes:
-        queries, listed = self._queries, self.group.facts.get("out_of_domain")
+        queries = self._queries
+        listed = self.group.facts.get("out_of_domain")
         if listed is None:  # Format 1 did not record this. Trust the guess where row counts agree.
             listed = ["squad", "hellaswag", "headqa"]
         return Scopes(queries["benchmark"], listed, queries.get("passage", queries["query_id"]))
@@ -74,19 +75,21 @@ class Leaderboard:
         table = self.group.table("results")
         if len(self.group.seeds) == 1:
             return table
-        bounds = {
-            (*key, scope): (found.low, found.high)
-            for key, by_seed in self.utilities.items()
-            if _varies(by_seed)
-            for scope, found in self.scopes.paired(
-                np.stack(list(by_seed.values())), 0, self.refits.spread(*key)
-            ).items()
-            # Where all rows score alike under every seed, a job's own interval allows for others.
-            if found.high - found.low > 1e-9
-        }
-        keys = table[["router", "alpha", "scope"]].itertuples(index=False, name=None)
-        own = table[["utility_low", "utility_high"]].to_numpy()
-        low, high = np.array([bounds.get(key, own[row]) for row, key in enumerate(keys)]).T
+        bounds = {}
+        for (router, alpha), by_seed in self.utilities.items():
+            if not _varies(by_seed):
+                continue
+            utilities = np.stack(list(by_seed.values()))
+            spread = self.refits.spread(router, alpha)
+            for scope, found in self.scopes.paired(utilities, 0, spread).items():
+                # Where all rows score alike under every seed, a job's interval allows for others.
+                if found.high - found.low > 1e-9:
+                    bounds[router, alpha, scope] = found.low, found.high
+        intervals = []
+        for row in table.to_dict("records"):
+            of_the_jobs = row["utility_low"], row["utility_high"]
+            intervals.append(bounds.get((row["router"], row["alpha"], row["scope"]), of_the_jobs))
+        low, high = np.transpose(intervals)
         return table.assign(utility_low=low, utility_high=high)
 
     @cached_property
@@ -103,21 +106,27 @@ class Leaderboard:
     @cached_property
     def unmoved(self) -> list[str]:
         """The routers for which no seed changed any query's utility."""
-        moved = {router for (router, _), own in self.utilities.items() if _varies(own)}
-        repeated = dict.fromkeys(
-            router for (router, _), own in self.utilities.items() if len(own) > 1
-        )
+        moved = set()
+        repeated = {}
+        for (router, _), by_seed in self.utilities.items():
+            if _varies(by_seed):
+                moved.add(router)
+            if len(by_seed) > 1:
+                repeated[router] = True
         return [router for router in repeated if router not in moved]
 
     def lead(self, router: str, alpha: float, against: str) -> dict[str, Difference]:
         """By scope, `router`'s paired gain in utility over `against`."""
-        ours, theirs = self.utilities[router, alpha], self.utilities[against, alpha]
-        if seeds := sorted(set(ours) & set(theirs)):
+        ours = self.utilities[router, alpha]
+        theirs = self.utilities[against, alpha]
+        seeds = sorted(set(ours) & set(theirs))
+        if seeds:
             differences = np.stack([ours[seed] - theirs[seed] for seed in seeds])
         else:
             differences = np.stack(list(ours.values())) - np.mean(list(theirs.values()), axis=0)
-        routers = [name for name, own in self.utilities if own == alpha]
-        weight, pair = Weights.of(self.formula, alpha).accuracy, (router, against)
+        routers = [name for name, its_alpha in self.utilities if its_alpha == alpha]
+        weight = Weights.of(self.formula, alpha).accuracy
+        pair = router, against
         found = self.refits.compare(self.scopes, differences, weight, pair, alpha, routers)
         return {scope: lead for scope, lead in found.items() if scope in self._trusted_scopes}
 
@@ -128,8 +137,8 @@ class Leaderboard:
         table = self.group.by_seed("comparisons")
         if len(self.group.seeds) > 1 or not len(table):
             return {}
-        own = (table["router"] == router) & (table["alpha"] == alpha)
-        rows = table[own & (table["against"] == "best_single")].set_index("scope")
+        is_wanted = (table["router"] == router) & (table["alpha"] == alpha)
+        rows = table[is_wanted & (table["against"] == "best_single")].set_index("scope")
         return {
             str(scope): Difference(*row[list(Difference._fields)]) for scope, row in rows.iterrows()
         }

@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
 
-from disrouter.measure import Measure
 from disrouter.tasks.catalogue import BENCHMARKS
 from disrouter.types import CAUSES, LOSSES
 
@@ -50,17 +49,15 @@ class Listing:
     rows: list[list[str]]
     marked: int | None = None  # The row that is recommended.
 
-    def worded(self, measure: Measure) -> "Listing":
-        headers = list(map(measure.word, self.headers))
-        return replace(self, title=measure.word(self.title), headers=headers)
-
     def is_words(self, column: int) -> bool:
         return not column or any(sign.isalpha() for row in self.rows for sign in row[column])
 
 
 def listing_of(title: str, rows: Sequence[Mapping[str, str]]) -> Listing:
     """Each row has its cells by header. An empty column is left out."""
-    headers = [header for header in rows[0] if any(row[header] for row in rows)] if rows else []
+    if not rows:
+        return Listing(title, [], [])
+    headers = [header for header in rows[0] if any(row[header] for row in rows)]
     return Listing(title, headers, [[row[header] for header in headers] for row in rows])
 
 
@@ -75,7 +72,8 @@ def small(value: float) -> str:
 
 def bounded(row: Row, name: str, sign: str = "") -> str:
     """A column's value, with the interval in its `_low` and `_high` columns."""
-    low, high = (row.get(f"{name}_{side}", math.nan) for side in ("low", "high"))
+    low = row.get(f"{name}_low", math.nan)
+    high = row.get(f"{name}_high", math.nan)
     interval = "" if pd.isna(low) else f" ({low:{sign}.2f}, {high:{sign}.2f})"
     return number(row.get(name, math.nan), f"{sign}.3f") + interval
 
@@ -126,7 +124,8 @@ def members(table: Sequence[Row]) -> Listing:
     return listing_of(title, rows)
 
 
-def assessment(table: pd.DataFrame, in_full: bool = False) -> Listing:
+def assessment(table: pd.DataFrame, score: str | None = None) -> Listing:
+    """Given the score's name, it has the columns about that and about calibration too."""
     rows = []
     for row in table.to_dict("records"):
         if row["scope"] != "all":
@@ -138,12 +137,12 @@ def assessment(table: pd.DataFrame, in_full: bool = False) -> Listing:
             "follows format": number(row.get("follows_format", math.nan), ".1%"),
         }
         note = "" if pd.isna(row.get("note")) else row["note"]
-        if in_full:
+        if score:
             cells |= {
                 "AUROC of length": bounded(row, "auroc_length"),
                 "calibration error": number(row["calibration_error"]),
-                "accuracy when answering": number(row["accuracy_when_answering"]),
-                "change in accuracy": number(row["forced_accuracy_change"], "+.3f"),
+                f"{score} when answering": number(row["accuracy_when_answering"]),
+                f"change in {score}": number(row["forced_accuracy_change"], "+.3f"),
             }
         rows.append(cells | {"note": note})
     title = "How well each agent knows itself. An AUROC of 0.5 is guessing; control is untrained"
@@ -153,13 +152,15 @@ def assessment(table: pd.DataFrame, in_full: bool = False) -> Listing:
 def losses(details: pd.DataFrame, results: pd.DataFrame) -> Listing:
     """For the routers whose parts add up to their gap from the oracle."""
     first, wrong, last = (f"lost.{name}" for name in LOSSES)
+    if first not in details:  # Older jobs have fewer parts, or none.
+        details = details[:0]
     causes = [f"wrong.{name}" for name in CAUSES]
-    # Older jobs have fewer parts, or none.
-    parts = [first, *(causes if causes[0] in details else [wrong]), last]
+    parts = [first, *causes, last] if causes[0] in details else [first, wrong, last]
     utilities = results.set_index(["router", "alpha"])["utility"].to_dict()
     rows = []
-    for row in details.to_dict("records") if first in details else []:
-        router, alpha = row["router"], row["alpha"]
+    for row in details.to_dict("records"):
+        router = row["router"]
+        alpha = row["alpha"]
         gap = utilities.get(("oracle", alpha), math.nan) - utilities[router, alpha]
         if router != "oracle" and abs(gap - sum(row[part] for part in parts)) < 1e-6:
             cells = {part.partition(".")[2].replace("_", " "): number(row[part]) for part in parts}
@@ -172,20 +173,17 @@ def losses(details: pd.DataFrame, results: pd.DataFrame) -> Listing:
 
 
 def beside_published(facts: Mapping[str, Any], results: pd.DataFrame) -> Listing:
-    """Our utilities beside the paper's. Empty unless the pool, tasks and utility are its own."""
+    """Our utilities beside the paper's. Empty unless the pool, tasks and utility are the same."""
     ours = {(r["scope"], r["alpha"], r["router"]): r for r in results.to_dict("records")}
-    rows = [
-        [
-            router,
-            f"{alpha:g}",
-            scope.replace("_", " "),
-            f"{row['utility']:.3f} ({row['utility_low']:.3f}, {row['utility_high']:.3f})",
-            f"{theirs:.2f}",
-            f"{row['utility'] - theirs:+.2f}",
-        ]
-        for (scope, alpha, router), theirs in _published_for(facts).items()
-        if (row := ours.get((scope, alpha, router)))
-    ]
+    rows = []
+    for (scope, alpha, router), theirs in _published_for(facts).items():
+        row = ours.get((scope, alpha, router))
+        if row is None:
+            continue
+        utility = f"{row['utility']:.3f} ({row['utility_low']:.3f}, {row['utility_high']:.3f})"
+        difference = f"{row['utility'] - theirs:+.2f}"
+        benchmarks = scope.replace("_", " ")
+        rows.append([router, f"{alpha:g}", benchmarks, utility, f"{theirs:.2f}", difference])
     title = "Our utility, with its 95% interval, and the paper's, whose prompts and rows differ"
     headers = ["router", "α", "benchmarks", "ours", "published", "difference"]
     return Listing(title, headers, rows)
@@ -195,13 +193,11 @@ def _published_for(facts: Mapping[str, Any]) -> dict[tuple[str, float, str], flo
     def under(prefix: str) -> dict[str, Any]:
         return {k.removeprefix(prefix): v for k, v in facts.items() if k.startswith(prefix)}
 
-    held_out = sorted(name for name, own in BENCHMARKS.items() if not own.train_splits)
     setting = facts["utility"], facts.get("cost_by", "fixed"), facts.get("prompt")
-    tasks = set(under("scored_split.")), facts.get("out_of_domain")
-    if (setting, tasks) != (
-        ("paper", "fixed", "cot"),
-        (set(BENCHMARKS), held_out),
-    ) or "reference" in facts:
+    if setting != ("paper", "fixed", "cot") or "reference" in facts:
+        return {}
+    held_out = sorted(name for name, benchmark in BENCHMARKS.items() if not benchmark.train_splits)
+    if set(under("scored_split.")) != set(BENCHMARKS) or facts.get("out_of_domain") != held_out:
         return {}
     # Each value is the model's name, then @, then its revision and precision.
     models = [fact.partition("@")[0] for fact in under("model.").values()]

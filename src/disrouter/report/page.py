@@ -9,24 +9,26 @@ from tempfile import TemporaryDirectory
 import jinja2
 import pandas as pd
 
+from disrouter.artifacts.job import FinishedJob
+from disrouter.artifacts.score_name import as_written
+from disrouter.artifacts.training import TrainingRecord
 from disrouter.errors import InputError
-from disrouter.files import PARTIAL_PREFIX
 from disrouter.report import listings, paper_table
 from disrouter.report.examples import examples_of
 from disrouter.report.figures import draw_figures
-from disrouter.report.job import Job, JobGroup, Selection, group_jobs, measure_of
+from disrouter.report.groups import JobGroup, Selection, group_jobs, score_name_of
 from disrouter.report.leaderboard import Leaderboard
 from disrouter.report.listings import Listing, beside_published
 from disrouter.report.paper_table import Cells, as_markdown, by_benchmark, cells_of
 from disrouter.report.summary import Summary, advice
 from disrouter.report.terminal import show_summary
 from disrouter.report.trainings import (
-    TrainingJob,
     training_listing,
     training_sentences,
     training_table,
 )
-from disrouter.spreadsheet import write_csv
+from disrouter.support.files import PARTIAL_PREFIX
+from disrouter.support.spreadsheet import write_csv
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("disrouter.report", "."), autoescape=True
@@ -34,7 +36,7 @@ _TEMPLATES = jinja2.Environment(
 
 
 def write_report(
-    jobs: Sequence[Job],
+    jobs: Sequence[FinishedJob],
     folder: Path,
     tracking: Sequence[str] = (),
     missing: Sequence[str] = (),
@@ -45,13 +47,14 @@ def write_report(
     `tracking` has the overrides by which a recommendation's command finds these runs, and
     `missing` a sentence for each job of the sweep that is not among `jobs`.
     """
-    groups = [own for own in group_jobs(jobs, shown) if len(own.table("results"))]
+    groups = [group for group in group_jobs(jobs, shown) if len(group.table("results"))]
     _check_selection(group_jobs(jobs), shown or Selection(), groups)
     folder.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(prefix=PARTIAL_PREFIX, dir=folder) as scratch:
         _write(groups, Path(scratch), tracking, missing)
         (folder / "figures").mkdir(exist_ok=True)
-        for path in [own for own in Path(scratch).rglob("*") if own.is_file()]:
+        written = [path for path in Path(scratch).rglob("*") if path.is_file()]
+        for path in written:
             path.replace(folder / path.relative_to(scratch))
     return folder / "report.html"
 
@@ -63,7 +66,8 @@ def _check_selection(every: Sequence[JobGroup], shown: Selection, left: Sequence
         ("alpha", "alpha", shown.alphas),
     ]:
         known = list(results[column].unique())
-        if unknown := [own for own in wanted if own not in known]:
+        unknown = [value for value in wanted if value not in known]
+        if unknown:
             choices = ", ".join(map(str, known))
             raise InputError(f"{key} names {unknown[0]}, which no job has. Choose from {choices}.")
     if not left:
@@ -74,16 +78,16 @@ def _write(
     groups: Sequence[JobGroup], folder: Path, tracking: Sequence[str], missing: Sequence[str]
 ) -> None:
     summary = Summary(groups, tracking)
-    measure = measure_of(groups)
+    score = score_name_of(groups)
     figures = draw_figures(groups, folder / "figures", summary.recommendations)
     pools = [(leaderboard, cells_of(leaderboard)) for leaderboard in summary.leaderboards]
     seeds = pd.concat(leaderboard.seed_table() for leaderboard in summary.leaderboards)
-    write_csv(measure.columns(seeds), folder / "seeds.csv")
+    write_csv(as_written(seeds, score), folder / "seeds.csv")
     page = _TEMPLATES.get_template("page.html.jinja").render(
         sweep=groups[0].facts["sweep"],
         summary=summary,
         advice=advice,
-        measure=measure,
+        score=score,
         missing=missing,
         figures={
             figure.path.stem: [base64.b64encode(png).decode() for png in figure.panels()]
@@ -105,10 +109,8 @@ def _write(
     if missing:
         print("Some jobs did not finish, so a better choice may be missing.", *missing, sep="\n  ")
     show_summary(summary, commands=True)
-    if any(
-        len(paper_table.columns_of(leaderboard)) > paper_table.MOST_COLUMNS
-        for leaderboard, _ in pools
-    ):
+    widest = max(len(paper_table.columns_of(leaderboard)) for leaderboard in summary.leaderboards)
+    if widest > paper_table.MOST_COLUMNS:
         print(
             "table.tex is wider than a page. Choose fewer columns, as with 'alpha=[0.2,0.5,0.8]'."
         )
@@ -129,24 +131,26 @@ def _listings(
         for heading, listing in {
             "Beside the paper": beside_published(group.facts, leaderboard.results),
             "By benchmark": by_benchmark(leaderboard, cells),
-            "Self-assessment": listings.assessment(group.table("self_assessment"), in_full=True),
+            "Self-assessment": listings.assessment(
+                group.table("self_assessment"), group.score_name
+            ),
             "What each member is worth": listings.members(members),
             "Where utility is lost": listings.losses(details, leaderboard.overall),
             "Tokens and dollars": listings.dollars(details),
         }.items():
             earlier = [row for _, other in found.get(heading, []) for row in other.rows]
             if any(row not in earlier for row in listing.rows):
-                found.setdefault(heading, []).append((group.keyed, listing.worded(group.measure)))
+                found.setdefault(heading, []).append((group.keyed, listing))
     return found
 
 
-def write_training_report(jobs: Sequence[TrainingJob], folder: Path) -> Path:
+def write_training_report(records: Sequence[TrainingRecord], folder: Path) -> Path:
     """Writes report.html and trainings.csv, and returns the page."""
-    table = training_table(jobs)
+    table = training_table(records)
     folder.mkdir(parents=True, exist_ok=True)
     write_csv(table, folder / "trainings.csv")
     page = _TEMPLATES.get_template("trainings.html.jinja").render(
-        sweep=jobs[0].sweep, answer=training_sentences(table), listing=training_listing(table)
+        sweep=records[0].sweep, answer=training_sentences(table), listing=training_listing(table)
     )
     (folder / "report.html").write_text(page, encoding="utf-8")
     return folder / "report.html"

@@ -25,7 +25,7 @@ LATEX_DOCUMENT = r"""\documentclass{article}
 \input{table}
 \end{document}
 """
-# In the order of a table's rows. Any other router comes after the baselines, under its own name.
+# In the order of a table's rows. Any other router comes after the baselines, under its name.
 _PUBLISHED_NAMES = {
     "oracle": "Oracle",
     "smallest": "Smallest model",
@@ -90,7 +90,9 @@ def cells_of(leaderboard: Leaderboard) -> Cells:
         real = [row for row in rows if row["router"] != "oracle"]
         leader = max(real or rows, key=lambda row: row["utility"])["router"]
         for row in rows:
-            router, alpha, scope = row["router"], row["alpha"], row["scope"]
+            router = row["router"]
+            alpha = row["alpha"]
+            scope = row["scope"]
             behind = lead(leader, alpha, router).get(scope)
             gain = over_best_single(router, alpha).get(scope)
             tied = router == leader or (
@@ -137,13 +139,10 @@ def as_markdown(tables: Sequence[tuple[Leaderboard, Cells]]) -> str:
         for scope in ("all", "in_domain", "out_of_domain") if has_domains else ("all",):
             scored = results[results["scope"] == scope]
             means = scored.groupby("router")["utility"].mean()
-            rows = [
-                [
-                    markdown.escaped(router),
-                    *(_written(cells.get((router, a, scope))) for a in alphas),
-                ]
-                for router in means.sort_values(ascending=False, kind="stable").index
-            ]
+            rows = []
+            for router in means.sort_values(ascending=False, kind="stable").index:
+                figures = [_written(cells.get((router, alpha, scope))) for alpha in alphas]
+                rows.append([markdown.escaped(router), *figures])
             title = f"{group.full_label}, {scope} ({scored['n'].iloc[0]:.0f} queries{notes})"
             blocks.append(
                 "### " + markdown.escaped(f"{title}; utility = {leaderboard.formula_text}")
@@ -183,13 +182,10 @@ def _latex_table(leaderboard: Leaderboard, cells: Cells, label: str) -> str:
         set(leaderboard.results["router"]), key=_place
     )
     routers = [router for router in routers if router in set(leaderboard.results["router"])]
-    frame = pd.DataFrame(
-        [[cells.get((router, alpha, scope)) for scope, alpha in columns] for router in routers],
-        index=[_for_latex(_published_name(router)) for router in routers],
-        columns=pd.MultiIndex.from_tuples(
-            (_DOMAINS.get(scope, ""), rf"$\alpha = {alpha:g}$") for scope, alpha in columns
-        ),
-    )
+    rows = [[cells.get((router, alpha, scope)) for scope, alpha in columns] for router in routers]
+    names = [_for_latex(_published_name(router)) for router in routers]
+    headers = [(_DOMAINS.get(scope, ""), rf"$\alpha = {alpha:g}$") for scope, alpha in columns]
+    frame = pd.DataFrame(rows, index=names, columns=pd.MultiIndex.from_tuples(headers))
     if columns[0][0] == "all":
         frame = frame.droplevel(0, axis="columns")
     styler = frame.style.format(_latex_cell, na_rep="")
@@ -208,7 +204,8 @@ def _latex_table(leaderboard: Leaderboard, cells: Cells, label: str) -> str:
 
 
 def _published_name(router: str) -> str:
-    if (kind := router.removeprefix("disrouter_")) != router:
+    if router.startswith("disrouter_"):
+        kind = router.removeprefix("disrouter_")
         return f"DiSRouter ({_AGENTS.get(kind, kind.replace('_', ' '))})"
     return _PUBLISHED_NAMES.get(router, router)
 
@@ -230,7 +227,8 @@ def _latex_cell(cell: Cell) -> str:
 
 
 def _caption(leaderboard: Leaderboard, cells: Cells, scopes: Sequence[str]) -> str:
-    group, sizes = leaderboard.group, leaderboard.results.groupby("scope")["n"].first()
+    group = leaderboard.group
+    sizes = leaderboard.results.groupby("scope")["n"].first()
     counts = [
         f"{sizes[s]:,.0f} {_DOMAINS.get(s, '').lower()}".strip() for s in dict.fromkeys(scopes)
     ]
@@ -239,18 +237,17 @@ def _caption(leaderboard: Leaderboard, cells: Cells, scopes: Sequence[str]) -> s
         facts.append("synthetic tasks")
     if len(group.seeds) > 1:
         facts.append(f"mean of {len(group.seeds)} seeds")
-    if reference := group.facts.get("reference"):
-        facts.append(f"agreement is with {reference}")
-    return " ".join(
-        [
-            f"Utility ({leaderboard.formula_text}) with its 95% interval,",
-            f"on {group.full_label} ({'; '.join(facts)}).",
-            "Bold: the best router but the oracle, and those not significantly below it.",
-            "▲ and ▼: significantly above and below the best single model.",
-            *(["?: not tested."] if any("?" in cell.mark for cell in cells.values()) else []),
-            *group.notes,
-        ]
-    )
+    if group.facts.get("reference"):
+        facts.append(f"agreement is with {group.facts['reference']}")
+    sentences = [
+        f"Utility ({leaderboard.formula_text}) with its 95% interval,",
+        f"on {group.full_label} ({'; '.join(facts)}).",
+        "Bold: the best router but the oracle, and those not significantly below it.",
+        "▲ and ▼: significantly above and below the best single model.",
+    ]
+    if any("?" in cell.mark for cell in cells.values()):
+        sentences.append("?: not tested.")
+    return " ".join(sentences + group.notes)
 
 
 def _for_latex(text: str) -> str:

@@ -22,16 +22,12 @@ def show_plan(plan: Mapping[str, Any], pool: str, overrides: Sequence[str]) -> N
     if not plan["stages"]:
         print(f"\n{pool}: every reply and adapter is in the store, so no pool model will load.")
         return
-    rows = [
-        [
-            stage["member"],
-            f"training ({stage['kind']})" if stage["adapters"] else stage["kind"],
-            f"{stage['calls']:,}" if stage["calls"] else "",
-            f"{stage['tokens']:,.0f}",
-            _duration(stage["seconds"]) if stage["timed"] else "",
-        ]
-        for stage in plan["stages"]
-    ]
+    rows = []
+    for stage in plan["stages"]:
+        work = f"training ({stage['kind']})" if stage["adapters"] else stage["kind"]
+        calls = f"{stage['calls']:,}" if stage["calls"] else ""
+        time = _duration(stage["seconds"]) if stage["timed"] else ""
+        rows.append([stage["member"], work, calls, f"{stage['tokens']:,.0f}", time])
     show(f"{pool} on {plan['device']}", ["member", "work", "calls", "tokens", "time"], rows, 2)
     bound = "at most " if plan["model_calls_is_bound"] else ""
     print(

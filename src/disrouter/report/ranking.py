@@ -12,7 +12,7 @@ from typing import Any
 import pandas as pd
 
 from disrouter.evaluation.candidates import SINGLE
-from disrouter.report.job import JobGroup
+from disrouter.report.groups import JobGroup
 from disrouter.report.leaderboard import Leaderboard
 from disrouter.report.listings import Listing, Row, listing_of, number, small
 from disrouter.report.recommendations import (
@@ -111,19 +111,24 @@ class Ranking:
             if self.recommended in entries:
                 marked = len(rows)
             rows.append(row)
-        listing = listing_of(str(self.goal), rows).worded(self.entries[0].group.measure)
-        return replace(listing, marked=marked)
+        return replace(listing_of(str(self.goal), rows), marked=marked)
 
     def _cells(self, entry: Entry) -> dict[str, str]:
-        cells = {"router": entry.name, "pool": "", "utility": number(entry.figure("utility"))}
-        cells["accuracy"] = number(entry.figure("accuracy"))
-        cells["cost"] = small(entry.figure("cost"))
-        cells["$ per 1,000"] = ""
+        score = self.entries[0].group.score_name
+        cells = {
+            "router": entry.name,
+            "pool": "",
+            "utility": number(entry.figure("utility")),
+            score: number(entry.figure("accuracy")),
+            "cost": small(entry.figure("cost")),
+            "$ per 1,000": "",
+        }
         if entry.group.facts.get("cost_by") == "dollars":
             cells["$ per 1,000"] = small(1000 * entry.figure("cost_usd"))
         if self.goal.target != "alpha":
             cells["target"] = "missed" if self.misses(entry) else "met"
-            cells[f"{_RANKED_BY[self.goal.target][0]} vs best single"] = entry.lead
+            ranked_by = score if self.goal.target == "budget" else "cost"
+            cells[f"{ranked_by} vs best single"] = entry.lead
             shares = [entry.figure(f"share.{member}") for member in entry.group.members]
             percents = filter(None, (number(100 * share, ".0f") for share in shares))
             return cells | {"% by member": "/".join(percents)}

@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
+from disrouter.artifacts.job import FinishedJob
+from disrouter.artifacts.score_name import written_name
 from disrouter.evaluation.candidates import SINGLE, held_out_figure, merit
-from disrouter.member_names import split_members
-from disrouter.report.job import Job, JobGroup
+from disrouter.report.groups import JobGroup
 from disrouter.report.listings import Row, shares_of
+from disrouter.support.member_names import split_members
 
 # These know what no deployed router can: the outcomes, or the benchmark.
 _TOLD_TOO_MUCH = ("oracle", "best_per_benchmark")
@@ -34,7 +36,7 @@ class Candidate:
     """A row of the first seed's candidates.csv, and that row with its means over seeds."""
 
     group: JobGroup
-    job: Job
+    job: FinishedJob
     row: Row
     means: Row
 
@@ -130,7 +132,7 @@ class Recommendation:
     def as_json(self) -> dict[str, Any]:
         chosen = self.chosen
         row = chosen.row
-        word = chosen.job.measure.word
+        score = chosen.job.score_name
         fields = {self.goal.target: self.goal.value, "run": chosen.job.run_id, "pool": row["pool"]}
         if chosen.is_smaller_pool:
             fields["pool"] = f"{row['pool'].partition(':')[0]}:{row['members']}"
@@ -139,11 +141,11 @@ class Recommendation:
             fields["set_for"] = chosen.goal.value
         for name in ("accuracy", "cost", "utility", "assured", "met", "held_out"):
             if not pd.isna(row.get(name, math.nan)):
-                fields[word(name)] = row[name]
+                fields[written_name(name, score)] = row[name]
         if shares_of(row):
             fields["shares"] = shares_of(row)
         lead = {name: row[name] for name in ("against", "measure", "difference", "low", "high")}
-        fields["vs_best_single"] = lead | {"measure": word(row["measure"])}
+        fields["vs_best_single"] = lead | {"measure": written_name(row["measure"], score)}
         fields["command"] = self.command
         if chosen.is_replay:
             fields["to_deploy"] = self.to_deploy
@@ -179,7 +181,7 @@ def recommend(
 
 
 def _candidates(group: JobGroup) -> list[Candidate]:
-    repeats: dict[tuple[Any, ...], list[tuple[Job, Row]]] = {}
+    repeats: dict[tuple[Any, ...], list[tuple[FinishedJob, Row]]] = {}
     for job in sorted(group.jobs, key=lambda job: job.facts["seed"]):
         for row in job.table("candidates").to_dict("records"):
             # The single model always competes.

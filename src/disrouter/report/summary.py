@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from disrouter.evaluation.candidates import SINGLE
-from disrouter.report.job import JobGroup, measure_of
+from disrouter.report.groups import JobGroup, score_name_of
 from disrouter.report.leaderboard import Leaderboard
 from disrouter.report.listings import in_shares, small
 from disrouter.report.ranking import Entry, Ranking, rank
@@ -49,6 +49,41 @@ class Summary:
         return f"{said}, but not clearly at {elsewhere}." if elsewhere else f"{said}."
 
     @property
+    def main_choice(self) -> str | None:
+        main = self._main_ranking
+        if main is None or main.recommended is None:
+            return None
+        return f"{main.goal} {main.recommended.name}"
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """For MLflow: the main choice's figures, and each goal's under a prefix."""
+        metrics: dict[str, float] = {}
+        for ranking in self.rankings:
+            entry = ranking.recommended
+            if entry is None:
+                continue
+            figures = {
+                entry.group.score_name: entry.figure("accuracy"),
+                "cost": entry.figure("cost"),
+                "utility": entry.figure("utility"),
+            }
+            if ranking is self._main_ranking:
+                metrics |= figures
+            prefix = f"{ranking.goal.target}/{ranking.goal.value:g}"
+            metrics |= {f"{prefix}/{name}": value for name, value in figures.items()}
+        return metrics
+
+    @property
+    def _main_ranking(self) -> Ranking | None:
+        """The one that stands for a job: at its middle α, or else for its first target."""
+        chosen = [ranking for ranking in self.rankings if ranking.recommendation]
+        at_alphas = [ranking for ranking in chosen if ranking.goal.target == "alpha"]
+        if at_alphas:
+            return at_alphas[len(at_alphas) // 2]
+        return next(iter(chosen), None)
+
+    @property
     def _is_narrowed(self) -> bool:
         return any(
             set(group.by_seed("results")["router"]) - {*group.shown.routers, *_NOT_ROUTERS}
@@ -91,15 +126,15 @@ class Summary:
 def advice(ranking: Ranking) -> str:
     """A table's caption: what to choose, why not a higher row, and what to beware of."""
     target, value = ranking.goal
-    measure = measure_of([entry.group for entry in ranking.entries])
+    score = score_name_of([entry.group for entry in ranking.entries])
     goal = f"At α = {value:g}" if target == "alpha" else f"For a budget of {value:g}"
     if target == "keep":
         best = ranking.most_accurate
-        goal = f"To keep {value:g} of {best['model']}'s {measure.name} of {best['accuracy']:.3f}"
+        goal = f"To keep {value:g} of {best['model']}'s {score} of {best['accuracy']:.3f}"
     entry = ranking.recommended
     if entry is None or entry.candidate is None:
         return " ".join([f"{goal}, nothing is recommended.", *_about_tuning(ranking)])
-    figures = f"{measure.name} {entry.figure('accuracy'):.3f}"
+    figures = f"{score} {entry.figure('accuracy'):.3f}"
     figures += f" at a cost of {small(entry.figure('cost'))}"
     if target == "alpha":
         figures = f"utility {entry.figure('utility'):.3f}, with {figures}"
@@ -142,7 +177,7 @@ def _why_not(entry: Entry, chosen: Candidate) -> str:
 
 
 def _winner(ranking: Ranking) -> Entry | None:
-    """A router that is significantly better than its own single model, and above every other."""
+    """A router that is significantly better than its pool's single model, and above every other."""
     for entry in ranking.entries:
         if entry.router == SINGLE:
             return None
@@ -173,7 +208,7 @@ def _named(candidate: Candidate) -> str:
 
 
 def _models(group: JobGroup) -> list[str]:
-    """Each member's model, or its own name where a table of outcomes gave no other."""
+    """Each member's model, or the member's name where a table of outcomes gave no other."""
     facts = [group.facts.get(f"model.{member}", "") for member in group.members]
     models = [Path(fact.rpartition("@")[0]).name for fact in facts]
     return [model or member for model, member in zip(models, group.members, strict=True)]
@@ -186,7 +221,9 @@ def _listed(names: Iterable[str], last: str = "and") -> str:
 
 def _tuning_note(entry: Entry) -> str:
     note = entry.figures.get("note")
-    return entry.group.measure.word(note) if isinstance(note, str) else ""
+    if not isinstance(note, str):
+        return ""
+    return note.replace("'s accuracy by", f"'s {entry.group.score_name} by")
 
 
 def _about_tuning(ranking: Ranking) -> list[str]:

@@ -1,26 +1,22 @@
 """The tables that a job prints."""
 
-import shlex
 import textwrap
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from disrouter.agents import Agent
+from disrouter.artifacts.training import TrainingRecord
 from disrouter.evaluation.review import Review
 from disrouter.grading import is_rejection
-from disrouter.pool.member import PoolMember, for_hydra, scenarios_override
 from disrouter.report import listings
 from disrouter.report.listings import Listing, beside_published
 from disrouter.report.summary import Summary, advice
 from disrouter.report.trainings import (
-    TrainingJob,
     training_listing,
     training_sentences,
     training_table,
@@ -50,9 +46,12 @@ def _print_table(listing: Listing, left: Sequence[str] = (), width: int = _COLUM
         is_left = header in left if left else listing.is_words(column)
         table.add_column(Text(header), justify="left" if is_left else "right", overflow="fold")
     for place, row in enumerate(listing.rows):
-        is_marked = place == listing.marked
-        name = f"{row[0]} ★" if is_marked else row[0]
-        table.add_row(*map(Text, [name, *row[1:]]), style="bold" if is_marked else None)
+        cells = [Text(cell) for cell in row]
+        style = None
+        if place == listing.marked:
+            cells[0].append(" ★")
+            style = "bold"
+        table.add_row(*cells, style=style)
     console = Console(highlight=False)
     console.width = min(console.width, width) if console.is_terminal else width
     console.print(table)
@@ -78,7 +77,7 @@ def show_summary(summary: Summary, commands: bool = False) -> None:
 
 
 def show_assessment(table: pd.DataFrame) -> None:
-    if "note" in table:  # A verdict's reason is too long for a cell, and is printed on its own.
+    if "note" in table:  # A verdict's reason is too long for a cell, and is printed apart.
         table = table.assign(note=table["note"].str.replace(r":[^;]*", "", regex=True))
     show_listing(listings.assessment(table))
 
@@ -91,15 +90,18 @@ def show_examples(path: Path) -> None:
     examples = examples[examples["scenario"] != ""]
     rejects = examples["target"].map(is_rejection)
     groups = rejects.groupby([examples["model"], examples["agent"], examples["scenario"]])
-    rows = [[*names, f"{len(own):,}", f"{own.mean():.0%}"] for names, own in groups]
+    rows = [[*names, f"{len(group):,}", f"{group.mean():.0%}"] for names, group in groups]
     if rows:
         headers = ["model", "agent", "scenario", "examples", "rejections"]
         show(f"Trained on ({path.name} has the examples)", headers, rows, labels=3)
 
 
 def show_review(review: Review) -> None:
-    names = {"auroc": "the agent", "control": "untrained control"}
-    names["length"] = "question length alone"
+    names = {
+        "auroc": "the agent",
+        "control": "untrained control",
+        "length": "question length alone",
+    }
     if review.control.value == 0.5 and pd.isna(review.control.low):
         names["control"] = "chance"
     rows = []
@@ -108,29 +110,12 @@ def show_review(review: Review) -> None:
         rows.append([shown, listings.bounded(review.metrics, name), lead])
     title = f"AUROC within benchmarks on {review.rows:,} held-out rows, with 95% intervals"
     show(title, ["confidence from", "AUROC", "the agent's lead"], rows)
-    advice = "" if review.outcome == "better" else " See docs/troubleshooting.md."
+    advice = "" if review.judgement == "better" else " See docs/training.md."
     print(f"\nVerdict: {review.reason}.{advice}")
 
 
-def show_trainings(jobs: Sequence[TrainingJob]) -> None:
-    table = training_table(jobs)
+def show_trainings(records: Sequence[TrainingRecord]) -> None:
+    table = training_table(records)
     listing = training_listing(table)
     show(listing.title, listing.headers, listing.rows, labels=3)
     print("", *training_sentences(table), sep="\n")
-
-
-def show_how_to_add(member: PoolMember, agent: Agent, uri: str, folder: Path) -> None:
-    model, pool = member.model, member.settings.pool
-    sized = sorted((m.parameters, m.cost) for m in pool.members.values() if m.parameters)
-    sizes, costs = zip(*sized or [(1.0, 0.1)], strict=True)
-    cost = np.interp(np.log(model.engine.parameters), np.log(sizes), costs)
-    fields = model.member.model_dump(exclude_defaults=True)
-    fields |= {"model": model.identity.name, "cost": round(float(cost), 2), "adapter": uri}
-    overrides = [f"+pool.members.mine={for_hydra(fields)}"]
-    if "scenarios" in agent.options:
-        overrides.append(scenarios_override(agent.name, agent.options["scenarios"]))
-    print(
-        f"\nRegistered as {uri}; the adapter is also in {folder}\n"
-        f"Add it to a pool with this override (its cost is placed by size among {pool.name}'s):\n"
-        f"  {shlex.join(overrides)}"
-    )

@@ -9,10 +9,10 @@ from disrouter.agents.calibrated import Control
 from disrouter.agents.factory import Specs, build_agent
 from disrouter.config import Settings
 from disrouter.errors import InputError
-from disrouter.instantiate import instantiate_as
 from disrouter.routers.agent_router import AgentRouter
 from disrouter.routers.base import Router
 from disrouter.routers.self_routing import SelfRouter
+from disrouter.support.instantiate import instantiate_as
 
 # What a router may have in its `needs`, beside the agents' signals.
 _SPLITS = ("calibration", "train")

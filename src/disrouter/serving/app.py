@@ -18,7 +18,6 @@ from starlette.requests import ClientDisconnect
 
 from disrouter.errors import BusyError, DisrouterError, MemberError, first_line
 from disrouter.metrics.utility import Weights
-from disrouter.progress import log
 from disrouter.serving.bill import Bill
 from disrouter.serving.cascade import Cascade
 from disrouter.serving.chat import Chat, FieldError, FromPredecessor
@@ -27,6 +26,7 @@ from disrouter.serving.metrics import Metrics
 from disrouter.serving.records import Record, Recorder
 from disrouter.serving.request import Answer
 from disrouter.serving.successor import wiring_problem
+from disrouter.support.progress import log
 
 Body = TypeVar("Body", bound=BaseModel)
 MOST_BYTES = 1 << 20

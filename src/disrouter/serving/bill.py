@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from disrouter.artifacts.cascade_file import CascadeConfig
 from disrouter.routers.costs import MEASURES
-from disrouter.serving.cascade_file import CascadeConfig
 
 # In multiples of the budget: the debt at which only the cheapest member answers, and the most
 # that quiet times can save up.

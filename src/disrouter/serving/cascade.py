@@ -6,20 +6,18 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Literal, cast
 
+from disrouter.artifacts.cascade_file import CascadeConfig, unpacked
 from disrouter.config import Member
-from disrouter.credentials import refuse_shared_key
 from disrouter.engines.cached import CachedModel
 from disrouter.engines.memory import check_fits
 from disrouter.engines.remote.engine import ServerEngine
 from disrouter.engines.stats import RunStats
 from disrouter.errors import InputError
-from disrouter.hashing import digest, digest_code
 from disrouter.metrics.utility import Weights
 from disrouter.routers.agent_router import AgentRouter
 from disrouter.routers.chain import Chain, Step
 from disrouter.routers.relay import Relay
 from disrouter.serving.bill import Bill, Pacer
-from disrouter.serving.cascade_file import CascadeConfig, unpacked
 from disrouter.serving.live_router import Aim, LiveRouter, build_live_router, one_aim
 from disrouter.serving.member import LiveMember, Queues
 from disrouter.serving.passthrough import PassThrough
@@ -29,6 +27,8 @@ from disrouter.serving.source import Source
 from disrouter.serving.successor import Successor
 from disrouter.serving.wording import with_options_apart, with_passage_apart, worded
 from disrouter.store import Store
+from disrouter.support.credentials import refuse_shared_key
+from disrouter.support.hashing import digest, digest_code
 from disrouter.types import Kind, Query
 
 _MOST_RELAYS = 32

@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
+from disrouter.artifacts.cascade_file import FILE, CascadeConfig, StoredSignal, TaskWording, packed
 from disrouter.config import Member, Settings
 from disrouter.engines.cached import CachedModel
 from disrouter.evaluation.fitted_routers import FittedRouters
-from disrouter.hashing import digest_code
 from disrouter.outcomes.evidence import Evidence
-from disrouter.pool.inference import MemberResults
-from disrouter.progress import log
 from disrouter.routers import Outcomes
 from disrouter.routers.agent_router import AgentRouter
-from disrouter.serving.cascade_file import FILE, CascadeConfig, StoredSignal, TaskWording, packed
+from disrouter.stages.infer import MemberResults
+from disrouter.support.hashing import digest_code
+from disrouter.support.progress import log
 from disrouter.tasks.splits import Splits
 from disrouter.types import Query
 

@@ -13,11 +13,11 @@ from pydantic import (
     field_validator,
 )
 
+from disrouter.artifacts.cascade_file import CascadeConfig, TaskWording
 from disrouter.config import Alpha, Count, Positive, Share
 from disrouter.errors import InputError
 from disrouter.metrics.utility import Weights
 from disrouter.serving.cascade import Cascade
-from disrouter.serving.cascade_file import CascadeConfig, TaskWording
 from disrouter.serving.passthrough import ForwardedAnswer
 from disrouter.serving.request import Answer, RouteRequest, Turn
 from disrouter.tasks.prompts import unwrapped

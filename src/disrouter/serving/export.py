@@ -7,15 +7,15 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import cast
 
+from disrouter.artifacts.cascade_file import FILE, CascadeConfig
+from disrouter.artifacts.model_card import CARD
 from disrouter.engines.identity import identify, model_files
 from disrouter.errors import InputError
-from disrouter.files import atomic
-from disrouter.hashing import digest
-from disrouter.pool.model_card import CARD
-from disrouter.serving.cascade_file import FILE, CascadeConfig
 from disrouter.serving.source import MODELS, Source, relocated
 from disrouter.store import Store
 from disrouter.store.adapters import FILES
+from disrouter.support.files import atomic
+from disrouter.support.hashing import digest
 from disrouter.tracking.connection import Connection
 from disrouter.tracking.mlflow_export import register, registered_address, write_mlflow_model
 from disrouter.types import Adapter

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from functools import cached_property, lru_cache, partial
 from typing import NamedTuple, cast
 
+from disrouter.artifacts.cascade_file import SINGLE, CascadeConfig, unpacked
+from disrouter.artifacts.former_tradeoff import FormerTradeoff
 from disrouter.errors import InputError
 from disrouter.metrics.utility import Weights
 from disrouter.routers import Context
@@ -12,8 +14,6 @@ from disrouter.routers.factory import build_router
 from disrouter.routers.fitted import FittedRouter
 from disrouter.routers.mesh import Mesh
 from disrouter.routers.tradeoff import Mix, Tradeoff, at_price
-from disrouter.serving.cascade_file import SINGLE, CascadeConfig, unpacked
-from disrouter.serving.former_tradeoff import FormerTradeoff
 from disrouter.serving.single import SingleModel
 from disrouter.store import Store
 from disrouter.tasks.splits import unit_hash

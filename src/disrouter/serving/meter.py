@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from disrouter.artifacts.cascade_file import CascadeConfig
 from disrouter.routers import Signal
 from disrouter.routers.agent_router import AgentRouter
 from disrouter.routers.costs import MEASURES, ON_A_BRANCH, USAGE, branch_usage, usage_of
 from disrouter.serving.bill import Bill
-from disrouter.serving.cascade_file import CascadeConfig
 from disrouter.serving.member import LiveMember
 from disrouter.serving.request import RouteRequest
 from disrouter.types import Result, total_tokens

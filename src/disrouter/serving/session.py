@@ -6,13 +6,13 @@ from typing import cast
 
 from disrouter.agents import Seat
 from disrouter.agents.assessor import assessor_confidence
+from disrouter.artifacts.cascade_file import CascadeConfig
 from disrouter.errors import InputError
 from disrouter.grading import extract_answer
 from disrouter.routers import Weights
 from disrouter.routers.agent_router import AgentRouter
 from disrouter.routers.chain import Step
 from disrouter.serving.bill import Bill
-from disrouter.serving.cascade_file import CascadeConfig
 from disrouter.serving.member import LiveMember, Queues
 from disrouter.serving.meter import Meter
 from disrouter.serving.request import Answer, Caller, RouteRequest

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from disrouter.artifacts.cascade_file import FILE, CascadeConfig
 from disrouter.config import DEFAULT_KEEP, Member
 from disrouter.errors import InputError
-from disrouter.serving.cascade_file import FILE, CascadeConfig
 from disrouter.serving.live_router import Aim
 from disrouter.store import Store
 from disrouter.store.adapters import open_adapter

@@ -12,9 +12,9 @@ from disrouter.config import Server, describe_problems
 from disrouter.engines.remote.client import connect, reason
 from disrouter.errors import AbandonedError, BusyError, DisrouterError, InputError, ServerError
 from disrouter.metrics.utility import Weights
-from disrouter.progress import log
 from disrouter.serving.bill import Bill
 from disrouter.serving.request import Answer, Caller, RouteRequest
+from disrouter.support.progress import log
 
 _ANSWER_TIMEOUT = openai.Timeout(300, connect=3)
 _SHORT_TIMEOUT_SECONDS = 3

@@ -3,8 +3,8 @@
 import re
 from dataclasses import replace
 
+from disrouter.artifacts.cascade_file import CascadeConfig, TaskWording
 from disrouter.errors import InputError
-from disrouter.serving.cascade_file import CascadeConfig, TaskWording
 from disrouter.tasks.options import at_end_of
 from disrouter.types import Kind, Query
 

@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from disrouter.errors import InputError, StoreError
-from disrouter.hashing import digest_files
+from disrouter.support.hashing import digest_files
 from disrouter.types import Adapter, PromptStyle
 
 FORMAT_VERSION = 1

@@ -6,9 +6,9 @@ from pathlib import Path
 import pandas as pd
 from pyarrow import ArrowException
 
-from disrouter.files import atomic
-from disrouter.hashing import digest, digest_files
 from disrouter.store.replies import Replies
+from disrouter.support.files import atomic
+from disrouter.support.hashing import digest, digest_files
 
 
 class Graded:

@@ -12,7 +12,7 @@ from typing import Any
 from filelock import FileLock
 
 from disrouter.errors import StoreError
-from disrouter.files import atomic
+from disrouter.support.files import atomic
 
 FORMAT_VERSION = 1
 _KEYS_PER_QUERY = 900

@@ -12,13 +12,13 @@ from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
-from disrouter.files import atomic, is_scratch
-from disrouter.hashing import digest
-from disrouter.progress import log
 from disrouter.store.adapters import MANIFEST
 from disrouter.store.graded import Graded
 from disrouter.store.replies import Replies
 from disrouter.store.timings import Timings
+from disrouter.support.files import atomic, is_scratch
+from disrouter.support.hashing import digest
+from disrouter.support.progress import log
 
 REPLIES = "replies.sqlite"
 FITS_VERSION = 1

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from disrouter.errors import DisrouterError, InputError, StoreError
-from disrouter.files import PARTIAL_PREFIX, is_scratch, remove
 from disrouter.grading import is_rejection
 from disrouter.grading.markers import stated_answers
 from disrouter.store.adapters import open_adapter
 from disrouter.store.results import UNREAD, VETTED, Values
 from disrouter.store.store import Store
+from disrouter.support.files import PARTIAL_PREFIX, is_scratch, remove
 from disrouter.types import Finish
 
 FOLDERS = ("states", "graded", "fits", "checkpoints")

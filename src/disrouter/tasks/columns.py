@@ -7,7 +7,7 @@ from itertools import chain
 
 from disrouter.config import Role, TaskSettings
 from disrouter.grading import LETTERS, answer_kind
-from disrouter.tables import column_name
+from disrouter.support.tables import column_name
 
 _USUAL_NAMES: dict[Role, str] = {
     "question": "question query prompt problem input question_stem question_text stem",

@@ -15,10 +15,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from disrouter.errors import InputError, first_line
-from disrouter.files import atomic
-from disrouter.hub import hub_errors
-from disrouter.progress import log
-from disrouter.tables import Wanted, column_name, read_parquet, too_large
+from disrouter.support.files import atomic
+from disrouter.support.hub import hub_errors
+from disrouter.support.progress import log
+from disrouter.support.tables import Wanted, column_name, read_parquet, too_large
 
 HUB_TIMEOUT_SECONDS = 5
 # The most that one file or split of questions may hold, on disk and once it is read.
@@ -87,7 +87,7 @@ class HubSplit:
         if path.is_file():
             return path
         datasets.disable_progress_bars()
-        fix = "Set data.root to a local mirror (docs/offline.md)"
+        fix = "Set data.root to a local mirror (docs/data.md)"
         with (
             hub_errors(
                 f"Cannot load {self.hub_id} from the Hugging Face hub",

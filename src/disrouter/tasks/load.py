@@ -8,8 +8,8 @@ from pathlib import Path
 
 from disrouter.config import Data, TaskSettings
 from disrouter.errors import InputError
-from disrouter.memo import memoised
-from disrouter.progress import log
+from disrouter.support.memo import memoised
+from disrouter.support.progress import log
 from disrouter.tasks.catalogue import BENCHMARKS, BenchmarkTask
 from disrouter.tasks.splits import Splits, carve_calibration, sample, without_topics
 from disrouter.tasks.synthetic import TASKS, SyntheticTask

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from disrouter.grading import LETTERS
-from disrouter.tables import column_name
+from disrouter.support.tables import column_name
 from disrouter.tasks import cells
 from disrouter.tasks.columns import OPTION
 

@@ -9,7 +9,7 @@ from statistics import fmean
 from scipy.stats import binom
 
 from disrouter.grading import LETTERS
-from disrouter.hashing import digest
+from disrouter.support.hashing import digest
 from disrouter.tasks.options import letters_within
 from disrouter.types import Query
 

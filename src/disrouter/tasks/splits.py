@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 
-from disrouter.hashing import derive_seed, digest
+from disrouter.support.hashing import derive_seed, digest
 from disrouter.types import Query
 
 CALIBRATION_SHARE = 0.25

@@ -17,8 +17,8 @@ from disrouter.grading import LETTERS
 from disrouter.grading.markup import typed
 from disrouter.grading.maths import is_latex
 from disrouter.grading.spans import has_sign
-from disrouter.progress import log
-from disrouter.tables import read_columns, without_empty_rows
+from disrouter.support.progress import log
+from disrouter.support.tables import read_columns, without_empty_rows
 from disrouter.tasks import columns
 from disrouter.tasks.answer_keys import MEANINGS, Key, bare_letter, possible_readings
 from disrouter.tasks.hub_splits import MOST_BYTES, HubSplit

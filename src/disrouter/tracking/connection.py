@@ -1,6 +1,7 @@
 """Opens the tracking store safely beside other jobs, and turns its failures into short errors."""
 
 import logging
+import math
 import os
 import re
 import sqlite3
@@ -16,8 +17,8 @@ from filelock import FileLock
 from sqlalchemy import make_url
 
 from disrouter.errors import DisrouterError, InputError, ServerError, first_line
-from disrouter.files import atomic
-from disrouter.hashing import digest
+from disrouter.support.files import atomic
+from disrouter.support.hashing import digest
 from disrouter.tracking.relocate import artifacts_beside, follow_move, moved_along
 
 if TYPE_CHECKING:
@@ -25,11 +26,15 @@ if TYPE_CHECKING:
 
 _OPENS_ON_ITS_RUNS = {"mlflow.experimentKind": "custom_model_development"}
 _SQLITE = "sqlite:///"
-_LONGEST_PARAM, _LONGEST_NAME, _LONGEST_PART = 6000, 250, 160
+_LONGEST_PARAM = 6000
+_LONGEST_NAME = 250
+_LONGEST_PART = 160
 USUAL_EXPERIMENT = "disrouter"
 REASON = "reason"  # The tag that says why a run did not finish.
 # A wrong address is reported in seconds. A server that has answered gets a minute to come back.
-_RETRIES, _AT_FIRST, _ONCE_REACHED = "MLFLOW_HTTP_REQUEST_MAX_RETRIES", "3", "6"
+_RETRIES = "MLFLOW_HTTP_REQUEST_MAX_RETRIES"
+_AT_FIRST = "3"
+_ONCE_REACHED = "6"
 _USERS_RETRIES = os.environ.get(_RETRIES)
 _DEFAULTS = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -75,9 +80,9 @@ def safe_name(name: str) -> str:
         return part if kept == part != "" else f"{kept}-{digest(part)[:4]}"
 
     whole = "/".join(map(safe, name.split("/")))
-    return (
-        whole if len(whole) <= _LONGEST_NAME else f"{whole[: _LONGEST_NAME - 9]}-{digest(name)[:8]}"
-    )
+    if len(whole) <= _LONGEST_NAME:
+        return whole
+    return f"{whole[: _LONGEST_NAME - 9]}-{digest(name)[:8]}"
 
 
 def created_once(create: Callable[[], Any], find: Callable[[], Any]) -> Any:
@@ -110,9 +115,9 @@ class Connection:
         # It prints a traceback for each database error that it also raises.
         logging.getLogger("mlflow.store.db.utils").setLevel(logging.CRITICAL)
         self.uri = resolve_uri(uri)
-        self.database = (
-            Path(make_url(self.uri).database or "") if self.uri.startswith(_SQLITE) else None
-        )
+        self.database: Path | None = None
+        if self.uri.startswith(_SQLITE):
+            self.database = Path(make_url(self.uri).database or "")
         self._lock: AbstractContextManager[Any] = nullcontext()
         if self.database:
             if not create and not self.database.exists():
@@ -169,9 +174,11 @@ class Connection:
 
     def chosen_experiment(self, given: str | None) -> str | None:
         """The name that is `given`, or else the one that MLflow's variables choose, if any."""
-        if name := given or os.environ.get("MLFLOW_EXPERIMENT_NAME"):
+        name = given or os.environ.get("MLFLOW_EXPERIMENT_NAME")
+        if name:
             return name
-        if number := os.environ.get("MLFLOW_EXPERIMENT_ID"):
+        number = os.environ.get("MLFLOW_EXPERIMENT_ID")
+        if number:
             with self.client() as client:
                 return str(client.get_experiment(number).name)
         return None
@@ -181,7 +188,8 @@ class Connection:
         location = artifacts_beside(self.database).as_uri() if self.database else None
         with self.client() as client:
             find = partial(client.get_experiment_by_name, name)
-            if (found := find()) is None:
+            found = find()
+            if found is None:
                 created_once(
                     lambda: client.create_experiment(name, location, _OPENS_ON_ITS_RUNS), find
                 )
@@ -196,12 +204,13 @@ class Connection:
     def create_run(self, experiment: str, name: str, tags: Mapping[str, str]) -> str:
         request = uuid.uuid4().hex
         with self.client() as client:
-            run = created_once(
-                lambda: client.create_run(experiment, None, {**tags, "request": request}, name),
-                lambda: next(
-                    iter(client.search_runs([experiment], f"tags.request = '{request}'")), None
-                ),
-            )
+
+            def find_run() -> Any:
+                runs = client.search_runs([experiment], f"tags.request = '{request}'")
+                return runs[0] if runs else None
+
+            marked = {**tags, "request": request}
+            run = created_once(lambda: client.create_run(experiment, None, marked, name), find_run)
         return str(run.info.run_id)
 
     @contextmanager
@@ -248,11 +257,10 @@ class Connection:
             Param(safe_name(name), without_secrets(str(value))[:_LONGEST_PARAM])
             for name, value in (params or {}).items()
         ]
-        points = [
-            Metric(safe_name(name), float(value), now, step)
-            for step, values in (metrics or {}).items()
-            for name, value in values.items()
-            if value == value
-        ]
+        points = []
+        for step, values in (metrics or {}).items():
+            for name, value in values.items():
+                if not math.isnan(value):
+                    points.append(Metric(safe_name(name), float(value), now, step))
         with self.client() as client:
             client.log_batch(run_id, points, parameters)

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 from disrouter import __version__
 from disrouter.config import Settings
-from disrouter.files import atomic
-from disrouter.hashing import digest, digest_code, users_classes
+from disrouter.support.files import atomic
+from disrouter.support.hashing import digest, digest_code, users_classes
 
 _LIBRARIES = (
     "torch",
@@ -30,7 +30,7 @@ _LIBRARIES = (
 )
 
 
-class OwnCode(NamedTuple):
+class UsersCode(NamedTuple):
     """A digest of a user's router, agent or grader, and its source by file name."""
 
     digest: str
@@ -44,7 +44,7 @@ class OwnCode(NamedTuple):
                 scratch.write_text(text, encoding="utf-8")
 
 
-def own_code(settings: Settings, verb: str) -> dict[str, OwnCode]:
+def users_code(settings: Settings, verb: str) -> dict[str, UsersCode]:
     """By the key that names it, such as `router.mine`. Each must already have been imported."""
     routers = [] if verb == "train" else settings.routers
     targets = {f"router.{name}": settings.router_spec(name)["_target_"] for name in routers}
@@ -60,11 +60,12 @@ def own_code(settings: Settings, verb: str) -> dict[str, OwnCode]:
 
 
 @cache  # As for `digest_code`, a later edit of the file is not the code that runs.
-def _code_of(defined: Any) -> OwnCode:
+def _code_of(defined: Any) -> UsersCode:
     files: dict[str, str] = {}
     for part in users_classes(defined) if inspect.isclass(defined) else [defined]:
         module = inspect.getmodule(part)
-        if path := getattr(module, "__file__", None):
+        path = getattr(module, "__file__", None)
+        if path:
             files[f"{part.__module__}.py"] = Path(path).read_text("utf-8", errors="replace")
         else:
             # A notebook keeps the source of functions, but not of classes.
@@ -72,12 +73,15 @@ def _code_of(defined: Any) -> OwnCode:
             with suppress(OSError):
                 files[f"{part.__qualname__}.py"] = "\n".join(map(inspect.getsource, functions))
     version = digest(files) if inspect.isroutine(defined) else digest_code(defined)
-    return OwnCode(version[:12], files)
+    return UsersCode(version[:12], files)
 
 
 def environment() -> dict[str, str]:
     """Tags for the versions, and for the commits of disrouter and of the working directory."""
-    commits = {"mlflow.source.git.commit": _own_commit(), "user.git.commit": _commit(Path.cwd())}
+    commits = {
+        "mlflow.source.git.commit": _package_commit(),
+        "user.git.commit": _commit(Path.cwd()),
+    }
     return _versions() | {name: commit for name, commit in commits.items() if commit}
 
 
@@ -88,9 +92,10 @@ def _versions() -> dict[str, str]:
 
 
 @cache
-def _own_commit() -> str | None:
+def _package_commit() -> str | None:
     # Only a source checkout: an installed copy may lie inside someone else's repository.
-    if ((root := Path(__file__).parents[3]) / ".git").exists():
+    root = Path(__file__).parents[3]
+    if (root / ".git").exists():
         return _commit(root)
     with suppress(PackageNotFoundError, KeyError):  # pip records the commit of a git URL.
         origin = json.loads(distribution("disrouter").read_text("direct_url.json") or "{}")

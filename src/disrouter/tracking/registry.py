@@ -13,20 +13,22 @@ from typing import Any
 
 import pandas as pd
 
+from disrouter.artifacts.model_card import card_with_verdict
+from disrouter.artifacts.score_name import written_settings
 from disrouter.errors import InputError, NotFiniteError, ServerError
 from disrouter.evaluation.review import Review
-from disrouter.files import atomic
-from disrouter.hashing import digest
-from disrouter.measure import worded_settings
-from disrouter.pool.model_card import card_with_verdict
-from disrouter.progress import log
 from disrouter.store import Store
 from disrouter.store.adapters import Manifest
+from disrouter.support.files import atomic
+from disrouter.support.hashing import digest
+from disrouter.support.progress import log
 from disrouter.tracking.connection import Connection, created_once, without_secrets
 from disrouter.types import Adapter
 
-TRAINING_SUFFIX, _WORSE = "-training", "-worse"
-_FLUSH_SECONDS, _PAUSE_SECONDS = 10, 600
+TRAINING_SUFFIX = "-training"
+_WORSE = "-worse"
+_FLUSH_SECONDS = 10
+_PAUSE_SECONDS = 600
 # A batch's loss is noisy, and the last batch may have only a row or two.
 _LOSS_STEPS = 10
 
@@ -53,7 +55,7 @@ class Registry:
             tags["mlflow.parentRunId"] = self._parent
         experiment = self.connection.experiment(self.experiment)
         with self.connection.run(experiment, name, tags) as run_id:
-            self.connection.log(run_id, worded_settings(facts))
+            self.connection.log(run_id, written_settings(facts))
             run = _TrainingRun(self.connection, run_id)
             try:
                 yield run
@@ -70,10 +72,10 @@ class Registry:
     ) -> str:
         """Makes the adapter a version of MODEL-METHOD, unless it is one, and returns its address.
 
-        One that is worse than its control goes under a name of its own, so it is never the latest.
+        One that is worse than its control goes under another name, so it is never the latest.
         `tables` go to its training's run, under their file names.
         """
-        worse = review is not None and review.outcome == "worse"
+        worse = review is not None and review.judgement == "worse"
         version = self._version(adapter)
         cleared = review is not None and not worse
         if version and not (cleared and version.name.endswith(_WORSE)):
@@ -81,7 +83,7 @@ class Registry:
         run_id = version.run_id if version else self._training_run(adapter, manifest)
         tags = {"digest": adapter.digest}
         if review:
-            tags["verdict"] = review.outcome
+            tags["verdict"] = review.judgement
             self._log_review(run_id, review)
         with self.connection.client() as client, TemporaryDirectory() as folder:
             for file, table in tables.items():
@@ -103,12 +105,12 @@ class Registry:
         self.connection.log(version.run_id, metrics={0: assessment_metrics(table, "held_out")})
         description = _description(_card(adapter, review))
         with self.connection.client() as client:
-            client.set_model_version_tag(version.name, version.version, "verdict", review.outcome)
+            client.set_model_version_tag(version.name, version.version, "verdict", review.judgement)
             client.update_model_version(version.name, version.version, description)
             client.log_artifact(version.run_id, str(path))
 
     def log_curves(self, manifest: Manifest) -> None:
-        """Gives a `train` job's own run its adapter's curves, even if that came from the store."""
+        """Gives a `train` job's run its adapter's curves, even if that came from the store."""
         if self._parent:
             run = _TrainingRun(self.connection, self._parent)
             for step, metrics in enumerate(manifest.history):
@@ -123,7 +125,7 @@ class Registry:
         metrics = {f"verdict/{name}": value for name, value in review.metrics.items()}
         self.connection.log(run_id, metrics={0: metrics})
         with self.connection.client() as client:
-            client.set_tag(run_id, "verdict", review.outcome)
+            client.set_tag(run_id, "verdict", review.judgement)
 
     def _training_run(self, adapter: Adapter, manifest: Manifest) -> str:
         """The run that trained it or, if this store has none, one made from its manifest."""
@@ -162,7 +164,8 @@ class Registry:
     def fetch_by_digest(self, wanted: str, method: str, store: Store) -> Path | None:
         """The folder of the adapter with this digest, whatever its address has become."""
         # Two methods can give equal weights.
-        if folder := store.find_adapter(digest=wanted, method=method):
+        folder = store.find_adapter(digest=wanted, method=method)
+        if folder:
             return folder
         with self.connection.client() as client:
             versions = client.search_model_versions(f"tags.digest = '{wanted}'")
@@ -186,7 +189,8 @@ class Registry:
             if folder.exists():
                 return folder
             if not self._run_state(version.run_id):
-                if stored := store.find_adapter(digest=version.tags.get("digest")):
+                stored = store.find_adapter(digest=version.tags.get("digest"))
+                if stored:
                     return stored
                 raise InputError(
                     f"The files of {name} went with its deleted run. Train it again, or set "
@@ -206,7 +210,7 @@ class Registry:
         """Its version, unless the run that holds that one's files has been deleted."""
         with self.connection.client() as client:
             versions = client.search_model_versions(f"tags.digest = '{adapter.digest}'")
-        whole = [own for own in versions if self._run_state(str(own.run_id)) == "active"]
+        whole = [one for one in versions if self._run_state(str(one.run_id)) == "active"]
         return min(whole, key=lambda version: version.name.endswith(_WORSE), default=None)
 
     def _run_state(self, run_id: str) -> str | None:
@@ -243,30 +247,33 @@ def add_version(
             lambda: client.create_registered_model(name),
             lambda: client.search_registered_models(named),
         )
+
+        def find_version() -> Any:
+            versions = client.search_model_versions(named)
+            return next((version for version in versions if version.source == source), None)
+
         version = created_once(
-            lambda: client.create_model_version(name, source, run_id, **notes),
-            lambda: next(
-                (v for v in client.search_model_versions(named) if v.source == source), None
-            ),
+            lambda: client.create_model_version(name, source, run_id, **notes), find_version
         )
     return f"models:/{name}/{version.version}"
 
 
 def assessment_metrics(table: pd.DataFrame, prefix: str) -> dict[str, float]:
     rows = table[table["scope"] == "all"].drop(columns=["scope", "n"]).to_dict("records")
-    return {
-        f"{prefix}/{row['model']}/{row['agent']}/{name}": value
-        for row in rows
-        for name, value in row.items()
-        if not isinstance(value, str)
-    }
+    metrics = {}
+    for row in rows:
+        for name, value in row.items():
+            if not isinstance(value, str):
+                metrics[f"{prefix}/{row['model']}/{row['agent']}/{name}"] = value
+    return metrics
 
 
 class _TrainingRun:
     """A training's MLflow run, to which its curves are sent every few seconds."""
 
     def __init__(self, connection: Connection, run_id: str) -> None:
-        self.connection, self.run_id = connection, run_id
+        self.connection = connection
+        self.run_id = run_id
         self._waiting: dict[int, dict[str, float]] = {}
         self._flushed = time.monotonic()
         self._losses: deque[float] = deque(maxlen=_LOSS_STEPS)
@@ -294,4 +301,5 @@ class _TrainingRun:
 
     def flush(self) -> None:
         self.connection.log(self.run_id, metrics=self._waiting)
-        self._waiting, self._flushed = {}, time.monotonic()
+        self._waiting = {}
+        self._flushed = time.monotonic()

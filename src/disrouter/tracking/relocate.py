@@ -47,24 +47,26 @@ def follow_move(database: Path) -> list[Path]:
 
 def _repoint(db: sqlite3.Connection, old: str, new: str) -> None:
     """Rewrites the paths in raw SQL, since MLflow's client cannot. It checks the schema first."""
-    columns = {t: {row[1] for row in db.execute(f"PRAGMA table_info({t})")} for t in _SCHEMA}
-    if changed := [table for table, wanted in _SCHEMA.items() if not set(wanted) <= columns[table]]:
-        raise InputError(
-            f"This MLflow database has moved, and its table {changed[0]} is not as disrouter knows "
-            "it, so nothing was changed. Move the folder back, or upgrade disrouter."
-        )
+    for table, wanted in _SCHEMA.items():
+        columns = {row[1] for row in db.execute(f"PRAGMA table_info({table})")}
+        if not set(wanted) <= columns:
+            raise InputError(
+                f"This MLflow database has moved, and its table {table} is not as disrouter knows "
+                "it, so nothing was changed. Move the folder back, or upgrade disrouter."
+            )
     db.execute(
         "INSERT INTO experiment_tags (key, value, experiment_id) "
         "SELECT ? || (SELECT count(*) FROM experiment_tags), ?, experiment_id FROM experiments "
         "WHERE artifact_location = ?",
         [f"{_FORMER}.", old, old],
     )
-    for table, column in ((t, c) for t in _PATHS for c in _PATHS[t]):
-        db.execute(
-            f"UPDATE {table} SET {column} = :new || substr({column}, length(:old) + 1) "
-            f"WHERE substr({column} || '/', 1, length(:old) + 1) = :old || '/'",
-            {"old": old, "new": new},
-        )
+    for table, path_columns in _PATHS.items():
+        for column in path_columns:
+            db.execute(
+                f"UPDATE {table} SET {column} = :new || substr({column}, length(:old) + 1) "
+                f"WHERE substr({column} || '/', 1, length(:old) + 1) = :old || '/'",
+                {"old": old, "new": new},
+            )
 
 
 def moved_along(model: str, former: list[Path], here: Path) -> str:

@@ -9,17 +9,26 @@ from typing import Any, NamedTuple
 
 import yaml
 
+from disrouter.artifacts.job import JOB_FILE
 from disrouter.errors import InputError
 from disrouter.invocation import Invocation
-from disrouter.report.job import JOB_FILE
 from disrouter.tracking.connection import Connection
 from disrouter.tracking.search import job_run_of
 
-_CONFIG, _LINKS = "config.yaml", "config_links.yaml"
+_CONFIG = "config.yaml"
+_LINKS = "config_links.yaml"
 # The facts and tags that can move a figure, though the config is the same.
 _COMPARED = (
-    *("data.fingerprint.", "data.rows.", "model.", "adapter.", "judge", "grader.version"),
-    *("version.", "source.", "mlflow.source.git.commit", "user.git.commit"),
+    "data.fingerprint.",
+    "data.rows.",
+    "model.",
+    "adapter.",
+    "judge",
+    "grader.version",
+    "version.",
+    "source.",
+    "mlflow.source.git.commit",
+    "user.git.commit",
 )
 
 
@@ -32,9 +41,9 @@ class LoggedConfig(NamedTuple):
 
 
 def log_config(connection: Connection, run_id: str, invocation: Invocation) -> None:
-    # A repeat has its own name, and finds the tracking store before it can read this.
+    # A repeat gets a new name, and finds the tracking store before it can read this.
     config = {key: value for key, value in invocation.config.items() if key != "launch"}
-    config["tracking"] = {key: own for key, own in config["tracking"].items() if key != "uri"}
+    config["tracking"] = {key: value for key, value in config["tracking"].items() if key != "uri"}
     links = {k: v for k, v in invocation.links.items() if k not in ("launch", "tracking[uri]")}
     with connection.client() as client:
         for name, values in {_CONFIG: config, _LINKS: links}.items():
@@ -47,13 +56,14 @@ def logged_config(connection: Connection, run_id: str) -> LoggedConfig:
     """That of a job's run, or of the job that a child run belongs to."""
     run = job_run_of(connection, run_id)
     with connection.client() as client, TemporaryDirectory() as folder:
-        held = {own.path for own in client.list_artifacts(run.info.run_id)}
+        held = {file.path for file in client.list_artifacts(run.info.run_id)}
         texts = {
             name: Path(client.download_artifacts(run.info.run_id, name, folder)).read_bytes()
             for name in held & {_CONFIG, _LINKS, JOB_FILE}
         }
     if _LINKS in texts:
-        config, links = (yaml.safe_load(texts[name]) for name in (_CONFIG, _LINKS))
+        config = yaml.safe_load(texts[_CONFIG])
+        links = yaml.safe_load(texts[_LINKS])
         return LoggedConfig(run.data.tags["verb"], config, links)
     fix = "Name a run of `disrouter run` or `replay`."
     if JOB_FILE in texts:

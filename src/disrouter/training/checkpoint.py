@@ -7,8 +7,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
-from disrouter.files import atomic
-from disrouter.progress import log
+from disrouter.support.files import atomic
+from disrouter.support.progress import log
 
 Metrics = dict[str, float]
 

@@ -14,8 +14,8 @@ from disrouter.engines.hf.codec import Codec
 from disrouter.engines.hf.model import LoadedModel
 from disrouter.engines.hf.training_passes import TrainingPasses
 from disrouter.errors import InputError
-from disrouter.hashing import derive_seed
 from disrouter.store.adapters import EXAMPLES
+from disrouter.support.hashing import derive_seed
 from disrouter.training.loop import Metrics, Objective, Report, optimise
 from disrouter.types import Adapter, Example
 

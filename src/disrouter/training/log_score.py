@@ -19,7 +19,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits as log_loss
 from disrouter.engines.hf import lora
 from disrouter.engines.hf.codec import Tokens
 from disrouter.engines.hf.model import LoadedModel
-from disrouter.progress import progress
+from disrouter.support.progress import progress
 from disrouter.training.loop import Metrics, Objective, micro_batches
 from disrouter.training.readout import fit_readout
 from disrouter.types import Example, Probe

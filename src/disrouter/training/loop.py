@@ -15,7 +15,7 @@ import torch
 
 from disrouter.engines.hf.model import LoadedModel
 from disrouter.errors import NotFiniteError
-from disrouter.progress import progress
+from disrouter.support.progress import progress
 from disrouter.training.checkpoint import Metrics as Metrics
 from disrouter.training.checkpoint import resume, save_checkpoint
 from disrouter.types import Example

@@ -21,7 +21,7 @@ from disrouter.engines.follow_up import with_follow_ups
 from disrouter.engines.hf.codec import Tokens
 from disrouter.engines.hf.model import LoadedModel
 from disrouter.grading import Grader
-from disrouter.hashing import derive_seed
+from disrouter.support.hashing import derive_seed
 from disrouter.training.loop import Metrics, Objective, micro_batches
 from disrouter.training.losses import kl_divergence, sum_by_row
 from disrouter.types import Example, Probe, Query, Reply, Request

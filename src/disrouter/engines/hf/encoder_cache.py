@@ -9,8 +9,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load, save
 
 from disrouter.engines.hf.batching import by_length
-from disrouter.files import atomic
-from disrouter.hashing import digest
+from disrouter.support.files import atomic
+from disrouter.support.hashing import digest
 
 Ids = tuple[int, ...]
 

@@ -13,9 +13,9 @@ from disrouter.engines.identity import ModelIdentity, count_parameters, identify
 from disrouter.engines.inspection import inspect_model
 from disrouter.engines.template import template_arguments
 from disrouter.errors import InputError
-from disrouter.hashing import digest
-from disrouter.progress import log
 from disrouter.store import Store
+from disrouter.support.hashing import digest
+from disrouter.support.progress import log
 from disrouter.types import Adapter, Probe, Reply, Request, Verdict
 
 if TYPE_CHECKING:

@@ -22,7 +22,7 @@ from disrouter.engines.identity import ModelIdentity
 from disrouter.engines.memory import weight_bytes
 from disrouter.engines.quantisation import check_loadable, quantisation_of
 from disrouter.errors import InputError, first_line
-from disrouter.progress import log
+from disrouter.support.progress import log
 
 
 def generator_class(identity: ModelIdentity) -> Any:

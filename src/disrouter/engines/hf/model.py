@@ -25,7 +25,7 @@ from disrouter.engines.hf.sequence import SequenceState, positions_for
 from disrouter.engines.hf.training_passes import TrainingPasses
 from disrouter.engines.identity import ModelIdentity
 from disrouter.errors import InputError
-from disrouter.progress import log
+from disrouter.support.progress import log
 from disrouter.types import Adapter, Probe, Prompt, Reply, Request, Verdict
 
 # Fastest first. A decoder-only model takes the first that suits it and passes its check.

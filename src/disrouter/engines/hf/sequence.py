@@ -11,7 +11,7 @@ import numpy as np
 from disrouter.engines.follow_up import follow_up_of, follow_up_tokens
 from disrouter.engines.hf.codec import Codec, Tokens, shared_length
 from disrouter.engines.stopping import StopRule
-from disrouter.hashing import derive_seed
+from disrouter.support.hashing import derive_seed
 from disrouter.types import Finish, Reply, Request
 
 # Room for the words that lead in to a follow-up, and for a reply that encodes a little longer.

@@ -10,7 +10,7 @@ from disrouter.engines import hardware
 from disrouter.engines.hf.decoder_only import DecoderOnly
 from disrouter.engines.hf.encoder_decoder import EncoderDecoder
 from disrouter.errors import InputError
-from disrouter.progress import log
+from disrouter.support.progress import log
 
 # Smaller passes leave a GPU idle, which costs more than checkpointing does.
 _EFFICIENT_TOKENS = 2048

@@ -13,7 +13,7 @@ from disrouter.config import Server
 from disrouter.engines.remote import dialect
 from disrouter.engines.remote.dialect import Choice, Dialect, Fields
 from disrouter.errors import ServerError, first_line
-from disrouter.progress import log
+from disrouter.support.progress import log
 from disrouter.types import Prompt
 
 # If the server does to this what it did to a query, the fault is not the query's.

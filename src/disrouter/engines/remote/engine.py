@@ -29,9 +29,9 @@ from disrouter.engines.remote.dialect import (
 from disrouter.engines.remote.live_client import LiveClient
 from disrouter.engines.stopping import stop_text
 from disrouter.errors import NoLogprobsError, ServerError, UnreadableVerdictError
-from disrouter.hashing import derive_seed, digest
-from disrouter.progress import log
 from disrouter.store.results import NoVerdict
+from disrouter.support.hashing import derive_seed, digest
+from disrouter.support.progress import log
 from disrouter.types import Adapter, Finish, Probe, Prompt, Reply, Request, Verdict
 
 Item = TypeVar("Item")

@@ -21,7 +21,7 @@ from disrouter.engines.remote.client import (
 )
 from disrouter.engines.remote.dialect import BrokeOffError, Choice, Dialect, Fields
 from disrouter.errors import AbandonedError, BusyError, DisrouterError, InputError, MemberError
-from disrouter.progress import log
+from disrouter.support.progress import log
 
 # The most that a caller is kept waiting between attempts, in all.
 _PATIENCE_SECONDS = 10.0

@@ -9,7 +9,7 @@ from disrouter.outcomes import columns
 from disrouter.outcomes.readers import inspect_logs, llmrouterbench, lm_eval, routerbench
 from disrouter.outcomes.readers.recording import MOST_BYTES, Recording
 from disrouter.outcomes.readers.runs import Run, combine, parsing, read_json
-from disrouter.tables import read_columns, read_table
+from disrouter.support.tables import read_columns, read_table
 
 _REQUIRED = ["query_id", "model", "correct"]
 _IN_A_HEADER = {*_REQUIRED, "sample_id", "eval_name"}

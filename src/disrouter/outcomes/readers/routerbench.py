@@ -13,8 +13,8 @@ import pandas as pd
 
 from disrouter.errors import InputError
 from disrouter.outcomes.readers.recording import MOST_BYTES, Recording
-from disrouter.progress import log
-from disrouter.tables import as_text, read_columns, without_empty_rows
+from disrouter.support.progress import log
+from disrouter.support.tables import as_text, read_columns, without_empty_rows
 
 _OF_A_QUERY = {
     "sample_id": "query_id",

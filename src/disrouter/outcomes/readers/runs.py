@@ -14,9 +14,9 @@ from zipfile import BadZipFile
 import pandas as pd
 
 from disrouter.errors import InputError, first_line
-from disrouter.hashing import digest
 from disrouter.outcomes.readers.recording import Recording, listed
 from disrouter.routers.costs import USAGE
+from disrouter.support.hashing import digest
 from disrouter.types import MOST_CHARACTERS
 
 Row = dict[str, Any]

@@ -7,11 +7,11 @@ from typing import Any, Self
 import numpy as np
 
 from disrouter.engines.identity import identify
-from disrouter.hashing import digest
-from disrouter.progress import progress
 from disrouter.routers.base import Context, Observed, Outcomes
 from disrouter.routers.baselines.tuning import LearnedRouter, questions
 from disrouter.store.store import Arrays
+from disrouter.support.hashing import digest
+from disrouter.support.progress import progress
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 _MOST_TOKENS = 256

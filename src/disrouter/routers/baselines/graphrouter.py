@@ -7,12 +7,12 @@ from pydantic.dataclasses import dataclass
 
 from disrouter.config import STRICT, Count
 from disrouter.engines.identity import identify
-from disrouter.hashing import digest
 from disrouter.metrics.utility import Weights
 from disrouter.routers.base import Observed, Routes
 from disrouter.routers.baselines.embedding import MINILM, EmbeddingRouter, embed
 from disrouter.routers.baselines.tuning import Tuning, questions
 from disrouter.store.store import Arrays
+from disrouter.support.hashing import digest
 
 if TYPE_CHECKING:
     from disrouter.routers.baselines.graph_network import GraphNetwork

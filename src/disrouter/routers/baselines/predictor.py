@@ -8,12 +8,12 @@ from typing import Any, cast
 import numpy as np
 
 from disrouter.engines.identity import identify
-from disrouter.hashing import digest
 from disrouter.metrics.utility import Weights
 from disrouter.routers.base import Observed, Routes
 from disrouter.routers.baselines.embedding import EmbeddingRouter
 from disrouter.routers.baselines.tuning import questions
 from disrouter.store.store import Arrays
+from disrouter.support.hashing import digest
 
 
 class Predictor(EmbeddingRouter):

@@ -9,12 +9,12 @@ from pydantic.dataclasses import dataclass
 
 from disrouter.config import STRICT, Count
 from disrouter.engines.identity import identify
-from disrouter.hashing import digest
 from disrouter.metrics.utility import Weights
 from disrouter.routers.base import Observed, Routes
 from disrouter.routers.baselines.embedding import MINILM, EmbeddingRouter
 from disrouter.routers.baselines.tuning import FINALISTS, questions, thresholds
 from disrouter.store.store import Arrays
+from disrouter.support.hashing import digest
 
 _PENALTIES = (1e-2, 1e-3, 1e-4)
 _STEPS = 200

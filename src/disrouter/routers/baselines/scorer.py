@@ -7,10 +7,10 @@ from functools import cached_property
 import numpy as np
 
 from disrouter.engines.identity import identify
-from disrouter.hashing import digest
 from disrouter.routers.base import Context
 from disrouter.routers.baselines.scorer_settings import ScorerSettings
 from disrouter.store.store import Arrays
+from disrouter.support.hashing import digest
 
 
 @dataclass

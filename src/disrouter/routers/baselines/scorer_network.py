@@ -15,11 +15,11 @@ from disrouter.engines.hf.batching import by_length, pad
 from disrouter.engines.hf.encoder_cache import Ids, encoded
 from disrouter.engines.hf.loading import load_pretrained
 from disrouter.engines.identity import identify
-from disrouter.hashing import digest
-from disrouter.progress import log, progress
 from disrouter.routers.base import Context
 from disrouter.routers.baselines.scorer_settings import ScorerSettings
 from disrouter.store.store import Arrays
+from disrouter.support.hashing import digest
+from disrouter.support.progress import log, progress
 from disrouter.training.checkpoint import resume, save_checkpoint
 
 _NEW_WEIGHTS_RATE = 2e-3

@@ -10,13 +10,13 @@ from pydantic.dataclasses import dataclass
 
 from disrouter.agents import Agent
 from disrouter.config import STRICT, Cost
-from disrouter.hashing import digest
 from disrouter.metrics.utility import Weights
 from disrouter.routers.agent_router import AgentRouter
 from disrouter.routers.base import Context, Observed, Outcomes, Routes, Signal
 from disrouter.routers.chain import Step
 from disrouter.routers.mesh.beliefs import Beliefs, Posterior, chance
 from disrouter.store.store import Arrays, Store
+from disrouter.support.hashing import digest
 from disrouter.training.text_features import fit_text_features, no_text_features, text_features
 
 # Gauss-Hermite quadrature, for the expectation over a confidence that is not yet known.

@@ -13,9 +13,9 @@ import pandas as pd
 
 from disrouter.config import PACKAGED_AGENTS, EngineSettings, Member, Section
 from disrouter.errors import InputError
-from disrouter.hashing import digest
 from disrouter.routers import Outcomes, Signal
 from disrouter.store.store import Arrays
+from disrouter.support.hashing import digest
 from disrouter.types import CostBy, Formula, Kind, PromptStyle
 
 FILE = "cascade.json"

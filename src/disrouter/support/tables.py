@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 
 from disrouter import parquet_size
 from disrouter.errors import InputError, first_line
-from disrouter.progress import log
+from disrouter.support.progress import log
 
 Wanted = Callable[[str], bool]
 _CSV = (".csv", ".tsv")

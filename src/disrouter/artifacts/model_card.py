@@ -4,9 +4,9 @@ import json
 import re
 from pathlib import Path
 
-from disrouter.files import atomic
-from disrouter.measure import worded_settings
+from disrouter.artifacts.score_name import written_settings
 from disrouter.store.adapters import Manifest
+from disrouter.support.files import atomic
 
 CARD = "README.md"
 # The heading, with the verdict that follows it if there is one.
@@ -33,7 +33,7 @@ def write_verdict(folder: Path, verdict: str) -> None:
 
 
 def model_card(manifest: Manifest, purpose: str) -> str:
-    rows = worded_settings(manifest.settings) | {
+    rows = written_settings(manifest.settings) | {
         "tokens": manifest.tokens,
         "seconds": round(manifest.seconds),
     }

@@ -2,21 +2,21 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from disrouter.artifacts.job import clear_outputs
 from disrouter.config import Settings
 from disrouter.engines.judge import Judge
 from disrouter.engines.stats import RunStats
-from disrouter.files import PARTIAL_PREFIX
 from disrouter.invocation import Invocation
-from disrouter.pool.executor import Executor
-from disrouter.pool.member import PoolMember
-from disrouter.report.job import clear_outputs
+from disrouter.stages.adapter_training import Executor
+from disrouter.stages.member import PoolMember
 from disrouter.store import Store
+from disrouter.support.files import PARTIAL_PREFIX
 from disrouter.tracking.connection import USUAL_EXPERIMENT, Connection
 from disrouter.tracking.registry import Registry
 from disrouter.tracking.tracker import Tracker
@@ -32,7 +32,7 @@ class MemberWork:
 
 
 @dataclass
-class JobContext:
+class Job:
     """One job's settings and output folder, with the store and tracking, each opened on use."""
 
     settings: Settings
@@ -67,17 +67,21 @@ class JobContext:
 
     @cached_property
     def executor(self) -> Executor:
-        return Executor(self.registry)
+        """What does the work that the store lacks. `plan` puts a `DryRun` in its place."""
+        return Executor(open_registry=lambda: self.registry)
 
     @contextmanager
-    def using(self, member: PoolMember) -> Iterator[None]:
-        """Lets a member's model load, and unloads it afterwards."""
-        on_gpu = member.model.engine.can_train and member.model.engine.device == "cuda"
-        with self.store.lock("gpu", member.name) if self.takes_turns and on_gpu else nullcontext():
+    def loaded(self, member: PoolMember) -> Iterator[None]:
+        """Lets a member's model load if a call needs it, and unloads it afterwards."""
+        engine = member.model.engine
+        on_gpu = engine.can_train and engine.device == "cuda"
+        with ExitStack() as held:
+            if self.takes_turns and on_gpu:
+                held.enter_context(self.store.lock("gpu", member.name))
             try:
                 yield
             finally:
-                member.model.engine.unload()
+                engine.unload()
                 if self.takes_turns and self.judge:
                     self.judge.model.engine.unload()
 

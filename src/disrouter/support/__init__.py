@@ -1,0 +1,1 @@
+"""Plumbing that is not about routing: files, tables, digests, secrets and progress."""
