@@ -75,13 +75,18 @@ def _launched(verb: str, words: Sequence[str]) -> Result:
     if launched is None:
         raise InputError("These options make Hydra print, and run no job. Leave them out.")
     jobs = [job for job in find_jobs(launched.folder) if job.launch[0] == launched.name]
-    results, decisions = [], []
+    results = []
+    decisions = []
     for job in jobs:
         marks = {"run_id": job.run_id} if launched.is_sweep else {}
         results.append(job.as_written("results").assign(**marks))
         decisions.append(job.rows("decisions").assign(**marks))
-    tables = (pd.concat(own, ignore_index=True) for own in (results, decisions))
-    return Result(jobs[0].run_id, launched.folder, *tables)
+    return Result(
+        jobs[0].run_id,
+        launched.folder,
+        pd.concat(results, ignore_index=True),
+        pd.concat(decisions, ignore_index=True),
+    )
 
 
 @contextmanager
@@ -93,7 +98,8 @@ def _process_state_kept() -> Iterator[None]:
         undo.enter_context(patch.object(sys, "argv", sys.argv))
         undo.enter_context(patch.object(GlobalHydra.instance(), "hydra", None))
         # `dictConfig` closes every handler on this list, the caller's files included.
-        undo.enter_context(patch.object(logging, "_handlerList", ours := list[Any]()))
+        ours: list[Any] = []
+        undo.enter_context(patch.object(logging, "_handlerList", ours))
         undo.callback(logging.shutdown, ours)
         undo.enter_context(patch.multiple(logging, _handlers={}, raiseExceptions=False))
         for logger in [logging.root, *logging.root.manager.loggerDict.values()]:

@@ -22,8 +22,10 @@ def report(options: Namespace) -> None:
 
     shown = Selection(listed(options.routers), list(map(_number, listed(options.alpha))))
     with TemporaryDirectory() as downloads:
-        if options.sweep and (folder := Path(options.sweep)).is_dir():
-            jobs, failures = find_jobs(folder), find_failures(folder)
+        if options.sweep and Path(options.sweep).is_dir():
+            folder = Path(options.sweep)
+            jobs = find_jobs(folder)
+            failures = find_failures(folder)
             trainings = [] if jobs else find_trainings(folder)
             if not (jobs or trainings):
                 raise InputError(

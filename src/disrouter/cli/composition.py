@@ -46,9 +46,9 @@ def compose(overrides: Sequence[str] = (), name: str = "config") -> Settings:
 
 
 def resolved(config: DictConfig) -> dict[str, Any]:
-    """A job's own keys, without Hydra's."""
-    own = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
-    return cast(dict[str, Any], OmegaConf.to_container(own, resolve=True))
+    """A job's keys, without Hydra's."""
+    settings = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
+    return cast(dict[str, Any], OmegaConf.to_container(settings, resolve=True))
 
 
 def links_of(config: DictConfig) -> dict[str, str]:
@@ -68,7 +68,9 @@ def config_dirs(flags: Sequence[str]) -> list[Path]:
     """The user's folders of presets. Hydra would ignore one that has a packaged one's name."""
     words = [word for flag in flags for word in flag.split("=", 1)]
     folders = [Path(value) for flag, value in pairwise(words) if flag in ("--config-dir", "-cd")]
-    for folder in (own for own in folders if own.resolve() != CONF_DIR.resolve()):
+    for folder in folders:
+        if folder.resolve() == CONF_DIR.resolve():
+            continue
         for path in folder.glob("*/*.yaml"):
             if (CONF_DIR / path.relative_to(folder)).exists():
                 raise InputError(
@@ -80,7 +82,8 @@ def config_dirs(flags: Sequence[str]) -> list[Path]:
 def explain(error: BaseException) -> str:
     if isinstance(error, MissingConfigException) and error.options:
         missing = error.missing_cfg_file or ""
-        if extra := re.match(r"hydra/\w+/(ray|submitit|optuna)", missing):
+        extra = re.match(r"hydra/\w+/(ray|submitit|optuna)", missing)
+        if extra:
             return f"{missing} needs an extra: pip install '.[{extra[1]}]' in a clone."
         return f"There is no {missing}. Choose from {', '.join(error.options)}."
     unknown = re.search(r"Could not override '(.*)'", str(error))

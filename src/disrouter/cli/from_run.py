@@ -20,22 +20,21 @@ _SETS_TRACKING = ("experiment", "tracking.uri")
 def register_runs(verb: str, overrides: Sequence[str], config_dirs: Sequence[Path]) -> None:
     """Makes each run that `from_run` names an option of that config group."""
     parsed = OverridesParser.create().parse_overrides(list(overrides))
-    where = [
-        str(own.input_line)
-        for own in parsed
-        if own.key_or_group in _SETS_TRACKING and not own.is_sweep_override()
-    ]
+    where = []
+    for override in parsed:
+        if override.key_or_group in _SETS_TRACKING and not override.is_sweep_override():
+            where.append(str(override.input_line))
     folders = ",".join(quoted(f"file://{folder.resolve()}") for folder in config_dirs)
     fresh = compose_config([*where, f"hydra.searchpath=[{folders}]"])
     connection = Connection(fresh.tracking.uri, create=False)
     # Hydra would merge a new mapping, such as `costs`, into the run's, where it should replace it.
-    replaced = [
-        own.key_or_group
-        for own in parsed
-        if OmegaConf.select(fresh, own.key_or_group, default=False) is None
-    ]
-    for own in (own for own in parsed if own.key_or_group == "from_run"):
-        for run_id in own.sweep_iterator() if own.is_sweep_override() else [own.value()]:
+    keys = [override.key_or_group for override in parsed]
+    replaced = [key for key in keys if OmegaConf.select(fresh, key, default=False) is None]
+    for override in parsed:
+        if override.key_or_group != "from_run":
+            continue
+        run_ids = override.sweep_iterator() if override.is_sweep_override() else [override.value()]
+        for run_id in run_ids:
             _register(verb, connection, str(run_id), replaced)
 
 

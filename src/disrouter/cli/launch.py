@@ -171,7 +171,8 @@ def _check_keys_have_effect(asked: Invocation, settings: Settings) -> None:
     verb = asked.verb
     current = HydraConfig.get()
     for owner, keys in KEYS_OF_ONE_VERB.items():
-        if misplaced := [key for key in keys if owner != verb and getattr(settings, key)]:
+        misplaced = [key for key in keys if owner != verb and getattr(settings, key)]
+        if misplaced:
             raise InputError(f"{misplaced[0]} has no effect on `{verb}`. Use `disrouter {owner}`.")
     for key in map(key_of, asked.overrides):
         is_setting = key.partition(".")[0] in Settings.model_fields

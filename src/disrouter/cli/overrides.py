@@ -24,8 +24,10 @@ _PLAIN_KEY = re.compile(r"(?!(true|false|null|inf|nan)$)[a-z][\w./+-]*", re.ASCI
 def checked(override: str) -> str:
     """Validates an override, and returns it with quotes around an existing path that needs them."""
     key, _, value = override.partition("=")
-    is_path = _NAMES_A_PATH.search(name := key.lstrip("+~"))
-    if name == "costs" and _has_awkward_names(pools := _NEXT_MAPPING.split(value)):
+    name = key.lstrip("+~")
+    is_path = _NAMES_A_PATH.search(name)
+    pools = _NEXT_MAPPING.split(value)
+    if name == "costs" and _has_awkward_names(pools):
         refuse_secrets(value, name)
         return f"{key}={','.join(map(quoted, pools))}"
     if is_path and not _PLAIN_PATH.fullmatch(value) and _exists(value):
@@ -62,7 +64,7 @@ def _plain(value: Any) -> Any:
 def _has_awkward_names(pools: list[str]) -> bool:
     """Whether these values of `costs` must pass as text, since Hydra's keys cannot be quoted."""
     entries = [None if "${" in pool else read_costs(pool) for pool in pools]
-    names = (name for own in entries for name, _ in own or [])
+    names = (name for costs in entries for name, _ in costs or [])
     return all(entries) and not all(map(_PLAIN_KEY.fullmatch, names))
 
 

@@ -162,15 +162,17 @@ def objective_of(settings: Settings, swept: Sequence[str]) -> str:
     if settings.objective:
         return settings.objective
     named = {key.split(".")[1] for key in swept if key.startswith("router.")}
-    if idle := named - set(settings.routers):
+    idle = named - set(settings.routers)
+    if idle:
         raise InputError(f"router.{min(idle)} is swept, but `routers` does not name it. Add it.")
-    # Other keys, such as `gamma`, may matter to any router but a reference such as the oracle.
+    # Other keys, such as `gamma`, may matter to any router except a simple one such as the oracle.
     tunable = [
         name
         for name in settings.routers
         if not settings.router_spec(name)["_target_"].startswith("disrouter.routers.simple.")
     ]
-    if len(candidates := sorted(named) or tunable or settings.routers) > 1:
+    candidates = sorted(named) or tunable or settings.routers
+    if len(candidates) > 1:
         raise InputError(
             "The sweeper needs one router's utility, and it is unclear whose. Set objective= to "
             f"one of {', '.join(candidates)}."

@@ -20,61 +20,80 @@ class ModelKeys:
 
     def __init__(self, engine: Engine, model: str, parts: tuple[Any, ...], served: bool) -> None:
         template = [engine.template] if engine.template else []
-        # `lasting` is for what no stop rule can change, such as a verdict.
-        self.current, self._rule_two, self.lasting = (
-            digest(model, *parts, rule, *template) for rule in (STOP_RULE, 2, 1)
-        )
+        self.current = digest(model, *parts, STOP_RULE, *template)
+        self._rule_two = digest(model, *parts, 2, *template)
+        # For what no stop rule can change, such as a verdict.
+        self.lasting = digest(model, *parts, 1, *template)
         self._served = served
         self._verdicts = digest(self.lasting) if served else self.lasting
         self._lora_in_bf16 = engine.lora_in_bf16
 
     def of(self, call: Call, adapter: Adapter | None) -> str:
         """The key under which this call's result is stored."""
-        own = adapter and adapter.digest
+        adapter_digest = adapter.digest if adapter else None
         if isinstance(call, Request):
-            return digest(self.current, own, without_follow_up(call))
+            return digest(self.current, adapter_digest, without_follow_up(call))
         if adapter and self._lora_in_bf16:
-            return digest(self._verdicts, own, call, "LoRA in bf16")
-        return digest(self._verdicts, own, call)
+            return digest(self._verdicts, adapter_digest, call, "LoRA in bf16")
+        return digest(self._verdicts, adapter_digest, call)
 
     def look_up(
         self, replies: Replies, calls: Mapping[str, Call], adapter: Adapter | None
     ) -> dict[str, Values]:
         """The stored results of calls, which are given by key."""
-        found, own = replies.get(list(calls)), adapter and adapter.digest
-        if adapter and self._lora_in_bf16:
-            # Formats 1 to 4 computed an adapter's verdicts in fp32, which serves as well.
-            in_fp32 = {
-                digest(self._verdicts, own, call): key
-                for key, call in calls.items()
-                if key not in found and isinstance(call, Probe)
-            }
-            found |= {in_fp32[old]: values for old, values in replies.get(list(in_fp32)).items()}
-        if self._served:
-            # Format 1 stored one half for a served verdict that it could not read.
-            former = {digest(self.lasting, own, c): k for k, c in calls.items() if k not in found}
-            verdicts = replies.get(list(former)).items()
-            found |= {former[old]: v for old, v in verdicts if v.get("probability", 0.5) != 0.5}
-        # Replies stored under an earlier stop rule serve wherever today's would agree.
-        earlier = {
-            digest(model, own, fields): (key, call)
-            for key, call in calls.items()
-            if key not in found and isinstance(call, Request) and not call.looks_inside
-            for model, fields in (
-                (self.lasting, {name: vars(call)[name] for name in _FIRST_FIELDS}),
-                (self._rule_two, call.plain),
-            )
-        }
-        held = replies.get(list(earlier))
-        for old, (key, request) in earlier.items():
-            if old in held and ends_alike_today(request, held[old]["text"], held[old]["finish"]):
-                found[key] = held[old]
+        found = replies.get(list(calls))
+        adapter_digest = adapter.digest if adapter else None
+        lacking = {key: call for key, call in calls.items() if key not in found}
+        probes = {key: call for key, call in lacking.items() if isinstance(call, Probe)}
+        requests = {key: call for key, call in lacking.items() if isinstance(call, Request)}
+        found |= self._former_verdicts(replies, probes, adapter_digest)
+        found |= self._former_replies(replies, requests, adapter_digest)
         if self._served and not adapter:
             # Formats 1 and 2 stored a server's reply with all that came after a rejection or loop.
             for key, call in calls.items():
                 if key in found and isinstance(call, Request):
                     text, finish = stop_text(call, found[key]["text"])
-                    found[key] = found[key] | ({"text": text, "finish": finish} if finish else {})
+                    if finish:
+                        found[key] = found[key] | {"text": text, "finish": finish}
+        return found
+
+    def _former_verdicts(
+        self, replies: Replies, probes: Mapping[str, Probe], adapter_digest: str | None
+    ) -> dict[str, Values]:
+        found = {}
+        if self._served:
+            keys = {
+                digest(self.lasting, adapter_digest, probe): key for key, probe in probes.items()
+            }
+            for former, values in replies.get(list(keys)).items():
+                # Format 1 stored one half for a served verdict that it could not read.
+                if values.get("probability", 0.5) != 0.5:
+                    found[keys[former]] = values
+        if adapter_digest and self._lora_in_bf16:
+            # Formats 1 to 4 computed an adapter's verdicts in fp32, which serves as well.
+            keys = {
+                digest(self._verdicts, adapter_digest, probe): key for key, probe in probes.items()
+            }
+            for former, values in replies.get(list(keys)).items():
+                found[keys[former]] = values
+        return found
+
+    def _former_replies(
+        self, replies: Replies, requests: Mapping[str, Request], adapter_digest: str | None
+    ) -> dict[str, Values]:
+        """Those stored under an earlier stop rule, which serve wherever today's would agree."""
+        keys = {}
+        for key, request in requests.items():
+            if not request.looks_inside:
+                first_fields = {name: vars(request)[name] for name in _FIRST_FIELDS}
+                keys[digest(self.lasting, adapter_digest, first_fields)] = key
+                keys[digest(self._rule_two, adapter_digest, request.plain)] = key
+        stored = replies.get(list(keys))
+        found = {}
+        for former, key in keys.items():
+            values = stored.get(former)
+            if values and ends_alike_today(requests[key], values["text"], values["finish"]):
+                found[key] = values
         return found
 
 

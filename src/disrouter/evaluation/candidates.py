@@ -91,12 +91,14 @@ def for_targets(fitted: FittedRouters, targets: Sequence[tuple[str, float]]) -> 
             reached = reach(fitted, name, target, value)
             rows = fitted.fits[name].held_out_rows
             if target == "budget":
-                ours, theirs = reached.held_out.correct, single.held_out.correct
-                held_out = _held_out(fitted, rows, ours, theirs)
+                held_out = _held_out(
+                    fitted, rows, reached.held_out.correct, single.held_out.correct
+                )
                 lead = _lead(fitted, "accuracy", reached.scored.correct - single.scored.correct)
             else:
-                ours, theirs = reached.held_out.cost, single.held_out.cost
-                held_out = _held_out(fitted, rows, ours, theirs, less_is_better=True)
+                held_out = _held_out(
+                    fitted, rows, reached.held_out.cost, single.held_out.cost, less_is_better=True
+                )
                 lead = _lead(fitted, "cost", reached.scored.cost - single.scored.cost)
             row = _identity(fitted, name, members, target, value, reached.scored)
             row |= held_out

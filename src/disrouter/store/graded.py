@@ -18,7 +18,8 @@ class Graded:
     """
 
     def __init__(self, root: Path, replies: Replies) -> None:
-        self.root, self._replies = root, replies
+        self.root = root
+        self._replies = replies
         self._checksums: dict[str, list[int]] = {}
 
     def folder(self, model: str) -> Path:

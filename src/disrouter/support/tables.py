@@ -15,8 +15,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from disrouter import parquet_size
 from disrouter.errors import InputError, first_line
+from disrouter.support import parquet_size
 from disrouter.support.progress import log
 
 Wanted = Callable[[str], bool]

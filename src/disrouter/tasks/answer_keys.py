@@ -63,7 +63,7 @@ class Key:
         return {letter for letter, text in options.items() if text.lower() in synonyms(answer)}
 
     def _letters_by_text(self, options: Mapping[str, str]) -> set[str]:
-        """The options that the answer equals, or else those that it equals but for case."""
+        """The options that the answer equals, or else those that it equals in another case."""
         letters = {letter for letter, text in options.items() if text == self.answer}
         if letters:
             return letters

@@ -25,7 +25,9 @@ if TYPE_CHECKING:
 class HfEngine(Engine):
     """An engine that runs a model with transformers, and loads it on its first call."""
 
-    can_train = in_process = gives_hidden_states = True
+    can_train = True
+    in_process = True
+    gives_hidden_states = True
 
     def __init__(
         self,
@@ -40,8 +42,10 @@ class HfEngine(Engine):
 
         With the `store` that will keep its replies, the model's files are inspected first.
         """
-        self.member, self.settings = member, settings
-        self.states_dir, self.on_load = states_dir, on_load
+        self.member = member
+        self.settings = settings
+        self.states_dir = states_dir
+        self.on_load = on_load
         if dry_run and settings.device == "cuda" and hardware.resolve_device("auto") == "cpu":
             self.device = "cuda"
             self.dtype = "bfloat16" if settings.dtype == "auto" else settings.dtype
@@ -110,7 +114,8 @@ class HfEngine(Engine):
         from disrouter.engines.hf.llama import Llama
         from disrouter.engines.hf.open_batch import LiveBatch
 
-        (model := self.loaded()).recheck()
+        model = self.loaded()
+        model.recheck()
         return LiveBatch(model, model.network) if isinstance(model.network, Llama) else None
 
     def unload(self) -> None:
