@@ -284,3 +284,14 @@ def test_the_log_is_private_and_has_only_whole_lines(provider, tmp_path):
     write("second")
     ids = [json.loads(line)["id"] for line in path.read_text().splitlines()]
     assert ids == ["old", "first", "second"]
+
+
+def test_the_alpha_reported_for_a_target_is_on_the_runs_scale(provider, tmp_path):
+    def reported(formula):
+        cascade = cascade_on(provider, tmp_path, utility=formula)
+        return cascade.ask(EASY, budget=0.3, kind="number").alpha
+
+    # Both formulas must then give up the same accuracy for a unit of cost.
+    blend = reported("blend")
+    assert 0 < blend <= 1
+    assert (1 - blend) / blend == pytest.approx(reported("paper"))

@@ -17,7 +17,7 @@ from disrouter.engines.hf.open_batch import LiveBatch
 from disrouter.engines.hf.padded import Padded
 from disrouter.store.results import result_of, values_of
 from disrouter.support.hashing import digest
-from disrouter.types import Finish, Prompt, Request, Session
+from disrouter.types import Finish, PausedReply, Prompt, Request
 
 ANSWERS = [Request(prompt, 7, kind="number") for prompt in PROMPTS[:4]]
 PATHS = {"continuous": Llama, "padded": Padded, "generate": Batched}
@@ -116,7 +116,7 @@ def test_a_prompt_is_read_once_for_its_probe_its_answer_and_its_follow_up(pair, 
     answer = replace(ANSWERS[3], follow_up=3)
     read, probe = count_reads(engine), stages(answer)[0]
     if live:
-        session = Session()
+        session = PausedReply()
         in_order(engine.generate([replace(probe, session=session)]))
         (reply,) = in_order(engine.generate([replace(answer, session=session)]))
     else:
@@ -146,7 +146,7 @@ def test_live_replies_resume_after_others_have_used_their_slot(pair):
             done |= batch.step()
         return [done[ticket] for ticket in tickets]
 
-    sessions = [replace(answer, session=Session()) for answer in answers]
+    sessions = [replace(answer, session=PausedReply()) for answer in answers]
     run([stages(answer)[place % 2] for place, answer in enumerate(sessions)])
     assert run(sessions[::-1]) == expected[::-1]
 

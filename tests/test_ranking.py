@@ -21,11 +21,13 @@ from disrouter.invocation import Invocation
 from disrouter.report import listings
 from disrouter.report.examples import examples_of
 from disrouter.report.groups import JobGroup, Selection, group_jobs
+from disrouter.report.markdown import narrow_table
 from disrouter.report.recommendations import Candidate, Goal, recommend
 from disrouter.report.summary import Summary, advice
 from disrouter.tracking.connection import Connection
+from disrouter.tracking.jobs import DESCRIPTION
 from disrouter.tracking.search import latest_experiment
-from disrouter.tracking.views import DESCRIPTION, address_of_runs, as_table
+from disrouter.tracking.views import address_of_runs
 
 pytestmark = pytest.mark.xdist_group("ranking")
 
@@ -75,7 +77,7 @@ def test_a_jobs_run_has_its_table_and_the_recommended_routers_figures(swept):
         {"utility": 0.5, "alpha/0.2/utility": 0.8, "alpha/0.8/utility": 0.5}
     )
     for ranking in Summary(group_jobs([job])).rankings:
-        assert as_table(ranking.listing()) in run.tags[DESCRIPTION]
+        assert narrow_table(ranking.listing()) in run.tags[DESCRIPTION]
     for each in swept.runs(""):
         assert "utility" not in each.data.params
         assert each.data.params["utility_formula"] == "paper"
@@ -224,7 +226,7 @@ def test_a_confidence_is_shown_and_blamed_only_where_it_was_read(finished):
 
 def test_markup_in_a_name_stays_text_in_markdown():
     listing = listings.Listing("", ["router"], [["<img src=x> | [a](b)\n# *c*"]], marked=0)
-    (row,) = as_table(listing).splitlines()[2:]
+    (row,) = narrow_table(listing).splitlines()[2:]
     assert row == r"| **&lt;img src=x&gt; \| \[a\](b) # \*c\* ★** |"
 
 

@@ -11,10 +11,11 @@ from live_cascade import QUESTIONS, chat
 from sklearn.metrics import roc_auc_score
 from transformers import AutoTokenizer
 
-from disrouter import Cascade, memo
+from disrouter import Cascade
 from disrouter.agents import Features
 from disrouter.agents.calibrated import asked_if_able
 from disrouter.serving.app import create_app
+from disrouter.support import memo
 from disrouter.tasks import prompts
 from disrouter.training.linear_probe import fit_probe, probe_confidence
 

@@ -222,3 +222,8 @@ def test_listing_and_pruning(finished, tmp_path, capsys):
     main(["store", "prune", f"store.dir={root}"])
     main(["store", "prune", f"store.dir={root}", f"model={small}"])
     assert [word in listing() for word in ("states", small, middle)] == [False, False, True]
+
+
+def test_a_store_under_the_home_folder_is_found_by_its_tilde(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert Store(Path("~/store")).root == tmp_path / "store"

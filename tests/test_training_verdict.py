@@ -6,7 +6,6 @@ import numpy as np
 import pandas as pd
 import pytest
 import world
-from disrouter.judgements.evidence import SelfAssessment
 from harness import work_of
 from sklearn.metrics import roc_auc_score
 
@@ -14,6 +13,7 @@ from disrouter import Cascade
 from disrouter.agents.factory import build_agent
 from disrouter.config import PACKAGED_AGENTS
 from disrouter.evaluation.review import review
+from disrouter.outcomes.evidence import SelfAssessment
 from disrouter.training.labels import LabelSummary
 from disrouter.types import Query
 

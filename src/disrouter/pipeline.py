@@ -8,7 +8,7 @@ from dataclasses import replace
 from disrouter.agents.factory import build_agent
 from disrouter.artifacts.training import TrainingRecord
 from disrouter.errors import InputError
-from disrouter.serving.cascade_writer import write_cascade_config
+from disrouter.stages.cascade_writer import write_cascade_config
 from disrouter.stages.evidence import gather_evidence
 from disrouter.stages.infer import infer, infer_held_out
 from disrouter.stages.job import Job, MemberWork
@@ -32,7 +32,7 @@ def run(job: Job) -> float:
         registered = {}
         for member in pool.members:
             needs = pool.needs_of(member)
-            shared = SharedResults(member, needs)
+            shared = SharedResults(member, needs)  # In a sweep, the work may have been done.
             found = shared.from_earlier_job()
             if found is None:
                 with job.loaded(member):
@@ -46,7 +46,7 @@ def run(job: Job) -> float:
         with job.new_outputs() as folder:
             write_training_tables(results, folder)
             evidence = gather_evidence(job, pool, results, registered, facts, folder)
-            analysis = fit_routers(job, pool.routers, evidence)
+            analysis = fit_routers(job, list(pool.routers), evidence)
             write_cascade_config(
                 folder,
                 run_id=mlflow_run.id,
@@ -64,10 +64,10 @@ def run(job: Job) -> float:
 
 def replay(job: Job) -> float:
     """Fits, scores and logs on recorded outcomes, with no pool model."""
-    routers, evidence = load_table(job)
+    router_names, evidence = load_table(job)
     with job.tracker.job_run(evidence.pool, evidence.facts) as mlflow_run:
         with job.new_outputs() as folder:
-            analysis = fit_routers(job, routers, evidence)
+            analysis = fit_routers(job, router_names, evidence)
             scores = route_and_score(job, analysis, folder)
         log_results(job, scores, mlflow_run)
     return scores.objective(job.settings.objective)

@@ -92,7 +92,7 @@ class Prompt:
 
 
 @dataclass
-class Session:
+class PausedReply:
     """A holder for a live query's paused reply and its KV cache, so that it can be resumed."""
 
     paused: Any = None
@@ -128,7 +128,7 @@ class Request:
     logprobs: bool = False
     hidden_state: bool = False
     stop_after: int | None = None
-    session: Session | None = field(default=None, compare=False)
+    session: PausedReply | None = field(default=None, compare=False)
     candidates: tuple[str, ...] = ()
     branch: str = ""
 

@@ -201,7 +201,7 @@ class Agent(ABC):
         return type(self).objective is not Agent.objective
 
     @property
-    def fits_a_probe(self) -> bool:
+    def fits_linear_probe(self) -> bool:
         return type(self).features is not Agent.features
 
     @property
@@ -226,7 +226,7 @@ class Agent(ABC):
         return {f"{self.signal}/{scenario.slug}": scenario for scenario in self.scenarios}
 
     def signal_at(self, alpha: float) -> str:
-        """The signal of the scenario nearest α. A tie goes to the lower α."""
+        """The signal of the scenario nearest α, the weight on cost. A tie goes to the lower."""
         by_alpha = {}
         for signal, scenario in self.signals.items():
             scenario_alpha = scenario.alpha if scenario else 0.0

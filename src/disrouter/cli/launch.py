@@ -131,6 +131,7 @@ def run_job(launched: Launch, config: DictConfig) -> float | None:
             from disrouter.cli.cluster import work_on_cluster
 
             work_on_cluster(job, partial(_open_worker, launched), is_local=cluster == "local")
+        # One of pipeline.run, train, replay and plan.
         return cast(float | None, getattr(pipeline, launched.verb)(job))
 
 

@@ -92,7 +92,7 @@ class Analysis:
         return curve_tables(self.fitted) | assessed | self.evidence.tables
 
 
-def analysed(
+def fit_or_recall(
     routers: Sequence[str], evidence: Evidence, settings: Settings, context: Context
 ) -> Analysis:
     """Fits the routers, unless an earlier job of the sweep has fitted the same."""

@@ -31,7 +31,7 @@ def job_description(summary: Summary, adapters: Sequence[str]) -> str:
     blocks = [opening]
     blocks += map(escaped, summary.key)
     for ranking in summary.rankings:
-        blocks.append(f"{escaped(advice(ranking))}\n\n{_narrow_table(ranking.listing())}")
+        blocks.append(f"{escaped(advice(ranking))}\n\n{narrow_table(ranking.listing())}")
     blocks += map(escaped, summary.caveats)
     ending = ["`disrouter report` has the rest, and the commands that deploy a choice."]
     if adapters:
@@ -41,7 +41,7 @@ def job_description(summary: Summary, adapters: Sequence[str]) -> str:
     return "\n\n".join(blocks + ending)[:_LONGEST_DESCRIPTION]
 
 
-def _narrow_table(listing: Listing) -> str:
+def narrow_table(listing: Listing) -> str:
     """MLflow's description is narrow and pads no cell, so this adds gaps and has no interval."""
     columns = [place for place, header in enumerate(listing.headers) if "95%" not in header]
     rows = [[escaped(row[place]) for place in columns] for row in listing.rows]

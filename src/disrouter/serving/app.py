@@ -8,7 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import PurePath
 from typing import Any, TypeVar
 
-from fastapi import FastAPI, Request
+from fastapi import FastAPI
+from fastapi import Request as HttpRequest
 from fastapi.responses import JSONResponse, Response, StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic import BaseModel, ValidationError
@@ -60,9 +61,10 @@ class _Server:
         self.most_under_way = queue * (len(cascade.config.members) + 2)
         self.threads = ThreadPoolExecutor(self.most_under_way)
 
-    async def complete(self, request: Request) -> Response:
+    async def complete(self, request: HttpRequest) -> Response:
         exchange = await self._start(request, _CHAT)
         # Wait for the first text, so that a failure before it still gets its status code.
+        # Unless the reply is streamed none comes, and this waits for the whole answer.
         first_text = await exchange.next_text("")
         answer = None
         if first_text is None:
@@ -83,7 +85,7 @@ class _Server:
             return JSONResponse(head | {"object": "chat.completion"} | completion(answer))
         return StreamingResponse(exchange.events(head, first_text), media_type="text/event-stream")
 
-    async def route(self, request: Request) -> Response:
+    async def route(self, request: HttpRequest) -> Response:
         """The member that should answer, and what the query would cost with its answer."""
         exchange = await self._start(request, _ROUTE)
         try:
@@ -107,11 +109,11 @@ class _Server:
     async def health(self) -> dict[str, str]:
         return {"status": "ok"}
 
-    async def metrics(self, request: Request) -> Response:
+    async def metrics(self, request: HttpRequest) -> Response:
         self._authorise(request)
         return Response(self.counters.text(), media_type=CONTENT_TYPE_LATEST)
 
-    async def models(self, request: Request) -> dict[str, Any]:
+    async def models(self, request: HttpRequest) -> dict[str, Any]:
         self._authorise(request)
         card = {
             "id": "disrouter",
@@ -123,7 +125,7 @@ class _Server:
         }
         return {"object": "list", "data": [card]}
 
-    async def expected_utility(self, request: Request) -> dict[str, float]:
+    async def expected_utility(self, request: HttpRequest) -> dict[str, float]:
         """For the previous process of a relay."""
         self._authorise(request)
         body = await _read(request, FromPredecessor)
@@ -132,7 +134,7 @@ class _Server:
         utility = await run_in_threadpool(self.cascade.expected_utility, weights, body.count)
         return {"utility": utility}
 
-    async def cancel(self, request: Request) -> dict[str, str]:
+    async def cancel(self, request: HttpRequest) -> dict[str, str]:
         """For the previous process. The request's stream then ends with what it has cost."""
         self._authorise(request)
         body = await _read(request, _Cancellation)
@@ -140,7 +142,7 @@ class _Server:
             self.under_way[body.id].caller.gone.set()
         return {"status": "ok"}
 
-    async def _start(self, request: Request, endpoint: str) -> Exchange:
+    async def _start(self, request: HttpRequest, endpoint: str) -> Exchange:
         """Checks a request, and gives it to a worker thread."""
         started = time.time_ns()
         try:
@@ -155,7 +157,7 @@ class _Server:
         exchange.answer.add_done_callback(lambda _: self.under_way.pop(exchange.id))
         return exchange
 
-    async def _checked_chat(self, request: Request) -> Chat:
+    async def _checked_chat(self, request: HttpRequest) -> Chat:
         self._authorise(request)
         chat = await _read(request, Chat)
         if chat.hop:
@@ -212,7 +214,7 @@ class _Server:
             except OSError as error:  # A full disk must not stop the answers.
                 log.warning("Request %s was not recorded (%s).", record.id, first_line(error))
 
-    def _authorise(self, request: Request) -> None:
+    def _authorise(self, request: HttpRequest) -> None:
         given = request.headers.get("authorization", "").encode()
         if self.api_key and not secrets.compare_digest(given, f"Bearer {self.api_key}".encode()):
             raise HTTPException(401, "The API key is missing or wrong. Send it as a bearer token.")
@@ -243,7 +245,7 @@ def create_app(
     return app
 
 
-async def _read(request: Request, kind: type[Body]) -> Body:
+async def _read(request: HttpRequest, kind: type[Body]) -> Body:
     body = b""
     async for part in request.stream():
         body += part

@@ -232,14 +232,14 @@ class Cascade:
         """Routes and answers a request. Its calls go on `bill`, even if this raises."""
         # A query that was passed on is paced by the process where it entered.
         if request.budget is None or request.hops:
-            return self._answer(request, caller, bill, None)
+            return self._route_or_pass_through(request, caller, bill, None)
         pacer = self._pacer(request.budget)
         pressure = pacer.pressure()
         aim = Aim("budget", request.budget)
         alpha, weights = self.live_router.weights(aim, request.query.question, pressure)
         request = replace(request, alpha=alpha, weights=weights, is_rationed=pressure >= 1)
         with pacer.paying(bill):
-            answer = self._answer(request, caller, bill, pacer)
+            answer = self._route_or_pass_through(request, caller, bill, pacer)
             bill.is_answered = not request.route_only
         return answer
 
@@ -261,15 +261,15 @@ class Cascade:
             )
         return self._pacers.setdefault(budget, Pacer(budget))
 
-    def _answer(
+    def _route_or_pass_through(
         self, request: RouteRequest, caller: Caller, bill: Bill, pacer: Pacer | None
     ) -> Answer:
         if request.passed_through is None:
-            return self._route(request, caller, bill)
-        routed = self._route(replace(request, route_only=True), caller.quiet(), bill)
+            return self._route_here_or_onward(request, caller, bill)
+        routed = self._route_here_or_onward(replace(request, route_only=True), caller.quiet(), bill)
         return self._pass_through.ask(routed, request.passed_through, caller, bill, pacer)
 
-    def _route(self, request: RouteRequest, caller: Caller, bill: Bill) -> Answer:
+    def _route_here_or_onward(self, request: RouteRequest, caller: Caller, bill: Bill) -> Answer:
         """Routes a request here and, if it leaves this process, passes it to the successor."""
         if self._is_misrouted(request):
             raise InputError(

@@ -25,6 +25,8 @@ from disrouter.types import Kind, Query
 
 # Fields that only a served member can honour. A request with one is passed through to it.
 _FOR_SERVERS = ("response_format", "tool_choice", "function_call", "tools", "functions")
+# The field that can turn each list of tools off.
+_SWITCHES = {"tools": "tool_choice", "functions": "function_call"}
 # Those that then go along. In other requests they have no effect, since decoding is greedy.
 _SAMPLING = (
     "parallel_tool_calls",
@@ -241,7 +243,7 @@ class Chat(BaseModel):
         extra = self.model_extra or {}
         given = _asking_for_something(extra)
         for name in _FOR_SERVERS:
-            is_turned_off = name == "tools" and extra.get("tool_choice") == "none"
+            is_turned_off = name in _SWITCHES and extra.get(_SWITCHES[name]) == "none"
             if name in given and not is_turned_off:
                 return name, "this"
         for place, message in enumerate(self.messages):

@@ -72,7 +72,7 @@ class Exchange:
                     sent = text
                 text = await self.next_text(sent)
         finally:
-            self.caller.gone.set()
+            self.caller.gone.set()  # Stops the worker if the client has left. Else it has ended.
         error = self.answer.exception()
         if error:
             yield _event(_error_body(error, self.bill))

@@ -58,9 +58,11 @@ class LiveRouter:
         mix = self._mix(aim)
         if pressure:
             mix = cast(Tradeoff, self._tradeoff).cheapened(mix, pressure)
-        cheaper, dearer = mix.sides
-        price, member = dearer if unit_hash(question, 0, "mix") < mix.share else cheaper
-        return price, at_price(self.fitted, price, member)
+        cheaper, costlier = mix.sides
+        price, member = costlier if unit_hash(question, 0, "mix") < mix.share else cheaper
+        # A price is the paper's α. The blend trades at that rate where (1−α)/α equals it.
+        alpha = price if self.config.utility == "paper" else 1 / (1 + price)
+        return alpha, at_price(self.fitted, price, member)
 
     def warning(self, aim: Aim) -> str | None:
         """Checks the aim, and says so if no setting is shown to meet it."""

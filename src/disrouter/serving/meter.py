@@ -1,7 +1,7 @@
 """Prices one request's calls by the cost model that scored the run, which is in `routers.costs`."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -13,10 +13,12 @@ from disrouter.routers.costs import MEASURES, ON_A_BRANCH, USAGE, branch_usage, 
 from disrouter.serving.bill import Bill
 from disrouter.serving.member import LiveMember
 from disrouter.serving.request import RouteRequest
-from disrouter.types import Result, total_tokens
+from disrouter.types import Finish, Reply, Result, total_tokens
 
 # In place of a member's index, where none answers in this process.
 _NO_MEMBER = -1
+
+Recorder = Callable[[Sequence[Result]], None]
 
 
 class Meter:
@@ -44,6 +46,28 @@ class Meter:
         self.branched: set[str] = set()
         # The member whose answer is billed as one, and not as a part of its confidence.
         self.answerer: str | None = None
+
+    def begin_confidence(self, name: str) -> Recorder:
+        """Returns what records each call as it ends, so that an unfinished one is billed too."""
+        return self.confidence_results[name].extend
+
+    def end_confidence(self, name: str, results: list[Result]) -> None:
+        """Its `results` replace the recorded ones, each now joined to its follow-up."""
+        self.confidence_results[name] = results
+        self.answerer = None  # The confidence's charge covers any answer that it read.
+
+    def begin_answer(self, name: str) -> Recorder:
+        """As `begin_confidence`, for an answer."""
+        self.answerer = name
+        return self.answer_results[name].extend
+
+    def end_answer(self, name: str, reply: Reply) -> None:
+        was_turned_away = reply.finish == Finish.REFUSED and not reply.prompt_tokens
+        self.answer_results[name] = [] if was_turned_away else [reply]
+
+    def deliver(self, name: str) -> None:
+        """This member's answer is the one that the caller gets."""
+        self.answerer = name
 
     def add_to(self, bill: Bill, with_confidences: Iterable[str]) -> None:
         """`with_confidences` are the members that gave one, which may have taken no call."""

@@ -17,7 +17,7 @@ from disrouter.serving.member import LiveMember, Queues
 from disrouter.serving.meter import Meter
 from disrouter.serving.request import Answer, Caller, RouteRequest
 from disrouter.tasks.prompts import routed_text
-from disrouter.types import Finish, Reply, Request, Result, Session
+from disrouter.types import Finish, PausedReply, Reply, Request, Result
 
 # A router's `step`: the next move, given the question, the confidences so far and the weights.
 NextStep = Callable[[str, Mapping[int, float], Weights], Step]
@@ -52,7 +52,7 @@ class RouteSession:
         self.confidences = dict(request.confidences)
         # By member: its answer, and the KV cache of one that it has only started.
         self._replies: dict[str, Reply] = {}
-        self._started: dict[str, Session] = {}
+        self._started: dict[str, PausedReply] = {}
 
     def run(self, next_step: NextStep) -> Answer | None:
         """The answer; None if the next member is in another process.
@@ -61,18 +61,18 @@ class RouteSession:
         """
         reply = _NO_REPLY
         try:
-            name = self._route(next_step)
+            name = self._choose_member(next_step)
             if name in self.members and not self.request.route_only:
                 reply = self._final_reply(name)
         finally:
             self.meter.add_to(self.bill, self.confidences)
         if name in self.members:
-            return self._answer(name, reply)
+            return self._build_answer(name, reply)
         if not self.request.route_only:
             self.bill.pending = self.config.usual_cost(name)
         return None
 
-    def _route(self, next_step: NextStep) -> str:
+    def _choose_member(self, next_step: NextStep) -> str:
         """Asks members for their confidences, until one should answer or is in another process."""
         text = routed_text(self.request.query_for_confidence)
         while True:
@@ -104,10 +104,9 @@ class RouteSession:
             return float(assessor_confidence(member.assessor, [query])[0])
         with self.queues.place_at(name):
             results = self._make_agents_calls(name)
-        self.meter.confidence_results[name] = results  # Now each is joined to its follow-up.
-        self.meter.answerer = None  # The confidence's charge covers any answer that it read.
-        probe = member.linear_probes.get(self.signal_name)
-        return self.agent.validated_confidence(query, results, probe)
+        self.meter.end_confidence(name, results)
+        linear_probe = member.linear_probes.get(self.signal_name)
+        return self.agent.validated_confidence(query, results, linear_probe)
 
     def _make_agents_calls(self, name: str) -> list[Result]:
         member = self.members[name]
@@ -117,12 +116,12 @@ class RouteSession:
             response = self._write(name, replace(self.caller, on_text=None)).text
         seat = self._seat(member)
         calls = self.agent.validated_calls(seat, query, response)
-        caller = replace(self.caller, on_results=self.meter.confidence_results[name].extend)
+        caller = replace(self.caller, on_results=self.meter.begin_confidence(name))
         if self.request.is_plain_question:
             if not response and self.agent.starts_answer(seat, query, calls):
                 return [self._start_answer(name, caller)]
             if self.agent.branches_from_answer(seat, query, calls):
-                self._started[name] = Session()
+                self._started[name] = PausedReply()
                 self.meter.branched.add(name)
                 calls = [replace(cast(Request, calls[0]), session=self._started[name])]
         return member.ask(calls, caller)
@@ -131,12 +130,12 @@ class RouteSession:
         """Makes the agent's one call, so that the answer can take over its work."""
         member = self.members[name]
         (call,) = self.agent.validated_calls(self._answering_seat(member), self.request.query, None)
-        started = Session()
+        started = PausedReply()
         call = self._fitting(member, replace(cast(Request, call), session=started))
         reply = cast(Reply, member.ask([call], caller)[0])
         if call.stop_after is None:
             self._replies[name] = caller.stopped(reply)
-            self.meter.answer_results[name] = [reply]
+            self.meter.end_answer(name, reply)
         else:
             self._started[name] = started
         return reply
@@ -146,7 +145,7 @@ class RouteSession:
             with self.queues.place_at(name):
                 self.bill.pending = self.config.usual_cost(name)
                 self._write(name, self.caller)
-        self.meter.answerer = name
+        self.meter.deliver(name)
         if self._replies[name].finish == Finish.REFUSED:
             raise InputError(
                 f"{name}'s server refused this query: it was filtered, or is too long. Reword it."
@@ -161,17 +160,15 @@ class RouteSession:
         if self.request.is_chat:
             call = self.request.conversation(seat.max_new_tokens)
         else:
-            # The last member has no agent, and a mix of members asks none.
+            # The last member, or one picked outright to meet a target, answers with no adapter.
             if name in (self.names[-1], self.request.weights.only_member):
                 call = seat.request(self.request.query)
             else:
                 call, adapter = self.agent.answer(seat, self.request.query)
             call = replace(self.request.after_turns(call), session=self._started.get(name))
-        self.meter.answerer = name
-        caller = replace(caller, on_results=self.meter.answer_results[name].extend)
+        caller = replace(caller, on_results=self.meter.begin_answer(name))
         reply = member.reply(self._fitting(member, call), adapter, caller)
-        was_turned_away = reply.finish == Finish.REFUSED and not reply.prompt_tokens
-        self.meter.answer_results[name] = [] if was_turned_away else [reply]
+        self.meter.end_answer(name, reply)
         self._replies[name] = reply
         return reply
 
@@ -205,7 +202,7 @@ class RouteSession:
         room = member.engine.loaded().codec.room(call.prompt, least) or call.max_new_tokens
         return replace(call, max_new_tokens=min(call.max_new_tokens, max(room, least)))
 
-    def _answer(self, name: str, reply: Reply) -> Answer:
+    def _build_answer(self, name: str, reply: Reply) -> Answer:
         query = self.request.query
         return Answer(
             text=reply.text,

@@ -228,7 +228,7 @@ class HeldOutCurves:
         scenario = agent.signals[agent.middle_signal]
         self.seat = replace(member.seat, adapter=adapter, scenario=scenario)
         self.queries: list[Query] = []
-        if not (agent.reads_answer or agent.fits_a_probe):
+        if not (agent.reads_answer or agent.fits_linear_probe):
             rows = member.splits.calibration
             size = len(member.splits.train) // _TRAINING_ROWS_EACH
             size = min(max(size, _LEAST_ROWS), _MOST_ROWS)

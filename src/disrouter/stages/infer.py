@@ -81,7 +81,7 @@ class MemberResults:
     label_summary: LabelSummary | None = None
     # The linear probe of each agent that fits one, by signal.
     linear_probes: dict[str, Arrays] = field(default_factory=dict)
-    # On the scored rows; and on the calibration rows, by which each training is judged.
+    # On the scored rows; and on the calibration rows, by which each training is reviewed.
     assessments: list[SelfAssessment] = field(default_factory=list)
     held_out: list[SelfAssessment] = field(default_factory=list)
     # Each training row's share of right samples, if a router learns from those.
@@ -89,19 +89,27 @@ class MemberResults:
 
 
 def infer(member: PoolMember, learned: Learned, needs: Needs) -> MemberResults:
-    """What the routers need of the member, and what its trainings are judged by."""
+    """What the routers need of the member, and what its trainings are reviewed by."""
     with member.model.stats.stage("replies"):
         results = Inference(member, learned, needs).run()
-        to_judge = []
-        for agent in member.lineage(needs.agents):
-            trained = learned.adapters.get(agent.name)
-            if trained and trained.manifest.method == agent.name and trained.manifest.is_reviewed:
-                to_judge.append(agent)
-        if to_judge and member.splits.calibration:
-            judging = Needs.for_assessing(to_judge, member.settings)
-            inference = Inference(member, learned, judging, "calibration", every_scenario=False)
-            results.held_out = inference.run().assessments
+        results.held_out = _assessments_for_review(member, learned, needs)
     return results
+
+
+def _assessments_for_review(
+    member: PoolMember, learned: Learned, needs: Needs
+) -> list[SelfAssessment]:
+    """A second, smaller pass: each trained agent and its control, on the calibration rows."""
+    to_review = []
+    for agent in member.lineage(needs.agents):
+        trained = learned.adapters.get(agent.name)
+        if trained and trained.manifest.method == agent.name and trained.manifest.is_reviewed:
+            to_review.append(agent)
+    if not (to_review and member.splits.calibration):
+        return []
+    wanted = Needs.for_assessing(to_review, member.settings)
+    inference = Inference(member, learned, wanted, "calibration", every_scenario=False)
+    return inference.run().assessments
 
 
 def infer_held_out(member: PoolMember, learned: Learned, needs: Needs) -> MemberResults:
@@ -163,7 +171,7 @@ class Inference:
         trained = self.learned.adapters.get(agent.name)
         # Scenarios go together, since their prompts differ only at the end.
         seats = self._seats(agent, trained.adapter if trained else None)
-        if agent.fits_a_probe:
+        if agent.fits_linear_probe:
             for name, seat in seats.items():
                 self.found.linear_probes[name] = self._fit_linear_probe(agent, name, seat)
         asking = {name: partial(agent.answer, seat) for name, seat in seats.items()}
@@ -176,7 +184,7 @@ class Inference:
                 self._write_answers(split, agent.name, asking, rows)
         if agent.in_self_assessment or self.scored == "calibration":
             for name in seats:
-                self.found.assessments.append(self._assess(agent, name))
+                self.found.assessments.append(self._self_assessment(agent, name))
 
     # Answers
 
@@ -264,7 +272,7 @@ class Inference:
         for agent in self.needs.agents:
             if agent.trains or agent.starts_from or agent.reads_answer:
                 continue
-            is_fitted_here = agent.fits_a_probe and agent.probe_split == split
+            is_fitted_here = agent.fits_linear_probe and agent.probe_split == split
             if not (is_fitted_here or split in self._splits_of(agent)):
                 continue
             for seat, query in product(self._seats(agent, None).values(), queries):
@@ -286,7 +294,7 @@ class Inference:
             return
         adapter = next(iter(seats.values())).adapter
         probe_rows = None
-        if agent.fits_a_probe:
+        if agent.fits_linear_probe:
             probe_rows = self.member.splits.fingerprints[agent.probe_split]
         key = ["confidences", list(seats), *_identity(agent, adapter), probe_rows]
         table = self._cached_table(split, key, lambda: self._confidence_table(split, agent, seats))
@@ -417,7 +425,7 @@ class Inference:
         table = self._cached_table(split, ["probe", name, *_identity(agent, seat.adapter)], build)
         return {part: np.asarray(table[part].iloc[0]) for part in table}
 
-    def _assess(self, agent: Agent, name: str) -> SelfAssessment:
+    def _self_assessment(self, agent: Agent, name: str) -> SelfAssessment:
         """One signal's confidences on the scored rows, beside whether its answers are right."""
         correct = self._answers_of(agent, self.scored, name)["correct"].eq(True).to_numpy()
         base_correct = None

@@ -160,8 +160,8 @@ def load_trainee(job: Job, model: str, agent: Agent) -> Pool:
     return Pool([name], [member], recorded, splits, routers={}, needs=needs, notes=[])
 
 
-def load_table(job: Job) -> tuple[dict[str, Router], Evidence]:
-    """The routers and recorded outcomes of a `replay`."""
+def load_table(job: Job) -> tuple[list[str], Evidence]:
+    """The names of a `replay`'s routers, and its recorded outcomes."""
     settings = job.settings
     wants_costs = settings.cost_by != "dollars" or "cost_by=fixed" in job.invocation.overrides
     if settings.table is None or (wants_costs and not settings.costs):
@@ -177,10 +177,8 @@ def load_table(job: Job) -> tuple[dict[str, Router], Evidence]:
         if path.is_file() and path.stat().st_size <= _MOST_KEPT_BYTES:
             given = settings.model_dump(mode="json", exclude={"alpha", "budget", "keep", "seed"})
             inputs = ["table", given, path.stat().st_mtime_ns]
-            names, evidence = memoised(inputs, lambda: _read_table(job, path, routers))
-        else:
-            names, evidence = _read_table(job, path, routers)
-    return {name: routers[name] for name in names}, evidence
+            return memoised(inputs, lambda: _read_table(job, path, routers))
+        return _read_table(job, path, routers)
 
 
 def _read_table(job: Job, path: Path, routers: dict[str, Router]) -> tuple[list[str], Evidence]:
@@ -295,8 +293,8 @@ def _check_can_learn(member: PoolMember, needs: Needs) -> None:
     if member.splits.train:
         return
     for agent in agents:
-        fits_a_probe = agent.fits_a_probe and agent.probe_split == "train"
-        if member.trains(agent) or member.learns_from_words(agent) or fits_a_probe:
+        fits_linear_probe = agent.fits_linear_probe and agent.probe_split == "train"
+        if member.trains(agent) or member.learns_from_words(agent) or fits_linear_probe:
             raise InputError(
                 f"There are 0 training rows, and {member.name} needs some for its {agent.name} "
                 "agent. Add an in-domain benchmark or more rows, or give it a trained one with "

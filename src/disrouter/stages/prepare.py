@@ -1,4 +1,4 @@
-"""What replies settle before any training: the members' order, and golds from a `reference`."""
+"""The first stage: loads the pool, then settles the members' order and any `reference` golds."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Judges each adapter on held-out rows, and puts it in MLflow's model registry."""
+"""Reviews each adapter on held-out rows, and puts it in MLflow's model registry."""
 
 import math
 import shlex
@@ -58,14 +58,16 @@ def register(job: Job, member: PoolMember, needs: Needs, results: MemberResults)
     for agent in member.lineage(needs.agents):
         trained = results.adapters.get(agent.name)
         history = trained.manifest.history if trained else None
-        judged = review(agent, results.held_out, member.splits.calibration, history)
-        if judged:
-            done.reviews[agent.name] = judged
+        reviewed = review(agent, results.held_out, member.splits.calibration, history)
+        if reviewed:
+            done.reviews[agent.name] = reviewed
         if trained is None:
             continue
-        if judged and judged.judgement == "worse":
-            marks[agent.name].append(f"worse: {judged.reason}")
-            done.notes.append(f"{member.name}'s {agent.name} agent did not work: {judged.reason}.")
+        if reviewed and reviewed.judgement == "worse":
+            marks[agent.name].append(f"worse: {reviewed.reason}")
+            done.notes.append(
+                f"{member.name}'s {agent.name} agent did not work: {reviewed.reason}."
+            )
         rates = _answer_rates(agent, results.assessments)
         if (np.diff(rates) < -_TOLERATED_FALL).any():
             marks[agent.name].append("its answer rate falls as α rises")
@@ -73,7 +75,7 @@ def register(job: Job, member: PoolMember, needs: Needs, results: MemberResults)
                 f"{member.name}'s {agent.name} agent has not learned its scenarios: its answer "
                 f"rate falls as α rises ({', '.join(f'{rate:.0%}' for rate in rates)})."
             )
-        done.addresses[agent.name] = _register_adapter(job, member, agent, trained, judged)
+        done.addresses[agent.name] = _register_adapter(job, member, agent, trained, reviewed)
     for assessment in results.assessments:
         kind = assessment.agent.partition("/")[0]
         done.assessments.append(replace(assessment, note="; ".join(marks[kind])))
@@ -81,18 +83,18 @@ def register(job: Job, member: PoolMember, needs: Needs, results: MemberResults)
 
 
 def _register_adapter(
-    job: Job, member: PoolMember, agent: Agent, trained: TrainedAdapter, judged: Review | None
+    job: Job, member: PoolMember, agent: Agent, trained: TrainedAdapter, reviewed: Review | None
 ) -> str:
     """Puts the review on the adapter's card, and the adapter in the registry."""
     adapter, manifest = trained
     if manifest.method != agent.name:  # This agent only borrows another kind's adapter.
-        judged = None
+        reviewed = None
     tables = _training_tables(member.name, agent.name, trained)
     with job.store.lock(adapter.digest, f"{member.name}: registering"):
         # A folder of the user's is left as it is.
-        if judged and adapter.path.is_relative_to(job.store.root):
-            write_verdict(adapter.path, judged.for_card)
-        return job.registry.register(adapter, manifest, judged, tables)
+        if reviewed and adapter.path.is_relative_to(job.store.root):
+            write_verdict(adapter.path, reviewed.for_card)
+        return job.registry.register(adapter, manifest, reviewed, tables)
 
 
 def write_training_tables(members: Mapping[str, MemberResults], folder: Path) -> None:
@@ -134,7 +136,7 @@ def conclude_training(
     done: Registration,
 ) -> float:
     """Prints and logs a `train` job's review. Returns its AUROC, or 0 if it is of no use."""
-    judged = done.reviews[agent.name]
+    reviewed = done.reviews[agent.name]
     scopes = Scopes([query.benchmark for query in member.splits.calibration])
     table = assessment_tables(done.assessments, scopes)["self_assessment"]
     written = as_written(table, score_name(job.settings.reference))
@@ -142,19 +144,19 @@ def conclude_training(
     write_csv(written, path)
     write_training_tables({member.name: results}, job.folder)
     job.write_stats()
-    record.verdict = judged.judgement
-    record.reason = judged.reason
-    record.metrics = judged.metrics
+    record.verdict = reviewed.judgement
+    record.reason = reviewed.reason
+    record.metrics = reviewed.metrics
 
     terminal.show_examples(job.folder / EXAMPLES)
     terminal.show_assessment(table)
-    terminal.show_review(judged)
+    terminal.show_review(reviewed)
     trained = results.adapters.get(agent.name)
-    is_usable = judged.judgement != "worse"
+    is_usable = reviewed.judgement != "worse"
     if trained:
         record.adapter = done.addresses[agent.name]
         if trained.manifest.method == agent.name:
-            job.registry.log_assessment(trained.adapter, judged, written, path)
+            job.registry.log_assessment(trained.adapter, reviewed, written, path)
             job.registry.log_curves(trained.manifest)
         if is_usable:
             _show_how_to_add(member, agent, record.adapter, trained.adapter.path)
@@ -167,9 +169,9 @@ def conclude_training(
             f"\nIts linear probe is in the store, and needs no adapter. A run with the same "
             f"rows and routers=[disrouter_{agent.name}] uses it."
         )
-    if not is_usable or math.isnan(judged.auroc.value):
+    if not is_usable or math.isnan(reviewed.auroc.value):
         return 0.0
-    return judged.auroc.value
+    return reviewed.auroc.value
 
 
 def _show_how_to_add(member: PoolMember, agent: Agent, uri: str, folder: Path) -> None:

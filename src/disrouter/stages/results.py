@@ -9,7 +9,7 @@ import pandas as pd
 
 from disrouter.artifacts.job import FinishedJob
 from disrouter.artifacts.score_name import as_written, score_name
-from disrouter.evaluation.analysis import Analysis, analysed
+from disrouter.evaluation.analysis import Analysis, fit_or_recall
 from disrouter.evaluation.decisions import write_confidences, write_decisions
 from disrouter.evaluation.pricing import priced
 from disrouter.outcomes.evidence import Evidence
@@ -17,7 +17,7 @@ from disrouter.report import terminal
 from disrouter.report.groups import group_jobs
 from disrouter.report.markdown import job_description
 from disrouter.report.summary import Summary
-from disrouter.routers import Context, Router
+from disrouter.routers import Context
 from disrouter.routers.agent_router import AgentRouter
 from disrouter.stages.job import Job
 from disrouter.support.spreadsheet import write_csv
@@ -42,14 +42,14 @@ class Scores:
         return float(rows.drop_duplicates("value")["held_out"].mean())
 
 
-def fit_routers(job: Job, routers: dict[str, Router], evidence: Evidence) -> Analysis:
+def fit_routers(job: Job, names: list[str], evidence: Evidence) -> Analysis:
     """Fits each router to the training and calibration rows. work.json times it as `route`."""
     settings = job.settings
     with job.stats.stage("route"):
         # A baseline's encoder is small, so only a request lowers its precision, and only to bf16.
         dtype = "bfloat16" if settings.engine.dtype == "bfloat16" else "float32"
         context = Context(job.store, settings.seed, settings.engine.device, dtype)
-        return analysed(list(routers), priced(evidence, settings.cost_by), settings, context)
+        return fit_or_recall(names, priced(evidence, settings.cost_by), settings, context)
 
 
 def route_and_score(job: Job, analysis: Analysis, folder: Path) -> Scores:
@@ -109,6 +109,7 @@ def _facts(job: Job, analysis: Analysis) -> dict[str, Any]:
         "data.seed": settings.data.seed,
         "sweep": settings.launch,
         "sweep.started": job.invocation.started,
+        # The routers that `ask` and `serve` can run.
         "agents": sum(isinstance(router, AgentRouter) and router.runs_live for router in routers),
         "out_of_domain": sorted(evidence.out_of_domain),
     }

@@ -30,7 +30,7 @@ class Store:
     """The folder that keeps every reply, adapter and fitted router, so that each is made once."""
 
     def __init__(self, root: Path) -> None:
-        self.root = root.resolve()
+        self.root = root.expanduser().resolve()
         (self.root / "locks").mkdir(parents=True, exist_ok=True)
         self.replies = Replies(self.root / REPLIES)
         self.graded = Graded(self.root / "graded" / "v1", self.replies)
