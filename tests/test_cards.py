@@ -58,6 +58,7 @@ def seven_billion(models, folder, **more):
     return folder
 
 
+@pytest.mark.long
 def test_a_model_that_fits_only_to_answer_is_refused_before_it_is_labelled(workspace, card):
     card(16)
     folder = seven_billion(workspace.models, workspace.root / "big")

@@ -191,6 +191,7 @@ def test_a_stored_cascade_cannot_call_what_is_not_an_agent(finished, tmp_path, n
     assert not (tmp_path / "made").exists()
 
 
+@pytest.mark.long
 def test_the_manuals_tasks_run_side_by_side_and_are_served_in_their_own_words(finished, example):
     example("data.md", "graders.py")
     folder = finished.root / "own"

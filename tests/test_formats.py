@@ -133,7 +133,7 @@ def test_a_format_4_cascade_keeps_its_own_settings_where_a_new_one_would_mix_mem
     def settings():
         cascade = Cascade.from_folder(kept.root, router="disrouter_calibrated")
         aim = cascade.aim({"budget": 0.3})
-        return [cascade.settings.weights(aim, str(n)) for n in range(100)]
+        return [cascade.live_router.weights(aim, str(n)) for n in range(100)]
 
     as_exported(kept, **changes)
     exported = Source.of_folder(kept.root).config.model_dump_json()

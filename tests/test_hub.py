@@ -119,6 +119,7 @@ def fresh(hub, tmp_path):
     return run
 
 
+@pytest.mark.long
 def test_the_hub_gives_a_mirrors_queries_online_and_then_offline(hub, fresh, tmp_path):
     root = tmp_path / "by_hand"
     for path, source in FILES.items():

@@ -26,6 +26,7 @@ def table(workspace):
     return workspace
 
 
+@pytest.mark.long
 def test_a_glob_sweeps_over_presets_from_where_the_command_was_given(table):
     for name, alpha in ("mine_a", 0.2), ("mine_b", 0.7):
         (table.root / f"conf/experiment/{name}.yaml").write_text(

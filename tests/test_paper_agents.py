@@ -188,7 +188,7 @@ def test_a_run_shows_what_its_agents_were_trained_on_and_wrote(finished):
 
 
 def test_a_replay_of_a_runs_outcomes_gives_its_agents_results(finished):
-    table, routers = finished.first.folder / "outcomes.parquet", "disrouter_rl,disrouter_probe"
+    table, routers = finished.first.folder / "outcomes.parquet", "disrouter_rl,disrouter_peek"
     costs = "costs={small:0.1,middle:0.3,large:0.9}"
     overrides = f"table={table}", costs, "safeguard=false", "fit_repeats=0", "member_worth=false"
     (job,) = finished.jobs("replay", *overrides, f"routers=[{routers}]")

@@ -53,6 +53,7 @@ def test_the_safeguard_stops_losses_to_noise_and_keeps_a_real_gain(context, kind
     assert gain(fitted(kind, rows, context), test) > 0.05
 
 
+@pytest.mark.long
 def test_targets_hold_on_new_rows_and_are_not_far_overshot(context):
     found = []
     for seed in range(100):
@@ -67,6 +68,7 @@ def test_targets_hold_on_new_rows_and_are_not_far_overshot(context):
 
 
 @pytest.mark.parametrize("name", ["disrouter_calibrated", "disrouter_relay", "disrouter_mesh"])
+@pytest.mark.long
 def test_a_budget_buys_no_less_than_a_random_mix_of_two_members_does(context, name):
     """The confidences are noise, so the margin of a router's own settings is paid for nothing."""
     settings, test = compose(), uninformed(99, 10_000)

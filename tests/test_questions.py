@@ -86,6 +86,7 @@ def test_several_pools_are_numbered(tmp_path):
     assert labels("t:a+b", "t:a+b+c") == ["pool 1", "pool 2"]
 
 
+@pytest.mark.long
 def test_a_budget_is_filled_by_mixing_two_settings(place):
     table = place.seeds[0].table("targets").set_index(["router", "target", "value"])
     assert list(place.seeds[0].table("targets"))[:7] == [
@@ -113,6 +114,7 @@ def test_a_budget_is_filled_by_mixing_two_settings(place):
     assert logged["budget/0.3/best_single/accuracy"] == pytest.approx(0.6)
 
 
+@pytest.mark.long
 def test_a_setting_is_chosen_without_the_evaluation_rows(place):
     table = recorded()
     unsure = (table["split"] == "test") & (table["model"] == "weak")
@@ -159,6 +161,7 @@ def test_dollars_are_scaled_by_the_dearest_and_unseen_before_deciding(place):
     assert list(first["cost"]) == pytest.approx(list(first["cost_usd"] / 1.5e-3))
 
 
+@pytest.mark.long
 def test_seeds_are_repeats_and_not_rivals(place):
     seeds = pd.read_csv(place.root / "report/seeds.csv").set_index("router")
     each = [overall(job, "results").loc["random", "utility"] for job in place.seeds]
@@ -181,6 +184,7 @@ def test_seeds_are_repeats_and_not_rivals(place):
     assert len(set(names)) == len(names) == 15
 
 
+@pytest.mark.long
 def test_each_members_worth_and_the_best_subset(place):
     members = place.seeds[0].table("members").set_index("model")
     # Without weak, big earns 0.72; without big, weak earns 0.48.
@@ -189,6 +193,7 @@ def test_each_members_worth_and_the_best_subset(place):
     assert list(place.seeds[0].table("subsets")["members"]) == ["weak+big"]
 
 
+@pytest.mark.long
 def test_lost_utility_is_split_by_its_cause(place):
     job = place.seeds[0]
     lost, utility = overall(job, "details").filter(like="lost."), overall(job, "results")["utility"]
@@ -207,6 +212,7 @@ def test_lost_utility_is_split_by_its_cause(place):
     assert (row["confidences"][0], row["loss"]) == (0.1, "none")
 
 
+@pytest.mark.long
 def test_the_papers_table_and_figures_are_written(place):
     folder = place.root / "report"
     text = (folder / "table.tex").read_text()
@@ -238,6 +244,7 @@ def test_jobs_are_compared_by_id_and_one_lucky_row_does_not_choose(place):
     assert re.findall(r"\| (\w+) \| \*\*", cells) == ["best_single", "largest"] * 2
 
 
+@pytest.mark.long
 def test_a_benchmark_with_no_rows_to_score_is_named(place, capsys):
     table = recorded()
     table.assign(benchmark=table["benchmark"].mask(table["query_id"] < "010", "unscored")).to_csv(

@@ -139,6 +139,7 @@ def write_log(workspace, numbers, **columns):
     return queries
 
 
+@pytest.mark.long
 def test_a_run_leaves_out_what_the_log_lacks_and_gives_each_members_share(workspace, capsys):
     # No training row, 40 of the 48 calibration rows, and 32 of the 40 to evaluate.
     write_log(workspace, {*range(96, 136), *range(144, 176)})

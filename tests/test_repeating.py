@@ -40,6 +40,7 @@ def here(workspace, monkeypatch):
     return workspace
 
 
+@pytest.mark.long
 def test_python_gets_frames_twice_and_keeps_its_process_as_it_was(here, monkeypatch):
     mine = logging.FileHandler(here.root / "mine.log", mode="w")
     monkeypatch.setattr(logging.root, "handlers", [mine])
@@ -122,6 +123,7 @@ def test_a_replay_is_repeated_and_says_what_has_changed(here, capsys):
         disrouter.run(["from_run=nothing"])
 
 
+@pytest.mark.long
 def test_a_run_is_repeated_without_its_presets(finished, monkeypatch):
     monkeypatch.chdir(finished.root)
     some = "routers=[disrouter_calibrated]", "alpha=0.5", "member_worth=false"

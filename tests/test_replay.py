@@ -213,6 +213,7 @@ def test_exported_text_is_never_a_formula(tmp_path):
     ]
 
 
+@pytest.mark.long
 def test_a_setting_that_replay_ignores_is_named_and_not_logged(finished, tmp_path, capsys):
     ignored = ("data.eval_size=10", "prompt=direct", "-m", "alpha=0.5", "routers=[oracle]")
     (job,) = replay(finished, tmp_path, recorded(40), *ignored)
@@ -223,6 +224,7 @@ def test_a_setting_that_replay_ignores_is_named_and_not_logged(finished, tmp_pat
 
 
 @pytest.mark.parametrize("name", ["results (1).csv", "结果,é=1.csv", 'a"${b}.csv'])
+@pytest.mark.long
 def test_a_file_name_needs_no_quotes_for_hydra(finished, name):
     recorded(40).to_csv(finished.root / name, index=False)
     (job,) = finished.jobs("replay", "-m", f"table={name}", COSTS, "alpha=0.5", "routers=[oracle]")

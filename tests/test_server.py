@@ -267,6 +267,9 @@ def test_an_agent_that_a_server_cannot_play_is_refused_at_the_start(
     assert not [body for body in upstream.bodies if "Box" in str(body)]
 
 
-def test_a_default_router_that_a_server_cannot_play_is_left_out(upstream, workspace, capsys):
-    plan(workspace, *far_and_large(upstream))
-    assert "gives no hidden states. It is left out." in capsys.readouterr().err
+def test_a_default_router_that_a_member_cannot_play_is_left_out(workspace, capsys):
+    questions = pd.read_csv(workspace.root / "digits.csv")[["question"]]
+    questions.assign(model="old", correct=1).to_csv(workspace.root / "log.csv", index=False)
+    member = "+pool.members.old={recorded:log.csv,model:old,cost:0.05}"
+    assert plan(workspace, member, "pool.use=[old,large]")["adapters"] == 0
+    assert "disrouter_peek cannot run" in capsys.readouterr().err

@@ -119,6 +119,7 @@ def test_the_openai_client_works_streaming_or_not(url):
     assert (chunks[-1].choices[0].finish_reason, chunks[-1].disrouter) == ("stop", whole.disrouter)
 
 
+@pytest.mark.long
 def test_32_clients_at_once_get_the_answers_that_one_does(url):
     alone = [chat(url, question).disrouter for question in QUESTIONS]
     with ThreadPoolExecutor(32) as clients:
@@ -167,6 +168,7 @@ def test_the_key_and_the_queue_are_enforced(finished):
         assert first.result().choices[0].message.content == "1"
 
 
+@pytest.mark.long
 def test_one_server_for_each_member_decides_as_one_cascade_does(finished, url):
     with ExitStack() as servers:
         address = None
@@ -209,6 +211,7 @@ def test_relays_decide_as_their_run_did_and_take_in_a_member_from_another_run(fi
         assert len(set(rows["model"])) == len(places)
 
 
+@pytest.mark.long
 def test_a_relay_goes_on_answering_while_its_successor_is_down(finished, monkeypatch):
     (job,) = finished.sweep("routers=[disrouter_relay]", "alpha=0.5", "member_worth=false")
     monkeypatch.setattr(successor, "_FRESH_SECONDS", 0)

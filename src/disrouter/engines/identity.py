@@ -222,6 +222,8 @@ def count_embedding_parameters(identity: ModelIdentity) -> int:
 
 
 class _Counts(NamedTuple):
+    """A model's parameters: all of them, and those of its embeddings and output head."""
+
     total: int
     embeddings: int
 
