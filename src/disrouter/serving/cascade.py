@@ -99,7 +99,7 @@ class Cascade:
     ) -> "Cascade":
         """Loads a parent or child run; None means your latest in `experiment` that has agents.
 
-        `router` defaults to the child's own, or else to the run's first `disrouter_` router. With
+        `router` defaults to the child's own, or else to the run's first that can run live. With
         `member`, only that agent lives here, and it passes queries to the `disrouter serve` at
         `successor`.
         """
@@ -255,7 +255,8 @@ class Cascade:
         return utility
 
     def _pacer(self, budget: float) -> Pacer:
-        if budget not in self._pacers and len(self._pacers) >= _MOST_BUDGETS:
+        is_new = budget not in self._pacers and budget != self.budget
+        if is_new and len(self._pacers) >= _MOST_BUDGETS:
             raise InputError(
                 f"This cascade already paces {_MOST_BUDGETS} budgets. Use one of those."
             )

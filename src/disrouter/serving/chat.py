@@ -230,7 +230,7 @@ class Chat(BaseModel):
         role, text = turns.pop()
         if role != "user":
             raise FieldError("messages", "the last must be the user's.")
-        if not (self.choices or self.kind):
+        if not (self.choices or self.kind or self.context or self.task):
             question = _question_in_a_pools_prompt(text, turns, config)
             if question:
                 return question

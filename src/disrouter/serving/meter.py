@@ -24,6 +24,9 @@ Recorder = Callable[[Sequence[Result]], None]
 class Meter:
     """The calls that one request has made in this process. Its session notes each as it ends.
 
+    For each member that it asks, the session calls `begin_confidence` and `end_confidence`. For one
+    that writes, it calls `begin_answer` and `end_answer`. It ends with `deliver`, then `add_to`.
+
     The cost model takes arrays of queries × members, so each array here has one row.
     """
 

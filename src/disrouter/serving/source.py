@@ -78,7 +78,7 @@ class Source:
         return cls(relocated(config, located), lambda path, *_: folder / path)
 
     def router(self, wanted: str | None) -> str:
-        """The name of the router to serve."""
+        """The name of the router to serve. `best_single` is added when the file is parsed."""
         routers = self.config.routers
         name = wanted or self.childs_router or next(iter(routers))
         if name not in routers:

@@ -168,6 +168,11 @@ class Inference:
         return self.found
 
     def _run_agent(self, agent: Agent) -> None:
+        """Most agents only give a confidence, and the base model answers for them.
+
+        The paper's agents have `own_answers`, which they write after their confidence. One that
+        `reads_answer` needs the answer first.
+        """
         trained = self.learned.adapters.get(agent.name)
         # Scenarios go together, since their prompts differ only at the end.
         seats = self._seats(agent, trained.adapter if trained else None)

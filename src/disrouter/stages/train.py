@@ -99,7 +99,7 @@ def _adapter_key(
         for revision in model.identity.former_revisions:
             weights_keys.append((revision, *weights_key[1:]))
 
-    candidates = []
+    candidates = []  # Each list starts with what holds today.
     for keys in [model.keys, *model.former_keys]:
         # The stop rule is in the key only if the training writes replies.
         model_key = keys.current if "max_new_tokens" in settings else keys.lasting
@@ -107,10 +107,11 @@ def _adapter_key(
             for weights in weights_keys:
                 key = digest(version, model_key, labels_digest, settings, start_digest, *weights)
                 candidates.append(key)
+    todays_key = candidates[0]
     for key in candidates:
         if model.store.adapter_dir(key).exists():
             return key
-    return candidates[0]
+    return todays_key
 
 
 def _word_assessor(member: PoolMember, labels: Labels, labels_digest: str) -> Arrays:
