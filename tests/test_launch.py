@@ -8,6 +8,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 from harness import Workspace, work_of
+from hydra.core.hydra_config import HydraConfig
 from replay_rows import COSTS, recorded
 
 from disrouter.agents.probe import ProbeAgent
@@ -60,16 +61,17 @@ def test_a_trial_that_fails_does_not_stop_a_tuner(table):
 
 
 class Witness(ProbeAgent):
-    """It notes each process's cards, and fails in the one that the file `fault` names."""
+    """It notes each process's cards, and fails in the first worker as the file `fault` says."""
 
     def calls(self, seat, query, response):
         if "SUBMITIT_EXECUTOR" in os.environ:
             with Path(f"cards-{os.getpid()}").open("a") as file:
                 print(os.environ["CUDA_VISIBLE_DEVICES"], file=file)
             fault = Path("fault").read_text() if Path("fault").exists() else ""
-            if fault == "kill" and seat.encoder_decoder:
+            is_first = HydraConfig.get().job.num == 0
+            if fault == "kill" and is_first:
                 os.kill(os.getpid(), signal.SIGKILL)
-            assert not (fault == "raise" and seat.encoder_decoder), "a planted fault"
+            assert not (fault == "raise" and is_first), "a planted fault"
         return super().calls(seat, query, response)
 
 
