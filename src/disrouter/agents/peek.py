@@ -38,6 +38,9 @@ class PeekAgent(Agent):
             return [replace(peek, prompt=direct)]
         if letters:
             return [replace(peek, branch="Answer: (", stop_after=1)]
+        if query.kind == "number":
+            # A lone space is followed by a digit. Without it, a model may start to reason here.
+            return [replace(peek, branch="Answer: ")]
         return [replace(peek, branch="Answer:")]
 
     def features(self, query: Query, replies: Sequence[Reply]) -> Features:
