@@ -60,7 +60,8 @@ class CachedModel:
         every_keys = self._every_keys()
         self.keys = every_keys[0]
         self.former_keys = every_keys[1:]
-        self._tables: dict[str, pd.DataFrame] = {}
+        # Kept for this job alone, so that nothing is graded, or counted by a plan, twice.
+        self._unstored_tables: dict[str, pd.DataFrame] = {}
 
     def _every_keys(self) -> list[ModelKeys]:
         """How its calls are keyed today, and then each way in which an earlier release did."""
@@ -167,8 +168,8 @@ class CachedModel:
         Nothing is stored that a judge or a user's grader made, since either may change.
         """
         key = digest(self.keys.current, self.member.parameters, *parts)
-        if key in self._tables:
-            return self._tables[key]
+        if key in self._unstored_tables:
+            return self._unstored_tables[key]
         lasts = not any(query.grader or query.is_judged for query in queries)
         table = self.store.graded.get(self.stored_name, key) if lasts else None
         if table is None:
@@ -177,8 +178,9 @@ class CachedModel:
             table.attrs["calls"] = self.stats.used_calls[before:]
             if lasts and not self.executor.dry_run:
                 self.store.graded.put(self.stored_name, key, table)
+            else:
+                self._unstored_tables[key] = table
         self.stats.used_calls += table.attrs.pop("calls")
-        self._tables[key] = table
         return table
 
     def timing(self, kind: str, calls: Sequence[Call] = (), **measured: Any) -> Timing:
