@@ -63,6 +63,7 @@ def family(request, tmp_path):
     return LoadedModel.load(identify(str(folder)), "cpu", "float32"), reference, path
 
 
+@pytest.mark.long
 def test_any_model_writes_what_generate_does_and_trains(family, tmp_path):
     engine, reference, path = family
     assert type(engine.network) is path

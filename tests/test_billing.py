@@ -79,6 +79,7 @@ def hang_up_on_a_call(provider, url, text, **fields):
 
 @plain_or_with_tools
 @pytest.mark.parametrize("processes", [1, 2])
+@pytest.mark.long
 def test_a_call_whose_client_left_is_billed_to_its_budget(provider, serve, fields, processes):
     url = serve() if processes == 1 else serve(member="a", successor=serve(member="b"))
     hang_up_on_a_call(provider, url, HARD, budget=0.3, **fields)
@@ -129,6 +130,7 @@ def test_a_route_is_not_billed_for_an_answer_and_saves_nothing_up(provider, serv
 
 
 @pytest.mark.parametrize("hard_every", [1, 5])
+@pytest.mark.long
 def test_queries_under_way_are_routed_as_if_they_came_one_by_one(provider, tmp_path, hard_every):
     questions = [f"{EASY if n % hard_every else HARD} {n}" for n in range(20)]
     alone = cascade_on(provider, tmp_path)

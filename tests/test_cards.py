@@ -124,6 +124,7 @@ def test_in_bf16_a_verdicts_two_logits_are_taken_in_fp32(models):
     assert len({verdict.probability for verdict in in_order(engine.verdicts(probes))}) > 55
 
 
+@pytest.mark.long
 def test_in_fp16_small_gradients_survive_and_training_follows_fp32(models, tmp_path):
     def trained(dtype, method, start=None):
         engine = LoadedModel.load(identify(str(models["middle"])), "cpu", dtype)

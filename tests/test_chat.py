@@ -158,6 +158,7 @@ def test_a_successor_that_serves_another_cascade_is_refused(finished, talker):
         other.ask(QUESTIONS[2], 0.2, kind="number")
 
 
+@pytest.mark.long
 def test_a_mesh_runs_as_a_ring_of_processes(finished):
     whole, parts = load(finished, router="disrouter_mesh"), {}
     with ExitStack() as servers:
@@ -175,6 +176,7 @@ def test_a_mesh_runs_as_a_ring_of_processes(finished):
             assert served == asdict(wanted)
 
 
+@pytest.mark.long
 def test_a_live_budget_spends_what_the_evaluation_said(finished):
     routers = "routers=[disrouter_calibrated]"
     prices = [

@@ -85,6 +85,7 @@ def test_large_layers_on_a_cpu_give_the_plain_tokens(monkeypatch):
     assert tokens_of(engine, requests) == plain_tokens(engine, reference, requests)
 
 
+@pytest.mark.long
 def test_samples_are_the_same_with_any_device_config_and_on_every_path(request):
     requests = [*mixed_requests(2.0), *mixed_requests()[:3]]
     engine, _ = build("qwen2")
@@ -96,6 +97,7 @@ def test_samples_are_the_same_with_any_device_config_and_on_every_path(request):
     assert tokens_of(build("qwen2", "cuda")[0], requests) == expected
 
 
+@pytest.mark.long
 def test_graphs_follow_a_live_adapter_and_never_outlive_it(gpu, tmp_path):
     from peft import PeftModel
 

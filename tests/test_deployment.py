@@ -177,6 +177,7 @@ def test_finding_the_latest_run_reads_one_page_of_jobs(finished, tmp_path, monke
     assert 0 < sum(map(len, read)) <= 40
 
 
+@pytest.mark.long
 def test_the_recorded_thresholds_give_the_recorded_paths(finished):
     (job,) = finished.sweep("routers=[disrouter_calibrated,disrouter_sft]", "alpha=[0.0,0.5]")
     rules = job.table("thresholds").query("rule != 'no_fixed_threshold'")
@@ -197,6 +198,7 @@ def test_the_recorded_thresholds_give_the_recorded_paths(finished):
     assert "left out by the rule" in texts
 
 
+@pytest.mark.long
 def test_a_wrong_answer_is_put_down_to_its_cause_by_the_agents_own_answers(finished):
     rows = finished.first.rows("decisions")
     assert not (rows["correct"] & (rows["loss"] == "no_one_could")).any()

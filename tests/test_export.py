@@ -27,6 +27,7 @@ def folder(finished, tmp_path_factory):
 
 
 @pytest.mark.parametrize("router", ["disrouter_calibrated", "disrouter_mesh", "disrouter_rl"])
+@pytest.mark.long
 def test_it_gives_the_runs_decisions_in_an_empty_folder(finished, folder, tmp_path, router):
     with contextlib.chdir(tmp_path):
         cascade = Cascade.from_folder(folder, router=router)

@@ -90,6 +90,7 @@ def test_the_manuals_agent_is_planned_trained_charged_swept_and_served(finished,
     assert work_of(finished.run(*mine))["adapters_trained"] == 1
 
 
+@pytest.mark.long
 def test_samples_count_in_spend_and_an_answer_that_was_not_written_does_not(finished, example):
     example("extending.md", "agreement.py")
     mine = ("+agent.agreement._target_=agreement.Agreement", "routers=[disrouter_agreement]")
@@ -145,6 +146,7 @@ class Unservable(SelfRouter):
         return np.zeros(len(queries), dtype=int)
 
 
+@pytest.mark.long
 def test_an_agent_that_reads_its_answer_pays_for_it_once(finished):
     mine = ("+agent.mine._target_=test_extending.NotZero", "routers=[disrouter_mine]")
     job = finished.run(*mine, *PAIR, "alpha=0.2")
@@ -235,6 +237,7 @@ def test_the_manual_shows_the_prompts_as_they_are():
             assert answer_kind(kind).instruction(style) in manual
 
 
+@pytest.mark.long
 def test_the_manuals_probe_agent_runs_and_is_served(example, finished):
     example("extending.md", "eight.py")
     mine = "+agent.eight._target_=eight.Eight", "routers=[disrouter_eight]", "alpha=0.2"

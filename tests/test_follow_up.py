@@ -179,6 +179,7 @@ def test_a_judge_that_fails_marks_nothing_wrong(workspace, script, open_ended, f
     assert set(workspace.run(*open_ended, "routers=[largest]").table("results")["accuracy"]) == {1}
 
 
+@pytest.mark.long
 def test_a_local_judge_runs_and_a_missing_one_is_asked_for(workspace, open_ended, models):
     with pytest.raises(SystemExit, match=r"Name it with judge\.model"):
         workspace.run(*open_ended[:-2], "routers=[largest]")

@@ -196,6 +196,7 @@ def test_mathematics(response, gold, right):
     assert compute_metrics([r"\sqrt{4}"], ["a"], ["2"], {"a": 0}, 0.5).accuracy == 1
 
 
+@pytest.mark.long
 def test_an_endless_calculation_is_stopped_in_any_thread_and_the_next_is_graded():
     with ThreadPoolExecutor(2) as threads:
         replies = [r"\boxed{9^{9^{9^{9}}}}", r"\boxed{\sqrt{50}}"]

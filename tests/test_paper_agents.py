@@ -187,6 +187,7 @@ def test_a_run_shows_what_its_agents_were_trained_on_and_wrote(finished):
     assert {"training_examples.parquet", "unforced_replies.parquet"} <= logged
 
 
+@pytest.mark.long
 def test_a_replay_of_a_runs_outcomes_gives_its_agents_results(finished):
     table, routers = finished.first.folder / "outcomes.parquet", "disrouter_rl,disrouter_peek"
     costs = "costs={small:0.1,middle:0.3,large:0.9}"

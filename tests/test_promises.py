@@ -41,6 +41,7 @@ def reached(fit, mix, test):
 
 
 @pytest.mark.parametrize("kind", [Mesh, SelfRouter])
+@pytest.mark.long
 def test_the_safeguard_stops_losses_to_noise_and_keeps_a_real_gain(context, kind):
     test, losses = uninformed(99, 4000), {True: 0, False: 0}
     for seed in range(20):

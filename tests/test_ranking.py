@@ -173,6 +173,7 @@ def test_every_higher_row_and_any_extra_compute_is_explained(finished):
         assert ("times the compute" in advice(ranking)) == (chosen.figure("spend") > 1.005)
 
 
+@pytest.mark.long
 def test_extra_compute_is_said_of_a_subset_and_of_a_target(workspace):
     # Weak is cheap, but takes twice the compute of the others.
     table = recorded()

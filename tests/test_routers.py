@@ -200,6 +200,7 @@ def test_a_learned_baseline_finds_the_topics_and_stores_its_fit(models, context,
 
 
 @pytest.mark.parametrize("name", ["routellm", "knn", "cluster", "prefill", "forc", "graphrouter"])
+@pytest.mark.long
 def test_a_baseline_learns_from_soft_labels_and_without_a_signal_is_the_best_single(
     models, context, name
 ):

@@ -38,6 +38,7 @@ def url(cascade):
 @pytest.mark.parametrize(
     "router", ["disrouter_calibrated", "disrouter_mesh", "disrouter_sft", "disrouter_rl"]
 )
+@pytest.mark.long
 def test_it_decides_exactly_as_the_evaluation_did(finished, router):
     cascade, folder = load(finished, router=router), finished.first.folder
     questions = (

@@ -143,6 +143,7 @@ def test_reply_log_probs_equal_the_models_own_loss_end_token_included(models, na
         assert ours.item() == pytest.approx(-loss.item() * len(reply), rel=1e-4)
 
 
+@pytest.mark.long
 def test_the_calibrated_agent_learns_soft_labels(models, tmp_path):
     shares = {"colour": 0.9, "animal": 0.6, "metal": 0.3, "tree": 0.1}
     engine, queries = load(models, "large"), world.questions(240)
@@ -220,6 +221,7 @@ def test_rl_moves_the_policy_to_answer_exactly_above_the_threshold(models, tmp_p
     ("name", "method"),
     [("small", "sft"), ("middle", "rl"), ("small", "rl"), ("middle", "calibrated")],
 )
+@pytest.mark.long
 def test_a_resumed_training_equals_an_unbroken_one(models, tmp_path, name, method):
     labels = labels_with([1.0, 0.0, 0.5] * 8)
     sizes = (
