@@ -65,7 +65,9 @@ def test_a_peek_gives_the_letters_probabilities_and_leaves_the_reasoning_as_it_w
         assert peek.candidate_probabilities == pytest.approx(chances[letters].tolist(), rel=1e-3)
         assert peek.new_tokens == len(engine.codec.plain("Answer: (")) + 1
         assert peek.resumable == (family != "generate")
-    inputs = plain_inputs(engine, replace(answers[2].prompt, lead="Answer: "))
+    # The lead is all that comes before the first digit, as this tokenizer writes a number.
+    lead = engine.codec.tokenizer.decode(engine.codec.plain("Answer: 1")[:-1])
+    inputs = plain_inputs(engine, replace(answers[2].prompt, lead=lead))
     likeliest = reference(**inputs).logits[0, -1].log_softmax(-1).max().item()
     assert together[5].logprobs[0] == pytest.approx(likeliest, abs=1e-3)
 

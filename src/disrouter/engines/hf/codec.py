@@ -139,6 +139,13 @@ class Codec:
         """The text's tokens, with no template or special token."""
         return tuple(self.tokenizer.encode(self._defuse(text), add_special_tokens=False))
 
+    def branch_lead(self, text: str) -> tuple[int, ...]:
+        """Its tokens, without a final space that this tokenizer would join to a digit."""
+        tokens = self.plain(text)
+        if self.plain(f"{text}1")[: len(tokens)] == tokens:
+            return tokens
+        return self.plain(text.rstrip(" "))
+
     def target(self, text: str) -> tuple[int, ...]:
         """A reply to train on: its tokens, and then the end token."""
         return (*self.plain(text), self.end_tokens[0])

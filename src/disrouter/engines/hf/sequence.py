@@ -38,7 +38,7 @@ class SequenceState:
         self, request: Request, prompt: Tokens, codec: Codec, then: "SequenceState | None" = None
     ) -> None:
         if request.branch:
-            prompt = replace(prompt, lead=codec.plain(request.branch))
+            prompt = replace(prompt, lead=codec.branch_lead(request.branch))
         self.request = request
         self.prompt = prompt
         self.codec = codec
