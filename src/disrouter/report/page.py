@@ -83,16 +83,16 @@ def _write(
     pools = [(leaderboard, cells_of(leaderboard)) for leaderboard in summary.leaderboards]
     seeds = pd.concat(leaderboard.seed_table() for leaderboard in summary.leaderboards)
     write_csv(as_written(seeds, score), folder / "seeds.csv")
+    panels = {}
+    for figure in figures:
+        panels[figure.path.stem] = [base64.b64encode(png).decode() for png in figure.panels()]
     page = _TEMPLATES.get_template("page.html.jinja").render(
         sweep=groups[0].facts["sweep"],
         summary=summary,
         advice=advice,
         score=score,
         missing=missing,
-        figures={
-            figure.path.stem: [base64.b64encode(png).decode() for png in figure.panels()]
-            for figure in figures
-        },
+        figures=panels,
         listings=_listings(summary, pools),
         examples={group.keyed: examples_of(group) for group in groups},
     )

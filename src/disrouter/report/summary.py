@@ -85,11 +85,14 @@ class Summary:
 
     @property
     def _is_narrowed(self) -> bool:
-        return any(
-            set(group.by_seed("results")["router"]) - {*group.shown.routers, *_NOT_ROUTERS}
-            for group in self.groups
-            if group.shown.routers
-        )
+        """Whether the report's `routers=` hides a router that was run."""
+        for group in self.groups:
+            if not group.shown.routers:
+                continue
+            hidden = set(group.by_seed("results")["router"]) - set(group.shown.routers)
+            if hidden - set(_NOT_ROUTERS):
+                return True
+        return False
 
     @property
     def key(self) -> list[str]:
